@@ -1,0 +1,1 @@
+"""Train RL policies on robots, games and simulators that do not wait."""

@@ -1,0 +1,21 @@
+"""The errors whose message tells the user all that is needed, so commands print them without a traceback."""
+
+
+class AlfError(Exception):
+    """Base of this package's errors."""
+
+
+class ConfError(AlfError, ValueError):
+    """A setting, space or folder that cannot work. Commands exit with code 2."""
+
+
+class UnrollerError(AlfError, RuntimeError):
+    """The env or the policy failed, hung or died. The message holds its traceback or stack."""
+
+
+class WeightsError(AlfError, ValueError):
+    """Weights that do not fit the acting policy or are not finite. The last good ones go on acting."""
+
+
+class StorageError(AlfError):
+    """The run's folder cannot take or give back what it should."""

@@ -1,0 +1,94 @@
+"""The record that holds one step. The queue, the files on disk and gathers all use it as it is."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from alf_async.core.errors import ConfError
+from alf_async.core.nest import Nest, leaves_with_paths, map_with_path, path_name
+from alf_async.core.spaces import Space, space_specs
+from alf_async.core.steps import TimeStep
+
+Rows: TypeAlias = NDArray[np.void]  # a structured array with a Layout's dtype
+
+# Widest first, so that alignment needs no padding. docs/storage.md says what each one means.
+_SCALARS = {
+    "sequence": np.int64,
+    "policy_version": np.int64,
+    "time": np.float64,
+    "episode_return": np.float64,
+    "episode_length": np.int32,
+    "source": np.int32,
+    "missed_ticks": np.int32,
+    "reward": np.float32,
+    "discount": np.float32,
+    "lateness": np.float32,
+    "step_time": np.float32,
+    "env_step_time": np.float32,
+    "policy_time": np.float32,
+    "step_type": np.int32,
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """Gives each leaf of each nest a column, named by its path: `observation/arm/q`."""
+
+    observation_space: Space
+    action_space: Space
+    # Nests of ArraySpec.
+    env_info: Nest = field(default_factory=dict)
+    policy_state: Nest = ()
+    policy_info: Nest = ()
+
+    @cached_property
+    def specs(self) -> dict[str, Nest]:
+        action = space_specs(self.action_space, "action")
+        return {
+            "observation": space_specs(self.observation_space, "observation"),
+            "prev_action": action,
+            "env_info": self.env_info,
+            "action": action,
+            "policy_state": self.policy_state,
+            "policy_info": self.policy_info,
+        }
+
+    @cached_property
+    def dtype(self) -> np.dtype[np.void]:
+        columns: dict[str, Any] = dict(_SCALARS)
+        for group, specs in self.specs.items():
+            for path, spec in leaves_with_paths(specs):
+                name = path_name(group, path)
+                if name in columns:
+                    raise ConfError(f"Two entries would both be stored as {name!r}. Rename one of the keys.")
+                columns[name] = (spec.dtype, spec.shape)
+        return np.dtype(list(columns.items()), align=True)
+
+    def empty(self, count: int = 0) -> Rows:
+        return np.zeros(count, self.dtype)
+
+    def view(self, rows: Rows, group: str) -> Nest:
+        """The columns of one group (a key of `specs`) as a nest of views into `rows`."""
+        return map_with_path(lambda path, _: rows[path_name(group, path)], self.specs[group])
+
+    def time_step(self, rows: Rows) -> TimeStep:
+        return TimeStep(
+            step_type=rows["step_type"],
+            reward=rows["reward"],
+            discount=rows["discount"],
+            observation=self.view(rows, "observation"),
+            prev_action=self.view(rows, "prev_action"),
+            env_id=rows["source"],
+            env_info=self.view(rows, "env_info"),
+        )
+
+
+def join_rows(parts: list[Rows]) -> Rows:
+    """Concatenates rows of one dtype as plain bytes; NumPy would go field by field and repack them."""
+    if len(parts) == 1:
+        return parts[0]
+    dtype = parts[0].dtype
+    return np.concatenate([part.view((np.void, dtype.itemsize)) for part in parts]).view(dtype)

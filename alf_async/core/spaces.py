@@ -1,0 +1,83 @@
+"""From gymnasium spaces to nests of fixed-size arrays."""
+
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from gymnasium import spaces
+from numpy.typing import NDArray
+
+from alf_async.core.errors import ConfError
+from alf_async.core.nest import Nest, Path, leaves_with_paths, map_nest, path_name
+
+Space: TypeAlias = spaces.Space[Any]
+Array: TypeAlias = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class ArraySpec:
+    """One leaf of one step, without a batch dimension."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+
+def space_nest(space: Space, name: str = "space", path: Path = ()) -> Nest:
+    """Turns Dict and Tuple spaces into plain dicts and tuples of the leaf spaces, in the space's order."""
+    if isinstance(space, spaces.Dict):
+        return {key: space_nest(child, name, (*path, key)) for key, child in space.spaces.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(space_nest(child, name, (*path, index)) for index, child in enumerate(space.spaces))
+    if isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+        return space
+    raise ConfError(
+        f"The env's {path_name(name, path)} is {space!r}, which is not an array of fixed size. Wrap the env "
+        "so that it uses gymnasium's Box, Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple of them."
+    )
+
+
+def space_specs(space: Space, name: str = "space") -> Nest:
+    return map_nest(
+        lambda leaf: ArraySpec(tuple(leaf.shape), np.dtype(leaf.dtype).newbyteorder("=")),
+        space_nest(space, name),
+    )
+
+
+def bounds(leaf: Space) -> tuple[Array, Array]:
+    """The lowest and highest value of each element of a leaf space, both inclusive."""
+    if isinstance(leaf, spaces.Box):
+        return leaf.low, leaf.high
+    if isinstance(leaf, spaces.Discrete):
+        return np.asarray(leaf.start), np.asarray(leaf.start + (leaf.n - 1))
+    if isinstance(leaf, spaces.MultiDiscrete):
+        return leaf.start, leaf.start + (leaf.nvec - 1)
+    assert isinstance(leaf, spaces.MultiBinary)
+    return np.zeros(leaf.shape, leaf.dtype), np.ones(leaf.shape, leaf.dtype)
+
+
+def describe_spaces(observation_space: Space, action_space: Space) -> dict[str, str]:
+    """One line of text per leaf, in order. Unlike `==` on spaces, this is exact and can be stored."""
+    return {
+        path_name(name, path): _describe_leaf(leaf)
+        for name, space in [("observation", observation_space), ("action", action_space)]
+        for path, leaf in leaves_with_paths(space_nest(space, name))
+    }
+
+
+def _describe_leaf(leaf: Space) -> str:
+    low, high = (
+        bound.flat[0].item() if bound.size and (bound == bound.flat[0]).all() else bound.tolist()
+        for bound in bounds(leaf)
+    )
+    kinds = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+    kind = next(kind.__name__ for kind in kinds if isinstance(leaf, kind))
+    return f"{kind} of {leaf.dtype} with shape {leaf.shape} from {low} to {high}"
+
+
+def differences(old: dict[str, str], new: dict[str, str], old_name: str, new_name: str) -> list[str]:
+    """A line for each entry on which two descriptions disagree."""
+    return [
+        f"{key}: {old.get(key, 'absent'):.300} in {old_name}, {new.get(key, 'absent'):.300} in {new_name}"
+        for key in {**old, **new}
+        if old.get(key) != new.get(key)
+    ]

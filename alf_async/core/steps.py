@@ -1,0 +1,48 @@
+"""ALF's vocabulary for a step. Fields hold tensors inside a policy and NumPy arrays everywhere else."""
+
+from typing import Any, Final, NamedTuple
+
+from alf_async.core.nest import Nest
+
+
+class StepType:
+    """Plain integers rather than an enum, which NumPy is slow to compare with."""
+
+    FIRST: Final = 0
+    MID: Final = 1
+    LAST: Final = 2
+
+
+class TimeStep(NamedTuple):
+    """What an env gave back from one `reset` (FIRST) or `step` (MID, LAST)."""
+
+    step_type: Any
+    reward: Any
+    discount: Any  # 0 on termination; 1 otherwise, also at a time limit
+    observation: Nest
+    prev_action: Nest  # the action that led here; zeros at FIRST
+    env_id: Any
+    env_info: Nest
+
+
+class AlgStep(NamedTuple):
+    """What a policy makes of a time step."""
+
+    output: Nest  # the action, in the env's action space
+    state: Nest = ()  # handed back to the policy at the next step
+    info: Nest = ()  # recorded for the learner, such as a log-probability
+
+
+class UnrollResult(NamedTuple):
+    """One time step of one env, the policy's answer to it, and its timing in seconds."""
+
+    time_step: TimeStep
+    policy_step: AlgStep  # its state is left empty: it is the next result's policy_state
+    policy_state: Nest
+    env_step_time: Any  # spent inside env.step, or env.reset at FIRST
+    step_time: Any  # since the env.step before; 0 if there was none in this episode
+    source: Any  # which env, counted over all unrollers
+    sequence: Any  # counts this source's rows, dropped ones included
+    policy_version: Any  # of the weights that chose policy_step
+    time: Any  # when env.step or env.reset was called: Unix time, advanced by the monotonic clock
+    lateness: Any  # how long after its deadline env.step was called

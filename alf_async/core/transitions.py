@@ -1,0 +1,99 @@
+"""Which rows form a transition. Replay, n-step returns, V-trace, frame stacks and counters all ask here."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from alf_async.core.layout import Layout, Rows, join_rows
+from alf_async.core.nest import Nest, map_nest
+from alf_async.core.spaces import Array
+from alf_async.core.steps import StepType
+
+NO_ROW = -1
+
+
+def continues(earlier: Rows, later: Rows) -> NDArray[np.bool_]:
+    """True where one `env.step` led from the row in `earlier` to the row in `later`."""
+    return (
+        (earlier["source"] == later["source"])
+        & (earlier["sequence"] + 1 == later["sequence"])
+        & (earlier["step_type"] != StepType.LAST)
+        & (later["step_type"] != StepType.FIRST)
+    )
+
+
+class Linker:
+    """Finds each row's predecessor in a stream that mixes sources. Rows are numbered from 0 as they come."""
+
+    _KEY = np.dtype([(name, np.int64) for name in ("source", "sequence", "step_type", "number")])
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._newest = np.zeros(0, self._KEY)  # of each source
+
+    @property
+    def open_ends(self) -> NDArray[np.int64]:
+        """The numbers of the rows that a later row may still continue."""
+        return self._newest["number"]
+
+    def link(self, rows: Rows) -> NDArray[np.int64]:
+        """The number of the row that each of `rows` continues, or NO_ROW."""
+        if not len(rows):
+            return np.zeros(0, np.int64)
+        keys = np.empty(len(rows), self._KEY)
+        for name in ("source", "sequence", "step_type"):
+            keys[name] = rows[name]
+        keys["number"] = np.arange(self.count, self.count + len(rows))
+        keys = join_rows([self._newest, keys])
+        keys = keys.take(keys["source"].argsort(kind="stable"))
+        earlier, later = keys[:-1], keys[1:]
+        linked = continues(earlier, later)
+        predecessors = np.full(len(rows), NO_ROW)
+        predecessors[later["number"][linked] - self.count] = earlier["number"][linked]
+        self._newest = keys.compress(np.append(earlier["source"] != later["source"], True))
+        self.count += len(rows)
+        return predecessors
+
+
+class Transitions(NamedTuple):
+    """Env steps in gymnasium's terms. Each field has one entry per step."""
+
+    observation: Nest
+    action: Nest
+    reward: Array
+    next_observation: Nest  # at an episode's end, its true final observation
+    terminated: Array
+    truncated: Array
+
+
+class TransitionPairer:
+    """Pairs each row with its predecessor, which may have come in an earlier call."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._linker = Linker()
+        self._kept = layout.empty()
+        self._kept_numbers = np.zeros(0, np.int64)
+
+    def pair(self, rows: Rows) -> tuple[Rows, Rows]:
+        """The rows before and after each transition that `rows` completes."""
+        numbers = np.append(self._kept_numbers, self._linker.count + np.arange(len(rows)))
+        pool = join_rows([self._kept, rows])
+        predecessors = self._linker.link(rows)
+        linked = predecessors != NO_ROW
+        self._kept_numbers = np.sort(self._linker.open_ends)
+        self._kept = pool.take(numbers.searchsorted(self._kept_numbers))
+        return pool.take(numbers.searchsorted(predecessors[linked])), rows.compress(linked)
+
+    def transitions(self, rows: Rows) -> Transitions:
+        before, after = self.pair(rows)
+        terminated = after["discount"] == 0
+        return Transitions(
+            observation=map_nest(np.array, self._layout.view(before, "observation")),
+            action=map_nest(np.array, self._layout.view(after, "prev_action")),
+            reward=np.array(after["reward"]),
+            next_observation=map_nest(np.array, self._layout.view(after, "observation")),
+            terminated=terminated,
+            truncated=(after["step_type"] == StepType.LAST) & ~terminated,
+        )

@@ -1,0 +1,1 @@
+"""Turns gymnasium envs, as people write them, into checked rows."""

@@ -1,0 +1,1 @@
+"""Clock, shared memory and process supervision. Nothing here knows of RL or torch."""

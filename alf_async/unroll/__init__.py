@@ -1,0 +1,1 @@
+"""Runs a policy on envs at a steady rate, in this process or in spawned ones."""
