@@ -1,0 +1,1 @@
+"""The built-in algorithms, and the base classes for your own."""

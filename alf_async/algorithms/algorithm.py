@@ -1,0 +1,76 @@
+"""What an algorithm is to the trainer. It owns a policy and learns; it never sees an env or an unroller."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple, TypeAlias
+
+import torch
+from torch import nn
+
+from alf_async.config.trainer_config import TrainerConfig
+from alf_async.core.spaces import Space
+from alf_async.replay.batches import Batch, Rollout
+from alf_async.unroll.policy import Policy
+
+# Scalar tensors, left on their device: the trainer reads them only when it writes a summary.
+Metrics: TypeAlias = Mapping[str, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Task:
+    """The one argument that the trainer gives `algorithm_ctor`."""
+
+    observation_space: Space  # after the data transformers
+    action_space: Space
+    num_unrollers: int = 1
+    envs_per_unroller: int = 1  # so `time_step.env_id // envs_per_unroller` is an env's unroller
+
+
+class Progress(NamedTuple):
+    env_steps: int
+    updates: int
+    fraction: float  # of num_env_steps or num_iterations; stays 0 in a run without an end
+
+
+class Algorithm(nn.Module):
+    """Subclass OffPolicyAlgorithm or OnPolicyAlgorithm. Checkpoints hold the `state_dict` and optimizers."""
+
+    policy: Policy
+
+    # Values for the TrainerConfig settings that the conf leaves at None.
+    trainer_defaults: ClassVar[Mapping[str, Any]] = {}
+
+    def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:
+        """Called once, on the learner's device. The unroller's copy never calls it."""
+        raise NotImplementedError(f"{type(self).__name__} must define make_optimizers()")
+
+    @cached_property
+    def optimizers(self) -> dict[str, torch.optim.Optimizer]:
+        return self.make_optimizers()
+
+    def follow_schedule(self, progress: Progress) -> None:
+        """Sets learning rates and exploration. Called before the first action and before each iteration."""
+
+
+class Update(NamedTuple):
+    metrics: Metrics
+    td_error: torch.Tensor | None = None  # [batch]; prioritised replay needs it
+
+
+class OffPolicyAlgorithm(Algorithm):
+    """Learns from batches sampled from replay."""
+
+    gamma: float = 0.99
+
+    def update(self, batch: Batch) -> Update:
+        """Takes one gradient step."""
+        raise NotImplementedError(f"{type(self).__name__} must define update(batch)")
+
+
+class OnPolicyAlgorithm(Algorithm):
+    """Learns from the newest steps, and then discards them."""
+
+    def learn(self, rollout: Rollout, config: TrainerConfig) -> Iterator[Metrics]:
+        """Yields after each gradient step, which lets the trainer store new steps and answer signals."""
+        raise NotImplementedError(f"{type(self).__name__} must define learn(rollout, config)")

@@ -1,0 +1,1 @@
+"""Keeps steps in memory and turns them into what algorithms learn from."""
