@@ -1,0 +1,102 @@
+"""The convolutional encoder, and which Box spaces count as images."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import nn
+
+from alf_async.config import configurable
+from alf_async.core.errors import ConfError
+from alf_async.core.spaces import Space
+from alf_async.core.validation import PositiveInt
+
+# Each is (channels, kernel size, stride).
+_ATARI_LAYERS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # Mnih et al. 2015
+_GRID_LAYERS = ((16, 3, 1),)
+_HALVING_LAYER = (64, 3, 2)
+_SMALLEST_ATARI_SIDE = 36
+_LARGEST_FINAL_AREA = 100  # positions that reach the linear layer
+
+
+def _guess_channels_last(shape: Sequence[int]) -> bool:
+    """Two equal neighbours are a square picture; otherwise the channels are the shorter end."""
+    first, middle, last = shape[-3:]
+    if (first == middle) != (middle == last):
+        return first == middle
+    return last <= first
+
+
+def _height_and_width(shape: Sequence[int], channels_last: bool) -> tuple[int, int]:
+    return (shape[-3], shape[-2]) if channels_last else (shape[-2], shape[-1])
+
+
+def is_image(space: Space) -> bool:
+    """Whether convolutions suit a space better than flattening it."""
+    if not isinstance(space, spaces.Box) or len(space.shape) not in (2, 3, 4) or 0 in space.shape:
+        return False
+    side = min(_height_and_width(space.shape, len(space.shape) > 2 and _guess_channels_last(space.shape)))
+    # A small matrix of floats is more likely a table of readings than a depth picture.
+    return side >= (32 if len(space.shape) == 2 and space.dtype != np.uint8 else 8)
+
+
+@configurable
+class ImageEncoder(nn.Module):
+    """Encodes [H, W], [C, H, W] or [H, W, C], or the last two with a leading axis of frames.
+
+    `conv_layers` lists (channels, kernel size, stride); by default it is chosen from the image's size.
+    """
+
+    def __init__(
+        self,
+        space: Space,
+        output_size: PositiveInt = 256,
+        conv_layers: Sequence[tuple[PositiveInt, PositiveInt, PositiveInt]] | None = None,
+        channels_last: bool | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(space, spaces.Box) or len(space.shape) not in (2, 3, 4):
+            raise ConfError(f"ImageEncoder needs a Box with 2 to 4 axes, not {space}. Use make_encoder.")
+        self.output_size = output_size
+        self._channels_last = len(space.shape) > 2 and (
+            _guess_channels_last(space.shape) if channels_last is None else channels_last
+        )
+        sides = _height_and_width(space.shape, self._channels_last)
+        channels = math.prod(space.shape) // math.prod(sides)
+        self._shape = (channels, *sides)
+        peak = max(abs(float(space.low.min())), abs(float(space.high.max())))
+        self._scale = 1 / peak if 0 < peak < 2**16 else 1.0  # wider bounds say nothing of the values
+
+        layers: list[nn.Module] = []
+        for outputs, kernel, stride in _default_layers(sides) if conv_layers is None else conv_layers:
+            padding, sides = _fit(sides, kernel, stride)
+            layers += [nn.Conv2d(channels, outputs, kernel, stride, padding), nn.ReLU()]
+            channels = outputs
+        linear = nn.Linear(channels * math.prod(sides), output_size)
+        self.layers = nn.Sequential(*layers, nn.Flatten(), linear, nn.ReLU())
+
+    def forward(self, image: torch.Tensor) -> torch.Tensor:
+        if self._channels_last:
+            image = image.movedim(-1, -3)
+        return self.layers(image.reshape(-1, *self._shape).float() * self._scale)
+
+
+def _fit(sides: tuple[int, int], kernel: int, stride: int) -> tuple[tuple[int, int], tuple[int, int]]:
+    """The least padding with which a convolution sees every pixel, and the sides of its output."""
+    rows, columns = (math.ceil(max(kernel - side, (kernel - side) % stride) / 2) for side in sides)
+    height, width = sides[0] + 2 * rows, sides[1] + 2 * columns
+    return (rows, columns), ((height - kernel) // stride + 1, (width - kernel) // stride + 1)
+
+
+def _default_layers(sides: tuple[int, int]) -> list[tuple[int, int, int]]:
+    layers: list[tuple[int, int, int]] = list(
+        _ATARI_LAYERS if min(sides) >= _SMALLEST_ATARI_SIDE else _GRID_LAYERS
+    )
+    for _, kernel, stride in layers:
+        _, sides = _fit(sides, kernel, stride)
+    while math.prod(sides) > _LARGEST_FINAL_AREA:
+        layers.append(_HALVING_LAYER)
+        _, sides = _fit(sides, *_HALVING_LAYER[1:])
+    return layers

@@ -1,0 +1,75 @@
+"""Multilayer perceptrons, alone and stacked into ensembles."""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+
+import torch
+from torch import nn
+
+
+def mlp(
+    input_size: int,
+    hidden_sizes: Sequence[int],
+    output_size: int,
+    activation: Callable[[], nn.Module] = nn.ReLU,
+) -> nn.Sequential:
+    """Linear layers with an activation after each but the last."""
+    sizes = [input_size, *hidden_sizes]
+    layers: list[nn.Module] = []
+    for inputs, outputs in pairwise(sizes):
+        layers += [nn.Linear(inputs, outputs), activation()]
+    return nn.Sequential(*layers, nn.Linear(sizes[-1], output_size))
+
+
+class StackedLinear(nn.Module):
+    """`count` independent linear layers in one matrix product: [count, batch, in] to [count, batch, out]."""
+
+    def __init__(self, count: int, input_size: int, output_size: int) -> None:
+        super().__init__()
+        bound = max(input_size, 1) ** -0.5  # as nn.Linear has it
+        self.weight = nn.Parameter(torch.empty(count, output_size, input_size).uniform_(-bound, bound))
+        self.bias = nn.Parameter(torch.empty(count, 1, output_size).uniform_(-bound, bound))
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        return torch.baddbmm(self.bias, inputs, self.weight.mT)
+
+
+class StackedLayerNorm(nn.Module):
+    """Layer norm of [count, batch, size] with a gain and a bias for each member."""
+
+    def __init__(self, count: int, size: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(count, 1, size))
+        self.bias = nn.Parameter(torch.zeros(count, 1, size))
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        return torch.addcmul(self.bias, nn.functional.layer_norm(inputs, inputs.shape[-1:]), self.weight)
+
+
+class StackedMlp(nn.Module):
+    """`count` independent ReLU networks on one input: [batch, input_size] to [count, batch, output_size]."""
+
+    def __init__(
+        self,
+        count: int,
+        input_size: int,
+        hidden_sizes: Sequence[int],
+        output_size: int,
+        layer_norm: bool = False,
+        dropout: float = 0.0,
+    ) -> None:
+        super().__init__()
+        self.count = count
+        sizes = [input_size, *hidden_sizes]
+        layers: list[nn.Module] = []
+        for inputs, outputs in pairwise(sizes):
+            layers.append(StackedLinear(count, inputs, outputs))
+            if dropout:
+                layers.append(nn.Dropout(dropout))
+            if layer_norm:
+                layers.append(StackedLayerNorm(count, outputs))
+            layers.append(nn.ReLU(inplace=True))
+        self.layers = nn.Sequential(*layers, StackedLinear(count, sizes[-1], output_size))
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        return self.layers(inputs.expand(self.count, -1, -1))
