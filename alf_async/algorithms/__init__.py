@@ -1,1 +1,17 @@
 """The built-in algorithms, and the base classes for your own."""
+
+from alf_async.algorithms.algorithm import OffPolicyAlgorithm, OnPolicyAlgorithm, Progress, Task, Update
+from alf_async.algorithms.dqn import DqnAlgorithm
+from alf_async.algorithms.sac import SacAlgorithm
+from alf_async.algorithms.td3 import Td3Algorithm
+
+__all__ = [
+    "DqnAlgorithm",
+    "OffPolicyAlgorithm",
+    "OnPolicyAlgorithm",
+    "Progress",
+    "SacAlgorithm",
+    "Task",
+    "Td3Algorithm",
+    "Update",
+]

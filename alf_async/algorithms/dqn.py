@@ -1,0 +1,164 @@
+"""DQN with double Q-learning and dueling heads. With several unrollers it is Ape-X (Horgan et al. 2018)."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+from gymnasium import spaces
+from torch import nn
+
+from alf_async.algorithms.actions import DiscreteActions, refuse_action_space
+from alf_async.algorithms.algorithm import OffPolicyAlgorithm, Progress, Task, Update
+from alf_async.algorithms.optimization import Target, Tau, UpdateCounter, adam, decay_learning_rate, descend
+from alf_async.config import configurable
+from alf_async.core.nest import Nest
+from alf_async.core.steps import AlgStep, TimeStep
+from alf_async.core.validation import NonNegativeFloat, PositiveFloat, PositiveInt, UnitFloat
+from alf_async.networks import EncoderCtor, make_encoder, mlp
+from alf_async.replay.batches import Batch
+from alf_async.unroll.policy import Policy
+
+# By default epsilon falls over this share of the run, or over these steps of a run without an end.
+_DECAY_FRACTION = 0.2
+_ENDLESS_DECAY_STEPS = 10_000
+
+
+class QNetwork(nn.Module):
+    """From observations to action values [batch, branches, choices]."""
+
+    def __init__(
+        self, encoder: Any, hidden_sizes: Sequence[int], actions: DiscreteActions, dueling: bool
+    ) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.actions = actions
+        self.advantage = mlp(encoder.output_size, hidden_sizes, actions.size)
+        self.state_value = mlp(encoder.output_size, hidden_sizes, 1) if dueling else None
+
+    def advantages(self, observation: Nest) -> torch.Tensor:
+        """Ranks the actions as their values do, without the cost of the dueling head."""
+        return self.actions.split(self.advantage(self.encoder(observation)))
+
+    def forward(self, observation: Nest) -> torch.Tensor:
+        features = self.encoder(observation)
+        advantages = self.actions.split(self.advantage(features))
+        if self.state_value is None:
+            return advantages
+        mean = (advantages * self.actions.uniform).sum(2, keepdim=True)
+        branch_share = self.state_value(features).unsqueeze(2) / advantages.shape[1]
+        return advantages + (branch_share - mean)
+
+
+class DqnPolicy(Policy):
+    """Epsilon-greedy. An env explores with `epsilon`, or its entry in `env_epsilons` if that is larger."""
+
+    traceable = True
+    epsilon: torch.Tensor
+    env_epsilons: torch.Tensor | None  # not in the state_dict, so a run can resume with other unrollers
+
+    def __init__(self, network: QNetwork, epsilon: float, env_epsilons: torch.Tensor | None) -> None:
+        super().__init__()
+        self.network = network
+        self.register_buffer("epsilon", torch.tensor(float(epsilon)))
+        self.register_buffer("env_epsilons", env_epsilons, persistent=False)
+
+    def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
+        scores = self.network.advantages(time_step.observation)
+        epsilon = self.epsilon
+        if self.env_epsilons is not None:
+            epsilon = self.env_epsilons.index_select(0, time_step.env_id).maximum(epsilon).reshape(-1, 1, 1)
+        explores = torch.rand_like(scores[:, :1, :1]) < epsilon
+        return self._choose(torch.where(explores, torch.rand_like(scores), scores))
+
+    def predict_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
+        return self._choose(self.network.advantages(time_step.observation))
+
+    def _choose(self, scores: torch.Tensor) -> AlgStep:
+        return AlgStep(self.network.actions.to_env(self.network.actions.best(scores)))
+
+
+@configurable
+class DqnAlgorithm(OffPolicyAlgorithm):
+    """For Discrete and MultiDiscrete actions. docs/algorithms.md explains the settings."""
+
+    policy: DqnPolicy
+    trainer_defaults: ClassVar[Mapping[str, Any]] = {"mini_batch_size": 64, "mini_batch_length": 4}
+
+    def __init__(
+        self,
+        task: Task,
+        *,
+        encoder_ctor: EncoderCtor = make_encoder,
+        hidden_sizes: Sequence[PositiveInt] = (128, 128),
+        double: bool = True,
+        dueling: bool = True,
+        gamma: UnitFloat = 0.99,
+        learning_rate: PositiveFloat = 5e-4,
+        final_learning_rate: NonNegativeFloat | None = None,
+        huber_delta: PositiveFloat | None = None,
+        target_update_tau: Tau = 0.01,
+        target_update_period: PositiveInt = 1,
+        initial_epsilon: UnitFloat = 1.0,
+        final_epsilon: UnitFloat = 0.05,
+        epsilon_decay_steps: PositiveInt | None = None,
+        unroller_epsilons: tuple[UnitFloat, UnitFloat] | None = (0.4, 0.4**8),
+    ) -> None:
+        super().__init__()
+        if not isinstance(task.action_space, spaces.Discrete | spaces.MultiDiscrete):
+            refuse_action_space("DqnAlgorithm", task.action_space)
+        actions = DiscreteActions(task.action_space)
+        network = QNetwork(encoder_ctor(task.observation_space), hidden_sizes, actions, dueling)
+        env_epsilons = None
+        if task.num_unrollers > 1 and unroller_epsilons is not None:
+            first, last = unroller_epsilons
+            position = torch.linspace(0, 1, task.num_unrollers).repeat_interleave(task.envs_per_unroller)
+            env_epsilons, final_epsilon = first ** (1 - position) * last**position, 0.0
+        self.policy = DqnPolicy(network, initial_epsilon, env_epsilons)
+        self.target = Target(network)
+        self.updates = UpdateCounter()
+
+        self.gamma = gamma
+        self._double = double
+        self._learning_rate, self._final_learning_rate = learning_rate, final_learning_rate
+        self._huber_delta = huber_delta
+        self._tau, self._target_update_period = target_update_tau, target_update_period
+        self._initial_epsilon, self._final_epsilon = initial_epsilon, final_epsilon
+        self._epsilon_decay_steps = epsilon_decay_steps
+
+    def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:
+        return {"q": adam(self.policy.parameters(), self._learning_rate)}
+
+    def follow_schedule(self, progress: Progress) -> None:
+        if self._epsilon_decay_steps is None and progress.fraction > 0:
+            decayed = progress.fraction / _DECAY_FRACTION
+        else:
+            decayed = progress.env_steps / (self._epsilon_decay_steps or _ENDLESS_DECAY_STEPS)
+        epsilon = self._initial_epsilon + (self._final_epsilon - self._initial_epsilon) * min(decayed, 1.0)
+        self.policy.epsilon.fill_(epsilon if progress.updates else 1.0)
+        decay_learning_rate(
+            self.optimizers["q"], self._learning_rate, self._final_learning_rate, progress.fraction
+        )
+
+    def update(self, batch: Batch) -> Update:
+        network = self.policy.network
+        value = network.actions.value_of(network(batch.observation), network.actions.from_env(batch.action))
+        target = self._value_target(batch)
+        if self._huber_delta is None:
+            losses = nn.functional.mse_loss(value, target, reduction="none")
+        else:
+            losses = nn.functional.huber_loss(value, target, reduction="none", delta=self._huber_delta)
+        loss = (losses * batch.weight).mean()
+        descend(loss, self.optimizers["q"])
+        if self.updates.advance(self._target_update_period):
+            self.target.follow(network, self._tau)
+
+        value = value.detach()
+        metrics = {"loss": loss.detach(), "value": value.mean(), "epsilon": self.policy.epsilon.clone()}
+        return Update(metrics, (value - target).abs())
+
+    @torch.no_grad()
+    def _value_target(self, batch: Batch) -> torch.Tensor:
+        network = self.policy.network
+        values = self.target(batch.next_observation)
+        best = network.actions.best(network.advantages(batch.next_observation) if self._double else values)
+        return batch.reward + batch.discount * network.actions.value_of(values, best)

@@ -1,0 +1,74 @@
+"""What the off-policy updates share: Adam, gradient steps, target networks and the count of updates."""
+
+import copy
+from collections.abc import Iterable
+from typing import Annotated, Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from alf_async.core.validation import Range
+
+Tau = Annotated[float, Range(above=0, at_most=1)]
+
+
+def adam(parameters: Iterable[torch.Tensor], learning_rate: float) -> Optimizer:
+    """Adam in a single kernel, on the devices that have one."""
+    tensors = list(parameters)
+    return torch.optim.Adam(tensors, learning_rate, fused=tensors[0].device.type in ("cpu", "cuda"))
+
+
+def descend(loss: torch.Tensor, *optimizers: Optimizer) -> None:
+    """One gradient step. Gradients are computed only for the weights that these optimizers train."""
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    parameters = [parameter for group in groups for parameter in group["params"] if parameter.requires_grad]
+    for parameter in parameters:
+        parameter.grad = None
+    loss.backward(inputs=parameters)
+    for optimizer in optimizers:
+        optimizer.step()
+
+
+def decay_learning_rate(optimizer: Optimizer, first: float, final: float | None, fraction: float) -> None:
+    """Moves in a straight line to `final` over the run; None stays at `first`."""
+    for group in optimizer.param_groups:
+        group["lr"] = first if final is None else first + (final - first) * min(fraction, 1.0)
+
+
+class Target(nn.Module):
+    """A copy of a network that takes no gradients and trails the original."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = copy.deepcopy(network).requires_grad_(False)
+
+    def forward(self, inputs: Any) -> torch.Tensor:
+        return self.network(inputs)
+
+    @torch.no_grad()
+    def follow(self, network: nn.Module, tau: float) -> None:
+        """Moves the weights the share `tau` of the way. Buffers, such as batch statistics, are copied."""
+        if weights := list(self.network.parameters()):
+            torch._foreach_lerp_(list(weights), list(network.parameters()), tau)
+        for own, original in zip(self.network.buffers(), network.buffers(), strict=True):
+            own.copy_(original)
+
+
+class UpdateCounter(nn.Module):
+    """Is in the `state_dict`, yet stays a Python int, so that reading it never waits for a GPU."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.count = 0
+
+    def advance(self, period: int) -> bool:
+        """Counts an update. True for the first, and then once in every `period`."""
+        self.count += 1
+        return (self.count - 1) % period == 0
+
+    def get_extra_state(self) -> torch.Tensor:
+        return torch.tensor(self.count)
+
+    def set_extra_state(self, state: torch.Tensor) -> None:
+        self.count = int(state)

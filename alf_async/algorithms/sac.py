@@ -1,0 +1,129 @@
+"""Soft actor-critic (Haarnoja et al. 2018), with the critics of REDQ and DroQ as settings."""
+
+import math
+from collections.abc import Sequence
+from typing import Annotated
+
+import torch
+from gymnasium import spaces
+from torch import nn
+
+from alf_async.algorithms.actions import BoxActions, DiscreteActions, refuse_action_space
+from alf_async.algorithms.algorithm import Metrics, OffPolicyAlgorithm, Progress, Task, Update
+from alf_async.algorithms.optimization import Target, Tau, UpdateCounter, adam, decay_learning_rate, descend
+from alf_async.algorithms.sac_policies import CategoricalSacPolicy, GaussianSacPolicy, SacPolicy
+from alf_async.config import configurable
+from alf_async.core.validation import NonNegativeFloat, PositiveFloat, PositiveInt, Range, UnitFloat
+from alf_async.networks import EncoderCtor, StackedMlp, make_encoder
+from alf_async.replay.batches import Batch
+
+
+@configurable
+class SacAlgorithm(OffPolicyAlgorithm):
+    """For Box, Discrete and MultiDiscrete actions. docs/algorithms.md explains the settings."""
+
+    policy: SacPolicy
+
+    def __init__(
+        self,
+        task: Task,
+        *,
+        encoder_ctor: EncoderCtor = make_encoder,
+        actor_hidden_sizes: Sequence[PositiveInt] = (256, 256),
+        critic_hidden_sizes: Sequence[PositiveInt] = (256, 256),
+        num_critics: PositiveInt = 2,
+        num_target_critics: PositiveInt = 2,
+        critic_layer_norm: bool = False,
+        critic_dropout: Annotated[float, Range(at_least=0, below=1)] = 0.0,
+        gamma: UnitFloat = 0.99,
+        learning_rate: PositiveFloat = 3e-4,
+        final_learning_rate: NonNegativeFloat | None = None,
+        target_update_tau: Tau = 0.005,
+        actor_update_period: PositiveInt = 1,
+        initial_temperature: PositiveFloat = 0.2,
+        temperature_learning_rate: NonNegativeFloat = 1e-3,
+        target_entropy: float | None = None,
+        unbounded_action_range: PositiveFloat = 1.0,
+    ) -> None:
+        super().__init__()
+        space, encoder = task.action_space, encoder_ctor(task.observation_space)
+        if isinstance(space, spaces.Box):
+            actions = BoxActions(space, unbounded_action_range)
+            self.policy = GaussianSacPolicy(encoder, actor_hidden_sizes, actions)
+        elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+            self.policy = CategoricalSacPolicy(encoder, actor_hidden_sizes, DiscreteActions(space))
+        else:
+            refuse_action_space("SacAlgorithm", space)
+        self.critics = StackedMlp(
+            num_critics,
+            self.policy.critic_input_size,
+            critic_hidden_sizes,
+            self.policy.critic_output_size,
+            critic_layer_norm,
+            critic_dropout,
+        )
+        self.target_encoder = Target(encoder)
+        self.target_critics = Target(self.critics)
+        self.log_temperature = nn.Parameter(torch.tensor(math.log(initial_temperature)))
+        self.updates = UpdateCounter()
+
+        self.gamma = gamma
+        self._num_target_critics = num_target_critics
+        self._actor_uses_mean = num_critics > num_target_critics or critic_dropout > 0  # as REDQ and DroQ do
+        self._learning_rate, self._final_learning_rate = learning_rate, final_learning_rate
+        self._temperature_learning_rate = temperature_learning_rate
+        self._tau = target_update_tau
+        self._actor_update_period = actor_update_period
+        self._target_entropy = (
+            self.policy.default_target_entropy if target_entropy is None else target_entropy
+        )
+
+    def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:
+        if isinstance(self.policy, GaussianSacPolicy):
+            self.policy.actions.warn_if_unbounded("SacAlgorithm")  # here, so that only the learner says it
+        return {
+            "critic": adam(
+                [*self.critics.parameters(), *self.policy.encoder.parameters()], self._learning_rate
+            ),
+            "actor": adam(self.policy.actor.parameters(), self._learning_rate),
+            "temperature": adam([self.log_temperature], self._temperature_learning_rate),
+        }
+
+    def follow_schedule(self, progress: Progress) -> None:
+        self.policy.trained.fill_(progress.updates > 0)
+        for name in ("critic", "actor"):
+            optimizer = self.optimizers[name]
+            decay_learning_rate(optimizer, self._learning_rate, self._final_learning_rate, progress.fraction)
+
+    def update(self, batch: Batch) -> Update:
+        temperature = self.log_temperature.detach().exp()
+        features = self.policy.encoder(batch.observation)
+        values = self.policy.action_values(self.critics, features, batch.action)
+        errors = values - self._value_target(batch, temperature)
+        critic_loss = (errors.square() * batch.weight).mean()
+        descend(critic_loss, self.optimizers["critic"])
+        self.target_critics.follow(self.critics, self._tau)
+        self.target_encoder.follow(self.policy.encoder, self._tau)
+
+        metrics = {"critic_loss": critic_loss.detach(), "value": values.detach().mean()}
+        if self.updates.advance(self._actor_update_period):
+            metrics |= self._update_actor(features.detach(), temperature)
+        return Update(metrics, errors.detach().abs().mean(0))
+
+    @torch.no_grad()
+    def _value_target(self, batch: Batch, temperature: torch.Tensor) -> torch.Tensor:
+        outputs = self.policy.actor(self.policy.encoder(batch.next_observation))
+        features = self.target_encoder(batch.next_observation)
+        values, entropy = self.policy.expected_values(self.target_critics, features, outputs)
+        if len(values) > self._num_target_critics:
+            values = values[torch.randperm(len(values), device=values.device)[: self._num_target_critics]]
+        return batch.reward + batch.discount * (values.amin(0) + temperature * entropy)
+
+    def _update_actor(self, features: torch.Tensor, temperature: torch.Tensor) -> Metrics:
+        values, entropy = self.policy.expected_values(self.critics, features, self.policy.actor(features))
+        value = values.mean(0) if self._actor_uses_mean else values.min(0).values
+        entropy = entropy.mean()
+        actor_loss = -(value.mean() + temperature * entropy)
+        temperature_loss = self.log_temperature * (entropy.detach() - self._target_entropy)
+        descend(actor_loss + temperature_loss, self.optimizers["actor"], self.optimizers["temperature"])
+        return {"actor_loss": actor_loss.detach(), "entropy": entropy.detach(), "temperature": temperature}

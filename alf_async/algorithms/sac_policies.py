@@ -1,0 +1,117 @@
+"""SAC's policies for continuous and discrete actions, and how each one reads the critics."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from alf_async.algorithms.actions import BoxActions, DiscreteActions
+from alf_async.core.nest import Nest
+from alf_async.core.steps import AlgStep, TimeStep
+from alf_async.networks import mlp
+from alf_async.unroll.policy import Policy
+
+_LOG_STD_RANGE = (-10.0, 2.0)
+_LOWEST_LOG_PROBABILITY = -100.0  # keeps 0 * log(0) finite
+_DISCRETE_ENTROPY_SHARE = (
+    0.3  # of a random policy's; with two actions, the better one is taken 95% of the time
+)
+
+
+class SacPolicy(Policy):
+    traceable = True
+
+    # Set by subclasses.
+    critic_input_size: int
+    critic_output_size: int
+    default_target_entropy: float
+
+    # Multiplies the actor's outputs. It is 0 during warm-up, which spreads actions over the whole space.
+    trained: torch.Tensor
+
+    def __init__(self, encoder: Any, hidden_sizes: Sequence[int], output_size: int) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.actor = mlp(encoder.output_size, hidden_sizes, output_size)
+        self.register_buffer("trained", torch.tensor(1.0))
+
+    def action_values(self, critics: nn.Module, features: torch.Tensor, action: torch.Tensor) -> torch.Tensor:
+        """Each critic's value [critics, batch] of actions that the env took."""
+        raise NotImplementedError
+
+    def expected_values(
+        self, critics: nn.Module, features: torch.Tensor, outputs: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each critic's value [critics, batch] of acting on the actor's `outputs`, and the entropy."""
+        raise NotImplementedError
+
+
+class GaussianSacPolicy(SacPolicy):
+    """A Gaussian squashed by tanh. Expectations are estimated from one differentiable sample."""
+
+    def __init__(self, encoder: Any, hidden_sizes: Sequence[int], actions: BoxActions) -> None:
+        super().__init__(encoder, hidden_sizes, 2 * actions.size)
+        self.actions = actions
+        self.critic_input_size = encoder.output_size + actions.size
+        self.critic_output_size = 1
+        self.default_target_entropy = -actions.size
+
+    def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
+        mean, log_std = self._gaussian(self.actor(self.encoder(time_step.observation)) * self.trained)
+        sample = torch.addcmul(mean, log_std.exp(), torch.randn_like(mean))
+        return AlgStep(self.actions.to_env(sample.tanh()))
+
+    def predict_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
+        mean = self.actor(self.encoder(time_step.observation))[:, : self.actions.size]
+        return AlgStep(self.actions.to_env(mean.tanh()))
+
+    def action_values(self, critics: nn.Module, features: torch.Tensor, action: torch.Tensor) -> torch.Tensor:
+        return critics(torch.cat([features, self.actions.from_env(action)], dim=1)).squeeze(2)
+
+    def expected_values(
+        self, critics: nn.Module, features: torch.Tensor, outputs: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        mean, log_std = self._gaussian(outputs)
+        sample = torch.addcmul(mean, log_std.exp(), torch.randn_like(mean))
+        # The Gaussian's entropy plus log(1 - tanh(x)^2), as 2 (log 2 + x - softplus(2 x)) to stay finite.
+        entropy = log_std.add(sample - nn.functional.softplus(2 * sample), alpha=2).sum(1)
+        entropy = entropy + self.actions.size * (math.log(2 * math.pi * math.e) / 2 + 2 * math.log(2))
+        return critics(torch.cat([features, sample.tanh()], dim=1)).squeeze(2), entropy
+
+    def _gaussian(self, outputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return outputs[:, : self.actions.size], outputs[:, self.actions.size :].clamp(*_LOG_STD_RANGE)
+
+
+class CategoricalSacPolicy(SacPolicy):
+    """A softmax for each branch. The critics value every choice, so expectations are exact."""
+
+    def __init__(self, encoder: Any, hidden_sizes: Sequence[int], actions: DiscreteActions) -> None:
+        super().__init__(encoder, hidden_sizes, actions.size)
+        self.actions = actions
+        self.critic_input_size = encoder.output_size
+        self.critic_output_size = actions.size
+        self.default_target_entropy = _DISCRETE_ENTROPY_SHARE * actions.max_entropy
+
+    def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
+        logits = self.actions.split(self.actor(self.encoder(time_step.observation)) * self.trained)
+        with_gumbel_noise = logits - torch.rand_like(logits).log().neg().log()
+        return AlgStep(self.actions.to_env(self.actions.best(with_gumbel_noise)))
+
+    def predict_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
+        logits = self.actions.split(self.actor(self.encoder(time_step.observation)))
+        return AlgStep(self.actions.to_env(self.actions.best(logits)))
+
+    def action_values(self, critics: nn.Module, features: torch.Tensor, action: torch.Tensor) -> torch.Tensor:
+        return self.actions.value_of(self.actions.split(critics(features)), self.actions.from_env(action))
+
+    def expected_values(
+        self, critics: nn.Module, features: torch.Tensor, outputs: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        log_probabilities = self.actions.without_padding(self.actions.split(outputs)).log_softmax(-1)
+        probabilities = log_probabilities.exp()
+        entropy = -(probabilities * log_probabilities.clamp(min=_LOWEST_LOG_PROBABILITY)).sum((-2, -1))
+        with torch.no_grad():
+            values = self.actions.split(critics(features))
+        return (probabilities * values).sum((-2, -1)), entropy
