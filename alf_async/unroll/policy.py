@@ -1,7 +1,5 @@
 """The acting half of an algorithm."""
 
-from typing import ClassVar
-
 import torch
 from torch import nn
 
@@ -18,7 +16,7 @@ class Policy(nn.Module):
 
     # True promises that the steps below are pure tensor code: no Python state, randomness or side effects.
     # The unroller then records them once and replays them in NumPy, which is faster for small networks.
-    traceable: ClassVar[bool] = False
+    traceable: bool = False
 
     # The trainer's counters when it sent these weights, for schedules.
     iteration: torch.Tensor

@@ -1,0 +1,132 @@
+"""One flat ring of rows from all sources, in which links join the rows of an episode."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from alf_async.core.layout import Layout, Rows
+from alf_async.core.nest import Nest, leaves_with_paths, map_with_path, path_name
+from alf_async.core.spaces import Array
+from alf_async.core.steps import StepType
+from alf_async.core.transitions import NO_ROW, Linker
+
+Slots = NDArray[np.integer]  # positions in a ring
+
+MAX_CAPACITY = 2**31 - 1  # links are int32
+
+
+class Ring:
+    """Holds the newest `capacity` rows. A transition goes by the slot of its earlier row.
+
+    It is held while its two rows and the `history` rows before them are. So the steps just after a gap
+    do not count: the frame stack that the policy saw there cannot be rebuilt.
+    """
+
+    def __init__(self, layout: Layout, capacity: int, history: int = 0, extras: Sequence[str] = ()) -> None:
+        """`extras` names the columns or groups to keep beyond those that every transition needs."""
+        self.capacity = capacity
+        self.history = history
+        self.held = 0  # transitions
+        self.overwritten = 0  # transitions that had to make room
+        self._layout = layout
+        self._linker = Linker()
+        self._columns = {name: np.zeros(capacity, layout.dtype[name]) for name in _columns(layout, extras)}
+        self._is_held = np.zeros(capacity, bool)
+        # A row without a successor links to itself, and so does a FIRST row for its predecessor.
+        self._successor = np.zeros(capacity, np.int32)
+        # NO_ROW indexes the spare entry at the end, so a walk that meets a gap stays at NO_ROW.
+        self._predecessor = np.zeros(capacity + 1 if history else 1, np.int32)
+        self._predecessor[NO_ROW] = NO_ROW
+
+    @staticmethod
+    def bytes_per_row(layout: Layout, history: int = 0, extras: Sequence[str] = ()) -> int:
+        links = 1 + 4 + (4 if history else 0)
+        return links + sum(layout.dtype[name].itemsize for name in _columns(layout, extras))
+
+    def add(self, rows: Rows) -> Slots:
+        """Copies in up to `capacity` rows and returns the transitions that they complete."""
+        start = self._linker.count
+        oldest = start + len(rows) - self.capacity  # by number, once these rows are in
+        slots = np.arange(start, start + len(rows)) % self.capacity
+        if oldest > 0:
+            self._evict(slots[max(self.capacity - start, 0) :])
+        for name, column in self._columns.items():
+            column[slots] = rows[name]
+
+        predecessors = self._linker.link(rows)
+        linked = predecessors >= max(oldest, 0)
+        earlier, later = predecessors[linked] % self.capacity, slots[linked]
+        self._successor[slots] = slots
+        self._successor[earlier] = later
+        if self.history:
+            self._predecessor[slots] = np.where(rows["step_type"] == StepType.FIRST, slots, NO_ROW)
+            self._predecessor[later] = earlier
+            earlier = earlier[self._window(earlier)[:, 0] != NO_ROW]
+        self._is_held[earlier] = True
+        self.held += len(earlier)
+        return earlier
+
+    def release(self, slots: Slots) -> None:
+        """Stops holding the transitions at these distinct slots. Their rows still serve as history."""
+        self.held -= int(np.count_nonzero(self._is_held[slots]))
+        self._is_held[slots] = False
+
+    def held_slots(self) -> Slots:
+        """Every transition, oldest first."""
+        slots = np.flatnonzero(self._is_held[: self._linker.count])
+        return np.roll(slots, -int(slots.searchsorted(self._linker.count % self.capacity)))
+
+    def draw(self, count: int, random: np.random.Generator) -> Slots:
+        """Transitions chosen uniformly, with replacement."""
+        filled = min(self._linker.count, self.capacity)
+        tries = int(1.25 * count * filled / self.held) + 16
+        if tries > filled:
+            return np.flatnonzero(self._is_held[:filled])[random.integers(self.held, size=count)]
+        while True:
+            slots = random.integers(filled, size=tries)
+            slots = slots[self._is_held[slots]]
+            if len(slots) >= count:
+                return slots[:count]
+
+    def successor(self, slots: Slots) -> Slots:
+        """The slot of the next row of each episode, or the same slot if that row is not here."""
+        return self._successor.take(slots)
+
+    def column(self, name: str, slots: Slots) -> Array:
+        return self._columns[name].take(slots, axis=0)
+
+    def group(self, name: str, slots: Slots) -> Nest:
+        """The columns of one of the layout's groups, as a nest."""
+        specs = self._layout.specs[name]
+        return map_with_path(lambda path, _: self.column(path_name(name, path), slots), specs)
+
+    def observation(self, slots: Slots) -> Nest:
+        """Leaves are [slots, ...], or with history [slots, history + 1, ...], oldest first."""
+        return self.group("observation", self._window(slots) if self.history else slots)
+
+    def _window(self, slots: Slots) -> Slots:
+        window = np.empty((self.history + 1, len(slots)), np.intp)
+        window[-1] = slots
+        for step in reversed(range(self.history)):
+            window[step] = self._predecessor[window[step + 1]]
+        return window.T
+
+    def _evict(self, slots: Slots) -> None:
+        held = self.held
+        self.release(slots)
+        for step in range(self.history):
+            later = self._successor[slots]
+            slots = later[later != slots]
+            if step == 0:
+                self._predecessor[slots] = NO_ROW
+            self.release(slots)
+        self.overwritten += held - self.held
+
+
+def _columns(layout: Layout, extras: Sequence[str]) -> list[str]:
+    return [
+        path_name(name, path)
+        for name in ("observation", "prev_action", "reward", "discount", *extras)
+        for path, _ in leaves_with_paths(layout.specs.get(name))
+    ]

@@ -1,0 +1,118 @@
+"""An algorithm with its data transformers, built from the trainer's settings."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from alf_async.algorithms.algorithm import Algorithm, OffPolicyAlgorithm, OnPolicyAlgorithm, Progress, Task
+from alf_async.config.trainer_config import TrainerConfig
+from alf_async.core.errors import ConfError
+from alf_async.core.spaces import Space
+from alf_async.core.validation import nearest
+from alf_async.transformers.chain import TransformedPolicy, TransformerChain
+from alf_async.unroll.policy import Policy
+
+_GENERIC_DEFAULTS = {
+    "unroll_length": 0,
+    "initial_collect_steps": 1000,
+    "mini_batch_size": 256,
+    "mini_batch_length": 2,
+    "num_updates_per_train_iter": 1,
+    "priority_replay": False,
+}
+
+
+class Agent(nn.Module):
+    """Everything that learning changes. Its `state_dict` holds each tensor once."""
+
+    def __init__(self, algorithm: Algorithm, transformers: TransformerChain) -> None:
+        super().__init__()
+        self.algorithm = algorithm
+        self.transformers = transformers
+        self.progress = Progress(env_steps=0, updates=0, fraction=0.0)
+
+    @functools.cached_property
+    def policy(self) -> Policy:
+        """What the unroller runs. It is made of the two submodules, so it is not registered as a third."""
+        inner = self.algorithm.policy
+        return TransformedPolicy(self.transformers, inner) if self.transformers.stages else inner
+
+    def set_progress(self, iteration: int, progress: Progress) -> None:
+        self.progress = progress
+        policy = self.algorithm.policy
+        policy.iteration.fill_(iteration)
+        policy.env_steps.fill_(progress.env_steps)
+        self.algorithm.follow_schedule(progress)
+
+
+def build_agent(
+    config: TrainerConfig, observation_space: Space, action_space: Space, envs_per_unroller: int
+) -> Agent:
+    """Runs in the trainer, and again in each unroller."""
+    if config.algorithm_ctor is None:
+        raise ConfError("No algorithm is chosen. Set one, as in TrainerConfig.algorithm_ctor = @SacAlgorithm")
+    ctors = config.data_transformer_ctor or ()
+    transformers = TransformerChain(observation_space, ctors if isinstance(ctors, Sequence) else [ctors])
+    task = Task(transformers.observation_space, action_space, config.num_unrollers, envs_per_unroller)
+    algorithm = config.algorithm_ctor(task)
+    name = type(algorithm).__name__
+    if not isinstance(algorithm, OffPolicyAlgorithm | OnPolicyAlgorithm):
+        raise ConfError(
+            f"TrainerConfig.algorithm_ctor gave {name}, which is not an Algorithm that can be trained. "
+            "Subclass OffPolicyAlgorithm or OnPolicyAlgorithm from alf_async.algorithms."
+        )
+    if not isinstance(getattr(algorithm, "policy", None), Policy):
+        raise ConfError(f"{name} has no Policy to act with. Its constructor must set self.policy to one.")
+    return Agent(algorithm, transformers)
+
+
+def with_defaults(config: TrainerConfig, algorithm_or_ctor: Any) -> TrainerConfig:
+    """Fills in the settings left at None, and refuses those that the algorithm cannot work with.
+
+    Only an instance is sure to know its defaults, so pass the conf's own settings again once there is one.
+    """
+    algorithm = _unwrapped(algorithm_or_ctor)
+    kind = algorithm if isinstance(algorithm, type) else type(algorithm)
+    defaults: Mapping[str, Any] = {**_GENERIC_DEFAULTS, **getattr(algorithm, "trainer_defaults", {})}
+    settings = [field.name for field in dataclasses.fields(config)]
+    for name in defaults.keys() - settings:
+        raise ConfError(
+            f"{kind.__name__}.trainer_defaults has {name!r}, which is not a setting of TrainerConfig."
+            + nearest(name, settings)
+        )
+    missing = {name: value for name, value in defaults.items() if getattr(config, name) is None}
+    config = dataclasses.replace(config, **missing)
+    _check_combinations(config, kind)
+    return config
+
+
+def _unwrapped(ctor: Any) -> Any:
+    """The class behind partials and decorators, where there is one."""
+    while not hasattr(ctor, "trainer_defaults"):
+        inner = ctor.func if isinstance(ctor, functools.partial) else inspect.unwrap(ctor)
+        if inner is ctor:
+            break
+        ctor = inner
+    return ctor
+
+
+def _check_combinations(config: TrainerConfig, kind: type) -> None:
+    if issubclass(kind, OnPolicyAlgorithm) and config.priority_replay:
+        raise ConfError(
+            f"{kind.__name__} is on-policy and has no replay. Unset TrainerConfig.priority_replay."
+        )
+    if issubclass(kind, OffPolicyAlgorithm):
+        if config.mini_batch_length == 1:
+            raise ConfError(
+                f"TrainerConfig.mini_batch_length is 1, but {kind.__name__} needs two rows for a transition. "
+                "Set it to n + 1 for n-step returns."
+            )
+        if config.max_policy_lag is not None:
+            raise ConfError(
+                f"{kind.__name__} is off-policy and learns from steps of any age. "
+                "Unset TrainerConfig.max_policy_lag."
+            )

@@ -1,0 +1,35 @@
+"""Helps transformers that treat each leaf of the observation on its own."""
+
+from collections.abc import Callable, Sequence
+
+from gymnasium import spaces
+
+from alf_async.core.errors import ConfError
+from alf_async.core.nest import Path, leaves_with_paths
+from alf_async.core.spaces import Space, space_nest
+from alf_async.core.validation import nearest
+
+
+def map_space(function: Callable[[Path, Space], Space], space: Space, path: Path = ()) -> Space:
+    """Replaces each leaf space. Dicts keep their order, which gymnasium would otherwise sort."""
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict([(key, map_space(function, child, (*path, key))) for key, child in space.items()])
+    if isinstance(space, spaces.Tuple):
+        return spaces.Tuple(map_space(function, child, (*path, i)) for i, child in enumerate(space))
+    return function(path, space)
+
+
+def select_leaves(space: Space, fields: Sequence[str] | None, owner: str) -> dict[Path, Space]:
+    """The leaves at or under the entries named in `fields`, as in "arm/q"; None selects all."""
+    leaves = dict(leaves_with_paths(space_nest(space, "observation")))
+    if fields is None:
+        return leaves
+    names = {path: ["/".join(map(str, path[: end + 1])) for end in range(len(path))] for path in leaves}
+    known = sorted({name for path in leaves for name in names[path]})
+    for field in fields:
+        if field not in known:
+            raise ConfError(
+                f"{owner}.fields names {field!r}, but the observation's entries are {known}."
+                + nearest(field, known)
+            )
+    return {path: leaf for path, leaf in leaves.items() if set(names[path]) & set(fields)}

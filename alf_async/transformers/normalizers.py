@@ -1,0 +1,111 @@
+"""Transformers that scale by running statistics of every step so far."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import nn
+
+from alf_async.config import configurable
+from alf_async.core.nest import Nest, Path, map_with_path, pick
+from alf_async.core.spaces import Space
+from alf_async.core.validation import PositiveFloat
+from alf_async.transformers.leaves import map_space, select_leaves
+from alf_async.transformers.transformer import DataTransformer
+
+_EPSILON = 1e-8
+
+
+class RunningMoments(nn.Module):
+    """The mean and variance of each element. In float64, since late steps move them very little."""
+
+    count: torch.Tensor
+    mean: torch.Tensor
+    variance: torch.Tensor
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.register_buffer("count", torch.zeros((), dtype=torch.float64))
+        self.register_buffer("mean", torch.zeros(shape, dtype=torch.float64))
+        self.register_buffer("variance", torch.ones(shape, dtype=torch.float64))
+
+    def update(self, values: torch.Tensor) -> None:
+        """Merges in the moments of a batch (Chan et al. 1979)."""
+        # A range finder may read infinity, which would spoil the statistics for good.
+        values = torch.where(values.isfinite(), values.double(), self.mean)
+        variance, mean = torch.var_mean(values, dim=0, correction=0)
+        self.count += len(values)
+        share, shift = len(values) / self.count, mean - self.mean
+        self.mean += share * shift
+        self.variance.lerp_(variance + (1 - share) * shift.square(), share)
+
+
+@configurable
+class ObservationNormalizer(DataTransformer):
+    """Gives each element of the float Boxes mean 0 and variance 1, clipped at `clipping` deviations.
+
+    Images and integers stay as they are, unless `fields` names the Boxes to normalise.
+    """
+
+    traceable = True
+
+    def __init__(
+        self, observation_space: Space, clipping: PositiveFloat = 10.0, fields: Sequence[str] | None = None
+    ) -> None:
+        shapes = {
+            path: leaf.shape
+            for path, leaf in select_leaves(observation_space, fields, "ObservationNormalizer").items()
+            if isinstance(leaf, spaces.Box) and (fields is not None or _holds_readings(leaf))
+        }
+
+        def output_space(path: Path, leaf: Space) -> Space:
+            return spaces.Box(-np.inf, np.inf, shapes[path], np.float32) if path in shapes else leaf
+
+        super().__init__(map_space(output_space, observation_space))
+        self._clipping = clipping
+        self._moments = {path: RunningMoments(shape) for path, shape in shapes.items()}
+        self.moments = nn.ModuleList(self._moments.values())
+
+    def transform_observation(self, observation: Nest) -> Nest:
+        return map_with_path(self._normalize, observation)
+
+    def update_statistics(self, observation: Nest, reward: torch.Tensor) -> None:
+        for path, moments in self._moments.items():
+            moments.update(pick(observation, path))
+
+    def _normalize(self, path: Path, values: torch.Tensor) -> torch.Tensor:
+        if path not in self._moments:
+            return values
+        moments = self._moments[path]
+        scores = (values - moments.mean) / (moments.variance + _EPSILON).sqrt()
+        return scores.float().clamp(-self._clipping, self._clipping)
+
+
+def _holds_readings(box: spaces.Box) -> bool:
+    """Floats that the default encoder takes for a vector or a table, and not for a picture."""
+    sides = sorted(box.shape)[-2:]
+    is_picture = len(box.shape) > 1 and sides[0] >= (32 if len(box.shape) == 2 else 8)
+    return np.issubdtype(box.dtype, np.floating) and not is_picture
+
+
+@configurable
+class RewardNormalizer(DataTransformer):
+    """Divides rewards by their root mean square and clips them at `clip_value`.
+
+    It subtracts no mean: that would change whether it pays to end an episode.
+    """
+
+    traceable = True
+
+    def __init__(self, observation_space: Space, clip_value: PositiveFloat = 10.0) -> None:
+        super().__init__(observation_space)
+        self._clip_value = clip_value
+        self.moments = RunningMoments(())
+
+    def transform_reward(self, reward: torch.Tensor) -> torch.Tensor:
+        size = (self.moments.variance + self.moments.mean.square() + _EPSILON).sqrt()
+        return (reward / size.float()).clamp(-self._clip_value, self._clip_value)
+
+    def update_statistics(self, observation: Nest, reward: torch.Tensor) -> None:
+        self.moments.update(reward)
