@@ -1,5 +1,35 @@
 """Confs: `.gin` and `.py` files that set the parameters of configurables, on one gin store."""
 
+import importlib
+import sys
+import types
+from typing import Any
+
+from alf_async.config.api import config, declare_scope, get_config_value, import_config, pre_config, where
+from alf_async.config.conf import Conf, load_conf
 from alf_async.config.decorator import configurable
 
-__all__ = ["configurable"]
+__all__ = [
+    "Conf",
+    "config",
+    "configurable",
+    "declare_scope",
+    "get_config_value",
+    "import_config",
+    "load_conf",
+    "pre_config",
+    "where",
+]
+
+
+class _CallablePackage(types.ModuleType):
+    """`alf.config` is both this package and the function that confs call."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> None:
+        config(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return importlib.import_module, (self.__name__,)
+
+
+sys.modules[__name__].__class__ = _CallablePackage

@@ -9,7 +9,11 @@ from typing import Any, TypeVar, overload
 import gin
 
 from alf_async.config import registry
+from alf_async.config.errors import located
+from alf_async.config.store import STORE, Key
+from alf_async.config.values import supplied
 from alf_async.core.errors import ConfError
+from alf_async.core.validation import checked
 
 Target = TypeVar("Target", bound=Callable[..., Any])
 
@@ -32,32 +36,80 @@ def configurable(name_or_target: Any = None, /) -> Any:
 def _make_configurable(target: Any, name: str) -> Any:
     if not re.fullmatch(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)*", name):
         raise ConfError(f"{name!r} cannot name a configurable. Give one, as in configurable('my_name').")
-    module = re.sub(r"[^\w.]|\b(?=\d)", "_", target.__module__)
-    selector = f"{module}.{name}"
-    if inspect.isclass(target):
-        construct = registry.constructor(target)
-        method = _with_bindings(construct, selector)
+    module = re.sub(r"[^\w.]|\b(?=\d)", "_", target.__module__, flags=re.ASCII)
+    supplier = _Supplier(f"{module}.{name}", target)
+    wrapper = target
+    if not inspect.isclass(target):
+        wrapper = _with_supplier(target, supplier)
+    elif (construct := registry.constructor(target)) is not object.__init__:
+        method = _with_supplier(construct, supplier)
         is_new = construct.__name__ == "__new__"
         setattr(target, "__new__" if is_new else "__init__", staticmethod(method) if is_new else method)
-        wrapper = target
-    else:
-        wrapper = _with_bindings(target, selector)
-    registry.register(selector, wrapper, target)
+    registry.register(supplier.selector, wrapper, target)
     return wrapper
 
 
-def _with_bindings(function: Callable[..., Any], selector: str) -> Any:
+def _with_supplier(function: Callable[..., Any], supplier: "_Supplier") -> Any:
     """gin's own wrapper would replace the exceptions that pass through it, and it cannot be pickled."""
-    positional = [
-        parameter.name
-        for parameter in inspect.signature(function).parameters.values()
-        if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
+    parameters = list(inspect.signature(function).parameters.values())
+    positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    required = [
+        p.name
+        for p in parameters
+        if p.kind in registry.NAMED_KINDS and (p.default is p.empty or p.default is registry.REQUIRED)
     ]
+    if hasattr(function, "__wrapped__"):
+        required = []  # The inner wrapper, such as a configurable base's, may supply them.
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         given = {*positional[: len(args)], *kwargs}
-        bound = {name: value for name, value in gin.get_bindings(selector).items() if name not in given}
-        return function(*args, **bound, **kwargs)
+        return function(*args, **supplier.arguments(given, required), **kwargs)
 
     return call
+
+
+class _Supplier:
+    """Fetches one configurable's arguments from the store.
+
+    A configurable defined in a conf is pickled by value. Its bindings travel along in here, so that
+    it behaves the same in a process that has loaded no conf.
+    """
+
+    def __init__(self, selector: str, target: Callable[..., Any]) -> None:
+        self.selector = selector
+        self._target = target
+        self._carried: dict[str, Any] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"selector": self.selector, "_target": self._target, "_carried": self._bindings()}
+
+    def arguments(self, given: set[str], required: list[str]) -> dict[str, Any]:
+        """The bound values of the parameters that the caller left out."""
+        for parameter in self._parameters.keys() - given:
+            STORE.note_supplied(self.selector, parameter)
+        bound = {name: value for name, value in self._bindings().items() if name not in given}
+        missing = [self._full_name(name) for name in required if name not in given and name not in bound]
+        if missing:
+            raise ConfError(f"No value for {', '.join(missing)}. Set it in the conf, or pass it.")
+        return {name: self._checked(name, supplied(value)) for name, value in bound.items()}
+
+    @functools.cached_property
+    def _parameters(self) -> dict[str, registry.Parameter]:
+        return registry.parameters_of(self._target)
+
+    def _bindings(self) -> dict[str, Any]:
+        if not registry.is_registered(self.selector):
+            return self._carried
+        STORE.settle()
+        return gin.get_bindings(self.selector, resolve_references=False)
+
+    def _checked(self, parameter: str, value: Any) -> Any:
+        # The result of an `@name()` is first seen here.
+        if parameter not in self._parameters:
+            return value
+        with located(STORE.origin(Key(gin.current_scope_str(), self.selector, parameter))):
+            return checked(self._full_name(parameter), value, self._parameters[parameter].annotation)
+
+    def _full_name(self, parameter: str) -> str:
+        return f"{self.selector.rpartition('.')[2]}.{parameter}"

@@ -1,6 +1,6 @@
 """The configurables that gin knows, looked up by name, and the parameters that each one takes.
 
-gin offers no way to list or replace its configurables, so this file alone reads its registry directly.
+gin offers no way to list, replace or remove configurables and bindings, so this file alone uses its tables.
 """
 
 import dataclasses
@@ -15,7 +15,7 @@ from alf_async.core.errors import ConfError
 from alf_async.core.validation import evaluated, field_annotations, nearest
 
 REQUIRED = gin_config.REQUIRED
-_NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+NAMED_KINDS = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +37,12 @@ class Entry:
     def name(self) -> str:
         return self.selector.rpartition(".")[2]
 
+    @property
+    def lineage(self) -> list[str]:
+        """Its selector, then those of the bases whose bindings fill in what its own leave out."""
+        bases = _constructor_chain(self.target)[1:] if inspect.isclass(self.target) else []
+        return [self.selector, *(gin_config._INVERSE_REGISTRY[base].selector for base in bases)]
+
     @functools.cached_property
     def parameters(self) -> dict[str, Parameter]:
         return {
@@ -51,7 +57,8 @@ class Entry:
             return self.parameters[parameter].annotation
         if _takes_any_keyword(self.target) and not self.allowed and parameter not in self.denied:
             return Any
-        owners = [f"{other.name}.{parameter}" for other in entries() if parameter in other.parameters]
+        others = [other for other in entries() if other.selector != self.selector]
+        owners = [f"{other.name}.{parameter}" for other in others if parameter in other.parameters]
         fix = nearest(parameter, self.parameters)
         if owners:
             fix += f" There is {' and '.join(owners)}."
@@ -92,12 +99,24 @@ def find(name: str) -> Entry:
         fix = nearest(name.rpartition(".")[2], [entry.name for entry in entries()])
         fix = fix or " If it is your own, decorate it with @alf.configurable and import its module first."
         raise ConfError(f"There is no configurable named {name!r}.{fix}")
-    return _entry(gin_config._REGISTRY[selectors[0]])
+    record = gin_config._REGISTRY[selectors[0]]
+    if dataclasses.is_dataclass(record.wrapped) and not _receives_bindings(record):
+        raise ConfError(f"{name} would ignore its settings. Put its @configurable above its @dataclass.")
+    return _entry(record)
 
 
 def constants() -> dict[str, Any]:
     """What `gin.constant` defined, by full name."""
     return dict(gin_config._CONSTANTS.items())
+
+
+def scopes_binding(selector: str, parameter: str) -> list[str]:
+    """The scopes in which a parameter is bound; "" is the one around all others."""
+    return [key[0] for key, bound in gin_config._CONFIG.items() if key[1] == selector and parameter in bound]
+
+
+def unbind(scope: str, selector: str, parameter: str) -> None:
+    del gin_config._CONFIG[scope, selector][parameter]
 
 
 def parameters_of(target: Callable[..., Any]) -> dict[str, Parameter]:
@@ -139,6 +158,12 @@ def _entry(record: Any) -> Entry:
     return Entry(record.selector, record.wrapped, tuple(record.allowlist or ()), tuple(record.denylist or ()))
 
 
+def _receives_bindings(record: Any) -> bool:
+    is_changed_in_place = record.wrapper is record.wrapped
+    # A generated __init__ has this name until a wrapper takes its place.
+    return not is_changed_in_place or constructor(record.wrapped).__code__.co_name != "__init__"
+
+
 def _named_parameters(function: Callable[..., Any], skip: int = 0) -> dict[str, Parameter]:
     namespace = getattr(inspect.unwrap(function), "__globals__", {})
     return {
@@ -147,11 +172,13 @@ def _named_parameters(function: Callable[..., Any], skip: int = 0) -> dict[str, 
             REQUIRED if parameter.default is parameter.empty else parameter.default,
         )
         for parameter in _signature(function)[skip:]
-        if parameter.kind in _NAMED
+        if parameter.kind in NAMED_KINDS
     }
 
 
 def _signature(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    if function is object.__init__:
+        return []
     try:
         return list(inspect.signature(function).parameters.values())
     except ValueError:  # Functions written in C may have none.
@@ -163,10 +190,12 @@ def _has_kwargs(function: Callable[..., Any]) -> bool:
 
 
 def _constructor_chain(cls: type) -> list[type]:
-    """`cls`, then each configurable base that `**kwargs` is taken to be passed on to."""
+    """`cls`, then each configurable base whose constructor it inherits or passes `**kwargs` on to."""
     chain = [cls]
     for base in cls.__mro__[1:]:
-        if _has_kwargs(constructor(chain[-1])) and base in gin_config._INVERSE_REGISTRY:
+        own = constructor(chain[-1])
+        is_inherited = inspect.unwrap(own) is inspect.unwrap(constructor(base))
+        if base in gin_config._INVERSE_REGISTRY and (is_inherited or _has_kwargs(own)):
             chain.append(base)
     return chain
 

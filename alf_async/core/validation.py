@@ -294,7 +294,7 @@ def _hint(value: Any, annotation: Any) -> str:
 
 def _fits(value: Any, annotation: Any) -> bool:
     try:
-        checked("", value, annotation)
-    except ConfError:
+        _clean("", value, annotation)
+    except (_Refused, ConfError):
         return False
     return True

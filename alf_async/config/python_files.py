@@ -1,0 +1,149 @@
+"""Runs Python confs from their text, as modules that can be pickled and run again."""
+
+import ast
+import builtins
+import contextlib
+import importlib.abc
+import importlib.machinery
+import importlib.util
+import linecache
+import re
+import sys
+import traceback
+import types
+import warnings
+from collections.abc import Container, Iterator
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from alf_async.config import registry
+from alf_async.config.errors import LocatedError
+from alf_async.config.gin_syntax import odd_character
+from alf_async.config.sources import Sources
+from alf_async.core.errors import AlfError
+from alf_async.core.validation import nearest
+
+
+def new_module(path: str) -> types.ModuleType:
+    """An empty module for a conf. Every process that loads the conf gives it the same name."""
+    name = "alf_conf_" + re.sub(r"\W", "_", Path(path).stem, flags=re.ASCII)
+    while name in sys.modules:
+        name += "_"
+    module = sys.modules[name] = types.ModuleType(name)
+    module.__file__ = path
+    cloudpickle.register_pickle_by_value(module)  # No other process could import it.
+    return module
+
+
+def forget_module(name: str) -> None:
+    """Make way for running a module again."""
+    registry.forget_module(name)
+    module = sys.modules.pop(name, None)
+    package, _, attribute = name.rpartition(".")
+    # `from package import module` would find the old one here and import nothing.
+    if module is not None and getattr(sys.modules.get(package), attribute, None) is module:
+        delattr(sys.modules[package], attribute)
+
+
+def run(module: types.ModuleType, path: str, text: str) -> None:
+    with warnings.catch_warnings():
+        # Loading a conf again repeats its gymnasium.register calls.
+        warnings.filterwarnings("ignore", message=".*Overriding environment")
+        exec(_compiled(path, text), vars(module))
+    _refuse_gin_style_settings(module, path, text)
+
+
+@contextlib.contextmanager
+def explained(origin: str, conf_paths: Container[str]) -> Iterator[None]:
+    """Turn whatever the user's code raises into a one-line error at the last conf line that ran."""
+    try:
+        yield
+    except LocatedError:
+        raise
+    except (Exception, SystemExit) as error:
+        frames = list(traceback.walk_tb(error.__traceback__))
+        places = [(frame.f_code.co_filename, line) for frame, line in frames]
+        if isinstance(error, SyntaxError) and error.filename:
+            places.append((error.filename, error.lineno or 1))
+        in_confs = [f"{path}:{line}" for path, line in places if path in conf_paths]
+        message = f"{in_confs[-1] if in_confs else origin}: {_describe(error, frames[-1][0])}"
+        path, line = places[-1]
+        if path not in conf_paths and not path.startswith("<") and not isinstance(error, AlfError):
+            message += f"\n    Raised at {path}:{line}"
+        raise LocatedError(message) from error
+
+
+@contextlib.contextmanager
+def importing_from(sources: Sources) -> Iterator[None]:
+    """Let `import` take the modules that made bindings from their kept texts."""
+    finder = _KeptModules(sources)
+    sys.meta_path.insert(0, finder)
+    try:
+        yield
+    finally:
+        sys.meta_path.remove(finder)
+
+
+class _KeptModules(importlib.abc.MetaPathFinder):
+    def __init__(self, sources: Sources) -> None:
+        self._sources = sources
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> importlib.machinery.ModuleSpec | None:
+        if (file := self._sources.modules.get(name)) is None:
+            return None
+        loader = _TextLoader(name, file, self._sources.text(file))
+        return importlib.util.spec_from_file_location(name, file, loader=loader)
+
+
+class _TextLoader(importlib.machinery.SourceFileLoader):
+    def __init__(self, name: str, path: str, text: str) -> None:
+        super().__init__(name, path)
+        self._text = text
+
+    def get_code(self, fullname: str) -> types.CodeType:
+        return _compiled(self.path, self._text)
+
+
+def _compiled(path: str, text: str) -> types.CodeType:
+    # Tracebacks then quote the text that ran, whatever has become of the file.
+    linecache.cache[path] = (len(text), None, [line + "\n" for line in text.split("\n")], path)
+    return compile(text, path, "exec", dont_inherit=True)
+
+
+def _describe(error: BaseException, frame: types.FrameType) -> str:
+    if isinstance(error, AlfError):
+        return str(error)
+    if isinstance(error, SyntaxError):
+        line = linecache.getline(error.filename or "", error.lineno or 1)
+        return f"{type(error).__name__}: {error.msg}. {odd_character(line) or ''}".rstrip()
+    fix = ""
+    if isinstance(error, NameError) and error.name:
+        if any(entry.name == error.name for entry in registry.entries()):
+            fix = f" Import it, or set its parameters with alf.config({error.name!r}, ...)."
+        elif error.name == "alf":
+            fix = " Start the conf with: import alf_async as alf"
+        else:
+            fix = nearest(error.name, [*vars(builtins), *frame.f_globals, *frame.f_locals])
+    elif isinstance(error, AttributeError) and error.name:
+        fix = nearest(error.name, dir(error.obj))
+    elif isinstance(error, ModuleNotFoundError):
+        fix = " Install it, or put it beside the conf."
+    elif isinstance(error, ImportError) and (found := re.match(r"cannot import name '(\w+)'", str(error))):
+        fix = nearest(found[1], dir(sys.modules.get(error.name or "")))
+    return f"{type(error).__name__}: {error}{'.' if fix else ''}{fix}"
+
+
+def _refuse_gin_style_settings(module: types.ModuleType, path: str, text: str) -> None:
+    """`Name.parameter = 1` is valid Python too, but it would set nothing."""
+    entries = {entry.name: entry for entry in registry.entries()}
+    for statement in ast.parse(text).body:
+        match statement:
+            case ast.Assign(targets=[ast.Attribute(value=ast.Name(id=name), attr=parameter)]):
+                is_configurable = name in entries and callable(getattr(module, name, None))
+                if is_configurable and parameter in entries[name].parameters:
+                    raise LocatedError(
+                        f"{path}:{statement.lineno}: In a Python conf, assigning to {name}.{parameter}"
+                        f" sets nothing. Write alf.config({name!r}, {parameter}=...)."
+                    )
