@@ -1,17 +1,19 @@
 """Runs a policy on NumPy inputs, one step at a time, as cheaply as it can be done."""
 
+import contextvars
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from alf_async.core.errors import UnrollerError
-from alf_async.core.nest import Nest, Path, leaves, leaves_with_paths, map_nest, map_with_path, path_name
-from alf_async.core.spaces import Array, ArraySpec
-from alf_async.core.steps import AlgStep, TimeStep
+from alf_async.core.nest import Nest, leaves, map_nest
+from alf_async.core.spaces import Array
+from alf_async.core.steps import TimeStep
+from alf_async.unroll.numpy_values import UntraceableError
 from alf_async.unroll.policy import Policy
+from alf_async.unroll.policy_call import PolicyCall, leaf_paths, to_numpy
+from alf_async.unroll.tracing import trace
 from alf_async.unroll.weights import Slot, WeightsLayout, WeightsLoader
 
 _WARM_UP_STEPS = 3
@@ -23,7 +25,7 @@ def probe(policy: Policy, time_step: TimeStep, greedy: bool) -> tuple[Nest, Nest
     device = next(
         (tensor.device for tensor in (*policy.parameters(), *policy.buffers())), torch.device("cpu")
     )
-    call = _PolicyCall(policy, time_step, greedy, device)
+    call = PolicyCall(policy, time_step, greedy, device)
     with torch.no_grad():
         state = call.initial_state()
         recorded_state = call.specs("recorded state", policy.recorded_state(state))
@@ -52,13 +54,25 @@ class Inference:
     ) -> None:
         device = torch.device(device)
         policy.to(device).eval().requires_grad_(False)
-        call = _PolicyCall(policy, time_step, greedy, device)
+        call = PolicyCall(policy, time_step, greedy, device)
         loader = WeightsLoader(policy, layout, slots, device)
-        self._runner = _TorchRunner(call, time_step, loader)
+        self._runner: _TorchRunner | _NumpyRunner = _TorchRunner(call, time_step, loader)
+        self._warm_up()  # in torch whatever follows, so that a faulty policy fails with torch's own words
         self.backend = "torch"
+        self.fallback_reason: str | None = None  # why a traceable policy runs in torch
+        if policy.traceable and device.type == "cpu":
+            try:
+                self._runner = _NumpyRunner(call, time_step, loader)
+            except Exception as error:  # it ran in torch, so it is the recording that failed
+                self.fallback_reason = str(error)
+            else:
+                self.backend = "numpy"
+                self._warm_up()
+        self._runner.restart(seed)
+
+    def _warm_up(self) -> None:
         for _ in range(_WARM_UP_STEPS):
             self._runner.step()
-        self._runner.restart(seed)
 
     def use_slot(self, index: int) -> None:
         """Acts with the weights in this slot, which nobody may write to until the next swap."""
@@ -76,116 +90,8 @@ class Inference:
         return self._runner.step()
 
 
-class _PolicyCall:
-    """Calls the policy and takes its answer apart, with a clear error for whatever is amiss."""
-
-    def __init__(self, policy: Policy, time_step: TimeStep, greedy: bool, device: torch.device) -> None:
-        self.policy = policy
-        self.device = device
-        self.batch_size = len(time_step.step_type)
-        self._method = policy.predict_step if greedy else policy.rollout_step
-        self._name = f"{type(policy).__name__}.{'predict_step' if greedy else 'rollout_step'}"
-        self._action_paths = _paths(time_step.prev_action)
-        # In the order of the first step, whatever order the policy fills its dicts in later.
-        self._first_paths: dict[str, list[Path]] = {}
-
-    def initial_state(self) -> Nest:
-        state = self.policy.initial_state(self.batch_size)
-        self.specs("initial state", state)
-        return self.copy_state(state)
-
-    def check_state(self, state: Nest, initial: Nest) -> None:
-        returned, expected = (
-            {
-                path_name("state", path): spec.shape
-                for path, spec in leaves_with_paths(self.specs("state", nest))
-            }
-            for nest in (state, initial)
-        )
-        if returned != expected:
-            raise UnrollerError(
-                f"{self._name} returned a state with the shapes {returned} per env. "
-                f"It must match initial_state, which has {expected}."
-            )
-
-    def copy_state(self, state: Nest) -> Nest:
-        """In memory of its own, as a state may be a view of an input, of a weight or of one row."""
-        return map_with_path(self._copy_state_leaf, state)
-
-    def _copy_state_leaf(self, path: Path, leaf: Any) -> Tensor:
-        if not isinstance(leaf, Tensor):
-            raise UnrollerError(
-                f"{self._name}: {path_name('state', path)} is of type {type(leaf).__name__}. "
-                "A state is a tensor, or a dict or tuple of tensors; () stands for none."
-            )
-        return leaf.to(self.device, copy=True, memory_format=torch.contiguous_format)
-
-    def run(self, time_step: TimeStep, state: Nest) -> AlgStep:
-        step = self._method(time_step, state)
-        if not isinstance(step, AlgStep):
-            raise UnrollerError(
-                f"{self._name} returned a {type(step).__name__}. It must return AlgStep(output=action)."
-            )
-        return step
-
-    def actions(self, step: AlgStep) -> list[Any]:
-        return self.pick("action", step.output, self._action_paths)
-
-    def recorded_state(self, state: Nest) -> list[Any]:
-        return self._pick_as_at_first("recorded state", self.policy.recorded_state(state))
-
-    def info(self, step: AlgStep) -> list[Any]:
-        return self._pick_as_at_first("info", step.info)
-
-    def _pick_as_at_first(self, name: str, nest: Nest) -> list[Any]:
-        if name not in self._first_paths:
-            self._first_paths[name] = _paths(nest)
-        return self.pick(name, nest, self._first_paths[name])
-
-    def pick(self, name: str, nest: Nest, paths: list[Path]) -> list[Any]:
-        picked = []
-        for path in paths:
-            leaf = nest
-            try:
-                for key in path:
-                    if isinstance(leaf, Tensor | np.ndarray):  # indexing it would pick an env
-                        raise TypeError
-                    leaf = leaf[key]
-            except (LookupError, TypeError):
-                raise self._lacks(name, nest, path) from None
-            if isinstance(leaf, dict | tuple):
-                raise self._lacks(name, nest, path)
-            picked.append(leaf)
-        return picked
-
-    def _lacks(self, name: str, nest: Nest, path: Path) -> UnrollerError:
-        found = ", ".join(path_name(name, path) for path in _paths(nest)) or "nothing"
-        rule = "be nested like the env's action space" if name == "action" else "keep one structure"
-        return UnrollerError(
-            f"{self._name} gave {found}, but no {path_name(name, path)}. The {name} must {rule}."
-        )
-
-    def specs(self, name: str, nest: Nest) -> Nest:
-        def spec(path: Path, leaf: Any) -> ArraySpec:
-            where = f"{self._name}: {path_name(name, path)}"
-            if not isinstance(leaf, Tensor | np.ndarray):
-                raise UnrollerError(
-                    f"{where} is of type {type(leaf).__name__}. It must be a tensor, or a dict or tuple of "
-                    "tensors; () stands for none."
-                )
-            array = _to_numpy(leaf)
-            if array.shape[:1] != (self.batch_size,):
-                raise UnrollerError(
-                    f"{where} has shape {array.shape}. Its first dimension must be the batch, "
-                    f"of size {self.batch_size}."
-                )
-            return ArraySpec(array.shape[1:], array.dtype)
-
-        return map_with_path(spec, nest)
-
-
 class _TorchRunner:
-    def __init__(self, call: _PolicyCall, time_step: TimeStep, loader: WeightsLoader) -> None:
+    def __init__(self, call: PolicyCall, time_step: TimeStep, loader: WeightsLoader) -> None:
         self._call = call
         self.use_slot = loader.load
         # The policy gets contiguous copies: it may call `view` on them, or change them in place.
@@ -210,7 +116,7 @@ class _TorchRunner:
         with self._no_gradients():
             index = torch.tensor(envs, dtype=torch.int64, device=self._call.device)
             initial = self._call.initial_state()
-            current = self._call.pick("state", self._state, _paths(initial))
+            current = self._call.pick("state", self._state, leaf_paths(initial))
             for leaf, fresh in zip(current, leaves(initial), strict=True):
                 leaf[index] = fresh[index].to(leaf.dtype)
 
@@ -222,18 +128,78 @@ class _TorchRunner:
             if not self._on_cpu:
                 inputs = map_nest(lambda tensor: tensor.to(call.device), inputs)
             # Copied first, as the step may change its state in place.
-            recorded = [_to_numpy(leaf).copy() for leaf in call.recorded_state(self._state)]
+            recorded = [to_numpy(leaf).copy() for leaf in call.recorded_state(self._state)]
             step = call.run(inputs, self._state)
             self._state = call.copy_state(step.state) if self._stateful else step.state
-            recorded += map(_to_numpy, call.info(step))
-            return list(map(_to_numpy, call.actions(step))), recorded
+            recorded += map(to_numpy, call.info(step))
+            return list(map(to_numpy, call.actions(step))), recorded
 
 
-def _paths(nest: Nest) -> list[Path]:
-    return [path for path, _ in leaves_with_paths(nest)]
+class _NumpyRunner:
+    """A program's results own their memory and are never changed, so the state needs no copy."""
+
+    def __init__(self, call: PolicyCall, time_step: TimeStep, loader: WeightsLoader) -> None:
+        if not loader.is_direct or any(map(_is_compiled, call.policy.modules())):
+            raise UntraceableError("a module is compiled or loads its weights in its own way")
+        with torch.no_grad():
+            initial = call.initial_state()
+        self._inputs, self._state = leaves(time_step), [leaf.numpy() for leaf in leaves(initial)]
+        self._action_count = len(leaves(time_step.prev_action))
+
+        def step(*tensors: Tensor) -> list[Tensor]:
+            remaining = iter(tensors)
+            inputs, state = map_nest(lambda _: next(remaining), (time_step, initial))
+            recorded = call.recorded_state(state)
+            answer = call.run(inputs, state)
+            new_state = call.pick("state", answer.state, leaf_paths(initial))
+            if [(x.shape, x.dtype) for x in new_state] != [(x.shape, x.dtype) for x in leaves(initial)]:
+                raise UntraceableError("the state's shapes or dtypes differ from the initial state's")
+            return [*new_state, *call.actions(answer), *recorded, *call.info(answer)]
+
+        weights = loader.tensors()
+        self._programs = [
+            trace(step, [*self._inputs, *self._state], weights),
+            trace(lambda: leaves(call.policy.initial_state(call.batch_size)), [], weights),
+        ]
+        self._slots = [self._select(dict(enumerate(views))) for views in loader.slot_views]
+        # Silent like torch on overflow and NaN. Entering a context costs far less than np.errstate does.
+        with np.errstate(all="ignore"):
+            self._quietly = contextvars.copy_context().run
+        self._bind(self._select(dict(weights)))
+        self.restart(None)
+
+    def _select(self, weights: dict[int, Tensor]) -> list[list[Array]]:
+        return [
+            [weights[at].numpy(force=True) for at in program.weight_positions] for program in self._programs
+        ]
+
+    def _bind(self, weights: list[list[Array]]) -> None:
+        self._step = self._quietly(self._programs[0].bind, *weights[0])
+        self._initial_state = self._quietly(self._programs[1].bind, *weights[1])
+
+    def use_slot(self, index: int) -> None:
+        self._bind(self._slots[index])
+
+    def restart(self, seed: int | None) -> None:
+        # A child of the seed's generator: an env with the same seed draws from that one itself.
+        (generator,) = np.random.default_rng(seed).spawn(1)
+        for program in self._programs:
+            program.draw_from(generator)
+        self._state = self._quietly(self._initial_state)
+
+    def reset_state(self, envs: Array) -> None:
+        self._state = [leaf.copy() for leaf in self._state]  # two leaves may be one array
+        for leaf, fresh in zip(self._state, self._quietly(self._initial_state), strict=True):
+            leaf[envs] = fresh[envs]
+
+    def step(self) -> tuple[list[Array], list[Array]]:
+        results = self._quietly(self._step, *self._inputs, *self._state)
+        actions_start = len(self._state)
+        actions_end = actions_start + self._action_count
+        self._state = results[:actions_start]
+        return results[actions_start:actions_end], results[actions_end:]
 
 
-def _to_numpy(leaf: Any) -> Array:
-    if not isinstance(leaf, Tensor):
-        return np.asarray(leaf)
-    return (leaf.float() if leaf.dtype is torch.bfloat16 else leaf).numpy(force=True)
+def _is_compiled(module: torch.nn.Module) -> bool:
+    scripted = isinstance(module, torch.jit.ScriptModule)
+    return scripted or "_orig_mod" in module._modules or module._compiled_call_impl is not None

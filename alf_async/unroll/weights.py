@@ -76,14 +76,15 @@ class WeightsPacker:
     def __init__(self, layout: WeightsLayout) -> None:
         self._layout = layout
         self._keys = {key for entry in layout.entries for key in entry.keys}
-        self._slots: dict[int, _SlotViews] = {}  # by id; each keeps its slot alive
+        self._slots: dict[int, _SlotViews] = {}  # by address; each keeps its slot's memory alive
 
     def pack(self, source: Any, slot: Slot) -> None:
         """`source` is an algorithm, a module or a state_dict. After a WeightsError the slot is unusable."""
         named = self._find_tensors(source)
-        if id(slot) not in self._slots:
-            self._slots[id(slot)] = _SlotViews(self._layout, slot)
-        views = self._slots[id(slot)]
+        address = slot.ctypes.data
+        if address not in self._slots:
+            self._slots[address] = _SlotViews(self._layout, slot)
+        views = self._slots[address]
         with torch.no_grad():
             views.fill([_fitting_tensor(entry, named) for entry in self._layout.entries])
         views.check_finite()
@@ -160,7 +161,6 @@ class _SlotViews:
     """A slot seen as tensors, made once because that costs more than copying a small network."""
 
     def __init__(self, layout: WeightsLayout, slot: Slot) -> None:
-        self._slot = slot
         self._layout = layout
         self._block = layout.block(slot)
         self._views = layout.views(self._block)

@@ -1,0 +1,197 @@
+"""Arrays that remember how they were computed, and the flat Python function that computes them again."""
+
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+
+from alf_async.core.spaces import Array
+
+_NOISE_BLOCK = 256  # numbers drawn at once: enough to spread the cost of a call, too few to make a tick late
+
+
+class UntraceableError(Exception):
+    """NumPy could not be trusted to give torch's answer, or would be slower."""
+
+
+class Stage(IntEnum):
+    """What a value depends on, and so when it is computed: once, at each swap or at each step."""
+
+    CONSTANT = 0
+    WEIGHTS = 1
+    STEP = 2
+
+
+@dataclass(eq=False)
+class Value:
+    """`function(*args)`, or an input, a weight or a constant if there is no function."""
+
+    example: Array
+    stage: Stage
+    function: Callable[..., Any] | None = None
+    args: tuple[Any, ...] = ()
+    number: int = field(default_factory=itertools.count().__next__)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.example.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.example.dtype
+
+    def method(self, name: str, *args: Any, **kwargs: Any) -> "Value":
+        return apply(operator.methodcaller(name, *args, **kwargs), self)
+
+    def reshape(self, shape: tuple[int, ...]) -> "Value":
+        return self if shape == self.shape else self.method("reshape", shape)
+
+    def __bool__(self) -> bool:
+        raise UntraceableError("a tensor is used as a flag")
+
+    def __add__(self, other: Any) -> "Value":
+        return elementwise(np.add, self.dtype, self, other)
+
+    def __sub__(self, other: Any) -> "Value":
+        return elementwise(np.subtract, self.dtype, self, other)
+
+    def __mul__(self, other: Any) -> "Value":
+        if isinstance(other, int | float) and other == 1:
+            return self
+        return elementwise(np.multiply, self.dtype, self, other)
+
+    def __truediv__(self, other: Any) -> "Value":
+        return elementwise(np.divide, self.dtype, self, other)
+
+
+def values_in(argument: Any) -> Iterator[Value]:
+    if isinstance(argument, Value):
+        yield argument
+    elif isinstance(argument, tuple | list):
+        for part in argument:
+            yield from values_in(part)
+
+
+def apply(function: Callable[..., Any], *args: Any) -> Value:
+    """`function` must leave its arguments as they are: values share memory freely."""
+    example = np.asarray(function(*map(_example, args)))
+    stage = max((value.stage for value in values_in(args)), default=Stage.CONSTANT)
+    return Value(example, stage) if stage is Stage.CONSTANT else Value(example, stage, function, args)
+
+
+def _example(argument: Any) -> Any:
+    if isinstance(argument, tuple):
+        return tuple(map(_example, argument))
+    return argument.example if isinstance(argument, Value) else argument
+
+
+def cast(operand: Any, dtype: np.dtype[Any]) -> Value:
+    """Numbers become arrays too: NumPy would convert them anew at each call."""
+    if not isinstance(operand, Value):
+        return Value(np.array(operand, dtype), Stage.CONSTANT)
+    return operand if operand.dtype == dtype else operand.method("astype", dtype)
+
+
+def elementwise(function: Callable[..., Any], dtype: np.dtype[Any], *operands: Any) -> Value:
+    values = [cast(operand, dtype) for operand in operands]
+    shape = np.broadcast_shapes(*(value.shape for value in values))
+    # Broadcasting triples the cost of a small operation, and at batch size 1 a bias can do without it.
+    return apply(
+        function,
+        *(
+            value.reshape(shape)
+            if value.stage < Stage.STEP and value.example.size == math.prod(shape)
+            else value
+            for value in values
+        ),
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Noise:
+    """A random draw: `method` of a NumPy generator."""
+
+    method: str
+    args: tuple[int, ...]
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    def value(self) -> Value:
+        return Value(np.zeros(self.shape, self.dtype), Stage.STEP, next, (self,))
+
+    def stream(self, generator: np.random.Generator) -> Iterator[Array]:
+        size = (max(1, _NOISE_BLOCK // max(1, math.prod(self.shape))), *self.shape)
+        while True:
+            yield from getattr(generator, self.method)(*self.args, size=size, dtype=self.dtype)
+
+
+class Program:
+    """Computes `outputs` from `inputs` and `weights`, with one line of Python for each value that matters."""
+
+    def __init__(self, inputs: Sequence[Value], weights: dict[int, Value], outputs: Sequence[Value]) -> None:
+        borrowed = [value.example for value in (*inputs, *weights.values())]
+        results = tuple(
+            value.method("copy")
+            if value.stage < Stage.STEP
+            or any(np.may_share_memory(value.example, other) for other in borrowed)
+            else value
+            for value in outputs
+        )
+        needed = _needed(results)
+        self.elements_per_step = sum(
+            value.example.size for value in needed if value.stage is Stage.STEP and value.function
+        )
+        self.weight_positions = [position for position, value in weights.items() if value in needed]
+        self._globals: dict[str, Any] = {}
+
+        def lines(stage: Stage, indent: str) -> list[str]:
+            return [
+                f"{indent}{self._name(value)} = {self._name(value.function)}{self._name(value.args)}"
+                for value in needed
+                if value.stage is stage and value.function
+            ]
+
+        self.source = "\n".join(
+            [
+                f"def bind{self._name(tuple(weights[position] for position in self.weight_positions))}:",
+                *lines(Stage.WEIGHTS, "    "),
+                f"    def step{self._name(tuple(inputs))}:",
+                *lines(Stage.STEP, "        "),
+                f"        return [{', '.join(map(self._name, results))}]",
+                "    return step",
+            ]
+        )
+        self._noises = {name: noise for name, noise in self._globals.items() if isinstance(noise, Noise)}
+        exec(compile(self.source, "<the policy in NumPy>", "exec"), self._globals)
+
+    def bind(self, *weights: Array) -> Callable[..., list[Array]]:
+        """Takes the weights at `weight_positions` and returns the function from inputs to outputs."""
+        return self._globals["bind"](*weights)
+
+    def draw_from(self, generator: np.random.Generator) -> None:
+        self._globals.update({name: noise.stream(generator) for name, noise in self._noises.items()})
+
+    def _name(self, thing: Any) -> str:
+        if isinstance(thing, tuple):
+            return "(" + "".join(f"{self._name(part)}, " for part in thing) + ")"
+        if isinstance(thing, Value) and thing.stage is not Stage.CONSTANT:
+            return f"v{thing.number}"
+        name = f"c{len(self._globals)}"
+        self._globals[name] = _example(thing)
+        return name
+
+
+def _needed(results: tuple[Value, ...]) -> dict[Value, None]:
+    """The results and all that they depend on, in the order in which they were made."""
+    found, pending = set(), list(results)
+    while pending:
+        value = pending.pop()
+        if value not in found:
+            found.add(value)
+            pending.extend(values_in(value.args))
+    return dict.fromkeys(sorted(found, key=lambda value: value.number))
