@@ -97,7 +97,7 @@ def _wide_encoding(data: bytes) -> str | None:
     for mark, encoding in _MARKS.items():
         if data.startswith(mark):
             return encoding
-    if b"\0" not in data:
+    if data.count(0) <= len(data) / 20:  # A stray zero byte is damage, not UTF-16.
         return None
     # Without a mark, the side that the zero bytes of ASCII characters are on tells the order.
     encoding = "utf-16-le" if data[1::2].count(0) > data[::2].count(0) else "utf-16-be"

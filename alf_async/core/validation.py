@@ -284,6 +284,8 @@ def _hint(value: Any, annotation: Any) -> str:
         return nearest(value, [choice for choice in _arguments(annotation) if isinstance(choice, str)])
     if kind in (Callable, type):
         return f" Drop the quotes: write @{value.lstrip('@')} in gin syntax, or the object itself in Python."
+    if value.startswith(("%", "@")):
+        return f" Write {value} without quotes."
     word = value.strip().capitalize()
     if (kind is bool and word in ("True", "False")) or (kind is types.NoneType and word == "None"):
         return f" Write {word}, without quotes."

@@ -17,6 +17,7 @@ BAD_LINES = [
     ("vegan = True", "Did you mean 'Kitchen.vegan'?"),
     ("Kitchen.vegan = 'False'", "Write False, without quotes"),
     ("Kitchen.guests = -1", "> 0"),
+    ("Kitchen.guests = '%N'", "Write %N without quotes"),
     ("Kitchen.guests = @Oven", "whole number"),
     ("Kitchen.minutes = 1e999", "finite"),
     ("Kitchen.heat = 'inducton'", "Did you mean 'induction'?"),
@@ -145,8 +146,9 @@ def test_the_result_of_a_call_is_checked_when_it_is_made(write):
 def test_what_is_no_conf_is_refused(write, refusal, tmp_path):
     path = write("")
     assert "is a folder. Name a .gin or .py file: main.gin" in refusal(tmp_path)
-    path.write_bytes(b"PK\x03\x04\x00\x00\x08\x08")
-    assert refusal(path).startswith(f"{path} is not a text file")
+    for data in (b"PK\x03\x04\x00\x00\x08\x08", b"Kitchen.guests = 10 \n\x00Kitchen.vegan = True"):
+        path.write_bytes(data)
+        assert refusal(path).startswith(f"{path} is not a text file")
 
 
 @pytest.mark.skipif(os.geteuid() == 0, reason="root can read any file")
