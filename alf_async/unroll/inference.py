@@ -38,7 +38,7 @@ class Inference:
     """Acts on `time_step`, whose arrays [B, ...] the caller refills before each step, and carries the state.
 
     It takes `policy` over, so that must be a copy that nobody trains. Until the first `use_slot` it acts
-    with the weights that the policy came with.
+    with the weights that the policy came with. `layout` is that of `weights_owner`, by default the policy.
     """
 
     def __init__(
@@ -51,11 +51,12 @@ class Inference:
         greedy: bool,
         device: str | torch.device,
         seed: int | None,
+        weights_owner: torch.nn.Module | None = None,
     ) -> None:
         device = torch.device(device)
         policy.to(device).eval().requires_grad_(False)
         call = PolicyCall(policy, time_step, greedy, device)
-        loader = WeightsLoader(policy, layout, slots, device)
+        loader = WeightsLoader(policy if weights_owner is None else weights_owner, layout, slots, device)
         self._runner: _TorchRunner | _NumpyRunner = _TorchRunner(call, time_step, loader)
         self._warm_up()  # in torch whatever follows, so that a faulty policy fails with torch's own words
         self.backend = "torch"

@@ -180,6 +180,19 @@ def test_overflow_and_nan_are_as_silent_as_in_torch(backend):
     assert np.geterr()["over"] == "warn"
 
 
+def test_the_weights_may_be_those_of_a_module_within_the_policy():
+    policy = Answer(lambda time_step, state: AlgStep(policy.module(time_step.observation)))
+    policy.module, trained = nn.Linear(2, 2), nn.Linear(2, 2)
+    layout = WeightsLayout.of(policy.module)
+    slot = np.zeros(layout.nbytes, np.uint8)
+    WeightsPacker(layout).pack(trained, slot)
+    inference = Inference(
+        policy, staging(), layout, [slot], greedy=False, device="cpu", seed=0, weights_owner=policy.module
+    )
+    inference.use_slot(0)
+    assert (inference.step()[0][0] == trained.bias.detach().numpy()).all()
+
+
 def test_dropout_is_off(backend):
     policy = Answer(lambda time_step, state: AlgStep(policy.dropout(time_step.observation + 1)))
     policy.dropout = nn.Dropout(0.9)
