@@ -18,6 +18,10 @@ from alf_async.networks import EncoderCtor, StackedMlp, make_encoder, mlp
 from alf_async.replay.batches import Batch
 from alf_async.unroll.policy import Policy
 
+# The actor pays for outputs beyond this, where tanh is 0.995. Further out its gradient vanishes, and an actor
+# that followed an early critic to the wrong bound would stay there.
+_SATURATION = 3.0
+
 
 class Td3Policy(Policy):
     """One action for each observation, plus Gaussian noise while training."""
@@ -28,20 +32,20 @@ class Td3Policy(Policy):
     def __init__(self, encoder: Any, hidden_sizes: Sequence[int], actions: BoxActions, noise: float) -> None:
         super().__init__()
         self.encoder = encoder
-        self.actor = mlp(encoder.output_size, hidden_sizes, actions.size).append(nn.Tanh())
+        self.actor = mlp(encoder.output_size, hidden_sizes, actions.size)
         self.actions = actions
         self._noise = noise
         self.register_buffer("warming_up", torch.tensor(False))
 
     def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
-        action = self.actor(self.encoder(time_step.observation))
+        action = self.actor(self.encoder(time_step.observation)).tanh()
         noise = torch.randn_like(action)
         # The tanh of standard noise covers [-1, 1] almost evenly.
         action = torch.where(self.warming_up, noise.tanh(), action + noise * self._noise)
         return AlgStep(self.actions.to_env(action))
 
     def predict_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
-        return AlgStep(self.actions.to_env(self.actor(self.encoder(time_step.observation))))
+        return AlgStep(self.actions.to_env(self.actor(self.encoder(time_step.observation)).tanh()))
 
 
 @configurable
@@ -118,8 +122,7 @@ class Td3Algorithm(OffPolicyAlgorithm):
 
         metrics = {"critic_loss": critic_loss.detach(), "value": values.detach().mean()}
         if self.updates.advance(self._actor_update_period):
-            features = features.detach()
-            actor_loss = -_values(self.critics, features, self.policy.actor(features))[0].mean()
+            actor_loss = self._actor_loss(features.detach())
             descend(actor_loss, self.optimizers["actor"])
             self.target_encoder.follow(self.policy.encoder, self._tau)
             self.target_actor.follow(self.policy.actor, self._tau)
@@ -127,10 +130,15 @@ class Td3Algorithm(OffPolicyAlgorithm):
             metrics["actor_loss"] = actor_loss.detach()
         return Update(metrics, errors.detach().abs().mean(0))
 
+    def _actor_loss(self, features: torch.Tensor) -> torch.Tensor:
+        outputs = self.policy.actor(features)
+        value = _values(self.critics, features, outputs.tanh())[0]
+        return nn.functional.softshrink(outputs, _SATURATION).square().mean() - value.mean()
+
     @torch.no_grad()
     def _value_target(self, batch: Batch) -> torch.Tensor:
         features = self.target_encoder(batch.next_observation)
-        action = self.target_actor(features)
+        action = self.target_actor(features).tanh()
         noise = torch.randn_like(action) * self._target_noise
         action = (action + noise.clamp(-self._target_noise_clip, self._target_noise_clip)).clamp(-1, 1)
         return batch.reward + batch.discount * _values(self.target_critics, features, action).amin(0)

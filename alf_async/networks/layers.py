@@ -27,11 +27,11 @@ class StackedLinear(nn.Module):
     def __init__(self, count: int, input_size: int, output_size: int) -> None:
         super().__init__()
         bound = max(input_size, 1) ** -0.5  # as nn.Linear has it
-        self.weight = nn.Parameter(torch.empty(count, output_size, input_size).uniform_(-bound, bound))
+        self.weight = nn.Parameter(torch.empty(count, input_size, output_size).uniform_(-bound, bound))
         self.bias = nn.Parameter(torch.empty(count, 1, output_size).uniform_(-bound, bound))
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        return torch.baddbmm(self.bias, inputs, self.weight.mT)
+        return torch.baddbmm(self.bias, inputs, self.weight)
 
 
 class StackedLayerNorm(nn.Module):

@@ -19,7 +19,7 @@ def test_each_member_of_a_stack_is_a_network_of_its_own(layer_norm):
     for member, outputs in enumerate(stack(inputs)):
         alone = nn.Sequential(nn.Linear(4, 8), *[nn.LayerNorm(8)] * layer_norm, nn.ReLU(), nn.Linear(8, 2))
         for own, stacked in zip(alone.parameters(), stack.parameters(), strict=True):
-            own.data = stacked[member].reshape(own.shape)
+            own.data = stacked[member].T.reshape(own.shape)
         torch.testing.assert_close(outputs, alone(inputs))
 
 
