@@ -10,6 +10,7 @@ import torch
 from gymnasium import spaces
 
 from alf_async.algorithms import DqnAlgorithm, SacAlgorithm, Task, Td3Algorithm
+from alf_async.algorithms.ppo import PpoAlgorithm
 from alf_async.core.layout import Layout
 from alf_async.core.nest import leaves
 from alf_async.core.spaces import space_nest
@@ -29,11 +30,15 @@ BOX = spaces.Box(-2, 2, (2,))
 INTEGER_BOX = spaces.Box(np.array([[0, 3], [-5, 1]]), np.array([[9, 3], [5, 2]]), dtype=np.int32)
 DISCRETE = spaces.Discrete(3)
 MULTI_DISCRETE = spaces.MultiDiscrete([2, 4], start=[1, -1])
+MIXED = spaces.Dict(arm=BOX, tools=spaces.Tuple([MULTI_DISCRETE, spaces.MultiBinary(2)]))
 
 ALGORITHMS = [
     *itertools.product([SacAlgorithm], [BOX, INTEGER_BOX, DISCRETE, MULTI_DISCRETE]),
     *itertools.product([Td3Algorithm], [BOX]),
     *itertools.product([partial(DqnAlgorithm, initial_epsilon=0.4)], [DISCRETE, MULTI_DISCRETE]),
+    *itertools.product([PpoAlgorithm], [BOX, DISCRETE, MIXED]),
+    (partial(PpoAlgorithm, recurrent="gru"), BOX),
+    (partial(PpoAlgorithm, recurrent="lstm"), MULTI_DISCRETE),
 ]
 
 
