@@ -2,6 +2,7 @@
 
 from alf_async.algorithms.algorithm import OffPolicyAlgorithm, OnPolicyAlgorithm, Progress, Task, Update
 from alf_async.algorithms.dqn import DqnAlgorithm
+from alf_async.algorithms.ppo import PpoAlgorithm
 from alf_async.algorithms.sac import SacAlgorithm
 from alf_async.algorithms.td3 import Td3Algorithm
 
@@ -9,6 +10,7 @@ __all__ = [
     "DqnAlgorithm",
     "OffPolicyAlgorithm",
     "OnPolicyAlgorithm",
+    "PpoAlgorithm",
     "Progress",
     "SacAlgorithm",
     "Task",

@@ -1,0 +1,186 @@
+"""Proximal policy optimisation (Schulman et al. 2017) for steps that older weights chose.
+
+The trust region is centred on the weights that an iteration starts with, and importance ratios bridge the
+gap from there to the weights that acted (Hilton et al. 2021). Without lag, this is plain PPO with GAE.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import nn
+
+from alf_async.algorithms.algorithm import Metrics, OnPolicyAlgorithm, Progress, Task
+from alf_async.algorithms.optimization import adam, decay_learning_rate
+from alf_async.algorithms.ppo_networks import Critic, GaussianHead, PpoPolicy
+from alf_async.algorithms.vtrace import vtrace
+from alf_async.config import configurable
+from alf_async.config.trainer_config import TrainerConfig
+from alf_async.core.errors import ConfError
+from alf_async.core.nest import Nest, map_nest
+from alf_async.core.validation import NonNegativeFloat, PositiveFloat, PositiveInt, UnitFloat
+from alf_async.networks import EncoderCtor, make_encoder
+from alf_async.networks.recurrent import Cell, Memory
+from alf_async.replay.batches import Rollout
+from alf_async.replay.minibatches import Minibatch, Windows
+
+_MAX_LOG_RATIO = 20.0  # keeps exp() finite
+
+
+class _Targets(NamedTuple):
+    """Fixed for an iteration. Each is [steps]."""
+
+    log_prob: torch.Tensor  # under the weights that the iteration starts with
+    advantage: torch.Tensor  # normalised, and weighted by the importance ratio
+    value: torch.Tensor  # in the critic's units
+
+
+@configurable
+class PpoAlgorithm(OnPolicyAlgorithm):
+    """For every kind of action space. docs/ppo.md explains the settings."""
+
+    policy: PpoPolicy
+
+    trainer_defaults: ClassVar = {
+        "unroll_length": 16,
+        "initial_collect_steps": 1024,
+        "mini_batch_size": 256,
+        "mini_batch_length": 1,
+        "num_updates_per_train_iter": 8,
+    }
+
+    def __init__(
+        self,
+        task: Task,
+        *,
+        encoder_ctor: EncoderCtor = make_encoder,
+        actor_hidden_sizes: Sequence[PositiveInt] = (64, 64),
+        critic_hidden_sizes: Sequence[PositiveInt] = (64, 64),
+        recurrent: Cell | None = None,
+        recurrent_size: PositiveInt = 64,
+        gamma: UnitFloat = 0.99,
+        td_lambda: UnitFloat = 0.95,
+        learning_rate: PositiveFloat = 1e-3,
+        final_learning_rate: NonNegativeFloat | None = 0.0,
+        importance_ratio_clipping: PositiveFloat = 0.2,
+        max_lag_ratio: PositiveFloat = 2.0,
+        entropy_regularization: NonNegativeFloat = 0.0,
+        value_loss_weight: PositiveFloat = 0.5,
+        max_gradient_norm: PositiveFloat = 1.0,
+        initial_action_std: PositiveFloat = 0.6,
+        unbounded_action_range: PositiveFloat = 1.0,
+    ) -> None:
+        super().__init__()
+        encoder = encoder_ctor(task.observation_space)
+        memory = Memory(recurrent, encoder.output_size, recurrent_size) if recurrent else None
+        self.policy = PpoPolicy(
+            task.action_space, encoder, memory, actor_hidden_sizes, initial_action_std, unbounded_action_range
+        )
+        self.critic = Critic(self.policy.feature_size, critic_hidden_sizes)
+        if recurrent:
+            windows = {"mini_batch_size": 32, "mini_batch_length": 16}
+            self.trainer_defaults = {**self.trainer_defaults, **windows}  # type: ignore[misc]
+
+        self._gamma, self._td_lambda = gamma, td_lambda
+        self._learning_rate, self._final_learning_rate = learning_rate, final_learning_rate
+        self._clipping = importance_ratio_clipping
+        self._max_lag_ratio = max_lag_ratio
+        self._entropy_weight, self._value_weight = entropy_regularization, value_loss_weight
+        self._max_gradient_norm = max_gradient_norm
+
+    def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:
+        for head in self.policy.heads:
+            if isinstance(head, GaussianHead):
+                head.actions.warn_if_unbounded("PpoAlgorithm")  # here, so that only the learner says it
+        return {"all": adam(self.parameters(), self._learning_rate)}
+
+    def follow_schedule(self, progress: Progress) -> None:
+        optimizer = self.optimizers["all"]
+        decay_learning_rate(optimizer, self._learning_rate, self._final_learning_rate, progress.fraction)
+
+    def learn(self, rollout: Rollout, config: TrainerConfig) -> Iterator[Metrics]:
+        size, length, passes = (
+            config.mini_batch_size,
+            config.mini_batch_length,
+            config.num_updates_per_train_iter,
+        )
+        if not (size and length and passes):
+            raise ConfError(
+                "PpoAlgorithm.learn needs a TrainerConfig whose mini-batch settings are filled in."
+            )
+        if self.policy.memory is None:
+            size, length = size * length, 1
+        windows = Windows(rollout.continued, length)
+        targets, figures = self._targets(rollout, windows.deal(size, shuffle=False))
+        for _ in range(passes):
+            for minibatch in windows.deal(size, shuffle=True):
+                yield {**self._update(rollout, minibatch, _take(targets, minibatch)), **figures}
+
+    @torch.no_grad()
+    def _targets(self, rollout: Rollout, in_order: Iterator[Minibatch]) -> tuple[_Targets, Metrics]:
+        parts = []
+        for minibatch in in_order:
+            features, states = self._replay(rollout, minibatch)
+            next_features, _ = self.policy.advance(_take(rollout.next_observation, minibatch), states)
+            samples = _take(rollout.policy_info["samples"], minibatch)
+            log_prob = self.policy.log_prob(self.policy.outputs(features), samples)
+            parts.append((log_prob, self.critic.values(features), self.critic.values(next_features)))
+        log_prob, values, next_values = map(torch.cat, zip(*parts, strict=True))
+
+        lag_ratios, lag_kl = _ratios_and_kl(log_prob, rollout.policy_info["log_prob"])
+        discounts = self._gamma * rollout.discount
+        returns, advantages = vtrace(
+            rollout.reward, discounts, rollout.continued, values, next_values, lag_ratios, self._td_lambda
+        )
+        advantages = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
+        advantages *= lag_ratios.clamp(max=self._max_lag_ratio)
+        explained = 1 - (returns - values).var(correction=0) / (returns.var(correction=0) + 1e-12)
+        figures = {"value": values.mean(), "explained_variance": explained.clamp(min=-1), "lag_kl": lag_kl}
+        return _Targets(log_prob, advantages, self.critic.adapt_to(returns)), figures
+
+    def _update(self, rollout: Rollout, minibatch: Minibatch, targets: _Targets) -> Metrics:
+        features, _ = self._replay(rollout, minibatch)
+        outputs = self.policy.outputs(features)
+        log_prob = self.policy.log_prob(outputs, _take(rollout.policy_info["samples"], minibatch))
+        ratios, kl = _ratios_and_kl(log_prob, targets.log_prob)
+        clipped = ratios.clamp(1 - self._clipping, 1 + self._clipping)
+        actor_loss = -torch.minimum(ratios * targets.advantage, clipped * targets.advantage).mean()
+        critic_loss = nn.functional.mse_loss(self.critic(features), targets.value)
+        loss = torch.add(actor_loss, critic_loss, alpha=self._value_weight)
+        with torch.set_grad_enabled(self._entropy_weight > 0):
+            entropy = self.policy.mean_entropy(outputs)
+
+        optimizer = self.optimizers["all"]
+        optimizer.zero_grad()
+        torch.sub(loss, entropy, alpha=self._entropy_weight).backward()
+        parameters = optimizer.param_groups[0]["params"]
+        nn.utils.clip_grad_norm_(parameters, self._max_gradient_norm)
+        optimizer.step()
+        return {
+            "actor_loss": actor_loss.detach(),
+            "critic_loss": critic_loss.detach(),
+            "entropy": entropy.detach(),
+            "kl": kl,
+            "clipped_share": (ratios != clipped).float().mean(),
+        }
+
+    def _replay(self, rollout: Rollout, minibatch: Minibatch) -> tuple[torch.Tensor, Nest]:
+        """What `policy.advance` gives for each step. Each window starts from the state that was recorded."""
+        encoded = self.policy.encoder(_take(rollout.observation, minibatch))
+        if self.policy.memory is None:
+            return encoded, ()
+        first_states = rollout.policy_state[minibatch.steps[minibatch.grid[0]]]
+        states = self.policy.memory.unroll(encoded[minibatch.grid], first_states)
+        states = states.flatten(0, 1).index_select(0, minibatch.cells)
+        return self.policy.features(encoded, states), states
+
+
+def _take(nest: Nest, minibatch: Minibatch) -> Nest:
+    return map_nest(lambda leaf: leaf[minibatch.steps], nest)
+
+
+def _ratios_and_kl(new: torch.Tensor, old: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """From two log-probabilities of the same actions. The divergence is an estimate, for the summaries."""
+    log_ratios = (new - old).clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO)
+    ratios = log_ratios.exp()
+    return ratios, (ratios.detach() - 1 - log_ratios.detach()).mean()

@@ -1,0 +1,194 @@
+"""PPO's acting policy, with a distribution for each leaf of the action space, and its critic."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from gymnasium import spaces
+from torch import nn
+
+from alf_async.algorithms.actions import BoxActions, DiscreteActions
+from alf_async.core.errors import ConfError
+from alf_async.core.nest import Nest, leaves, map_nest
+from alf_async.core.spaces import Space, space_nest
+from alf_async.core.steps import AlgStep, TimeStep
+from alf_async.networks.layers import mlp
+from alf_async.networks.recurrent import Memory
+from alf_async.transformers.normalizers import RunningMoments
+from alf_async.unroll.policy import Policy
+
+_LOG_SQRT_2_PI = 0.5 * math.log(2 * math.pi)
+_MIN_LOG_STD = -5.0
+_MIN_VALUE_SCALE = 1e-6
+
+
+class GaussianHead(nn.Module):
+    """For a Box. Samples are in units of half its range, and are clipped only on their way to the env."""
+
+    def __init__(self, actions: BoxActions, initial_std: float) -> None:
+        super().__init__()
+        self.actions = actions
+        self.log_std = nn.Parameter(torch.full((actions.size,), math.log(initial_std)))
+
+    def mode(self, outputs: torch.Tensor) -> torch.Tensor:
+        return outputs
+
+    def sample(self, outputs: torch.Tensor) -> torch.Tensor:
+        return torch.addcmul(outputs, self._log_std().exp(), torch.randn_like(outputs))
+
+    def log_prob(self, outputs: torch.Tensor, sample: torch.Tensor) -> torch.Tensor:
+        log_std = self._log_std()
+        return -0.5 * ((sample - outputs) / log_std.exp()).square().sum(1) - (log_std + _LOG_SQRT_2_PI).sum()
+
+    def mean_entropy(self, outputs: torch.Tensor) -> torch.Tensor:
+        return (self._log_std() + (_LOG_SQRT_2_PI + 0.5)).sum()
+
+    def _log_std(self) -> torch.Tensor:
+        return self.log_std.clamp(min=_MIN_LOG_STD)
+
+
+class CategoricalHead(nn.Module):
+    """For a Discrete, MultiDiscrete or MultiBinary, whose elements are chosen independently."""
+
+    def __init__(self, actions: DiscreteActions) -> None:
+        super().__init__()
+        self.actions = actions
+
+    def mode(self, outputs: torch.Tensor) -> torch.Tensor:
+        return self.actions.best(self.actions.split(outputs))
+
+    def sample(self, outputs: torch.Tensor) -> torch.Tensor:
+        # The Gumbel-max trick. A draw of exactly 0 would make a real choice tie with the padding.
+        return self.mode(outputs - (-torch.rand_like(outputs).clamp(min=1e-20).log()).log())
+
+    def log_prob(self, outputs: torch.Tensor, sample: torch.Tensor) -> torch.Tensor:
+        return self.actions.value_of(self._log_probs(outputs), sample)
+
+    def mean_entropy(self, outputs: torch.Tensor) -> torch.Tensor:
+        log_probs = self._log_probs(outputs).clamp(min=-1e3)  # the padding's 0 * -inf would be NaN
+        return -(log_probs.exp() * log_probs).sum() / len(outputs)
+
+    def _log_probs(self, outputs: torch.Tensor) -> torch.Tensor:
+        return self.actions.without_padding(self.actions.split(outputs)).log_softmax(-1)
+
+
+class PpoPolicy(Policy):
+    """Records its samples beside their log-probability, as clipping hides them from the action."""
+
+    traceable = True
+
+    def __init__(
+        self,
+        action_space: Space,
+        encoder: Any,
+        memory: Memory | None,
+        hidden_sizes: Sequence[int],
+        initial_std: float,
+        unbounded_range: float,
+    ) -> None:
+        super().__init__()
+        self._spaces = space_nest(action_space, "action")
+        heads: list[GaussianHead | CategoricalHead] = [
+            GaussianHead(BoxActions(leaf, unbounded_range), initial_std)
+            if isinstance(leaf, spaces.Box)
+            else CategoricalHead(DiscreteActions(leaf))
+            for leaf in leaves(self._spaces)
+        ]
+        if not heads:
+            raise ConfError(f"The action space {action_space} holds no values, so there is nothing to learn.")
+        self.heads: Any = nn.ModuleList(heads)
+        self.encoder = encoder
+        self.memory = memory
+        self.feature_size: int = encoder.output_size + (memory.output_size if memory else 0)
+        self._sizes = [head.actions.size for head in heads]
+        self.actor = _tanh_mlp(self.feature_size, hidden_sizes, sum(self._sizes), output_gain=0.01)
+
+    def initial_state(self, batch_size: int) -> Nest:
+        if self.memory is None:
+            return ()
+        return torch.zeros(batch_size, self.memory.state_size, device=self.iteration.device)
+
+    def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
+        features, state = self.advance(time_step.observation, state)
+        outputs = self.outputs(features)
+        samples = tuple(head.sample(output) for head, output in zip(self.heads, outputs, strict=True))
+        info = {"samples": samples, "log_prob": self.log_prob(outputs, samples)}
+        return AlgStep(self._action(samples), state, info)
+
+    def predict_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
+        features, state = self.advance(time_step.observation, state)
+        modes = [head.mode(output) for head, output in zip(self.heads, self.outputs(features), strict=True)]
+        return AlgStep(self._action(modes), state)
+
+    def advance(self, observation: Nest, state: Nest) -> tuple[torch.Tensor, Nest]:
+        """The actor's input for an observation, and the state after it."""
+        encoded = self.encoder(observation)
+        if self.memory is not None:
+            state = self.memory(encoded, state)
+        return self.features(encoded, state), state
+
+    def features(self, encoded: torch.Tensor, state: Nest) -> torch.Tensor:
+        return encoded if self.memory is None else torch.cat([encoded, self.memory.output(state)], dim=1)
+
+    def outputs(self, features: torch.Tensor) -> Sequence[torch.Tensor]:
+        """The parameters of each head's distribution."""
+        outputs = self.actor(features)
+        return outputs.split(self._sizes, dim=1) if len(self._sizes) > 1 else [outputs]
+
+    def log_prob(self, outputs: Sequence[torch.Tensor], samples: Sequence[torch.Tensor]) -> torch.Tensor:
+        parts = [head.log_prob(*pair) for head, *pair in zip(self.heads, outputs, samples, strict=True)]
+        return sum(parts[1:], parts[0])
+
+    def mean_entropy(self, outputs: Sequence[torch.Tensor]) -> torch.Tensor:
+        parts = [head.mean_entropy(output) for head, output in zip(self.heads, outputs, strict=True)]
+        return sum(parts[1:], parts[0])
+
+    def _action(self, samples: Sequence[torch.Tensor]) -> Nest:
+        actions = (head.actions.to_env(sample) for head, sample in zip(self.heads, samples, strict=True))
+        return map_nest(lambda _: next(actions), self._spaces)
+
+
+class Critic(nn.Module):
+    """Learns values in units of their spread, so that rewards of any size suit one learning rate.
+
+    This is Pop-Art (van Hasselt et al. 2016).
+    """
+
+    def __init__(self, input_size: int, hidden_sizes: Sequence[int]) -> None:
+        super().__init__()
+        self.layers = _tanh_mlp(input_size, hidden_sizes, 1, output_gain=0.0)
+        self.moments = RunningMoments(())
+
+    def forward(self, features: torch.Tensor) -> torch.Tensor:
+        """Normalised values [batch]."""
+        return self.layers(features).squeeze(1)
+
+    def values(self, features: torch.Tensor) -> torch.Tensor:
+        mean, scale = self._units()
+        return mean + scale * self(features)
+
+    @torch.no_grad()
+    def adapt_to(self, targets: torch.Tensor) -> torch.Tensor:
+        """Takes `targets` into the units without changing any value, and returns them normalised."""
+        old_mean, old_scale = self._units()
+        self.moments.update(targets)
+        mean, scale = self._units()
+        last: Any = self.layers[-1]
+        last.weight.mul_(old_scale / scale)
+        last.bias.copy_((last.bias * old_scale + old_mean - mean) / scale)
+        return (targets - mean) / scale
+
+    def _units(self) -> tuple[torch.Tensor, torch.Tensor]:
+        mean = self.moments.mean.float()
+        # Targets that are all alike must not blow rounding errors up into something to learn.
+        return mean, self.moments.variance.sqrt().float().maximum(0.01 * mean.abs() + _MIN_VALUE_SCALE)
+
+
+def _tanh_mlp(inputs: int, hidden_sizes: Sequence[int], outputs: int, output_gain: float) -> nn.Sequential:
+    network = mlp(inputs, hidden_sizes, outputs, nn.Tanh)
+    for layer in network:
+        if isinstance(layer, nn.Linear):
+            nn.init.orthogonal_(layer.weight, output_gain if layer is network[-1] else math.sqrt(2))
+            nn.init.zeros_(layer.bias)
+    return network
