@@ -1,7 +1,8 @@
 """What the off-policy updates share: Adam, gradient steps, target networks and the count of updates."""
 
+import contextlib
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any
 
 import torch
@@ -20,14 +21,25 @@ def adam(parameters: Iterable[torch.Tensor], learning_rate: float) -> Optimizer:
 
 
 def descend(loss: torch.Tensor, *optimizers: Optimizer) -> None:
-    """One gradient step. Gradients are computed only for the weights that these optimizers train."""
-    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-    parameters = [parameter for group in groups for parameter in group["params"] if parameter.requires_grad]
-    for parameter in parameters:
-        parameter.grad = None
-    loss.backward(inputs=parameters)
+    """One gradient step."""
+    for optimizer in optimizers:
+        optimizer.zero_grad()
+    loss.backward()
     for optimizer in optimizers:
         optimizer.step()
+
+
+@contextlib.contextmanager
+def frozen(network: nn.Module) -> Iterator[None]:
+    """What `network` computes in here passes gradients on, but spends no time on those of its weights."""
+    weights = [weight for weight in network.parameters() if weight.requires_grad]
+    for weight in weights:
+        weight.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for weight in weights:
+            weight.requires_grad_(True)
 
 
 def decay_learning_rate(optimizer: Optimizer, first: float, final: float | None, fraction: float) -> None:

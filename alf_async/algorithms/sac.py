@@ -10,7 +10,15 @@ from torch import nn
 
 from alf_async.algorithms.actions import BoxActions, DiscreteActions, refuse_action_space
 from alf_async.algorithms.algorithm import Metrics, OffPolicyAlgorithm, Progress, Task, Update
-from alf_async.algorithms.optimization import Target, Tau, UpdateCounter, adam, decay_learning_rate, descend
+from alf_async.algorithms.optimization import (
+    Target,
+    Tau,
+    UpdateCounter,
+    adam,
+    decay_learning_rate,
+    descend,
+    frozen,
+)
 from alf_async.algorithms.sac_policies import CategoricalSacPolicy, GaussianSacPolicy, SacPolicy
 from alf_async.config import configurable
 from alf_async.core.validation import NonNegativeFloat, PositiveFloat, PositiveInt, Range, UnitFloat
@@ -120,7 +128,8 @@ class SacAlgorithm(OffPolicyAlgorithm):
         return batch.reward + batch.discount * (values.amin(0) + temperature * entropy)
 
     def _update_actor(self, features: torch.Tensor, temperature: torch.Tensor) -> Metrics:
-        values, entropy = self.policy.expected_values(self.critics, features, self.policy.actor(features))
+        with frozen(self.critics):
+            values, entropy = self.policy.expected_values(self.critics, features, self.policy.actor(features))
         value = values.mean(0) if self._actor_uses_mean else values.min(0).values
         entropy = entropy.mean()
         actor_loss = -(value.mean() + temperature * entropy)

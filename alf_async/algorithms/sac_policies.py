@@ -112,6 +112,4 @@ class CategoricalSacPolicy(SacPolicy):
         log_probabilities = self.actions.without_padding(self.actions.split(outputs)).log_softmax(-1)
         probabilities = log_probabilities.exp()
         entropy = -(probabilities * log_probabilities.clamp(min=_LOWEST_LOG_PROBABILITY)).sum((-2, -1))
-        with torch.no_grad():
-            values = self.actions.split(critics(features))
-        return (probabilities * values).sum((-2, -1)), entropy
+        return (probabilities * self.actions.split(critics(features))).sum((-2, -1)), entropy

@@ -9,7 +9,15 @@ from torch import nn
 
 from alf_async.algorithms.actions import BoxActions, refuse_action_space
 from alf_async.algorithms.algorithm import OffPolicyAlgorithm, Progress, Task, Update
-from alf_async.algorithms.optimization import Target, Tau, UpdateCounter, adam, decay_learning_rate, descend
+from alf_async.algorithms.optimization import (
+    Target,
+    Tau,
+    UpdateCounter,
+    adam,
+    decay_learning_rate,
+    descend,
+    frozen,
+)
 from alf_async.config import configurable
 from alf_async.core.nest import Nest
 from alf_async.core.steps import AlgStep, TimeStep
@@ -132,7 +140,8 @@ class Td3Algorithm(OffPolicyAlgorithm):
 
     def _actor_loss(self, features: torch.Tensor) -> torch.Tensor:
         outputs = self.policy.actor(features)
-        value = _values(self.critics, features, outputs.tanh())[0]
+        with frozen(self.critics):
+            value = _values(self.critics, features, outputs.tanh())[0]
         return nn.functional.softshrink(outputs, _SATURATION).square().mean() - value.mean()
 
     @torch.no_grad()

@@ -6,6 +6,8 @@ from itertools import pairwise
 import torch
 from torch import nn
 
+from alf_async.networks import onednn
+
 
 def mlp(
     input_size: int,
@@ -17,8 +19,16 @@ def mlp(
     sizes = [input_size, *hidden_sizes]
     layers: list[nn.Module] = []
     for inputs, outputs in pairwise(sizes):
-        layers += [nn.Linear(inputs, outputs), activation()]
-    return nn.Sequential(*layers, nn.Linear(sizes[-1], output_size))
+        layers += [Linear(inputs, outputs), activation()]
+    return nn.Sequential(*layers, Linear(sizes[-1], output_size))
+
+
+class Linear(nn.Linear):
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        # Acting stays with the plain operator, which the unroller can replay in NumPy.
+        if self.training and onednn.suits(inputs, self.weight):
+            return onednn.Affine.apply(inputs, self.weight.T, self.bias)
+        return super().forward(inputs)
 
 
 class StackedLinear(nn.Module):
@@ -31,6 +41,8 @@ class StackedLinear(nn.Module):
         self.bias = nn.Parameter(torch.empty(count, 1, output_size).uniform_(-bound, bound))
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        if self.training and onednn.suits(inputs, self.weight):
+            return onednn.Affine.apply(inputs, self.weight, self.bias)
         return torch.baddbmm(self.bias, inputs, self.weight)
 
 
