@@ -169,14 +169,15 @@ class PpoAlgorithm(OnPolicyAlgorithm):
         encoded = self.policy.encoder(_take(rollout.observation, minibatch))
         if self.policy.memory is None:
             return encoded, ()
-        first_states = rollout.policy_state[minibatch.steps[minibatch.grid[0]]]
-        states = self.policy.memory.unroll(encoded[minibatch.grid], first_states)
+        inputs = encoded.index_select(0, minibatch.grid.flatten()).unflatten(0, minibatch.grid.shape)
+        first_states = _take(rollout.policy_state, minibatch).index_select(0, minibatch.grid[0])
+        states = self.policy.memory.unroll(inputs, first_states)
         states = states.flatten(0, 1).index_select(0, minibatch.cells)
         return self.policy.features(encoded, states), states
 
 
 def _take(nest: Nest, minibatch: Minibatch) -> Nest:
-    return map_nest(lambda leaf: leaf[minibatch.steps], nest)
+    return map_nest(lambda leaf: leaf.index_select(0, minibatch.steps), nest)
 
 
 def _ratios_and_kl(new: torch.Tensor, old: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

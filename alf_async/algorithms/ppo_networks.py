@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -101,8 +102,8 @@ class PpoPolicy(Policy):
         self.encoder = encoder
         self.memory = memory
         self.feature_size: int = encoder.output_size + (memory.output_size if memory else 0)
-        self._sizes = [head.actions.size for head in heads]
-        self.actor = _tanh_mlp(self.feature_size, hidden_sizes, sum(self._sizes), output_gain=0.01)
+        self._edges = [0, *accumulate(head.actions.size for head in heads)]
+        self.actor = _tanh_mlp(self.feature_size, hidden_sizes, self._edges[-1], output_gain=0.01)
 
     def initial_state(self, batch_size: int) -> Nest:
         if self.memory is None:
@@ -134,7 +135,9 @@ class PpoPolicy(Policy):
     def outputs(self, features: torch.Tensor) -> Sequence[torch.Tensor]:
         """The parameters of each head's distribution."""
         outputs = self.actor(features)
-        return outputs.split(self._sizes, dim=1) if len(self._sizes) > 1 else [outputs]
+        if len(self.heads) == 1:
+            return [outputs]
+        return [outputs[:, start:end] for start, end in pairwise(self._edges)]
 
     def log_prob(self, outputs: Sequence[torch.Tensor], samples: Sequence[torch.Tensor]) -> torch.Tensor:
         parts = [head.log_prob(*pair) for head, *pair in zip(self.heads, outputs, samples, strict=True)]
