@@ -47,6 +47,7 @@ class PpoAlgorithm(OnPolicyAlgorithm):
         "mini_batch_size": 256,
         "mini_batch_length": 1,
         "num_updates_per_train_iter": 8,
+        "max_policy_lag": 4,
     }
 
     def __init__(
