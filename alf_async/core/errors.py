@@ -13,6 +13,10 @@ class UnrollerError(AlfError, RuntimeError):
     """The env or the policy failed, hung or died. The message holds its traceback or stack."""
 
 
+class StoppedEarly(UnrollerError):
+    """An unroller was asked to stop before it had started."""
+
+
 class WeightsError(AlfError, ValueError):
     """Weights that do not fit the acting policy or are not finite. The last good ones go on acting."""
 

@@ -1,5 +1,7 @@
 """Which rows form a transition. Replay, n-step returns, V-trace, frame stacks and counters all ask here."""
 
+import copy
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -85,6 +87,11 @@ class TransitionPairer:
         self._kept_numbers = np.sort(self._linker.open_ends)
         self._kept = pool.take(numbers.searchsorted(self._kept_numbers))
         return pool.take(numbers.searchsorted(predecessors[linked])), rows.compress(linked)
+
+    def counter(self) -> Callable[[Rows], int]:
+        """A function that counts the transitions in the rows to come, without using them up."""
+        linker = copy.copy(self._linker)
+        return lambda rows: int((linker.link(rows) != NO_ROW).sum())
 
     def transitions(self, rows: Rows) -> Transitions:
         before, after = self.pair(rows)

@@ -1,0 +1,49 @@
+"""Flags for the commands, on absl, with exit code 2 for bad ones."""
+
+import sys
+from typing import Any, NoReturn
+
+from absl import flags
+
+
+class CommandLine:
+    """Has a registry of its own, so that its flags cannot clash with those of a conf's imports."""
+
+    def __init__(self, usage: str) -> None:
+        self._usage = usage
+        self._values = flags.FlagValues()
+        self._required: list[str] = []
+
+    def text(self, name: str, help: str, required: bool = False) -> None:
+        flags.DEFINE_string(name, None, help, flag_values=self._values)
+        self._required += [name] * required
+
+    def add_conf_flags(self) -> None:
+        self.text("conf", "A .gin or .py conf, or the name of a shipped one, such as sac_pendulum.", True)
+        help = "An override in gin's syntax, such as 'TrainerConfig.random_seed=3'. May be repeated."
+        flags.DEFINE_multi_string("conf_param", [], help, flag_values=self._values)
+        for alias, name in [("gin_file", "conf"), ("gin_param", "conf_param")]:
+            flags.DEFINE_alias(alias, name, flag_values=self._values)
+
+    def parse(self) -> Any:
+        if {"-h", "--help"} & set(sys.argv[1:]):
+            print(self._usage)
+            for name in self._values:
+                print(f"  --{name:<12} {self._values[name].help}")
+            sys.exit(0)
+        try:
+            _, *stray = self._values(sys.argv)
+        except flags.Error as error:
+            self._refuse(str(error))
+        if stray:
+            self._refuse(
+                f"{stray[0]!r} is not a flag. Quote a value that has spaces, and put its flag before it."
+            )
+        for name in self._required:
+            if not self._values[name].value:
+                self._refuse(f"--{name} is required. {self._values[name].help}")
+        return self._values
+
+    def _refuse(self, message: str) -> NoReturn:
+        print(message, "--help lists the flags.", sep="\n", file=sys.stderr)
+        sys.exit(2)

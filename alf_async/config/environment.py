@@ -1,0 +1,61 @@
+"""The env's settings, which confs know as `create_environment`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium as gym
+
+from alf_async.config.decorator import configurable
+from alf_async.core.errors import ConfError
+from alf_async.core.validation import NonNegativeInt, PositiveInt, check_fields
+
+
+@configurable("create_environment")
+@dataclass(frozen=True)
+class EnvironmentConfig:
+    """docs/conf_names.md explains each setting."""
+
+    env_name: str | None = None
+    env_factory: Callable[..., Any] | None = None
+    env_kwargs: Mapping[str, Any] | None = None
+    wrappers: Sequence[Callable[..., Any]] = ()
+    num_parallel_environments: PositiveInt = 1
+    env_processes: bool = False
+    info_keys: Sequence[str] | Mapping[str, Sequence[NonNegativeInt]] = ()
+    safe_action: Any = None
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+
+    def open(self) -> Any:
+        """Makes one env, with its wrappers."""
+        arguments = self.env_kwargs or {}
+        env = self.env_factory(**arguments) if self.env_factory else _make(str(self.env_name), arguments)
+        try:
+            for wrapper in self.wrappers:
+                env = wrapper(env)
+        except BaseException:
+            env.close()
+            raise
+        return env
+
+
+def _make(name: str, arguments: Mapping[str, Any]) -> gym.Env[Any, Any]:
+    module, _, plain_name = name.rpartition(":")
+    if ":" in module or module.endswith(".py") or not gym.envs.registration.ENV_ID_RE.fullmatch(plain_name):
+        raise ConfError(
+            f"{name!r} is not an env id. Write 'Env-v0', or 'package.module:Env-v0' to import it."
+        )
+    try:
+        return gym.make(name, **arguments)
+    except (gym.error.UnregisteredEnv, gym.error.DeprecatedEnv) as error:
+        raise ConfError(
+            f"{error}\nIf a module registers {plain_name!r}, write 'module:{plain_name}'."
+        ) from None
+    except (gym.error.DependencyNotInstalled, ModuleNotFoundError) as error:
+        raise ConfError(f"The env {name!r} needs something that is not installed: {error}") from None
+    except TypeError as error:
+        if "__init__()" not in str(error):
+            raise
+        raise ConfError(f"create_environment.env_kwargs do not fit {name!r}: {error}") from None

@@ -1,0 +1,75 @@
+"""The gate between a policy and an env: no action that is not finite, or not in the space, gets through."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from alf_async.core.errors import ConfError
+from alf_async.core.layout import Layout, Rows
+from alf_async.core.nest import Nest, leaves_with_paths, map_nest, path_name
+from alf_async.core.spaces import Array, Space, space_nest
+from alf_async.envs.writer import BadValue, as_numbers, is_finite, leaf_writer, pick_leaf
+
+
+def action_writers(layout: Layout, rows: Rows) -> list[Callable[[Any], None]]:
+    """For each leaf of the action space, a function that puts a batch of actions into `rows`.
+
+    A Box action is clipped to its bounds. Anything else that is not in the space raises BadValue.
+    """
+    writers = []
+    for path, space in leaves_with_paths(space_nest(layout.action_space)):
+        name = path_name("action", path)
+        writers.append(_action_writer(f"the policy's {name}", space, rows[name]))
+    return writers
+
+
+def _action_writer(name: str, space: Space, target: Array) -> Callable[[Any], None]:
+    write_checked = leaf_writer(name, space, target)
+    shape = target.shape
+
+    def write(value: Any) -> None:
+        if type(value) is not np.ndarray or value.shape != shape or value.dtype.kind not in "biuf":
+            unbatched = len(target) == 1 and np.shape(value) == shape[1:]
+            value = as_numbers(name, np.asarray(value)[None] if unbatched else value, shape)
+        if not isinstance(space, spaces.Box):
+            write_checked(value)
+        elif not is_finite(value):  # before clipping, which would turn infinity into full throttle
+            raise BadValue(f"{name} is not finite: {value!r:.200}")
+        elif value.dtype == target.dtype:
+            np.minimum(np.maximum(value, space.low), space.high, out=target)
+        else:
+            value = value.clip(space.low, space.high)
+            write_checked(value if target.dtype.kind == "f" else value.round())
+
+    return write
+
+
+def action_reader(layout: Layout, rows: Rows, index: int) -> Callable[[], Nest]:
+    """A function that gives one env its action. It is a copy, since envs keep actions and change them."""
+    readers = map_nest(
+        # Some envs use a Discrete action as a dict key, so it must be a plain integer.
+        lambda space, column: getattr(
+            column[index, ...], "item" if isinstance(space, spaces.Discrete) else "copy"
+        ),
+        space_nest(layout.action_space),
+        layout.view(rows, "action"),
+    )
+    return readers if callable(readers) else lambda: map_nest(lambda read: read(), readers)
+
+
+def checked_safe_action(action: Nest, action_space: Space) -> Nest:
+    """The conf's safe action in the form that the env takes. A single number fills a whole Box."""
+    layout = Layout(spaces.Dict(), action_space)
+    rows = layout.empty(1)
+    try:
+        for path, space in leaves_with_paths(space_nest(action_space)):
+            name, target = path_name("safe_action", path), rows[path_name("action", path)][0, ...]
+            value = pick_leaf("safe_action", action, path)
+            leaf_writer(name, space, target)(np.full(target.shape, value) if np.isscalar(value) else value)
+            if isinstance(space, spaces.Box) and not space.contains(target):
+                raise BadValue(f"{name} is outside its space {space}: {value!r}")
+    except BadValue as error:
+        raise ConfError(f"{error}. Give an action that the env accepts.") from None
+    return action_reader(layout, rows, 0)()

@@ -1,0 +1,120 @@
+"""Several envs behind one interface, and the simplest kind: plain envs in this process."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from alf_async.core.errors import ConfError
+from alf_async.core.layout import Layout
+from alf_async.core.nest import Nest
+from alf_async.core.spaces import Space, describe_spaces, differences
+from alf_async.envs.actions import action_reader, checked_safe_action
+from alf_async.envs.activities import EnvActivities
+from alf_async.envs.writer import RowWriter, unpack
+from alf_async.realtime.memory import SharedBlock
+from alf_async.realtime.watchdog import ShutdownStep
+
+STEP_RESULT = ("observation", "reward", "terminated", "truncated", "info")
+
+
+class EnvBatch(Protocol):
+    """Envs that read their actions from rows and write their results there, one row each."""
+
+    observation_space: Space  # of one env
+    action_space: Space
+    size: int
+    resets_on_step: bool  # after LAST, the next `step` gives FIRST, and `reset` is not to be called
+
+    def attach(self, layout: Layout, rows: SharedBlock, first_row: int = 0) -> None: ...
+
+    def reset(self, seeds: Mapping[int, int | None]) -> None:
+        """Resets the envs whose indices are the keys."""
+
+    def step(self) -> None: ...
+
+    def safe_stops(self) -> Sequence[Callable[[], object]]:
+        """One call per env, so that a failing one does not keep the others from stopping."""
+
+    def shutdown_steps(self, activities: EnvActivities) -> list[ShutdownStep]: ...
+
+
+class LocalEnvs:
+    """Plain envs, stepped one after another."""
+
+    resets_on_step = False
+
+    def __init__(self, safe_action: Nest | None) -> None:
+        self._envs: list[Any] = []
+        self._started: set[int] = set()  # the envs that have been reset, and so can take an action
+        self._safe_action = safe_action
+
+    @property
+    def size(self) -> int:
+        return len(self._envs)
+
+    def add(self, env: Any) -> None:
+        """Takes charge of an env at once, so that it is closed even if the next one fails to open."""
+        self._envs.append(env)
+        missing = [
+            name for name in ("observation_space", "action_space", "reset", "step") if not hasattr(env, name)
+        ]
+        if missing:
+            raise ConfError(
+                f"The env factory returned {env!r:.200}, which has no {missing[0]}. Return a gymnasium env."
+            )
+        if self.size == 1:
+            self.observation_space, self.action_space = env.observation_space, env.action_space
+            if self._safe_action is not None:
+                self._safe_action = checked_safe_action(self._safe_action, env.action_space)
+        require_same_spaces(self, env)
+
+    def attach(self, layout: Layout, rows: SharedBlock, first_row: int = 0) -> None:
+        array = np.frombuffer(rows.memory, layout.dtype)
+        indices = range(first_row, first_row + self.size)
+        self._writers = [RowWriter(layout, array, index) for index in indices]
+        self._readers = [action_reader(layout, array, index) for index in indices]
+
+    def reset(self, seeds: Mapping[int, int | None]) -> None:
+        for index, seed in seeds.items():
+            env = self._envs[index]
+            result = env.reset() if seed is None else env.reset(seed=seed)
+            self._started.add(index)
+            self._writers[index].write_reset(*unpack(result, "env.reset", "observation", "info"))
+
+    def step(self) -> None:
+        for env, read_action, writer in zip(self._envs, self._readers, self._writers, strict=True):
+            writer.write_step(*unpack(env.step(read_action()), "env.step", *STEP_RESULT))
+
+    def safe_stops(self) -> Sequence[Callable[[], object]]:
+        if self._safe_action is None:
+            return [hook for hook in map(find_safe_stop, self._envs) if hook]
+        return [lambda env=self._envs[index]: env.step(self._safe_action) for index in sorted(self._started)]  # type: ignore[misc]
+
+    def shutdown_steps(self, activities: EnvActivities) -> list[ShutdownStep]:
+        closes = [(activities.close, env.close) for env in self._envs if hasattr(env, "close")]
+        return [*((activities.safe_stop, stop) for stop in self.safe_stops()), *closes]
+
+
+def find_safe_stop(env: Any) -> Callable[[], object] | None:
+    """The outermost `safe_stop` among an env's wrappers and the env."""
+    seen = set()
+    while env is not None and id(env) not in seen:
+        seen.add(id(env))
+        if callable(hook := getattr(env, "safe_stop", None)):
+            return hook
+        env = getattr(env, "env", None)
+    return None
+
+
+class HasSpaces(Protocol):
+    @property
+    def observation_space(self) -> Space: ...
+    @property
+    def action_space(self) -> Space: ...
+
+
+def require_same_spaces(first: HasSpaces, other: HasSpaces) -> None:
+    old, new = (describe_spaces(env.observation_space, env.action_space) for env in (first, other))
+    if lines := differences(old, new, "the first env", "another"):
+        raise ConfError("All envs must have the same spaces, and these differ:\n" + "\n".join(lines))

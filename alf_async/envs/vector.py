@@ -1,0 +1,114 @@
+"""A user's own gymnasium VectorEnv, in any autoreset mode."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
+
+from alf_async.core.errors import ConfError
+from alf_async.core.layout import Layout
+from alf_async.core.nest import Nest, leaves_with_paths, map_nest, path_name
+from alf_async.core.spaces import space_nest
+from alf_async.core.steps import StepType
+from alf_async.envs.actions import checked_safe_action
+from alf_async.envs.activities import EnvActivities
+from alf_async.envs.batch import STEP_RESULT, find_safe_stop
+from alf_async.envs.writer import BadValue, RowWriter, as_numbers, is_finite, leaf_writer, pick_leaf, unpack
+from alf_async.realtime.memory import SharedBlock
+from alf_async.realtime.watchdog import ShutdownStep
+
+
+class VectorEnvs:
+    def __init__(self, env: VectorEnv[Any, Any, Any]) -> None:
+        self._env = env
+        self.observation_space, self.action_space = env.single_observation_space, env.single_action_space
+        self.size = env.num_envs
+        self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        self.resets_on_step = self._mode == AutoresetMode.NEXT_STEP
+        self._safe_action: Nest | None = None
+        self._started = False
+        self._already_reset: tuple[Nest, Any] | None = None  # SAME_STEP: the results, kept for `reset`
+
+    def configure(self, num_envs: int, safe_action: Nest | None) -> None:
+        if num_envs not in (1, self.size):
+            raise ConfError(
+                f"The factory made a VectorEnv of {self.size} envs, but {num_envs} were asked for. "
+                "A VectorEnv sets the number itself, so leave num_parallel_environments out."
+            )
+        if safe_action is not None:
+            action = checked_safe_action(safe_action, self.action_space)
+            self._safe_action = map_nest(lambda leaf: np.stack([leaf] * self.size), action)
+
+    def attach(self, layout: Layout, rows: SharedBlock, first_row: int = 0) -> None:
+        self._rows = np.frombuffer(rows.memory, layout.dtype)
+        self._actions, self._info = layout.view(self._rows, "action"), layout.view(self._rows, "env_info")
+        self._row_writers = [RowWriter(layout, self._rows, index) for index in range(self.size)]
+        self._observation_writers = []
+        for path, space in leaves_with_paths(space_nest(self.observation_space)):
+            name = path_name("observation", path)
+            self._observation_writers.append((path, leaf_writer(name, space, self._rows[name])))
+
+    def reset(self, seeds: Mapping[int, int | None]) -> None:
+        ended = np.flatnonzero(self._rows["step_type"] == StepType.LAST).tolist()
+        if self._already_reset is not None and ended == list(seeds):
+            observation, info = self._already_reset
+        elif len(seeds) == self.size:
+            # Native vector envs take one integer, from which they seed all their envs.
+            observation, info = unpack(self._env.reset(seed=seeds[0]), "env.reset", "observation", "info")
+        else:
+            mask = np.isin(np.arange(self.size), list(seeds))
+            observation, info = self._env.reset(options={"reset_mask": mask})
+        self._started, self._already_reset = True, None
+        for index in seeds:
+            one = map_nest(lambda leaf: leaf[index], observation)  # noqa: B023
+            self._row_writers[index].write_reset(one, self._info_of(info, index))
+
+    def step(self) -> None:
+        result = self._env.step(map_nest(np.array, self._actions))
+        observation, reward, terminated, truncated, info = unpack(result, "env.step", *STEP_RESULT)
+        rows, shape = self._rows, (self.size,)
+        for path, write in self._observation_writers:
+            write(pick_leaf("observation", observation, path))
+        terminated = as_numbers("terminated", np.ravel(terminated), shape).astype(bool)
+        ended = terminated | as_numbers("truncated", np.ravel(truncated), shape).astype(bool)
+        with np.errstate(over="ignore"):
+            rows["reward"] = as_numbers("reward", np.ravel(reward), shape)
+        if not is_finite(rows["reward"]):
+            raise BadValue(f"reward is not finite in float32: {reward!r:.200}")
+        going_on = np.where(rows["step_type"] == StepType.LAST, StepType.FIRST, StepType.MID)
+        rows["step_type"], rows["discount"] = np.where(ended, StepType.LAST, going_on), ~terminated
+        for key, column in self._info.items():
+            column[...] = np.nan
+            if key in info:
+                present = info.get(f"_{key}", slice(None))
+                column[present] = as_numbers(f"info[{key!r}]", info[key], column.shape)[present]
+        if self._mode == AutoresetMode.SAME_STEP and ended.any():
+            self._already_reset = (observation, info)
+            for index in np.flatnonzero(ended):
+                final_info = self._info_of(info.get("final_info", {}), index)
+                self._row_writers[index].write_step(
+                    info["final_obs"][index], rows["reward"][index], terminated[index], True, final_info
+                )
+
+    def _info_of(self, info: Mapping[str, Any], index: int) -> dict[str, Any]:
+        present = [
+            key for key in self._info if key in info and info.get(f"_{key}", [True] * self.size)[index]
+        ]
+        return {key: info[key][index] for key in present}
+
+    def safe_stops(self) -> Sequence[Callable[[], object]]:
+        if self._safe_action is not None:
+            return [lambda: self._env.step(self._safe_action)] if self._started else []
+        if hook := find_safe_stop(self._env):
+            return [hook]
+        inner = self._env.unwrapped
+        if isinstance(inner, AsyncVectorEnv):  # calling what a worker lacks would kill it, so ask first
+            return [lambda: all(inner.call("has_wrapper_attr", "safe_stop")) and inner.call("safe_stop")]
+        return [hook for hook in map(find_safe_stop, getattr(inner, "envs", [])) if hook]
+
+    def shutdown_steps(self, activities: EnvActivities) -> list[ShutdownStep]:
+        return [
+            *((activities.safe_stop, stop) for stop in self.safe_stops()),
+            (activities.close, self._env.close),
+        ]

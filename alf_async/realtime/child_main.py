@@ -1,0 +1,163 @@
+"""The child's side of a supervised process. child.py is the other side."""
+
+import contextlib
+import ctypes
+import faulthandler
+import logging
+import multiprocessing
+import os
+import pickle
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from typing import NamedTuple
+
+import psutil
+
+from alf_async.core.errors import AlfError, ConfError, UnrollerError
+from alf_async.realtime.channel import Channel
+from alf_async.realtime.descriptors import Descriptor, wait_readable
+from alf_async.realtime.memory import SharedBlock
+from alf_async.realtime.watchdog import Activity, Interrupted, Pulse, Watchdog, restore_signals_in_forks
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+TERMINAL_SIGNALS = (*STOP_SIGNALS, signal.SIGTSTP, signal.SIGQUIT)
+DUMP_STACK = signal.SIGUSR1
+PULSE_BYTES = ctypes.sizeof(Pulse)
+EXITING = b"exiting"
+
+# Exit codes.
+NO_MAIN_GUARD = 86
+ABANDONED = 87
+
+NO_MAIN_GUARD_MESSAGE = (
+    "The unroller's process imports your script, and that tried to start another unroller. Move the "
+    'script\'s work under `if __name__ == "__main__":`.'
+)
+_EXIT_SECONDS = 5
+
+
+class Job(NamedTuple):
+    pickled_main: bytes
+    pulse: SharedBlock
+    shared: SharedBlock | None
+    output: Descriptor | None
+    start_timeout: float
+
+
+class Parent:
+    """What a child's `main` knows of the process that started it."""
+
+    def __init__(self, channel: Channel, pid: int, job: Job) -> None:
+        self.channel, self.shared = channel, job.shared
+        self.pulse = Pulse.from_buffer(job.pulse.memory)
+        self._pid = pid
+        self._sending = threading.Lock()
+        self.signal: signal.Signals | None = None
+        self.watchdog = Watchdog(self.pulse, self.report, _abandon, self.is_gone)
+
+    def is_gone(self) -> bool:
+        # A pipe to the parent would stay open in any process that the parent had forked.
+        return os.getppid() != self._pid
+
+    def wants_stop(self) -> bool:
+        return self.pulse.stop or self.is_gone()
+
+    def send(self, message: object) -> None:
+        """Returns when the whole message has left, or when it is time to stop."""
+        with self._sending:
+            self.channel.send(message)
+        while not (self.channel.flush() or self.wants_stop()):
+            time.sleep(0.001)
+
+    def report(self, error: BaseException) -> None:
+        with self._sending:
+            self.channel.send(explain(error, self.pulse.activity.decode()))
+
+    def on_signal(self, number: int, _: object) -> None:
+        if not self.pulse.stop:
+            self.signal = signal.Signals(number)
+        self.pulse.ask_to_stop()
+
+
+def explain(error: BaseException, activity: str) -> AlfError:
+    """An error that any process can unpickle, with the traceback as text unless the message says it all."""
+    if isinstance(error, AlfError):
+        return (ConfError if isinstance(error, ConfError) else UnrollerError)(str(error))
+    text = "".join(traceback.format_exception(error)).rstrip()
+    if len(text) > 20_000:  # it must fit the socket's buffer, in case the parent is not reading
+        text = f"{text[:10_000]}\n...\n{text[-10_000:]}"
+    return UnrollerError(f"{type(error).__name__} during {activity}:\n{text}")
+
+
+def exit_if_main_is_being_imported() -> None:
+    if getattr(multiprocessing.current_process(), "_inheriting", False):
+        sys.exit(NO_MAIN_GUARD)
+
+
+def run(connection: socket.socket, parent_pid: int) -> None:
+    os.setsid()  # out of the terminal's reach: Ctrl-Z must not freeze control, and Ctrl-C is the parent's
+    channel = Channel(connection)
+    while (job := channel.receive()) is None:
+        if os.getppid() != parent_pid:
+            return
+        wait_readable([channel], 0.05)
+    if job.output:
+        _redirect_output(job.output)
+    faulthandler.enable()
+    faulthandler.register(DUMP_STACK)
+
+    parent = Parent(channel, parent_pid, job)
+    for number in STOP_SIGNALS:
+        signal.signal(number, parent.on_signal)
+    restore_signals_in_forks(STOP_SIGNALS)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, TERMINAL_SIGNALS)
+    try:
+        parent.watchdog.begin(Activity(b"starting", job.start_timeout, "the start timeout", stopping=0))
+        main = pickle.loads(job.pickled_main)
+        parent.pulse.engaged = True
+        if not parent.wants_stop():
+            main(parent)
+    except Interrupted:
+        pass
+    except BaseException as error:
+        parent.report(error)
+    finally:
+        parent.watchdog.shut_down()
+    if parent.signal:
+        channel.send(parent.signal)
+    _prepare_exit(parent.pulse)
+
+
+def _redirect_output(file: Descriptor) -> None:
+    for stream in (sys.stdout, sys.stderr):
+        stream.flush()
+        os.dup2(file.fileno(), stream.fileno())
+        stream.reconfigure(line_buffering=True, encoding="utf-8")  # type: ignore[union-attr]
+    logging.basicConfig(level=logging.INFO, format="%(levelname)s %(message)s")
+
+
+def _prepare_exit(pulse: Pulse) -> None:
+    """Lets exit handlers run, but not for ever: a thread that the env left behind could block them."""
+    pulse.deadline, pulse.activity = time.monotonic() + _EXIT_SECONDS, EXITING
+    _end_descendants()
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.alarm(_EXIT_SECONDS - 2)
+
+
+def _abandon() -> None:
+    _end_descendants()
+    os._exit(ABANDONED)
+
+
+def _end_descendants() -> None:
+    descendants = psutil.Process().children(recursive=True)
+    for process in descendants:
+        with contextlib.suppress(psutil.Error):
+            process.terminate()
+    for process in psutil.wait_procs(descendants, timeout=1)[1]:
+        with contextlib.suppress(psutil.Error):
+            process.kill()

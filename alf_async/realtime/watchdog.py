@@ -1,0 +1,192 @@
+"""Puts a time limit on whatever a thread is doing, and sees that the shutdown steps run even so."""
+
+import ctypes
+import faulthandler
+import math
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from alf_async.core.errors import UnrollerError
+
+CHECK_SECONDS = 0.25
+# How long an interrupted thread gets to unwind before the watchdog shuts down without it.
+UNWIND_SECONDS = 1.0
+_REARM_SECONDS = 5.0
+_INTERRUPT = getattr(signal, "SIGRTMAX", signal.SIGUSR2)
+
+# Values of Pulse.stop.
+STOP, HURRY = 1, 2
+
+
+class Pulse(ctypes.Structure):
+    """What a watched thread is doing. In shared memory, it is the heartbeat that the parent reads."""
+
+    _fields_ = (
+        ("deadline", ctypes.c_double),  # monotonic time by which the activity must end
+        ("activity", ctypes.c_char * 64),
+        ("stop", ctypes.c_int32),  # 0, STOP or HURRY; anyone may raise it
+        ("engaged", ctypes.c_bool),  # from here on, killing the process would skip shutdown steps
+    )
+
+    def ask_to_stop(self, hurry: bool = False) -> None:
+        self.stop = max(self.stop, HURRY if hurry else STOP)
+
+
+class Activity(NamedTuple):
+    """Limits in seconds. Running into `stopping` or `hurried` cuts the activity short, but is no fault."""
+
+    name: bytes
+    limit: float
+    setting: str = ""  # which setting raises the limit
+    stopping: float = math.inf  # once a stop is asked for
+    hurried: float = 1.0  # once it is asked to hurry
+
+
+IDLE = Activity(b"idling", math.inf, hurried=math.inf)
+ShutdownStep = tuple[Activity, Callable[[], object]]
+
+
+class Interrupted(BaseException):
+    """Raised inside an activity that ran out of time. Not an Exception, so that retry loops let it out."""
+
+
+class Watchdog:
+    """Watches the thread that made it, from a thread that sleeps nearly all the time.
+
+    An overdue activity is reported with its stack and interrupted. If it does not give way, the watchdog
+    runs the shutdown steps itself and calls `abandon`, which must end the process.
+    """
+
+    def __init__(
+        self,
+        pulse: Pulse,
+        report: Callable[[BaseException], None],
+        abandon: Callable[[], None],
+        orphaned: Callable[[], bool] = lambda: False,
+    ) -> None:
+        self.pulse = pulse
+        self.shutdown_steps: Callable[[], Iterable[ShutdownStep]] = tuple
+        # Native code that hangs with the interpreter lock held stops this watchdog too. After this many
+        # seconds of that, a timer that needs no lock prints the stack and ends the process.
+        self._last_resort: float | None = None
+        self._report, self._abandon, self._orphaned = report, abandon, orphaned
+        self._watched = threading.get_ident()
+        self._steps_left: deque[ShutdownStep] | None = None
+        self._overdue: object = None  # the entry that was interrupted
+        self._rescuing = False
+        self._finished = threading.Event()
+        self.begin(IDLE)
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(_INTERRUPT, _interrupt)
+        threading.Thread(target=self._watch, name="alf_async watchdog", daemon=True).start()
+
+    def begin(self, activity: Activity) -> None:
+        if self._overdue is not None:  # the activity swallowed the interrupt, or ended before it came
+            raise Interrupted
+        deadline = time.monotonic() + activity.limit
+        self._entry = (activity, deadline)
+        self.pulse.deadline, self.pulse.activity = deadline, activity.name
+
+    def set_last_resort(self, seconds: float | None) -> None:
+        if seconds is not None:
+            faulthandler.dump_traceback_later(seconds + _REARM_SECONDS, exit=True, file=2)
+        elif self._last_resort is not None:
+            faulthandler.cancel_dump_traceback_later()
+        self._last_resort, self._armed_at = seconds, time.monotonic()
+
+    def shut_down(self) -> None:
+        """Runs each shutdown step once, whatever the others do, and ends the watch."""
+        for activity, step in self._claim_steps():
+            self._overdue = None
+            try:
+                self.begin(activity)
+                self._attempt(step)
+            except Interrupted:
+                pass
+            while self._rescuing:  # the watchdog has taken over, and will end the process
+                time.sleep(1)
+        self._finished.set()
+        self.set_last_resort(None)
+
+    def _claim_steps(self) -> Iterable[ShutdownStep]:
+        if self._steps_left is None:
+            self._steps_left = deque(self.shutdown_steps())
+        while self._rescuing and threading.get_ident() == self._watched:
+            time.sleep(1)
+        while self._steps_left:
+            yield self._steps_left.popleft()
+
+    def _attempt(self, step: Callable[[], object]) -> None:
+        try:
+            step()
+        except (Exception, SystemExit) as error:
+            self._report(error)
+
+    def _watch(self) -> None:
+        entry, expired = self._entry, False
+        stopping = hurried = 0.0  # seconds that this entry has been seen so
+        while not self._finished.wait(CHECK_SECONDS):
+            if self._orphaned():
+                self.pulse.ask_to_stop()
+            if self._last_resort is not None and time.monotonic() > self._armed_at + _REARM_SECONDS:
+                self.set_last_resort(self._last_resort)
+            if self._entry is not entry:
+                entry, expired, stopping, hurried = self._entry, False, 0.0, 0.0
+            activity, deadline = entry
+            if expired:
+                self._report(self._describe_stuck(activity))
+            if expired or stopping > activity.stopping or hurried > activity.hurried:
+                self._cut_short(entry)
+            # Acted on at the next look: a process that was itself frozen gets the time to move on.
+            expired = time.monotonic() > deadline
+            stopping += CHECK_SECONDS * (self.pulse.stop >= STOP)
+            hurried += CHECK_SECONDS * (self.pulse.stop >= HURRY)
+
+    def _describe_stuck(self, activity: Activity) -> UnrollerError:
+        stack = "".join(traceback.format_stack(sys._current_frames().get(self._watched), limit=12))
+        return UnrollerError(
+            f"Stuck in {activity.name.decode()} for over {activity.limit:g} s. If it needs longer, raise "
+            f"{activity.setting}. It was here:\n{stack.rstrip()}"
+        )
+
+    def _cut_short(self, entry: object) -> None:
+        self._overdue = entry
+        if self._watched == threading.main_thread().ident:
+            _to_interrupt.append(self)
+            signal.pthread_kill(self._watched, _INTERRUPT)
+        if self._finished.wait(UNWIND_SECONDS) or self._entry is not entry:
+            return
+        self._rescuing = True
+        for activity, step in self._claim_steps():
+            self.pulse.deadline, self.pulse.activity = time.monotonic() + activity.limit, activity.name
+            helper = threading.Thread(target=self._attempt, args=(step,), daemon=True)
+            helper.start()
+            helper.join(activity.limit)
+        self._abandon()
+
+
+_to_interrupt: list[Watchdog] = []
+
+
+def _interrupt(*_: object) -> None:
+    if _to_interrupt:
+        watchdog = _to_interrupt.pop()
+        if watchdog._overdue is watchdog._entry:
+            raise Interrupted
+
+
+def restore_signals_in_forks(numbers: Iterable[int]) -> None:
+    """A process that an env forks would inherit our handlers, and then ignore its own `terminate()`."""
+
+    def restore(numbers: tuple[int, ...] = tuple(numbers)) -> None:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
+
+    os.register_at_fork(after_in_child=restore)

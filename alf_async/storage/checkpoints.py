@@ -1,0 +1,111 @@
+"""Checkpoints: `torch.save` files that end in a checksum, since torch silently loads damaged tensors."""
+
+import hashlib
+import io
+import logging
+import pickle
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from alf_async.core.errors import ConfError, StorageError
+from alf_async.storage.background import BackgroundWriter
+from alf_async.storage.files import write_atomically, writing
+
+VERSION = 1
+BEST = "best.pt"
+_DIGEST_LENGTH = 64  # SHA-256 in hexadecimal
+
+_logger = logging.getLogger("alf_async")
+
+
+def encode(state: dict[str, Any]) -> bytes:
+    buffer = io.BytesIO()
+    torch.save({"version": VERSION, **state}, buffer)
+    # The file is a zip archive, whose last field is the length of a comment. The checksum is that comment.
+    body = buffer.getvalue()[:-2] + _DIGEST_LENGTH.to_bytes(2, "little")
+    return body + hashlib.sha256(body).hexdigest().encode()
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    """Raises StorageError if the file is damaged. Tensors come back on the CPU."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise StorageError(f"{path} cannot be read: {error.strerror}") from None
+    if hashlib.sha256(memoryview(data)[:-_DIGEST_LENGTH]).hexdigest().encode() != data[-_DIGEST_LENGTH:]:
+        raise StorageError(f"{path} is damaged: its checksum does not match")
+    state: dict[str, Any] = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+    if state["version"] > VERSION:
+        raise ConfError(f"{path} has format {state['version']}, from a newer alf_async. Upgrade to open it.")
+    return state
+
+
+class Checkpoints:
+    """The folder of a run's newest checkpoints, named by env step, and its best one."""
+
+    def __init__(self, root_dir: Path, keep: int = 1) -> None:
+        self.folder = root_dir / "checkpoints"
+        self._keep = keep
+        self._damaged: list[Path] = []
+        self._loadable = False
+        self._writer = BackgroundWriter()
+
+    def paths(self) -> dict[int, Path]:
+        """By env step, oldest first."""
+        numbered = [path for path in self.folder.glob("step-*.pt") if path.stem[5:].isdigit()]
+        return dict(sorted((int(path.stem[5:]), path) for path in numbered))
+
+    def read_newest(self) -> dict[str, Any] | None:
+        """The newest that is whole, or None in a new run. Changes nothing on disk."""
+        for path in [*reversed(self.paths().values()), *self.folder.glob(BEST)]:
+            try:
+                return read_checkpoint(path)
+            except StorageError as error:
+                _logger.warning("%s. Falling back to the checkpoint before it.", error)
+                self._damaged.append(path)
+        if self._damaged:
+            raise ConfError(
+                f"Every checkpoint in {self.folder} is damaged. Restore one from a backup, or move that "
+                "folder away to train a new policy on the stored experience."
+            )
+        return None
+
+    def is_busy(self) -> bool:
+        return self._writer.is_busy()
+
+    def save(self, state: dict[str, Any], env_steps: int, is_best: bool) -> None:
+        """Copies `state` now, and writes it in the background. `wait` is for the end of that."""
+        data = encode(state)
+        if not self._loadable:
+            _require_loadable(data)
+            self._loadable = True
+        self._writer.start(lambda: self._write(data, env_steps, is_best))
+
+    def wait(self) -> None:
+        self._writer.wait()
+
+    def _write(self, data: bytes, env_steps: int, is_best: bool) -> None:
+        with writing(self.folder):
+            self.folder.mkdir(exist_ok=True)
+            while self._damaged:  # kept for inspection, but out of the rotation
+                damaged = self._damaged.pop()
+                damaged.replace(damaged.with_suffix(".damaged"))
+            write_atomically(self.folder / f"step-{env_steps:012d}.pt", data)
+            if is_best:
+                write_atomically(self.folder / BEST, data)
+            for old in list(self.paths().values())[: -self._keep]:
+                old.unlink()
+
+
+def _require_loadable(data: bytes) -> None:
+    """torch saves anything, and would refuse it only on the day of the resume."""
+    try:
+        torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        culprit = next((line.strip() for line in str(error).splitlines() if "Unsupported" in line), "")
+        raise ConfError(
+            "The algorithm's state_dict and optimizers may hold only tensors and plain Python values, or its "
+            f"checkpoints would not load. {culprit[:200]}"
+        ) from None

@@ -1,0 +1,52 @@
+"""TensorBoard's event file, written without the thread that would block for ever on a full disk."""
+
+import os
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from alf_async.core.spaces import Array
+from alf_async.storage.files import writing
+
+
+class EventFile:
+    def __init__(self, root_dir: Path, first_step: int) -> None:
+        self._path = root_dir / f"events.out.tfevents.{time.time_ns() // 1000}.{os.getpid()}"
+        with writing(self._path):
+            self._records = RecordWriter(self._path.open("wb", buffering=0))
+        self._write(file_version="brain.Event:2")
+        # Hides the points that a killed run wrote beyond where this one resumes.
+        self._write(step=first_step + 1, session_log=SessionLog(status=SessionLog.START))
+
+    def write(self, step: int, scalars: Mapping[str, float], histograms: Mapping[str, Array]) -> None:
+        values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]
+        values += [Summary.Value(tag=tag, histo=_histogram(data)) for tag, data in histograms.items()]
+        self._write(step=step, summary=Summary(value=values))
+
+    def _write(self, **fields: Any) -> None:
+        with writing(self._path):
+            self._records.write(Event(wall_time=time.time(), **fields).SerializeToString())
+
+    def close(self) -> None:
+        self._records.close()
+
+
+def _histogram(data: Array) -> Any:
+    """Of values that are not negative, in buckets that double in width."""
+    data = data.astype(np.float64)
+    counts = np.bincount(np.ceil(np.log2(np.maximum(data, 1))).astype(int))
+    return HistogramProto(
+        min=data.min(),
+        max=data.max(),
+        num=len(data),
+        sum=data.sum(),
+        sum_squares=data @ data,
+        bucket_limit=2.0 ** np.arange(len(counts)),
+        bucket=counts,
+    )

@@ -1,0 +1,111 @@
+"""A run's root_dir: the lock on it, its log and summary.json."""
+
+import contextlib
+import fcntl
+import json
+import logging
+import logging.handlers
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+from alf_async.core.errors import ConfError
+from alf_async.storage.files import PARTIAL_SUFFIX, write_atomically, writing
+
+SUMMARY_VERSION = 1
+_RESERVE_BYTES = 2_000_000
+
+
+def new_root_dir(conf_name: str) -> Path:
+    """Makes a dated folder under runs/ that no other run has."""
+    name = f"{conf_name}-{time.strftime('%Y%m%d-%H%M%S')}"
+    for attempt in range(1, 1000):
+        path = Path("runs", name if attempt == 1 else f"{name}-{attempt}")
+        try:
+            path.mkdir(parents=True)
+        except FileExistsError:
+            continue
+        except OSError:
+            break
+        return path
+    raise ConfError(f"Cannot make {path.absolute()}. Give a folder that you can write to as --root_dir.")
+
+
+def read_summary(root_dir: Path) -> dict[str, Any]:
+    """Empty if there is none to be read."""
+    try:
+        return dict(json.loads((root_dir / "summary.json").read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
+class RunFolder:
+    """Locks the folder, but leaves it untouched until `begin`: the run may yet be refused."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.begun = False
+        self._reserve = path / ".reserve"
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            if not os.access(path, os.W_OK):
+                raise PermissionError(0, "it is not writable")
+            self._lock = os.open(path, os.O_RDONLY)
+        except OSError as error:
+            reason = "it is a file" if path.is_file() else error.strerror
+            raise ConfError(f"Cannot use {path} as root_dir: {reason}. Choose another folder.") from None
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(self._lock)
+            raise ConfError(
+                f"Another trainer is running in {path}. Stop it, or choose another root_dir."
+            ) from None
+        # The lock would live on in any process that an env forks, even after this one is killed.
+        os.register_at_fork(after_in_child=self._close_lock)
+        # Holds records until it has a target, and from then on passes each one straight through.
+        self._log = logging.handlers.MemoryHandler(capacity=1)
+        logging.getLogger().addHandler(self._log)
+
+    def begin(self) -> None:
+        if self.begun:
+            return
+        self.begun = True
+        with writing(self.path):
+            file = _LogFile(self.path / "train.log", encoding="utf-8")
+            file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+            self._log.setTarget(file)
+            self._log.flush()
+            for pattern in ("", "checkpoints/", "experience/"):
+                for leftover in self.path.glob(f"{pattern}*{PARTIAL_SUFFIX}"):
+                    leftover.unlink()
+            self._reserve.write_bytes(bytes(_RESERVE_BYTES))
+
+    def release_reserve(self) -> None:
+        """Frees the room kept back so that a run on a full disk can write its last rows and its summary."""
+        self._reserve.unlink(missing_ok=True)
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        text = json.dumps({"version": SUMMARY_VERSION, **summary}, indent=2, allow_nan=False)
+        write_atomically(self.path / "summary.json", f"{text}\n".encode(), durable=False)
+
+    def close(self) -> None:
+        logging.getLogger().removeHandler(self._log)
+        with contextlib.suppress(OSError):
+            if self._log.target:
+                self.release_reserve()
+                self._log.target.close()
+            else:
+                self.path.rmdir()  # only if it is empty
+        self._close_lock()
+
+    def _close_lock(self) -> None:
+        if self._lock >= 0:
+            os.close(self._lock)
+            self._lock = -1
+
+
+class _LogFile(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """A full disk is reported once by the run's other writes, not by a traceback for each record."""

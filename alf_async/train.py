@@ -1,0 +1,29 @@
+"""Trains a policy from a conf.
+
+usage: python -m alf_async.train --conf FILE_OR_NAME [--root_dir DIR] [--conf_param 'X.y=1' ...]
+
+Exit codes: 0 done; 1 the run failed; 2 bad flags, conf or root_dir; 128+N stopped by signal N.
+"""
+
+from alf_async.training.signals import Signals
+
+
+def main(signals: Signals) -> int:
+    from alf_async.command_line import CommandLine
+
+    command = CommandLine(__doc__)
+    command.add_conf_flags()
+    command.text(
+        "root_dir", "The run's folder. One that holds a run resumes it. Default: a new one in runs/."
+    )
+    flags = command.parse()
+
+    from alf_async.training.launch import launch  # after the flags, since it waits for torch
+
+    return launch(flags.conf, flags.conf_param, flags.root_dir, signals)
+
+
+if __name__ == "__main__":
+    signals = Signals()
+    signals.install()
+    raise SystemExit(main(signals))

@@ -1,0 +1,62 @@
+"""Greedy evaluation on an env of its own, in a process that gives way to the learner."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from alf_async.core.steps import StepType
+from alf_async.training.agent import Agent
+from alf_async.unroll.async_unroller import AsyncUnroller
+
+_NICE = 10
+_QUEUE_ROWS = 2048
+
+
+class Evaluation(NamedTuple):
+    env_steps: int  # of training, when the weights were taken
+    returns: list[float]
+    lengths: list[int]
+
+
+class Evaluator:
+    """Paused between evaluations. The trainer starts one and polls for its result."""
+
+    def __init__(self, unroller_arguments: dict[str, Any], episodes: int, cores: Sequence[int]) -> None:
+        changes = {
+            "step_interval": 0,
+            "max_env_steps": None,
+            "queue_size": _QUEUE_ROWS,
+            "on_full_queue": "wait",
+        }
+        changes |= {"num_unrollers": 1, "num_envs": 1, "env_processes": False}
+        self.unroller = AsyncUnroller(
+            **unroller_arguments | changes | {"cores": cores}, greedy=True, nice=_NICE, name="evaluator"
+        )
+        self._episodes = episodes
+        self.is_busy = False
+
+    def start(self, agent: Agent, env_steps: int) -> None:
+        """Gives up any evaluation that is under way."""
+        self.unroller.pause()
+        self.unroller.gather_unroll_results()  # steps of the weights before
+        self.unroller.update_parameter(agent, wait=True)
+        self.unroller.resume()
+        self._env_steps, self.is_busy = env_steps, True
+        self._ended: defaultdict[int, list[tuple[float, int]]] = defaultdict(list)
+
+    def poll(self, timeout: float = 0) -> Evaluation | None:
+        if not self.is_busy:
+            return None
+        rows = self.unroller.gather_unroll_results(timeout=timeout).rows
+        for row in rows[rows["step_type"] == StepType.LAST]:
+            self._ended[int(row["source"])].append((float(row["episode_return"]), int(row["episode_length"])))
+        # Each env of a VectorEnv gives an equal share: the first episodes to end would be the short ones.
+        share = math.ceil(self._episodes / self.unroller.num_envs)
+        shares = [self._ended[source][:share] for source in range(self.unroller.num_envs)]
+        if any(len(each) < share for each in shares):
+            return None
+        self.unroller.pause()
+        self.is_busy = False
+        episodes = [episode for turn in zip(*shares, strict=True) for episode in turn][: self._episodes]
+        return Evaluation(self._env_steps, [each[0] for each in episodes], [each[1] for each in episodes])

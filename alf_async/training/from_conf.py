@@ -1,0 +1,110 @@
+"""From a conf to an unroller: the settings, and factories that load the conf again in a spawned process."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import alf_async.algorithms
+import alf_async.transformers  # noqa: F401  (both register the built-in configurables)
+from alf_async.config import Conf, load_conf, where
+from alf_async.config.environment import EnvironmentConfig
+from alf_async.config.trainer_config import TrainerConfig
+from alf_async.core.errors import ConfError
+from alf_async.core.spaces import Space
+from alf_async.training.agent import Agent, build_agent, with_defaults
+from alf_async.unroll.devices import find_device
+from alf_async.unroll.outlet import FREE_RUNNING_ROWS
+from alf_async.unroll.policy import Policy
+
+
+def load_run_conf(file_or_name: str | os.PathLike[str], overrides: Sequence[str] = ()) -> "RunConf":
+    """Loads a conf, and refuses all that can be seen to be wrong before an env is opened."""
+    run_conf = RunConf(load_conf(file_or_name, overrides))
+    run_conf.check()
+    return run_conf
+
+
+def create_algorithm(observation_space: Space, action_space: Space) -> Agent:
+    """Builds the loaded conf's algorithm and data transformers, as `AsyncUnroller.from_conf` does."""
+    return build_agent(
+        TrainerConfig(), observation_space, action_space, EnvironmentConfig().num_parallel_environments
+    )
+
+
+@dataclass
+class RunConf:
+    """The conf that is loaded in this process. Unpickling it loads it in another."""
+
+    conf: Conf
+
+    def __post_init__(self) -> None:
+        self.trainer, self.environment = TrainerConfig(), EnvironmentConfig()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _load_again, (self.conf,)
+
+    def open_env(self) -> Any:
+        return self.environment.open()
+
+    def build_policy(self, observation_space: Space, action_space: Space, *, num_envs: int) -> Policy:
+        return build_agent(self.trainer, observation_space, action_space, num_envs).policy
+
+    def check(self) -> None:
+        trainer, environment = self.trainer, self.environment
+        if (environment.env_name is None) == (environment.env_factory is None):
+            raise ConfError(
+                f"{self._place('create_environment.env_factory')}: set either create_environment.env_name "
+                "or create_environment.env_factory, as in create_environment.env_name = 'Pendulum-v1'"
+            )
+        if trainer.algorithm_ctor is None:
+            raise ConfError(
+                f"{self._place('TrainerConfig.algorithm_ctor')}: no algorithm is chosen. Set one, as in "
+                "TrainerConfig.algorithm_ctor = @SacAlgorithm"
+            )
+        for setting in ("device", "unroll_device"):
+            name = f"TrainerConfig.{setting}"
+            if getattr(trainer, setting) != "auto":
+                find_device(getattr(trainer, setting), f"{self._place(name)}: {name}")
+        with_defaults(trainer, trainer.algorithm_ctor)
+
+    def _place(self, name: str) -> str:
+        return where(name) or self.conf.name
+
+    def unroller_arguments(self, steps_done: int = 0) -> dict[str, Any]:
+        trainer, environment = self.trainer, self.environment
+        return {
+            "env_factory": self.open_env,
+            "policy_factory": self.build_policy,
+            "step_interval": trainer.unroll_step_interval,
+            "max_env_steps": max(trainer.num_env_steps - steps_done, 0) if trainer.num_env_steps else None,
+            "seed": trainer.random_seed,
+            "device": trainer.unroll_device,
+            "num_unrollers": trainer.num_unrollers,
+            "num_envs": environment.num_parallel_environments,
+            "env_processes": environment.env_processes,
+            "info_keys": environment.info_keys,
+            "queue_size": trainer.unroll_queue_size or self._queue_for_a_rollout(),
+            "on_full_queue": trainer.unroll_on_full_queue,
+            "safe_action": environment.safe_action,
+            "step_timeout": trainer.unroll_step_timeout,
+            "reset_timeout": trainer.unroll_reset_timeout,
+            "start_timeout": trainer.unroll_start_timeout,
+            "stop_timeout": trainer.unroll_stop_timeout,
+            "max_restarts": trainer.unroll_max_restarts,
+        }
+
+    def _queue_for_a_rollout(self) -> int | None:
+        """Lets free-running envs collect the next iteration's steps during this one, and no more."""
+        if self.trainer.unroll_step_interval:
+            return None
+        config = with_defaults(self.trainer, self.trainer.algorithm_ctor)
+        rows = (config.unroll_length or 0) * self.environment.num_parallel_environments
+        if config.max_policy_lag is not None:  # on-policy, where this is the least size of a rollout
+            rows = max(rows, (config.initial_collect_steps or 0) // config.num_unrollers)
+        return rows if rows > FREE_RUNNING_ROWS else None
+
+
+def _load_again(conf: Conf) -> RunConf:
+    conf.apply()
+    return RunConf(conf)

@@ -1,0 +1,170 @@
+"""What goes into a checkpoint, and how a run resumes from its folder."""
+
+import dataclasses
+import logging
+import random
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from alf_async.config.trainer_config import TrainerConfig
+from alf_async.core.errors import ConfError, WeightsError
+from alf_async.core.layout import Layout, Rows
+from alf_async.core.nest import leaves_with_paths, path_name
+from alf_async.core.spaces import describe_spaces, differences
+from alf_async.storage.checkpoints import Checkpoints
+from alf_async.storage.experience import ExperienceWriter, StoredExperience
+from alf_async.storage.run_folder import read_summary
+from alf_async.training.agent import Agent
+from alf_async.training.counters import Counters
+from alf_async.training.learners import Learner
+
+_DEFAULT_BUDGET_BYTES = 10_000_000_000
+_RESTORE_CHUNK_BYTES = 16_000_000
+_SHOWN_DIFFERENCES = 8
+
+_logger = logging.getLogger("alf_async")
+
+
+class RunState:
+    """Reads what a folder holds of a run. Nothing is written before `save`."""
+
+    def __init__(self, root_dir: Path, config: TrainerConfig) -> None:
+        self._root_dir, self._config = root_dir, config
+        self.checkpoints = Checkpoints(root_dir, config.num_checkpoints)
+        self._checkpoint = self.checkpoints.read_newest()
+        self._experience = StoredExperience(root_dir)
+        self.has_checkpoint = self._checkpoint is not None
+        self.counters = self._recover_counters()
+
+    def _recover_counters(self) -> Counters:
+        stored = self._checkpoint["counters"] if self._checkpoint else {"seed": secrets.randbits(31)}
+        counters = Counters(**stored)
+        if self._config.random_seed is not None:
+            counters.seed = self._config.random_seed
+        # After a hard kill, the experience and the summary are newer than the checkpoint.
+        if (transitions := self._experience.count_transitions()) > counters.transitions:
+            counters.transitions = transitions
+            summary = read_summary(self._root_dir)
+            for name in ("dropped_steps", "missed_ticks", "episodes", "seconds"):
+                setattr(counters, name, max(getattr(counters, name), summary.get(name, 0)))
+        return counters
+
+    def restore(self, agent: Agent, learner: Learner, layout: Layout) -> None:
+        """Refuses a conf that does not fit the stored run, and otherwise loads the checkpoint."""
+        self._agent, self._learner = agent, learner
+        self._spaces = describe_spaces(layout.observation_space, layout.action_space)
+        checkpoint, self._checkpoint = self._checkpoint, None
+        self._require_same("spaces", self._experience.spaces or self._spaces, self._spaces)
+        optimizers = agent.algorithm.optimizers
+        if checkpoint is None:
+            return
+        self._require_same("spaces", checkpoint["spaces"], self._spaces)
+        self._require_same("networks", _shapes(checkpoint["agent"]), _shapes(agent.state_dict()))
+        current = {name: optimizer.state_dict() for name, optimizer in optimizers.items()}
+        self._require_same("optimizers", _sizes(checkpoint["optimizers"]), _sizes(current))
+        agent.load_state_dict(checkpoint["agent"])
+        for name, optimizer in optimizers.items():
+            # Only what was learned: the learning rate and the like are this conf's to set.
+            optimizer.load_state_dict({**current[name], "state": checkpoint["optimizers"][name]["state"]})
+        learner.load_state_dict(checkpoint["learner"])
+        _set_random_state(checkpoint["random"])
+
+    def _require_same(self, what: str, stored: dict[str, str], current: dict[str, str]) -> None:
+        if lines := differences(stored, current, "the run", "the conf"):
+            if len(lines) > _SHOWN_DIFFERENCES:
+                lines[_SHOWN_DIFFERENCES:] = [f"and {len(lines) - _SHOWN_DIFFERENCES} more"]
+            raise ConfError(
+                f"The conf's {what} do not fit the run in {self._root_dir}:\n  "
+                + "\n  ".join(lines)
+                + "\nUse the conf that is saved there, or a new root_dir."
+            )
+
+    def stored_rows(self) -> Iterator[Rows]:
+        """As much experience as replay can hold, oldest first, in pieces."""
+        for rows in self._experience.segments(self._learner.capacity):
+            size = max(_RESTORE_CHUNK_BYTES // rows.itemsize, 1)
+            yield from (rows[start : start + size] for start in range(0, len(rows), size))
+
+    def experience_writer(self, layout: Layout) -> ExperienceWriter | None:
+        config = self._config
+        if not config.save_experience:
+            return None
+        rows = min(self._learner.capacity, config.num_env_steps or self._learner.capacity)
+        # With a margin, since whole segments are deleted at a time.
+        budget = max(_DEFAULT_BUDGET_BYTES, int(1.1 * self._learner.capacity * layout.dtype.itemsize))
+        if config.experience_budget_gb is not None:
+            budget = int(config.experience_budget_gb * 1e9)
+            if budget < rows * layout.dtype.itemsize:
+                _logger.warning(
+                    "experience_budget_gb is less than replay holds; a resume gets back only a part."
+                )
+        return ExperienceWriter(self._experience, layout, budget, rows)
+
+    def save(self) -> None:
+        """Raises WeightsError rather than put a diverged state in place of a good one."""
+        counters, optimizers = self.counters, self._agent.algorithm.optimizers
+        learned = {
+            "agent": self._agent.state_dict(),
+            "optimizers": {name: optimizer.state_dict() for name, optimizer in optimizers.items()},
+        }
+        buffers = {
+            name for name, _ in self._agent.named_buffers(remove_duplicate=False)
+        }  # bounds may be infinite
+        for path, leaf in leaves_with_paths(learned):
+            if torch.is_tensor(leaf) and (leaf.isnan() if path[-1] in buffers else ~leaf.isfinite()).any():
+                raise WeightsError(
+                    f"Training has diverged: {path_name(path[0], path[1:])} is not finite. The last good "
+                    "checkpoint is kept. Lower the learning rate or scale the rewards, and resume."
+                )
+        score, best = counters.mean_return, counters.best_checkpoint_return
+        is_best = score is not None and (best is None or score >= best)
+        if is_best:
+            counters.best_checkpoint_return = score
+        state = {
+            **learned,
+            "spaces": self._spaces,
+            "counters": dataclasses.asdict(counters),
+            "learner": self._learner.state_dict(),
+            "random": _random_state(),
+        }
+        self.checkpoints.save(state, counters.env_steps, is_best)
+
+
+def seed_everything(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed % 2**64)
+
+
+def _shapes(state_dict: dict[str, Any]) -> dict[str, str]:
+    return {key: str(list(getattr(value, "shape", ()))) for key, value in state_dict.items()}
+
+
+def _sizes(optimizers: dict[str, Any]) -> dict[str, str]:
+    return {
+        name: f"groups of {[len(group['params']) for group in state['param_groups']]} tensors"
+        for name, state in optimizers.items()
+    }
+
+
+def _random_state() -> dict[str, Any]:
+    numpy_state: Any = np.random.get_state()
+    return {
+        "python": random.getstate(),
+        "numpy": (numpy_state[0], numpy_state[1].tolist(), *numpy_state[2:]),
+        "torch": torch.get_rng_state(),
+        "cuda": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [],
+    }
+
+
+def _set_random_state(state: dict[str, Any]) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"])
+    if torch.cuda.is_initialized():
+        torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])

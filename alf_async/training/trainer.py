@@ -1,0 +1,299 @@
+"""The training loop: gather, store, learn, send weights. It is the same for sync and async unrolling."""
+
+import copy
+import logging
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+
+from alf_async.algorithms.algorithm import Progress
+from alf_async.core.errors import WeightsError
+from alf_async.core.transitions import NO_ROW, Linker
+from alf_async.storage.events import EventFile
+from alf_async.storage.run_folder import RunFolder
+from alf_async.training.agent import build_agent, with_defaults
+from alf_async.training.display import Display
+from alf_async.training.evaluator import Evaluator
+from alf_async.training.from_conf import RunConf
+from alf_async.training.learners import make_learner
+from alf_async.training.monitor import Monitor, fraction_done
+from alf_async.training.run_state import RunState, seed_everything
+from alf_async.training.signals import Signals
+from alf_async.unroll.devices import find_device
+from alf_async.unroll.unroller import Unroller
+
+_GATHER_SECONDS = 0.1  # the longest wait for rows before the loop looks at its other duties
+_STORE_SECONDS = 0.2
+_REPORT_SECONDS = 1.0
+
+_logger = logging.getLogger("alf_async")
+
+
+class Every:
+    """`is_due` is true at most once in `seconds`."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds, self._next = seconds, time.monotonic() + seconds
+
+    def is_due(self) -> bool:
+        if (now := time.monotonic()) < self._next:
+            return False
+        self._next = now + self._seconds
+        return True
+
+
+class Trainer:
+    def __init__(
+        self,
+        run_conf: RunConf,
+        folder: RunFolder,
+        state: RunState,
+        unroller: Unroller,
+        evaluator: Evaluator | None,
+        signals: Signals,
+        console: Console,
+    ) -> None:
+        """Builds the learner and restores it. All that can refuse the run comes before the first write."""
+        self._folder, self._state, self._signals = folder, state, signals
+        self._unroller, self._evaluator = unroller, evaluator
+        self._counters = counters = state.counters
+        config, layout = run_conf.trainer, unroller.layout
+
+        self.device = find_device(config.device, "TrainerConfig.device")
+        seed_everything(counters.seed)
+        envs_per_unroller = unroller.num_envs // config.num_unrollers
+        self._agent = build_agent(config, layout.observation_space, layout.action_space, envs_per_unroller)
+        self._agent.to(self.device)
+        self._config = config = with_defaults(config, self._agent.algorithm)
+        self._learner = make_learner(
+            self._agent, config, layout, unroller.num_envs, self.device, counters.seed
+        )
+        state.restore(self._agent, self._learner, layout)
+        self._experience = state.experience_writer(layout)
+        for rows in state.stored_rows():
+            self._learner.restore(rows)
+            counters.note_episodes(rows)
+
+        folder.begin()
+        run_conf.conf.save(folder.path)
+        events = EventFile(folder.path, counters.env_steps)
+        self._monitor = Monitor(config, counters, unroller, events, self.device)
+        self._display = Display(console, str(folder.path))
+
+        # A paced env does not wait, so all its rows are taken as they come, to be safe on disk.
+        self._takes_all = config.async_unroll and config.unroll_step_interval > 0
+        least_length = 0 if config.async_unroll else 1
+        self._rows_per_iteration = max(config.unroll_length or 0, least_length) * unroller.num_envs
+        self._unspent_rows = 0  # gathered, and not yet counted towards an iteration
+        self._linker = Linker()
+        self._version = 0
+        self._at_launch = copy.copy(counters)
+        self._origin = time.monotonic() - counters.seconds
+        self._storing, self._reporting = Every(_STORE_SECONDS), Every(_REPORT_SECONDS)
+        self._checkpointing = Every(config.checkpoint_interval)
+
+    def run(self) -> None:
+        """Trains until the run is complete or a signal comes. Call `finish` afterwards, whatever happens."""
+        self._follow_schedule()
+        if not self._state.has_checkpoint:
+            self._state.save()
+        self._signals.defer_suspension()
+        if not self._signals.received:
+            self._send_weights()
+        while not (self._signals.received or self._unroller.finished or self._iterations_are_done()):
+            self._gather()
+            if self._unspent_rows >= self._rows_per_iteration:
+                self._unspent_rows -= self._rows_per_iteration
+                self._iterate()
+            self._attend_to_duties()
+        self._stop_and_drain()
+        if self._evaluator and not self._signals.received:
+            self._evaluate_at_the_end(self._evaluator)
+
+    def _iterations_are_done(self) -> bool:
+        return 0 < self._config.num_iterations <= self._counters.iterations
+
+    def _can_learn(self) -> bool:
+        ceiling, counters = self._config.max_updates_per_env_step, self._counters
+        return self._learner.ready and (ceiling is None or counters.updates < ceiling * counters.env_steps)
+
+    def _gather(self) -> None:
+        missing = self._rows_per_iteration - self._unspent_rows
+        if self._rows_per_iteration and not self._takes_all:
+            self._take(missing, 0, _GATHER_SECONDS)
+            return
+        most = 0 if self._rows_per_iteration else self._config.max_unroll_length * self._unroller.num_envs
+        must_wait = missing > 0 if self._rows_per_iteration else not self._can_learn()
+        self._take(0, most, _GATHER_SECONDS if must_wait else None)
+
+    def _take(self, length: int, most: int, timeout: float | None) -> None:
+        rows = self._unroller.gather_unroll_results(length, most, timeout=timeout).rows
+        if not len(rows):
+            return
+        counters = self._counters
+        if self._experience:
+            self._experience.add(rows, counters.transitions)
+        counters.transitions += int(np.count_nonzero(self._linker.link(rows) != NO_ROW))
+        counters.episodes += counters.note_episodes(rows)
+        self._unspent_rows += len(rows)
+        self._monitor.add(rows)
+        self._learner.add(rows)
+
+    def _iterate(self) -> None:
+        config, counters = self._config, self._counters
+        if self._can_learn():
+            self._learn()
+        elif not self._rows_per_iteration:
+            return
+        counters.iterations += 1
+        self._follow_schedule()
+        if counters.iterations % config.unroll_parameter_update_period == 0:
+            self._send_weights()
+        if config.summary_interval and counters.iterations % config.summary_interval == 0:
+            self._write_events(self._monitor.figures())
+        if (
+            self._evaluator
+            and counters.iterations % config.eval_interval == 0
+            and not self._evaluator.is_busy
+        ):
+            self._evaluator.start(self._agent, counters.env_steps)
+
+    def _learn(self) -> None:
+        updates = self._learner.train(self._version)
+        while not self._signals.received:
+            with self._signals.updating():
+                metrics = next(updates, None)
+            if metrics is None:
+                return
+            self._monitor.metrics = metrics
+            self._counters.updates += 1
+            self._attend_to_duties(mid_iteration=True)
+
+    def _follow_schedule(self) -> None:
+        counters = self._counters
+        progress = Progress(counters.env_steps, counters.updates, fraction_done(self._config, counters))
+        self._agent.set_progress(counters.iterations, progress)
+
+    def _send_weights(self) -> None:
+        self._version = self._unroller.update_parameter(self._agent.policy)
+
+    def _attend_to_duties(self, mid_iteration: bool = False) -> None:
+        if self._signals.suspend_wanted:
+            self._suspend()
+        if not self._storing.is_due():
+            return
+        if mid_iteration and self._takes_all and not self._config.max_unroll_length:
+            self._take(0, 0, None)
+        if self._experience:
+            self._experience.flush()
+        if self._evaluator:
+            self._poll_evaluator(self._evaluator, timeout=0)
+        self._update_counters()
+        if self._reporting.is_due():
+            figures = self._monitor.figures()
+            self._write_summary(figures, "running")
+            self._display.show(figures)
+            if not self._config.summary_interval:
+                self._write_events(figures)
+        if not self._state.checkpoints.is_busy() and self._checkpointing.is_due():
+            self._state.save()
+
+    def _suspend(self) -> None:
+        """Ctrl-Z: the plant is stopped, and everything is on disk, before this process freezes."""
+        self._unroller.pause()
+        self._take(0, 0, None)
+        if self._experience:
+            self._experience.flush()
+        self._display.hide()
+        _logger.info("Suspended, with the env stopped safely. `fg` goes on with a new episode.")
+        self._signals.suspend()
+        if not self._signals.received:
+            self._unroller.resume()
+
+    def _poll_evaluator(self, evaluator: Evaluator, timeout: float) -> None:
+        if evaluation := evaluator.poll(timeout):
+            self._counters.eval_return = mean = statistics.fmean(evaluation.returns)
+            self._monitor.write_evaluation(evaluation)
+            steps, episodes = f"{evaluation.env_steps:,}", len(evaluation.returns)
+            _logger.info("Greedy return at step %s: %.1f over %d episodes", steps, mean, episodes)
+
+    def _evaluate_at_the_end(self, evaluator: Evaluator) -> None:
+        self._state.save()  # evaluation may be long, and whoever kills it must lose nothing
+        _logger.info("Evaluating the final policy.")
+        evaluator.start(self._agent, self._counters.env_steps)
+        while evaluator.is_busy and not self._signals.received:
+            self._poll_evaluator(evaluator, _GATHER_SECONDS)
+
+    def _update_counters(self, drained: bool = False) -> None:
+        counters, before, timing = self._counters, self._at_launch, self._unroller.stats()
+        # Once the queue is empty for good, a step that failed is known to be lost too.
+        lost = (
+            timing.env_steps - (counters.transitions - before.transitions)
+            if drained
+            else timing.dropped_steps
+        )
+        counters.dropped_steps = before.dropped_steps + lost
+        counters.missed_ticks = before.missed_ticks + timing.missed_ticks
+        counters.seconds = time.monotonic() - self._origin
+
+    def _write_summary(self, figures: dict[str, Any], status: str, cause: str | None = None) -> None:
+        figures["replay_steps"] = self._learner.replay_steps
+        self._folder.write_summary({"status": status, "cause": cause, **figures})
+
+    def _write_events(self, figures: dict[str, Any]) -> None:
+        helpers = {"unroller": self._unroller} | (
+            {"evaluator": self._evaluator.unroller} if self._evaluator else {}
+        )
+        self._monitor.write_events(figures, helpers)
+
+    def _stop_and_drain(self) -> None:
+        self._unroller.ask_to_stop()
+        try:
+            while not self._unroller.finished:  # storing as it goes, since the env may be slow to close
+                self._take(0, 0, _GATHER_SECONDS)
+                if self._experience:
+                    self._experience.flush()
+        finally:
+            self._update_counters(drained=self._unroller.finished)
+
+    def finish(self, failures: list[BaseException]) -> dict[str, Any]:
+        """Stops the plant, saves all there is, and returns the summary. What fails is added to `failures`."""
+
+        def attempt(step: Callable[[], object]) -> bool:
+            try:
+                step()
+            except Exception as error:
+                if str(error) not in map(str, failures):
+                    failures.append(error)
+                return False
+            return True
+
+        self._unroller.ask_to_stop()
+        self._display.hide()
+        attempt(self._folder.release_reserve)
+        if not attempt(self._stop_and_drain):  # if it was the disk that failed, the rows can still be counted
+            attempt(self._unroller.stop)
+            attempt(lambda: self._take(0, 0, None))
+            self._update_counters(drained=True)
+        if self._experience:
+            attempt(self._experience.close)
+        attempt(self._state.checkpoints.wait)
+        if not any(isinstance(failure, WeightsError) for failure in failures):
+            attempt(self._state.save)
+            attempt(self._state.checkpoints.wait)
+        figures = self._monitor.figures(whole_launch=True)
+        attempt(lambda: self._write_events(figures))
+        attempt(self._monitor.close)
+        attempt(lambda: self._write_summary(figures, *describe_ending(self._signals, failures)))
+        return figures
+
+
+def describe_ending(signals: Signals, failures: list[BaseException]) -> tuple[str, str | None]:
+    """The status and the cause for summary.json."""
+    if failures:
+        return "failed", str(failures[0]) or type(failures[0]).__name__
+    return ("stopped", signals.received.name) if signals.received else ("done", None)

@@ -1,0 +1,73 @@
+"""The trainer's end of one actor."""
+
+import abc
+from collections.abc import Sequence
+from typing import Any
+
+from alf_async.core.errors import AlfError
+from alf_async.core.layout import Rows
+from alf_async.realtime.descriptors import Waitable
+from alf_async.unroll.status import Handshake, Status
+from alf_async.unroll.weights import Slot, WeightsPacker
+
+
+class Link(abc.ABC):
+    """Takes rows from an actor and gives it weights. Subclasses say where the actor runs."""
+
+    status: Status
+    handshake: Handshake
+
+    def __init__(self) -> None:
+        self.connected = False  # the handshake has come
+        self.ended = False  # the env is closed; rows may still be queued
+        self.error: AlfError | None = None
+        self._newest_weights: Slot | None = None
+
+    def _connect(self, handshake: Handshake) -> None:
+        self.handshake, self.connected = handshake, True
+        self._packer = WeightsPacker(handshake.weights)
+
+    def queued(self) -> int:
+        return self.handshake.ring.unread()
+
+    def take(self, limit: int) -> Rows:
+        return self.handshake.ring.take(limit).view(self.handshake.layout.dtype)
+
+    def send_weights(self, source: Any, version: int) -> Slot:
+        """Checks and packs `source`. Returns the bytes, which `send_packed` passes to other links."""
+        self._newest_weights = self.handshake.mailbox.post(
+            version, lambda slot: self._packer.pack(source, slot)
+        )
+        self.status.posted_version = version
+        return self._newest_weights
+
+    def send_packed(self, weights: Slot, version: int) -> None:
+        self._newest_weights = self.handshake.mailbox.post(
+            version, lambda slot: slot.__setitem__(..., weights)
+        )
+        self.status.posted_version = version
+
+    @property
+    def waitables(self) -> Sequence[Waitable]:
+        """What becomes readable when there is news other than rows."""
+        return []
+
+    @property
+    def pid(self) -> int | None:
+        """Of the actor's process, while it has one of its own."""
+        return None
+
+    @abc.abstractmethod
+    def poll(self) -> None:
+        """Brings `connected`, `ended` and `error` up to date."""
+
+    @abc.abstractmethod
+    def ask_to_stop(self, hurry: bool) -> None:
+        """Only sets flags, so a signal handler may call it."""
+
+    def release(self) -> None:
+        """Lets go of the shared memory."""
+        self._newest_weights = None
+        for name in ("handshake", "_packer"):
+            vars(self).pop(name, None)
+        self.status = Status.from_buffer_copy(self.status)

@@ -1,0 +1,92 @@
+"""What an unroller is asked to do."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from alf_async.core.errors import ConfError
+from alf_async.core.spaces import ArraySpec
+from alf_async.core.validation import (
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    check_fields,
+    nearest,
+)
+from alf_async.envs.activities import EnvActivities
+
+
+@dataclass(frozen=True)
+class UnrollOptions:
+    """The keyword arguments of AsyncUnroller. docs/api.md explains each one. Times are in seconds."""
+
+    step_interval: NonNegativeFloat = 0.0
+    max_env_steps: NonNegativeInt | None = None
+    seed: NonNegativeInt | None = None
+    greedy: bool = False
+    device: str = "cpu"
+
+    num_unrollers: PositiveInt = 1
+    num_envs: PositiveInt = 1
+    env_processes: bool = False
+    info_keys: Sequence[str] | Mapping[str, Sequence[NonNegativeInt]] = ()
+    cores: Sequence[NonNegativeInt] | None = None
+    nice: NonNegativeInt = 0
+    name: str = "unroller"
+
+    queue_size: PositiveInt | None = None
+    on_full_queue: Literal["drop", "wait", "fail"] | None = None
+
+    safe_action: Any = None
+    step_timeout: PositiveFloat = 10.0
+    reset_timeout: PositiveFloat = 120.0
+    start_timeout: PositiveFloat = 120.0
+    stop_timeout: PositiveFloat = 10.0
+    max_restarts: NonNegativeInt = 0
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+
+    @classmethod
+    def from_keywords(cls, keywords: Mapping[str, Any]) -> "UnrollOptions":
+        known = [field.name for field in dataclasses.fields(cls)]
+        for name in keywords.keys() - known:
+            raise ConfError(f"An unroller has no option {name!r}.{nearest(name, known)}")
+        return cls(**keywords)
+
+    def activities(self, grace: float = 0.0) -> EnvActivities:
+        limits = (self.start_timeout, self.reset_timeout, self.step_timeout, self.stop_timeout)
+        return EnvActivities.with_limits(*(limit + grace for limit in limits))
+
+    @property
+    def info_specs(self) -> dict[str, ArraySpec]:
+        shapes = self.info_keys if isinstance(self.info_keys, Mapping) else dict.fromkeys(self.info_keys, ())
+        return {key: ArraySpec(tuple(shape), np.dtype(np.float64)) for key, shape in shapes.items()}
+
+
+@dataclass(frozen=True)
+class UnrollJob:
+    """The work of one unroller of a group."""
+
+    env_factory: Callable[[], Any]
+    policy_factory: Callable[..., Any]
+    act: Callable[..., Any] | None
+    options: UnrollOptions
+    index: int = 0
+    restarts: int = 0
+
+    def step_budget(self, batch_size: int) -> float:
+        """This unroller's share of `max_env_steps`, in whole batches."""
+        if self.options.max_env_steps is None:
+            return float("inf")
+        share, extra = divmod(-(-self.options.max_env_steps // batch_size), self.options.num_unrollers)
+        return (share + (self.index < extra)) * batch_size
+
+    def seeds(self, count: int) -> list[int]:
+        """Repeatable, and unrelated to those of other unrollers, restarts and neighbouring seeds."""
+        sequence = np.random.SeedSequence(self.options.seed, spawn_key=(self.index, self.restarts))
+        return (sequence.generate_state(count) >> 1).tolist()  # some simulators take only 31 bits

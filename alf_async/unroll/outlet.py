@@ -1,0 +1,78 @@
+"""The unroller's end of the result queue, and what it does when the queue is full."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from alf_async.core.errors import UnrollerError
+from alf_async.core.layout import Rows
+from alf_async.core.steps import StepType
+from alf_async.realtime.descriptors import wait_readable
+from alf_async.realtime.memory import available_memory, require_memory
+from alf_async.realtime.pacer import POLL_SECONDS
+from alf_async.realtime.ring import Ring
+from alf_async.unroll.options import UnrollOptions
+from alf_async.unroll.status import Status
+
+_PACED_SECONDS = 30
+_MAX_DEFAULT_BYTES = 512_000_000
+# A free-running unroller keeps its queue full, so each row of capacity is a row of policy lag.
+FREE_RUNNING_ROWS = 256
+_LEAST_BATCHES = 4
+
+
+def queue_capacity(options: UnrollOptions, row_bytes: int, batch_size: int) -> int:
+    if options.queue_size is not None:
+        return max(options.queue_size, batch_size)
+    rows = FREE_RUNNING_ROWS
+    if options.step_interval:
+        rows = math.ceil(_PACED_SECONDS / options.step_interval) * batch_size
+    byte_cap = min(_MAX_DEFAULT_BYTES, available_memory() // (4 * options.num_unrollers))
+    return max(min(rows, byte_cap // row_bytes), _LEAST_BATCHES * batch_size)
+
+
+class Outlet:
+    def __init__(
+        self,
+        options: UnrollOptions,
+        row_bytes: int,
+        batch_size: int,
+        status: Status,
+        serve: Callable[[], bool],
+    ) -> None:
+        """`serve` answers the trainer's jobs during a wait, and returns False on a stop or pause."""
+        capacity = queue_capacity(options, row_bytes, batch_size)
+        what = f"A queue of {capacity:,} steps"
+        require_memory((capacity + batch_size) * row_bytes, what, "Lower unroll_queue_size.")
+        self.ring = Ring(row_bytes, capacity, reserve=batch_size)  # for the rows in hand at a stop
+        self._when_full = options.on_full_queue or ("drop" if options.step_interval else "wait")
+        self._status, self._serve = status, serve
+        self._dropped_last: set[int] = set()  # the sources whose newest row was dropped
+
+    def send(self, rows: Rows, data: memoryview, last_call: bool = False) -> None:
+        """`data` is the bytes of `rows`. At the `last_call`, they go into the reserve if need be."""
+        ring = self.ring
+        while not (ring.has_room(len(rows)) or last_call):
+            if self._when_full == "drop":
+                self._drop(rows)
+                return
+            if self._when_full == "fail":
+                raise UnrollerError(
+                    f"The queue of {ring.capacity:,} steps is full. Gather more often, raise "
+                    "unroll_queue_size, or let a full queue drop or wait."
+                )
+            last_call = not self._serve()
+            wait_readable([ring.freed], 0 if last_call else POLL_SECONDS)
+        ring.push(data)
+        if self._dropped_last:  # the step that led to each of these rows has lost its starting point
+            orphans = rows[np.isin(rows["source"], list(self._dropped_last))]
+            self._count_lost(orphans)
+            self._dropped_last.difference_update(orphans["source"].tolist())
+
+    def _drop(self, rows: Rows) -> None:
+        self._count_lost(rows)
+        self._dropped_last.update(rows["source"].tolist())
+
+    def _count_lost(self, rows: Rows) -> None:
+        self._status.dropped_steps += len(rows) - rows["step_type"].tolist().count(StepType.FIRST)

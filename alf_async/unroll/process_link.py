@@ -1,0 +1,146 @@
+"""An actor in a spawned process."""
+
+import contextlib
+import ctypes
+import dataclasses
+import gc
+import logging
+import os
+import random
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import threadpoolctl
+import torch
+
+from alf_async.core.errors import ConfError, UnrollerError
+from alf_async.core.layout import Rows, join_rows
+from alf_async.realtime.child import Child
+from alf_async.realtime.child_main import Parent
+from alf_async.realtime.cores import confine_to
+from alf_async.realtime.descriptors import Waitable
+from alf_async.realtime.memory import SharedBlock
+from alf_async.realtime.pacer import Clock
+from alf_async.unroll.actor import Actor
+from alf_async.unroll.link import Link
+from alf_async.unroll.options import UnrollJob
+from alf_async.unroll.status import Handshake, Status
+
+_logger = logging.getLogger("alf_async")
+
+
+class ProcessLink(Link):
+    def __init__(self, job: UnrollJob, name: str) -> None:
+        super().__init__()
+        self._job, self._name = job, name
+        self._status_block = SharedBlock(ctypes.sizeof(Status))  # outlives restarts, and so do the counters
+        self.status = Status.from_buffer(self._status_block.memory)
+        self._left_over: Rows | None = None  # what was still queued at a restart
+        self._stopping = False
+        self._spawn()
+
+    def _spawn(self) -> None:
+        main = partial(_run_actor, self._job)
+        self._child = Child(self._name, main, self._job.options.start_timeout, self._status_block)
+
+    @property
+    def waitables(self) -> Sequence[Waitable]:
+        return [] if self.ended else self._child.waitables
+
+    @property
+    def pid(self) -> int | None:
+        return None if self.ended else self._child.pid
+
+    def ask_to_stop(self, hurry: bool) -> None:
+        self._stopping = True
+        if not self.ended:
+            self._child.ask_to_stop(hurry)
+
+    def poll(self) -> None:
+        if self.ended:
+            return
+        child = self._child
+        for handshake in child.poll():
+            if self.connected:
+                self._reconnect(handshake)
+            else:
+                self._connect(handshake)
+        if not (child.error and self._may_restart()):
+            self.error, self.ended = self.error or child.error, child.ended
+            if child.ended and child.error:
+                self.error = child.error  # by now it also tells of any failure to shut down
+        elif child.ended:
+            self._restart()
+
+    def _may_restart(self) -> bool:
+        """Not if it never worked, or if someone meant it to stop."""
+        meant = self._stopping or self._child.signalled or isinstance(self._child.error, ConfError)
+        return self.connected and not meant and self._job.restarts < self._job.options.max_restarts
+
+    def _restart(self) -> None:
+        self._job = job = dataclasses.replace(self._job, restarts=self._job.restarts + 1)
+        _logger.warning("%s\nRestart %d of %d.", self._child.error, job.restarts, job.options.max_restarts)
+        self.status.acting_version, self.status.paused = 0, False
+        self._spawn()
+
+    def _reconnect(self, handshake: Handshake) -> None:
+        if (handshake.layout.dtype, handshake.weights) != (
+            self.handshake.layout.dtype,
+            self.handshake.weights,
+        ):
+            self.error = UnrollerError(
+                "After the restart, the env has other spaces or the policy other weights."
+            )
+            self.ask_to_stop(hurry=False)
+            return
+        self._left_over = self.take(self.queued())
+        self._connect(handshake)
+        if self._newest_weights is not None:
+            self.send_packed(self._newest_weights, self.status.posted_version)
+
+    def queued(self) -> int:
+        return super().queued() + (0 if self._left_over is None else len(self._left_over))
+
+    def take(self, limit: int) -> Rows:
+        if self._left_over is None:
+            return super().take(limit)
+        older, rest = self._left_over[:limit], self._left_over[limit:]
+        self._left_over = rest if len(rest) else None
+        return join_rows([older, super().take(limit - len(older))])
+
+    def release(self) -> None:
+        super().release()
+        for name in ("_status_block", "_child"):
+            vars(self).pop(name, None)
+
+
+def _run_actor(job: UnrollJob, parent: Parent) -> None:
+    """The main function of the spawned process."""
+    if job.options.cores is not None:
+        confine_to(job.options.cores)
+    if job.options.nice:
+        _lower_priority(job.options.nice)
+    torch.set_num_threads(1)
+    threadpoolctl.threadpool_limits(1)
+    [seed] = job.seeds(1)
+    random.seed(seed)  # for envs and policies that draw from the global generators
+    np.random.seed(seed)
+    assert parent.shared is not None
+    status = Status.from_buffer(parent.shared.memory)
+    actor = Actor(job, status, parent.watchdog, parent.wants_stop, Clock())
+    handshake = actor.open()
+    if torch.cuda.is_initialized():
+        status.gpu_bytes = sum(map(torch.cuda.memory_reserved, range(torch.cuda.device_count())))
+    gc.freeze()  # a full collection of torch's objects takes as long as many ticks
+    parent.send(handshake)
+    while not actor.finished:
+        actor.advance()
+
+
+def _lower_priority(nice: int) -> None:
+    os.nice(nice)
+    # Linux may weigh each session as a whole, and this process leads one.
+    with contextlib.suppress(OSError):
+        Path("/proc/self/autogroup").write_text(str(os.nice(0)))

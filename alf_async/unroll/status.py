@@ -1,0 +1,36 @@
+"""What the two ends of an unroller share."""
+
+import ctypes
+from typing import NamedTuple
+
+from alf_async.core.layout import Layout
+from alf_async.realtime.mailbox import Mailbox
+from alf_async.realtime.ring import Ring
+from alf_async.unroll.weights import WeightsLayout
+
+
+class Status(ctypes.Structure):
+    """Counters and wishes. Each has one writer and vouches for no other memory, so none needs ordering."""
+
+    _fields_ = (
+        # Written by the trainer
+        ("posted_version", ctypes.c_int64),
+        ("pause_wanted", ctypes.c_bool),
+        # Written by the unroller
+        ("paused", ctypes.c_bool),
+        ("acting_version", ctypes.c_int64),
+        ("env_steps", ctypes.c_int64),
+        ("missed_ticks", ctypes.c_int64),
+        ("dropped_steps", ctypes.c_int64),
+        ("gpu_bytes", ctypes.c_int64),
+    )
+
+
+class Handshake(NamedTuple):
+    """Sent once the env is open and the policy is built. Nothing has moved yet."""
+
+    layout: Layout
+    weights: WeightsLayout
+    num_envs: int
+    ring: Ring
+    mailbox: Mailbox

@@ -1,0 +1,67 @@
+"""How well the clock is being held."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from alf_async.core.layout import Rows
+from alf_async.core.steps import StepType
+
+_WINDOW_ROWS = 4096
+
+
+class TimingStats(NamedTuple):
+    """Times are in seconds. The figures of recent steps are NaN until there are some."""
+
+    # Since the start
+    env_steps: int
+    missed_ticks: int
+    dropped_steps: int
+    # Now
+    queue_size: int
+    queue_capacity: int
+    rate_asked: float  # ticks per second; infinite when running free
+    # Of the last 4,096 rows that were gathered, leaving out resets
+    rate: float
+    longest_gap: float
+    lateness_median: float
+    lateness_p99: float
+    policy_lag: float  # how many versions behind the newest the acting weights were, on average
+
+    def __str__(self) -> str:
+        asked = f" of {self.rate_asked:,.4g}" if np.isfinite(self.rate_asked) else ""
+        return (
+            f"{self.env_steps:,} steps at {self.rate:,.2f}{asked} Hz, p99 lateness "
+            f"{self.lateness_p99 * 1e6:,.0f} us, longest gap {self.longest_gap * 1e3:,.1f} ms, "
+            f"{self.missed_ticks:,} missed, {self.dropped_steps:,} dropped, "
+            f"queue {self.queue_size:,}/{self.queue_capacity:,}, policy lag {self.policy_lag:.1f}"
+        )
+
+
+class RecentTiming:
+    """Keeps the timing columns of the newest rows."""
+
+    def __init__(self) -> None:
+        self._table = np.zeros((4, _WINDOW_ROWS))  # step type, step time, lateness, lag
+        self._count = 0
+
+    def add(self, rows: Rows, newest_version: int) -> None:
+        rows = rows[-_WINDOW_ROWS:]
+        places = np.arange(self._count, self._count + len(rows)) % _WINDOW_ROWS
+        lag = newest_version - rows["policy_version"]
+        self._table[:, places] = rows["step_type"], rows["step_time"], rows["lateness"], lag
+        self._count += len(rows)
+
+    def figures(self) -> tuple[float, float, float, float, float]:
+        """The last five fields of TimingStats."""
+        _, gaps, lateness, lag = self._table[:, self._table[0] != StepType.FIRST]
+        gaps = gaps[gaps > 0]
+        rate, longest = (1 / gaps.mean(), gaps.max()) if len(gaps) else (np.nan, np.nan)
+        median, p99 = np.percentile(lateness, [50, 99]) if len(lateness) else (np.nan, np.nan)
+        return (
+            float(rate),
+            float(longest),
+            float(median),
+            float(p99),
+            float(lag.mean() if len(lag) else np.nan),
+        )

@@ -1,0 +1,327 @@
+"""What a trainer sees of an unroller, wherever its actors run."""
+
+import abc
+import atexit
+import contextlib
+import logging
+import math
+import multiprocessing.util  # noqa: F401  (its exit handler waits for children, so ours must run first)
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from types import TracebackType
+from typing import Any, Self
+
+import psutil
+
+from alf_async.core.errors import ConfError, StoppedEarly, UnrollerError
+from alf_async.core.layout import Layout, Rows, join_rows
+from alf_async.core.results import UnrollResults
+from alf_async.core.transitions import TransitionPairer, Transitions
+from alf_async.core.validation import NonNegativeFloat, NonNegativeInt, checked
+from alf_async.envs.batch import require_same_spaces
+from alf_async.realtime.descriptors import Waitable
+from alf_async.unroll.link import Link
+from alf_async.unroll.options import UnrollOptions
+from alf_async.unroll.timing import RecentTiming, TimingStats
+
+_logger = logging.getLogger("alf_async")
+_DROP_WARNING_SECONDS = 10
+
+# Those not yet closed, for exit handlers and signal handlers to stop.
+open_unrollers: list["Unroller"] = []
+
+
+@atexit.register
+def _close_all() -> None:
+    for unroller in open_unrollers.copy():
+        unroller._close_quietly()
+
+
+class Unroller(abc.ABC):
+    """Gathers rows from a group of actors and sends them weights. Every wait also watches for failures."""
+
+    def __init__(self, options: UnrollOptions) -> None:
+        self.options = options
+        self._links: list[Link] = []
+        self._lock = threading.RLock()  # never held during a wait
+        self._owner = os.getpid()
+        self._closed = self._error_raised = self._paused = self._stopping = False
+        self._version = 0
+        self._held: list[Rows] = []  # taken by a gather that was interrupted, or has yet to return
+        self._timing = RecentTiming()
+        self._drops_warned, self._warned_at = 0, -math.inf
+        open_unrollers.append(self)
+
+    @abc.abstractmethod
+    def _wait(self, seconds: float, waitables: Sequence[Waitable] = ()) -> None:
+        """Lets the actors get on. Returns early when there is news, such as a readable one of `waitables`."""
+
+    def _finish_start(self) -> None:
+        self._wait_until(lambda: all(link.connected for link in self._links))
+        if not all(link.connected for link in self._links):
+            self._raise_error()
+            raise StoppedEarly("The unroller was stopped before it had started.")
+        first = self._links[0].handshake
+        for link in self._links[1:]:
+            require_same_spaces(first.layout, link.handshake.layout)
+            if link.handshake.num_envs != first.num_envs or link.handshake.weights != first.weights:
+                raise ConfError("The factories must give every unroller the same envs and policy.")
+        self.layout: Layout = first.layout
+        self.observation_space, self.action_space = self.layout.observation_space, self.layout.action_space
+        self.num_envs = first.num_envs * len(self._links)
+        self._capacity = first.ring.capacity * len(self._links)
+        self._pairer = TransitionPairer(self.layout)
+
+    # Rows
+
+    def gather_unroll_results(
+        self, unroll_length: int = 0, max_unroll_length: int = 0, *, timeout: float | None = None
+    ) -> UnrollResults:
+        """Waits for `unroll_length` rows. With 0, takes what is there, up to `max_unroll_length` if set.
+
+        Returns fewer if `timeout` seconds pass or the unroller has finished. With `unroll_length` 0, a
+        timeout makes it wait that long for a first row. A failure is raised once its rows are gathered.
+        """
+        _check_gather(unroll_length, max_unroll_length, timeout)
+        least = unroll_length or (0 if timeout is None else 1)
+        return UnrollResults(self.layout, self._gather(least, unroll_length or max_unroll_length, timeout))
+
+    def gather_transitions(self, count: int = 0, *, timeout: float | None = None) -> Transitions:
+        """Waits for `count` env steps, as ready transitions. 0 and `timeout` work as for a gather of rows."""
+        _check_gather(count, 0, timeout)
+        least = count or (0 if timeout is None else 1)
+        return self._pairer.transitions(self._gather(least, count, timeout, self._pairer.counter()))
+
+    def _gather(
+        self, least: int, most: int, timeout: float | None, count: Callable[[Rows], int] = len
+    ) -> Rows:
+        """Takes rows until `count` finds `least` in them, and never so many that it finds over `most`."""
+        self._require_open()
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        parts: list[Rows] = []
+        found = 0
+        try:
+            while True:
+                with self._lock:
+                    ended = self._poll()  # before taking, so that the last rows cannot slip through
+                    while (not most or found < most) and len(
+                        rows := self._take(most - found if most else None)
+                    ):
+                        parts.append(rows)
+                        found += count(rows)
+                        if not most:
+                            break
+                if found >= least or ended or (left := deadline - time.monotonic()) <= 0:
+                    break
+                if timeout is None and (self._paused or not self._version):
+                    call = "resume()" if self._paused else "update_parameter()"
+                    raise UnrollerError(
+                        f"This gather would wait for ever, since no step comes before {call}."
+                    )
+                self._wait(left, [link.handshake.ring.filled for link in self._links])
+        except BaseException:
+            self._held[:0] = parts  # nothing is lost to a Ctrl-C
+            raise
+        if not parts:
+            self._raise_error()
+            return self.layout.empty()
+        rows = join_rows(parts)
+        self._timing.add(rows, self._version)
+        self._warn_of_drops()
+        return rows
+
+    def _take(self, limit: int | None) -> Rows:
+        limit = sys.maxsize if limit is None else limit
+        if self._held:
+            rows, self._held = join_rows(self._held), []
+            self._held = [rows[limit:]] if len(rows) > limit else []
+            return rows[:limit]
+        if len(self._links) == 1:
+            return self._links[0].take(limit)
+        # Equal shares, the shortest queue first, so that what it cannot supply falls to the others.
+        links = sorted(self._links, key=lambda link: link.queued())
+        parts = []
+        for left, link in zip(range(len(links), 0, -1), links, strict=True):
+            parts.append(link.take(limit // left))
+            limit -= len(parts[-1])
+        return join_rows(parts)
+
+    def get_queue_size(self) -> int:
+        """How many rows a gather could take now."""
+        self._require_open()
+        with self._lock:
+            self._poll()
+            return sum(link.queued() for link in self._links) + sum(map(len, self._held))
+
+    @property
+    def finished(self) -> bool:
+        """True once the envs are closed, every row is gathered and any failure has been raised."""
+        if self._closed:
+            return True
+        with self._lock:
+            return self._poll() and not self.get_queue_size() and (self._error_raised or not self._error)
+
+    # Weights
+
+    def update_parameter(self, source: Any, *, wait: bool = False) -> int:
+        """Sends the weights of an algorithm, a module or a `state_dict`, and returns their version.
+
+        The first call starts the envs. With `wait`, every action computed after it returns uses them.
+        """
+        self._require_open()
+        with self._lock:
+            self._poll()
+            self._raise_error()
+            version = self._version + 1
+            weights = self._links[0].send_weights(source, version)
+            for link in self._links[1:]:
+                link.send_packed(weights, version)
+            self._version = version
+        if wait:
+            self._wait_for_all(lambda link: link.status.acting_version >= version)
+        return version
+
+    # Control
+
+    def pause(self) -> None:
+        """Returns once the envs have had `safe_stop()`. The episodes are cut."""
+        self._set_paused(True)
+        self._wait_for_all(lambda link: link.status.paused)
+
+    def resume(self) -> None:
+        """Resets the envs, since they have moved on unobserved, and steps them again."""
+        self._set_paused(False)
+        self._wait_for_all(lambda link: not link.status.paused)
+
+    def _set_paused(self, paused: bool) -> None:
+        self._require_open()
+        self._paused = paused
+        for link in self._links:
+            link.status.pause_wanted = paused
+
+    def ask_to_stop(self, hurry: bool = False) -> None:
+        """Returns at once, so a signal handler may call it. To hurry cuts short all but `safe_stop()`."""
+        self._stopping = True
+        for link in self._links:
+            link.ask_to_stop(hurry)
+
+    def stop(self) -> None:
+        """Stops the envs safely and closes them. The rows in the queue can still be gathered."""
+        self._require_open()
+        self.ask_to_stop()
+        self._wait_until(lambda: False)
+
+    def close(self) -> None:
+        """Stops, and frees the queue. Raises a failure that no other call has. Later calls do nothing."""
+        if self._closed or os.getpid() != self._owner:  # a forked copy must leave the plant alone
+            return
+        self.stop()
+        with self._lock:
+            self._closed = True
+            open_unrollers.remove(self)
+            for link in self._links:
+                link.release()
+        if not self._error_raised:
+            self._raise_error()
+
+    def __enter__(self) -> Self:
+        self._require_open()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if error is None:
+            self.close()
+        else:
+            self._close_quietly()
+
+    def _close_quietly(self) -> None:
+        try:
+            self.close()
+        except (UnrollerError, ConfError) as failure:
+            _logger.error("%s", failure)
+
+    @contextlib.contextmanager
+    def _closed_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self._close_quietly()
+            raise
+
+    # Watching
+
+    def stats(self) -> TimingStats:
+        """The live timing figures. After `close()`, the final ones."""
+        statuses, interval = [link.status for link in self._links], self.options.step_interval
+        return TimingStats(
+            sum(status.env_steps for status in statuses),
+            sum(status.missed_ticks for status in statuses),
+            sum(status.dropped_steps for status in statuses),
+            0 if self._closed else self.get_queue_size(),
+            self._capacity,
+            1 / interval if interval else math.inf,
+            *self._timing.figures(),
+        )
+
+    def memory_use(self) -> list[tuple[int, int]]:
+        """The bytes of RAM and of GPU memory of each process that it has spawned."""
+        use = []
+        for link in self._links:
+            with contextlib.suppress(psutil.Error):
+                if link.pid is not None:
+                    use.append((psutil.Process(link.pid).memory_info().rss, link.status.gpu_bytes))
+        return use
+
+    def _warn_of_drops(self) -> None:
+        dropped = sum(link.status.dropped_steps for link in self._links)
+        if dropped > self._drops_warned and time.monotonic() > self._warned_at + _DROP_WARNING_SECONDS:
+            self._drops_warned, self._warned_at = dropped, time.monotonic()
+            _logger.warning(
+                "The queue was full: %s steps dropped so far. Gather more often, or raise unroll_queue_size.",
+                f"{dropped:,}",
+            )
+
+    def _poll(self) -> bool:
+        """True when all actors have ended. One that fails ends the others."""
+        with self._lock:
+            for link in self._links:
+                link.poll()
+            if self._stopping or self._error:
+                self.ask_to_stop()
+            return all(link.ended for link in self._links)
+
+    @property
+    def _error(self) -> Exception | None:
+        return next((link.error for link in self._links if link.error), None)
+
+    def _raise_error(self) -> None:
+        """Waits until the plant is stopped, so that whoever sees the error can rely on that."""
+        if self._error:
+            self._wait_until(lambda: False)
+            self._error_raised = True
+            raise self._error
+
+    def _wait_until(self, condition: Callable[[], bool]) -> None:
+        """Or until all actors have ended. Each of their activities has a time limit, so this has one too."""
+        pause = 0.0002
+        while not (self._poll() or condition()):
+            self._wait(pause)
+            pause = min(2 * pause, 0.02)
+
+    def _wait_for_all(self, condition: Callable[[Link], bool]) -> None:
+        self._wait_until(lambda: all(link.ended or condition(link) for link in self._links))
+        self._raise_error()
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise UnrollerError("This unroller is closed. Make a new one.")
+
+
+def _check_gather(count: int, most: int, timeout: float | None) -> None:
+    if not (type(count) is type(most) is int and count >= 0 <= most and (timeout is None or timeout >= 0)):
+        checked("The number of steps to gather", count, NonNegativeInt)
+        checked("max_unroll_length", most, NonNegativeInt)
+        checked("timeout", timeout, NonNegativeFloat | None)
