@@ -12,17 +12,20 @@ alf.config(
     algorithm_ctor=SacAlgorithm,
     async_unroll=True,
     unroll_step_interval=1 / 100,  # seconds
-    num_env_steps=7000,
-    initial_collect_steps=400,
+    num_env_steps=6000,
+    initial_collect_steps=1000,
     mini_batch_size=128,
-    mini_batch_length=4,  # 3-step returns
+    mini_batch_length=3,  # 2-step returns
 )
 
 alf.config(
     "SacAlgorithm",
     actor_hidden_sizes=hidden_sizes,
     critic_hidden_sizes=hidden_sizes,
+    critic_layer_norm=True,
     gamma=0.98,
     learning_rate=2e-3,
+    final_learning_rate=2e-4,
+    initial_temperature=1.0,
     target_update_tau=0.02,
 )
