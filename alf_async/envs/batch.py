@@ -1,6 +1,7 @@
 """Several envs behind one interface, and the simplest kind: plain envs in this process."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -23,8 +24,10 @@ class EnvBatch(Protocol):
 
     observation_space: Space  # of one env
     action_space: Space
-    size: int
     resets_on_step: bool  # after LAST, the next `step` gives FIRST, and `reset` is not to be called
+
+    @property
+    def size(self) -> int: ...
 
     def attach(self, layout: Layout, rows: SharedBlock, first_row: int = 0) -> None: ...
 
@@ -89,7 +92,7 @@ class LocalEnvs:
     def safe_stops(self) -> Sequence[Callable[[], object]]:
         if self._safe_action is None:
             return [hook for hook in map(find_safe_stop, self._envs) if hook]
-        return [lambda env=self._envs[index]: env.step(self._safe_action) for index in sorted(self._started)]  # type: ignore[misc]
+        return [partial(self._envs[index].step, self._safe_action) for index in sorted(self._started)]
 
     def shutdown_steps(self, activities: EnvActivities) -> list[ShutdownStep]:
         closes = [(activities.close, env.close) for env in self._envs if hasattr(env, "close")]

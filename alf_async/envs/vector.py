@@ -85,7 +85,7 @@ class VectorEnvs:
                 column[present] = as_numbers(f"info[{key!r}]", info[key], column.shape)[present]
         if self._mode == AutoresetMode.SAME_STEP and ended.any():
             self._already_reset = (observation, info)
-            for index in np.flatnonzero(ended):
+            for index in np.flatnonzero(ended).tolist():
                 final_info = self._info_of(info.get("final_info", {}), index)
                 self._row_writers[index].write_step(
                     info["final_obs"][index], rows["reward"][index], terminated[index], True, final_info

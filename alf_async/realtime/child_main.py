@@ -64,7 +64,7 @@ class Parent:
         return os.getppid() != self._pid
 
     def wants_stop(self) -> bool:
-        return self.pulse.stop or self.is_gone()
+        return self.pulse.stop != 0 or self.is_gone()
 
     def send(self, message: object) -> None:
         """Returns when the whole message has left, or when it is time to stop."""

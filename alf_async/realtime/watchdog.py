@@ -28,6 +28,7 @@ STOP, HURRY = 1, 2
 class Pulse(ctypes.Structure):
     """What a watched thread is doing. In shared memory, it is the heartbeat that the parent reads."""
 
+    stop: int
     _fields_ = (
         ("deadline", ctypes.c_double),  # monotonic time by which the activity must end
         ("activity", ctypes.c_char * 64),

@@ -23,16 +23,10 @@ class Evaluator:
     """Paused between evaluations. The trainer starts one and polls for its result."""
 
     def __init__(self, unroller_arguments: dict[str, Any], episodes: int, cores: Sequence[int]) -> None:
-        changes = {
-            "step_interval": 0,
-            "max_env_steps": None,
-            "queue_size": _QUEUE_ROWS,
-            "on_full_queue": "wait",
-        }
-        changes |= {"num_unrollers": 1, "num_envs": 1, "env_processes": False}
-        self.unroller = AsyncUnroller(
-            **unroller_arguments | changes | {"cores": cores}, greedy=True, nice=_NICE, name="evaluator"
-        )
+        arguments = dict(unroller_arguments, name="evaluator", greedy=True, cores=cores, nice=_NICE)
+        arguments.update(step_interval=0, max_env_steps=None, queue_size=_QUEUE_ROWS, on_full_queue="wait")
+        arguments.update(num_unrollers=1, num_envs=1, env_processes=False)
+        self.unroller = AsyncUnroller(**arguments)
         self._episodes = episodes
         self.is_busy = False
 

@@ -92,7 +92,8 @@ class _Launch:
 
         self._signals.on_stop = _ask_all_to_stop
         kind = AsyncUnroller if config.async_unroll else SyncUnroller
-        unroller = kind(**arguments | {"seed": int(seed), "cores": cores.all})
+        arguments.update(seed=int(seed), cores=cores.all)
+        unroller = kind(**arguments)
         evaluator = None
         if config.evaluate and not self._signals.received:
             arguments["seed"] = int(evaluation_seed)

@@ -4,6 +4,8 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torch import nn
+
 from alf_async.core.errors import ConfError
 from alf_async.realtime.descriptors import Waitable, wait_readable
 from alf_async.unroll.options import UnrollJob, UnrollOptions
@@ -34,7 +36,7 @@ class AsyncUnroller(Unroller):
         act: Callable[[Any, Any], Any] | None = None,
         **options: Any,
     ) -> None:
-        if not callable(env_factory) or hasattr(policy_factory, "state_dict") or not callable(policy_factory):
+        if not callable(env_factory) or isinstance(policy_factory, nn.Module) or not callable(policy_factory):
             raise ConfError(
                 "AsyncUnroller takes two functions that build the env and the policy, not the objects "
                 "themselves: AsyncUnroller(lambda: gym.make(...), lambda: MyPolicy(...))."
