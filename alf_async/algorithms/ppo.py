@@ -65,6 +65,7 @@ class PpoAlgorithm(OnPolicyAlgorithm):
         final_learning_rate: NonNegativeFloat | None = 0.0,
         importance_ratio_clipping: PositiveFloat = 0.2,
         max_lag_ratio: PositiveFloat = 2.0,
+        max_trace_ratio: PositiveFloat = 1.3,
         entropy_regularization: NonNegativeFloat = 0.0,
         value_loss_weight: PositiveFloat = 0.5,
         max_gradient_norm: PositiveFloat = 1.0,
@@ -85,7 +86,7 @@ class PpoAlgorithm(OnPolicyAlgorithm):
         self._gamma, self._td_lambda = gamma, td_lambda
         self._learning_rate, self._final_learning_rate = learning_rate, final_learning_rate
         self._clipping = importance_ratio_clipping
-        self._max_lag_ratio = max_lag_ratio
+        self._max_lag_ratio, self._max_trace_ratio = max_lag_ratio, min(max_trace_ratio, max_lag_ratio)
         self._entropy_weight, self._value_weight = entropy_regularization, value_loss_weight
         self._max_gradient_norm = max_gradient_norm
 
@@ -100,11 +101,8 @@ class PpoAlgorithm(OnPolicyAlgorithm):
         decay_learning_rate(optimizer, self._learning_rate, self._final_learning_rate, progress.fraction)
 
     def learn(self, rollout: Rollout, config: TrainerConfig) -> Iterator[Metrics]:
-        size, length, passes = (
-            config.mini_batch_size,
-            config.mini_batch_length,
-            config.num_updates_per_train_iter,
-        )
+        size, length = config.mini_batch_size, config.mini_batch_length
+        passes = config.num_updates_per_train_iter
         if not (size and length and passes):
             raise ConfError(
                 "PpoAlgorithm.learn needs a TrainerConfig whose mini-batch settings are filled in."
@@ -129,9 +127,16 @@ class PpoAlgorithm(OnPolicyAlgorithm):
         log_prob, values, next_values = map(torch.cat, zip(*parts, strict=True))
 
         lag_ratios, lag_kl = _ratios_and_kl(log_prob, rollout.policy_info["log_prob"])
-        discounts = self._gamma * rollout.discount
         returns, advantages = vtrace(
-            rollout.reward, discounts, rollout.continued, values, next_values, lag_ratios, self._td_lambda
+            rollout.reward,
+            self._gamma * rollout.discount,
+            rollout.continued,
+            values,
+            next_values,
+            lag_ratios,
+            self._td_lambda,
+            self._max_lag_ratio,
+            self._max_trace_ratio,
         )
         advantages = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
         advantages *= lag_ratios.clamp(max=self._max_lag_ratio)

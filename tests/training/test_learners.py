@@ -1,5 +1,6 @@
 import functools
 import io
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from alf_async.core.errors import ConfError
 from alf_async.core.layout import Layout
 from alf_async.core.nest import leaves
 from alf_async.core.spaces import ArraySpec
-from alf_async.core.steps import AlgStep
+from alf_async.core.steps import AlgStep, StepType
 from alf_async.training.agent import build_agent, with_defaults
 from alf_async.training.learners import make_learner
 from alf_async.transformers import FrameStacker, ObservationNormalizer, RewardClipping, RewardNormalizer
@@ -117,6 +118,21 @@ def test_rollouts_hold_each_transition_once_and_in_order(chunks, history):
             assert rollout.reward.tolist() == [step.after.reward for step in new]
             assert rollout.discount.tolist() == [step.after.discount for step in new]
             assert rollout.continued.tolist() == [step.after in new for step in new]
+
+
+def test_sampling_images_allocates_little_beyond_the_batch():
+    layout = Layout(spaces.Box(0, 255, (64, 64, 3), np.uint8), LAYOUT.action_space)
+    agent, learner = build(OffPolicySpy, layout=layout, replay_buffer_length=1000)
+    rows = layout.empty(1000)
+    rows["sequence"], rows["step_type"] = range(1000), StepType.MID
+    tracemalloc.start()
+    learner.add(rows)
+    list(learner.train(1))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    [batch] = agent.algorithm.seen
+    assert batch.observation.dtype == torch.uint8
+    assert peak < 1.1 * (batch.observation.nbytes + batch.next_observation.nbytes)
 
 
 def test_learning_starts_after_the_initial_steps_even_if_replay_is_shorter():
