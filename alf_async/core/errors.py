@@ -1,6 +1,11 @@
 """The errors whose message tells the user all that is needed, so commands print them without a traceback."""
 
 
+def option_name(name: str) -> str:
+    """For messages that reach both users of the plain API and users of confs."""
+    return f"{name} (TrainerConfig.unroll_{name} in a conf)"
+
+
 class AlfError(Exception):
     """Base of this package's errors."""
 

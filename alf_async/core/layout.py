@@ -29,7 +29,10 @@ _SCALARS = {
     "step_time": np.float32,
     "env_step_time": np.float32,
     "policy_time": np.float32,
-    "step_type": np.int32,
+    "observation_age": np.float32,
+    "step_type": np.int16,
+    "intervened": np.bool_,
+    "greedy": np.bool_,
 }
 
 

@@ -20,11 +20,11 @@ class EnvActivities(NamedTuple):
     def with_limits(cls, start: float, reset: float, step: float, stop: float) -> "EnvActivities":
         patience = _STOP_PATIENCE_SECONDS
         return cls(
-            open=Activity(b"opening the env", start, "unroll_start_timeout", stopping=patience),
-            reset=Activity(b"env.reset", reset, "unroll_reset_timeout", stopping=patience),
-            step=Activity(b"env.step", step, "unroll_step_timeout"),
-            safe_stop=Activity(b"env.safe_stop", stop, "unroll_stop_timeout", hurried=stop),
-            close=Activity(b"env.close", stop, "unroll_stop_timeout"),
+            open=Activity(b"opening the env", start, "start_timeout", stopping=patience),
+            reset=Activity(b"env.reset", reset, "reset_timeout", stopping=patience),
+            step=Activity(b"env.step", step, "step_timeout"),
+            safe_stop=Activity(b"env.safe_stop", stop, "stop_timeout", hurried=stop),
+            close=Activity(b"env.close", stop, "stop_timeout"),
         )
 
     @property

@@ -116,7 +116,7 @@ def run(connection: socket.socket, parent_pid: int) -> None:
     restore_signals_in_forks(STOP_SIGNALS)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, TERMINAL_SIGNALS)
     try:
-        parent.watchdog.begin(Activity(b"starting", job.start_timeout, "the start timeout", stopping=0))
+        parent.watchdog.begin(Activity(b"starting", job.start_timeout, "start_timeout", stopping=0))
         main = pickle.loads(job.pickled_main)
         parent.pulse.engaged = True
         if not parent.wants_stop():

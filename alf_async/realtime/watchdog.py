@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from alf_async.core.errors import UnrollerError
+from alf_async.core.errors import UnrollerError, option_name
 
 CHECK_SECONDS = 0.25
 # How long an interrupted thread gets to unwind before the watchdog shuts down without it.
@@ -154,7 +154,7 @@ class Watchdog:
         stack = "".join(traceback.format_stack(sys._current_frames().get(self._watched), limit=12))
         return UnrollerError(
             f"Stuck in {activity.name.decode()} for over {activity.limit:g} s. If it needs longer, raise "
-            f"{activity.setting}. It was here:\n{stack.rstrip()}"
+            f"{option_name(activity.setting)}. It was here:\n{stack.rstrip()}"
         )
 
     def _cut_short(self, entry: object) -> None:

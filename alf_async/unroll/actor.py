@@ -41,7 +41,7 @@ class Actor:
         self._wants_stop, self._clock = wants_stop, clock
         options = job.options
         self._activities = options.activities(GRACE_SECONDS if options.env_processes else 0)
-        self._thinking = Activity(b"the policy's step", options.step_timeout, "unroll_step_timeout")
+        self._thinking = Activity(b"the policy's step", options.step_timeout, "step_timeout")
         self._waiting = self._thinking._replace(name=b"waiting for the next tick")
         self._pacer = Pacer(options.step_interval, clock)
         self._envs: EnvBatch = LocalEnvs(None)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from alf_async.core.errors import UnrollerError
+from alf_async.core.errors import UnrollerError, option_name
 from alf_async.core.layout import Rows
 from alf_async.core.steps import StepType
 from alf_async.realtime.descriptors import wait_readable
@@ -44,7 +44,7 @@ class Outlet:
         """`serve` answers the trainer's jobs during a wait, and returns False on a stop or pause."""
         capacity = queue_capacity(options, row_bytes, batch_size)
         what = f"A queue of {capacity:,} steps"
-        require_memory((capacity + batch_size) * row_bytes, what, "Lower unroll_queue_size.")
+        require_memory((capacity + batch_size) * row_bytes, what, f"Lower {option_name('queue_size')}.")
         self.ring = Ring(row_bytes, capacity, reserve=batch_size)  # for the rows in hand at a stop
         self._when_full = options.on_full_queue or ("drop" if options.step_interval else "wait")
         self._status, self._serve = status, serve
@@ -60,7 +60,7 @@ class Outlet:
             if self._when_full == "fail":
                 raise UnrollerError(
                     f"The queue of {ring.capacity:,} steps is full. Gather more often, raise "
-                    "unroll_queue_size, or let a full queue drop or wait."
+                    f"{option_name('queue_size')}, or let a full queue drop or wait."
                 )
             last_call = not self._serve()
             wait_readable([ring.freed], 0 if last_call else POLL_SECONDS)

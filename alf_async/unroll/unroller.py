@@ -16,7 +16,7 @@ from typing import Any, Self
 
 import psutil
 
-from alf_async.core.errors import ConfError, StoppedEarly, UnrollerError
+from alf_async.core.errors import ConfError, StoppedEarly, UnrollerError, option_name
 from alf_async.core.layout import Layout, Rows, join_rows
 from alf_async.core.results import UnrollResults
 from alf_async.core.transitions import TransitionPairer, Transitions
@@ -280,8 +280,9 @@ class Unroller(abc.ABC):
         if dropped > self._drops_warned and time.monotonic() > self._warned_at + _DROP_WARNING_SECONDS:
             self._drops_warned, self._warned_at = dropped, time.monotonic()
             _logger.warning(
-                "The queue was full: %s steps dropped so far. Gather more often, or raise unroll_queue_size.",
+                "The queue was full: %s steps dropped so far. Gather more often, or raise %s.",
                 f"{dropped:,}",
+                option_name("queue_size"),
             )
 
     def _poll(self) -> bool:

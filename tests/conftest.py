@@ -1,0 +1,19 @@
+import pytest
+from fakes import PlantLog
+from hypothesis import settings
+from runs import Runs
+
+settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
+settings.load_profile("repeatable")
+
+
+@pytest.fixture
+def log(tmp_path):
+    return PlantLog(tmp_path / "plant.log")
+
+
+@pytest.fixture
+def runs(tmp_path):
+    made = Runs(tmp_path)
+    yield made
+    made.kill_all()

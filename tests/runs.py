@@ -1,0 +1,117 @@
+"""Starts real commands and scripts on a Plant."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+from fakes import PlantLog, is_running, wait_until
+
+SETTINGS = {
+    "async_unroll": True,
+    "unroll_step_interval": 0.005,
+    "initial_collect_steps": 10,
+    "mini_batch_size": 4,
+    "random_seed": 1,
+}
+
+
+class Run:
+    def __init__(self, command, log, output, root_dir):
+        self.log, self.root_dir, self._output = log, root_dir, output
+        environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parent)}
+        with output.open("wb") as file:
+            self.process = subprocess.Popen(
+                command,
+                env=environment,
+                cwd=output.parent,
+                stdin=subprocess.DEVNULL,
+                stdout=file,
+                stderr=file,
+                start_new_session=True,
+            )
+
+    @property
+    def output(self):
+        return self._output.read_text()
+
+    @property
+    def summary(self):
+        return json.loads((self.root_dir / "summary.json").read_text())
+
+    @property
+    def steps(self):
+        return len(self.log.times())
+
+    def wait_for(self, condition, what):
+        def holds():
+            ended = self.process.poll() is not None
+            assert condition() or not ended, f"it ended before {what}:\n{self.output}"
+            return condition()
+
+        wait_until(holds, what)
+        return self
+
+    def wait_for_steps(self, count):
+        return self.wait_for(lambda: self.steps >= count, f"{count} steps")
+
+    def signal(self, number):
+        """To the whole process group, as a terminal does."""
+        os.killpg(self.process.pid, number)
+        return self
+
+    def finish(self, code=0):
+        assert self.process.wait(120) == code, self.output
+        return self
+
+    def kill(self):
+        for pid in [-self.process.pid, *filter(is_running, self.log.pids())]:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        self.process.wait()
+
+
+class Runs:
+    """Runs that share one root_dir, each with a log of its own."""
+
+    def __init__(self, folder):
+        self.folder, self.root_dir, self._runs = folder, folder / "root", []
+
+    def _next(self):
+        name = self.folder / f"run{len(self._runs)}"
+        return name, PlantLog(name.with_suffix(".log"))
+
+    def start(self, command):
+        name, log = self._next()
+        self._runs.append(Run(command, log, name.with_suffix(".out"), self.root_dir))
+        return self._runs[-1]
+
+    def train(self, *lines, env=None, prefix=(), **settings):
+        name, log = self._next()
+        conf = [
+            "import fake_policies",
+            "create_environment.env_name = 'fakes:Plant-v0'",
+            f"create_environment.env_kwargs = { {'log': log.path, 'episode': 50, **(env or {})} }",
+            "TrainerConfig.algorithm_ctor = @CountingAlgorithm",
+            *(f"TrainerConfig.{key} = {value!r}" for key, value in (SETTINGS | settings).items()),
+            *lines,
+        ]
+        name.with_suffix(".gin").write_text("\n".join(conf))
+        return self.command(f"--conf={name}.gin", f"--root_dir={self.root_dir}", prefix=prefix)
+
+    def command(self, *flags, prefix=()):
+        return self.start([*prefix, sys.executable, "-m", "alf_async.train", *flags])
+
+    def script(self, text):
+        """The script finds the path for its Plant's log in LOG."""
+        name, log = self._next()
+        name.with_suffix(".py").write_text(f"LOG = {log.path!r}\n{text}")
+        return self.start([sys.executable, f"{name}.py"])
+
+    def kill_all(self):
+        for run in self._runs:
+            if run.process.poll() is None or any(map(is_running, run.log.pids())):
+                run.kill()

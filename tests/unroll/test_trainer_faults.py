@@ -1,0 +1,84 @@
+"""Someone's own script fails in each way."""
+
+import os
+import signal
+import sys
+import time
+
+import pytest
+from fakes import wait_until
+
+SCRIPT = """
+import os, threading, time
+from fake_policies import Constant
+from fakes import Plant
+from alf_async import AsyncUnroller
+
+def start(fault=""):
+    global unroller
+    unroller = AsyncUnroller(lambda: Plant(LOG, fault=fault, helper=True), Constant, step_interval=0.005)
+    unroller.update_parameter(Constant())
+
+if {guard}:
+    {body}
+"""
+
+
+def script(*body, guard="__name__ == '__main__'"):
+    return SCRIPT.format(guard=guard, body="\n    ".join(body))
+
+
+@pytest.mark.parametrize(("ending", "code"), [("pass", 0), ("1 / 0", 1), ("os._exit(3)", 3)])
+def test_a_script_that_never_closes(runs, ending, code):
+    run = runs.script(script("start()", "unroller.gather_transitions(5)", ending)).finish(code)
+    wait_until(lambda: "close" in run.log.events(), "the env is closed")
+    run.log.assert_stopped_safely()
+
+
+def test_a_killed_script_that_has_forked_and_started_the_unroller_from_a_thread(runs):
+    body = [
+        "thread = threading.Thread(target=start); thread.start(); thread.join()",
+        "if os.fork() == 0: unroller.close(); print('forked', flush=True)",
+        "time.sleep(600)",
+    ]
+    run = runs.script(script(*body))
+    run.wait_for(lambda: "forked" in run.output, "the fork").wait_for_steps(run.steps + 20)
+    run.process.kill()
+    run.process.wait()
+    killed = time.monotonic()
+    wait_until(lambda: "close" in run.log.events(), "the env is closed")
+    assert (run.log.times() > killed).sum() <= 1
+    run.log.assert_stopped_safely()
+    os.killpg(run.process.pid, signal.SIGKILL)
+
+
+def test_a_script_killed_while_its_env_waits_in_reset(runs):
+    run = runs.script(script("start('hang@reset')", "time.sleep(600)"))
+    run.wait_for(lambda: "fault" in run.log.events(), "the reset").process.kill()
+    wait_until(lambda: "close" in run.log.events(), "the env is closed", seconds=30)
+    run.log.assert_stopped_safely()
+
+
+def test_control_goes_on_under_ctrl_z_and_ends_with_ctrl_c(runs):
+    run = runs.script(script("start()", "unroller.gather_transitions(10**9)")).wait_for_steps(5)
+    run.signal(signal.SIGSTOP).wait_for_steps(run.steps + 50)
+    run.signal(signal.SIGCONT).signal(signal.SIGINT).finish(-signal.SIGINT)
+    assert run.output.count("Traceback") == 1  # the script's own
+    run.log.assert_stopped_safely()
+
+
+def test_a_script_without_a_main_guard_is_told_so(runs):
+    run = runs.script(script("start()", guard="True")).finish(1)
+    assert 'if __name__ == "__main__":' in run.output
+    assert not run.log.events()
+
+
+def test_a_script_from_standard_input(runs, tmp_path):
+    path = tmp_path / "script"
+    path.write_text("LOG = None\n" + script("start()", "print(len(unroller.gather_unroll_results(5)))"))
+    assert runs.start(["sh", "-c", f"exec {sys.executable} - < {path}"]).finish().output == "5\n"
+
+
+def test_the_add_on_imports_no_conf_system_or_tensorboard(runs):
+    check = "import sys; print({'gin', 'absl', 'tensorboard'} & sys.modules.keys())"
+    assert runs.script(f"from alf_async import AsyncUnroller\n{check}").finish().output == "set()\n"
