@@ -1,0 +1,93 @@
+"""Refuses what a Stable-Baselines3 model cannot do in real time, before anything moves."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from stable_baselines3 import DQN, SAC, TD3, HerReplayBuffer
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.utils import check_for_correct_spaces
+from stable_baselines3.common.vec_env import DummyVecEnv, VecTransposeImage
+
+from alf_async.core.errors import ConfError
+from alf_async.core.spaces import Space
+from alf_async.integrations.sb3_envs import SpacesOnlyEnv
+from alf_async.unroll.options import UnrollOptions
+
+_SUPPORTED = (SAC, TD3, DQN)
+
+
+def _unsupported(what: str, advice: str) -> ConfError:
+    return ConfError(f"learn_in_real_time does not support {what}. {advice}")
+
+
+def check_options(keywords: dict[str, Any]) -> dict[str, Any]:
+    """Returns the keywords for the unroller, which also records the `is_success` that the logger reports."""
+    options = UnrollOptions.from_keywords(keywords)
+    if "max_env_steps" in keywords:
+        raise _unsupported("max_env_steps", "total_timesteps sets it.")
+    if options.greedy:
+        raise _unsupported("greedy", "It explores as model.learn does.")
+    for name in ("num_envs", "num_unrollers"):
+        if getattr(options, name) > 1:
+            raise _unsupported(f"{name} above 1", "It trains on one env.")
+    keys = options.info_keys
+    shapes = keys if isinstance(keys, Mapping) else dict.fromkeys(keys, ())
+    return {**keywords, "info_keys": {"is_success": (), **shapes}}
+
+
+def check_model(model: Any) -> None:
+    if not isinstance(model, BaseAlgorithm):
+        raise ConfError(f"The function that builds the model returned {model!r:.200}. Return the model.")
+    name = type(model).__name__
+    if not isinstance(model, _SUPPORTED):
+        raise _unsupported(name, "Use SAC, TD3, DDPG or DQN.")
+    base = next(base for base in _SUPPORTED if isinstance(model, base))
+    for method in ("predict", "_sample_action"):
+        if getattr(type(model), method) is not getattr(base, method):
+            raise _unsupported(
+                f"{name}.{method}", "The unroller has only the policy, so choose actions there."
+            )
+    if model.use_sde:
+        raise _unsupported("gSDE (use_sde=True)", "For smooth exploration, use OrnsteinUhlenbeckActionNoise.")
+    if isinstance(model.replay_buffer, HerReplayBuffer):
+        raise _unsupported("HerReplayBuffer", "It calls the env, which is in another process.")
+    if model.optimize_memory_usage:
+        raise _unsupported("optimize_memory_usage=True", "It would join the steps on both sides of a gap.")
+    if model.get_vec_normalize_env() is not None:
+        raise _unsupported("VecNormalize", "Scale observations and rewards with wrappers in the env factory.")
+    if model.n_envs != 1:
+        raise _unsupported(f"n_envs={model.n_envs}", f"Load the model with {name}.load(path, n_envs=1).")
+
+
+def built_model(make_model: Callable[..., Any], observation_space: Space, action_space: Space) -> Any:
+    """Calls the user's function on a stand-in. A wrapper around that would never see a step."""
+    stand_in = SpacesOnlyEnv(observation_space, action_space)
+    model = make_model(stand_in)
+    check_model(model)
+    env = model.env
+    if isinstance(env, VecTransposeImage):
+        env = env.venv
+    if isinstance(env, DummyVecEnv):
+        [env] = env.envs
+    if isinstance(env, Monitor) and env.results_writer is None:
+        env = env.env
+    if env is not None and env is not stand_in:
+        raise _unsupported(
+            f"a model that is built on {type(env).__name__}",
+            "Build it on the env that your function is given, and put wrappers into the env factory.",
+        )
+    return model
+
+
+def check_env(
+    observation_space: Space, action_space: Space, num_envs: int, expected: tuple[Space, Space]
+) -> None:
+    """`expected` are the model's spaces, in which images have their channels first."""
+    if num_envs > 1:
+        raise _unsupported(f"a vector env of {num_envs} envs", "It trains on one env.")
+    env = BaseAlgorithm._wrap_env(SpacesOnlyEnv(observation_space, action_space))
+    try:
+        check_for_correct_spaces(env, *expected)
+    except ValueError as error:
+        raise ConfError(f"The model was made for another env. {error}") from None

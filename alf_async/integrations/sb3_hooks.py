@@ -1,0 +1,134 @@
+"""Makes `model.learn` follow an unroller.
+
+Stable-Baselines3's own loop runs, so its schedules, logging and callbacks need no copy here. It is told which
+action was taken instead of choosing one, and its updates give way to steps that are waiting.
+"""
+
+import contextlib
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3 import DQN
+from stable_baselines3.common.buffers import NStepReplayBuffer
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.type_aliases import RolloutReturn, TrainFreq, TrainFrequencyUnit
+
+from alf_async.core.spaces import Array
+from alf_async.integrations.sb3_acting import ActingPolicy
+from alf_async.integrations.sb3_envs import RecordedEnv
+from alf_async.unroll.unroller import Unroller
+
+_MOST_OWED = 1000  # calls of `train` that are kept to be made up later
+_LOGGED = ("rate", "longest_gap", "lateness_p99", "missed_ticks", "dropped_steps", "policy_lag")
+
+
+class _OutOfSteps(Exception):
+    """The unroller finished in the middle of a rollout."""
+
+
+class LearnHooks:
+    def __init__(self, model: OffPolicyAlgorithm, unroller: Unroller) -> None:
+        self._model, self._unroller = model, unroller
+        self._env = RecordedEnv(unroller)
+        self._acting = ActingPolicy(model.policy, None)
+        self._sent_share: float | None = None
+        self._owed: deque[dict[str, int]] = deque(maxlen=_MOST_OWED)
+        self._hooks: dict[str, Any] = {
+            "collect_rollouts": self._collect_rollouts,
+            "_sample_action": self._recorded_action,
+            "train": self._train,
+            "dump_logs": self._dump_logs,
+            "_excluded_save_params": self._excluded_save_params,
+        }
+        self._own = {name: getattr(model, name) for name in self._hooks}
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        model, own_env = self._model, self._model.env
+        model.set_env(self._env)
+        vars(model).update(self._hooks)
+        try:
+            yield
+            self._record_timing()
+        finally:
+            for name in self._hooks:
+                delattr(model, name)
+            model.env, model._last_obs = own_env, None
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*self._own["_excluded_save_params"](), *self._hooks]
+
+    def _collect_rollouts(self, *args: Any, **kwargs: Any) -> RolloutReturn:
+        try:
+            rollout = self._own["collect_rollouts"](*args, **kwargs)
+        except _OutOfSteps:
+            rollout = RolloutReturn(0, 0, continue_training=False)
+        if not rollout.continue_training:
+            self._unroller.stop()  # now, since the callbacks may take their time to end
+        return rollout
+
+    def _recorded_action(self, *_: Any, **__: Any) -> tuple[Array, Array]:
+        """The action as the env had it and as the replay buffer keeps it."""
+        model = self._model
+        if not self._env.waiting and self._random_share() != self._sent_share:
+            self._send_weights()
+        action = self._env.advance()
+        if action is None:
+            raise _OutOfSteps
+        if not self._env.follows_on:
+            assert model.env is not None
+            model._last_obs = model.env.reset()  # type: ignore[assignment]  # through the image transposer
+            self._cut_trajectory()
+        is_box = isinstance(model.action_space, spaces.Box)
+        return action, model.policy.scale_action(action) if is_box else action
+
+    def _cut_trajectory(self) -> None:
+        """Ends n-step returns at the newest stored step, as a time limit would."""
+        buffer = self._model.replay_buffer
+        if isinstance(buffer, NStepReplayBuffer) and buffer.size() and not buffer.dones[buffer.pos - 1, 0]:
+            buffer.timeouts[buffer.pos - 1] = True
+
+    def _train(self, gradient_steps: int, batch_size: int) -> None:
+        self._owed.append({"gradient_steps": gradient_steps, "batch_size": batch_size})
+        while self._owed and not self._rollout_is_waiting():
+            self._own["train"](**self._owed.popleft())
+            self._send_weights()
+            if self._unroller.options.step_interval:  # a free-running env waits for the learner instead
+                self._env.fetch()
+            if self._unroller.finished:
+                return
+
+    def _rollout_is_waiting(self) -> bool:
+        train_freq, waiting = self._model.train_freq, self._env.waiting
+        assert isinstance(train_freq, TrainFreq)
+        if train_freq.unit == TrainFrequencyUnit.STEP:
+            return len(waiting) >= train_freq.frequency
+        return sum(step.ends_episode for step in waiting) >= train_freq.frequency
+
+    def _random_share(self) -> float:
+        model = self._model
+        if model.num_timesteps < model.learning_starts:
+            return 1.0
+        if not isinstance(model, DQN):
+            return 0.0
+        if self._sent_share is None:  # exploration_rate is out of date until the run's first step
+            return model.exploration_schedule(1 - model.num_timesteps / model._total_timesteps)
+        return model.exploration_rate
+
+    def _send_weights(self) -> None:
+        self._sent_share = self._random_share()
+        self._acting.random_share.fill_(self._sent_share)
+        self._unroller.update_parameter(self._acting)
+
+    def _dump_logs(self) -> None:
+        self._record_timing()
+        self._own["dump_logs"]()
+
+    def _record_timing(self) -> None:
+        stats = self._unroller.stats()
+        for name in _LOGGED:
+            if np.isfinite(value := getattr(stats, name)):
+                self._model.logger.record(f"real_time/{name}", value)
