@@ -24,6 +24,7 @@ class EnvironmentConfig:
     env_processes: bool = False
     info_keys: Sequence[str] | Mapping[str, Sequence[NonNegativeInt]] = ()
     safe_action: Any = None
+    has_own_clock: bool = False
 
     def __post_init__(self) -> None:
         check_fields(self)

@@ -13,6 +13,7 @@ from alf_async.core.validation import (
     UnitFloat,
     check_fields,
 )
+from alf_async.unroll.options import RealTimePriority
 
 
 @configurable
@@ -39,6 +40,13 @@ class TrainerConfig:
     unroll_parameter_update_period: PositiveInt = 1
     unroll_device: str = "cpu"
     max_unroll_length: NonNegativeInt = 0
+    unroll_max_action_change: Any = None
+    unroll_swap_between_episodes: bool = False
+
+    # Real-time tuning
+    unroll_cores: Sequence[NonNegativeInt] | None = None
+    unroll_priority: RealTimePriority | None = None
+    unroll_lock_memory: bool = False
 
     # Faults
     unroll_step_timeout: PositiveFloat = 10.0
@@ -73,6 +81,7 @@ class TrainerConfig:
     evaluate: bool = False
     eval_interval: PositiveInt = 1000  # iterations
     num_eval_episodes: PositiveInt = 10
+    eval_on_same_env: bool = False
 
     def __post_init__(self) -> None:
         check_fields(self)

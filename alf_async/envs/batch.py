@@ -10,8 +10,9 @@ from alf_async.core.errors import ConfError
 from alf_async.core.layout import Layout
 from alf_async.core.nest import Nest
 from alf_async.core.spaces import Space, describe_spaces, differences
-from alf_async.envs.actions import action_reader, checked_safe_action
+from alf_async.envs.actions import Takeover, action_reader, checked_safe_action
 from alf_async.envs.activities import EnvActivities
+from alf_async.envs.hooks import find_apply_action, find_safe_stop
 from alf_async.envs.writer import RowWriter, unpack
 from alf_async.realtime.memory import SharedBlock
 from alf_async.realtime.watchdog import ShutdownStep
@@ -25,6 +26,7 @@ class EnvBatch(Protocol):
     observation_space: Space  # of one env
     action_space: Space
     resets_on_step: bool  # after LAST, the next `step` gives FIRST, and `reset` is not to be called
+    acts_early: bool  # the envs have `apply_action`; known once they are open
 
     @property
     def size(self) -> int: ...
@@ -36,6 +38,9 @@ class EnvBatch(Protocol):
 
     def step(self) -> None: ...
 
+    def apply_actions(self) -> None:
+        """Sends the actions now. The next `step` repeats them, and reads the sensors."""
+
     def safe_stops(self) -> Sequence[Callable[[], object]]:
         """One call per env, so that a failing one does not keep the others from stopping."""
 
@@ -45,10 +50,11 @@ class EnvBatch(Protocol):
 class LocalEnvs:
     """Plain envs, stepped one after another."""
 
-    resets_on_step = False
+    resets_on_step = acts_early = False
 
     def __init__(self, safe_action: Nest | None) -> None:
         self._envs: list[Any] = []
+        self._appliers: list[Callable[[Nest], object] | None] = []
         self._started: set[int] = set()  # the envs that have been reset, and so can take an action
         self._safe_action = safe_action
 
@@ -71,11 +77,14 @@ class LocalEnvs:
             if self._safe_action is not None:
                 self._safe_action = checked_safe_action(self._safe_action, env.action_space)
         require_same_spaces(self, env)
+        self._appliers.append(find_apply_action(env))
+        self.acts_early = any(self._appliers)
 
     def attach(self, layout: Layout, rows: SharedBlock, first_row: int = 0) -> None:
         array = np.frombuffer(rows.memory, layout.dtype)
         indices = range(first_row, first_row + self.size)
         self._writers = [RowWriter(layout, array, index) for index in indices]
+        self._takeovers = [Takeover(layout, array, index) for index in indices]
         self._readers = [action_reader(layout, array, index) for index in indices]
 
     def reset(self, seeds: Mapping[int, int | None]) -> None:
@@ -86,8 +95,15 @@ class LocalEnvs:
             self._writers[index].write_reset(*unpack(result, "env.reset", "observation", "info"))
 
     def step(self) -> None:
-        for env, read_action, writer in zip(self._envs, self._readers, self._writers, strict=True):
-            writer.write_step(*unpack(env.step(read_action()), "env.step", *STEP_RESULT))
+        for index, env in enumerate(self._envs):
+            result = unpack(env.step(self._readers[index]()), "env.step", *STEP_RESULT)
+            self._writers[index].write_step(*result)
+            self._takeovers[index].note(result[-1])
+
+    def apply_actions(self) -> None:
+        for apply_action, read_action in zip(self._appliers, self._readers, strict=True):
+            if apply_action:
+                apply_action(read_action())
 
     def safe_stops(self) -> Sequence[Callable[[], object]]:
         if self._safe_action is None:
@@ -97,17 +113,6 @@ class LocalEnvs:
     def shutdown_steps(self, activities: EnvActivities) -> list[ShutdownStep]:
         closes = [(activities.close, env.close) for env in self._envs if hasattr(env, "close")]
         return [*((activities.safe_stop, stop) for stop in self.safe_stops()), *closes]
-
-
-def find_safe_stop(env: Any) -> Callable[[], object] | None:
-    """The outermost `safe_stop` among an env's wrappers and the env."""
-    seen = set()
-    while env is not None and id(env) not in seen:
-        seen.add(id(env))
-        if callable(hook := getattr(env, "safe_stop", None)):
-            return hook
-        env = getattr(env, "env", None)
-    return None
 
 
 class HasSpaces(Protocol):

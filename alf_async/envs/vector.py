@@ -11,9 +11,10 @@ from alf_async.core.layout import Layout
 from alf_async.core.nest import Nest, leaves_with_paths, map_nest, path_name
 from alf_async.core.spaces import space_nest
 from alf_async.core.steps import StepType
-from alf_async.envs.actions import checked_safe_action
+from alf_async.envs.actions import Takeover, checked_safe_action
 from alf_async.envs.activities import EnvActivities
-from alf_async.envs.batch import STEP_RESULT, find_safe_stop
+from alf_async.envs.batch import STEP_RESULT
+from alf_async.envs.hooks import find_safe_stop
 from alf_async.envs.writer import BadValue, RowWriter, as_numbers, is_finite, leaf_writer, pick_leaf, unpack
 from alf_async.realtime.memory import SharedBlock
 from alf_async.realtime.watchdog import ShutdownStep
@@ -27,6 +28,7 @@ class VectorEnvs:
         self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
         self.resets_on_step = self._mode == AutoresetMode.NEXT_STEP
         self._safe_action: Nest | None = None
+        self.acts_early = callable(getattr(env, "apply_action", None))
         self._started = False
         self._already_reset: tuple[Nest, Any] | None = None  # SAME_STEP: the results, kept for `reset`
 
@@ -44,6 +46,7 @@ class VectorEnvs:
         self._rows = np.frombuffer(rows.memory, layout.dtype)
         self._actions, self._info = layout.view(self._rows, "action"), layout.view(self._rows, "env_info")
         self._row_writers = [RowWriter(layout, self._rows, index) for index in range(self.size)]
+        self._takeovers = [Takeover(layout, self._rows, index) for index in range(self.size)]
         self._observation_writers = []
         for path, space in leaves_with_paths(space_nest(self.observation_space)):
             name = path_name("observation", path)
@@ -62,7 +65,7 @@ class VectorEnvs:
         self._started, self._already_reset = True, None
         for index in seeds:
             one = map_nest(lambda leaf: leaf[index], observation)  # noqa: B023
-            self._row_writers[index].write_reset(one, self._info_of(info, index))
+            self._row_writers[index].write_reset(one, _info_of(info, index))
 
     def step(self) -> None:
         result = self._env.step(map_nest(np.array, self._actions))
@@ -83,19 +86,21 @@ class VectorEnvs:
             if key in info:
                 present = info.get(f"_{key}", slice(None))
                 column[present] = as_numbers(f"info[{key!r}]", info[key], column.shape)[present]
+        rows["intervened"] = False
+        if Takeover.KEY in info:
+            for index, takeover in enumerate(self._takeovers):
+                takeover.note(_info_of(info, index))
         if self._mode == AutoresetMode.SAME_STEP and ended.any():
             self._already_reset = (observation, info)
             for index in np.flatnonzero(ended).tolist():
-                final_info = self._info_of(info.get("final_info", {}), index)
+                final_info = _info_of(info.get("final_info", {}), index)
                 self._row_writers[index].write_step(
                     info["final_obs"][index], rows["reward"][index], terminated[index], True, final_info
                 )
+                self._takeovers[index].note(final_info)
 
-    def _info_of(self, info: Mapping[str, Any], index: int) -> dict[str, Any]:
-        present = [
-            key for key in self._info if key in info and info.get(f"_{key}", [True] * self.size)[index]
-        ]
-        return {key: info[key][index] for key in present}
+    def apply_actions(self) -> None:
+        self._env.apply_action(map_nest(np.array, self._actions))  # type: ignore[attr-defined]
 
     def safe_stops(self) -> Sequence[Callable[[], object]]:
         if self._safe_action is not None:
@@ -112,3 +117,13 @@ class VectorEnvs:
             *((activities.safe_stop, stop) for stop in self.safe_stops()),
             (activities.close, self._env.close),
         ]
+
+
+def _info_of(info: Mapping[str, Any], index: int) -> dict[str, Any]:
+    """One env's part of a vector env's `info`, where the mask `_key` says which envs gave `key`."""
+    return {
+        key: _info_of(value, index) if isinstance(value, Mapping) else value[index]
+        for key, value in info.items()
+        if isinstance(value, Mapping | np.ndarray | list)
+        and (f"_{key}" not in info or info[f"_{key}"][index])
+    }

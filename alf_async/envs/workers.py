@@ -23,7 +23,7 @@ from alf_async.realtime.pacer import POLL_SECONDS
 from alf_async.realtime.watchdog import HURRY, Pulse, ShutdownStep
 
 # Commands. A reset with seed s is _RESET + 1 + s.
-_STEP, _SAFE_STOP, _RESET = range(3)
+_STEP, _APPLY_ACTION, _SAFE_STOP, _RESET = range(4)
 # A worker judges its own env's time, so whoever waits for it allows this much more.
 GRACE_SECONDS = 5.0
 
@@ -31,6 +31,7 @@ GRACE_SECONDS = 5.0
 class _Opened(NamedTuple):
     observation_space: Space
     action_space: Space
+    acts_early: bool
     commands: TokenPipe
     replies: TokenPipe
 
@@ -61,6 +62,7 @@ class WorkerEnvs:
             time.sleep(POLL_SECONDS)
         self._opened = [opened[index] for index in range(count)]
         self.observation_space, self.action_space = opened[0].observation_space, opened[0].action_space
+        self.acts_early = any(each.acts_early for each in self._opened)
         for other in self._opened:
             require_same_spaces(self, other)
 
@@ -73,6 +75,9 @@ class WorkerEnvs:
 
     def step(self) -> None:
         self._run(dict.fromkeys(range(self.size), _STEP))
+
+    def apply_actions(self) -> None:
+        self._run(dict.fromkeys(range(self.size), _APPLY_ACTION))
 
     def safe_stops(self) -> Sequence[Callable[[], object]]:
         return [lambda: self._run(dict.fromkeys(range(self.size), _SAFE_STOP))]
@@ -123,7 +128,7 @@ def _serve(factory: Callable[[], Any], safe_action: Nest, activities: EnvActivit
     watchdog.begin(activities.open)
     envs.add(factory())
     commands, replies = TokenPipe(), TokenPipe()
-    parent.send(_Opened(envs.observation_space, envs.action_space, commands, replies))
+    parent.send(_Opened(envs.observation_space, envs.action_space, envs.acts_early, commands, replies))
 
     waiting = activities.step._replace(name=b"waiting for a command")
     while (attachment := parent.channel.receive()) is None:
@@ -143,6 +148,9 @@ def _serve(factory: Callable[[], Any], safe_action: Nest, activities: EnvActivit
         if command == _STEP:
             watchdog.begin(activities.step)
             envs.step()
+        elif command == _APPLY_ACTION:
+            watchdog.begin(activities.apply_action)
+            envs.apply_actions()
         elif command == _SAFE_STOP:
             watchdog.begin(activities.safe_stop)
             for stop in envs.safe_stops():

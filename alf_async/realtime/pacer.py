@@ -34,9 +34,9 @@ class Pacer:
         self.missed = 0  # deadlines skipped because of the last tick
         self.restart()
 
-    def restart(self) -> None:
-        """Makes the next tick due now."""
-        self._origin, self._ticks = self._clock.now(), 0
+    def restart(self, lead: float = 0.0) -> None:
+        """Makes the next tick due in `lead` seconds."""
+        self._origin, self._ticks = self._clock.now() + lead, 0
 
     @property
     def deadline(self) -> float:
@@ -61,7 +61,11 @@ class Pacer:
         self._ticks += 1 + self.missed
         return now
 
-    def excuse(self, since: float) -> None:
-        """Takes the time from `since` until now off the clock. The grid moves only if it has to."""
+    def excuse(self, since: float, lead: float = 0.0) -> None:
+        """Takes the time from `since` until now off the clock, and leaves at least half of `lead` to wait.
+
+        The grid moves only if it has to.
+        """
         overrun = self._clock.now() - max(since, self.deadline)
-        self._origin += max(overrun, 0.0)
+        if overrun > -lead / 2:
+            self._origin += overrun + lead

@@ -86,7 +86,9 @@ class Watchdog:
         self.begin(IDLE)
         if threading.current_thread() is threading.main_thread():
             signal.signal(_INTERRUPT, _interrupt)
-        threading.Thread(target=self._watch, name="alf_async watchdog", daemon=True).start()
+        thread = threading.Thread(target=self._watch, name="alf_async watchdog", daemon=True)
+        thread.start()
+        self.thread_id = thread.native_id or 0
 
     def begin(self, activity: Activity) -> None:
         if self._overdue is not None:  # the activity swallowed the interrupt, or ended before it came

@@ -12,18 +12,20 @@ _MOST_THREADS = 8  # more only slow down the small batches of RL
 class CoreSplit:
     """Leaves a core to each unroller, as far as there are any.
 
-    The unrollers are not pinned: the scheduler finds them the free cores, and several runs on one machine do
-    not pile up on the same one.
+    Unless `unroll_cores` pins them, the scheduler finds the unrollers the free cores, so that several runs on
+    one machine do not pile up on the same one.
     """
 
     def __init__(self, config: TrainerConfig) -> None:
         self._config = config
-        self.all = usable_cores()
-        self.learner = self.all[: max(len(self.all) - config.num_unrollers, 1)]
+        cores = usable_cores()
+        self.unrollers = list(config.unroll_cores or cores)
+        reserved = config.unroll_cores or cores[-config.num_unrollers :]
+        self.learner = [core for core in cores if core not in reserved] or cores[:1]
 
-    def limit_learner(self) -> None:
+    def limit_learner(self, is_real_time: bool) -> None:
         config = self._config
         threadpoolctl.threadpool_limits(1, "blas")  # NumPy's threads would spin for work that never comes
         torch.set_num_threads(config.learner_threads or min(len(self.learner), _MOST_THREADS))
-        if config.async_unroll and config.unroll_step_interval:
+        if config.async_unroll and (is_real_time or config.unroll_cores):
             confine_to(self.learner)

@@ -38,8 +38,8 @@ class Counters:
         return statistics.fmean(self.recent_returns) if self.recent_returns else None
 
     def note_episodes(self, rows: Rows) -> int:
-        """Returns how many episodes end in `rows`."""
-        ended = rows["step_type"] == StepType.LAST
+        """Returns how many episodes of training end in `rows`."""
+        ended = (rows["step_type"] == StepType.LAST) & ~rows["greedy"]
         if not ended.any():
             return 0
         returns, lengths = rows["episode_return"][ended].tolist(), rows["episode_length"][ended].tolist()

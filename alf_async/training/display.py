@@ -12,6 +12,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from alf_async.training.keyboard import is_at_terminal
+
 _LINE_SECONDS = 10
 
 _logger = logging.getLogger("alf_async")
@@ -50,14 +52,14 @@ class Display:
         )
         self._next_line = 0.0
 
-    def show(self, figures: dict[str, Any]) -> None:
+    def show(self, figures: dict[str, Any], is_paused: bool) -> None:
         if time.monotonic() >= self._next_line:
             self._next_line = time.monotonic() + _LINE_SECONDS
             line = " | ".join(f"{label} {value}" for label, value in _cells(figures).items())
             _logger.info("%s", line, extra={"is_progress": True})
         if self._live:
             with contextlib.suppress(OSError):
-                self._live.update(self._table(figures))
+                self._live.update(self._table(figures, is_paused))
                 self._live.start()
                 self._live.refresh()
 
@@ -66,7 +68,7 @@ class Display:
             with contextlib.suppress(OSError):
                 self._live.stop()
 
-    def _table(self, figures: dict[str, Any]) -> RenderableType:
+    def _table(self, figures: dict[str, Any], is_paused: bool) -> RenderableType:
         table = Table.grid(padding=(0, 2))
         for _ in range(2):
             table.add_column(style="dim")
@@ -76,7 +78,12 @@ class Display:
         for left, right in zip(cells[:half], [*cells[half:], ("", "")], strict=False):
             table.add_row(*left, *right)
         bar = ProgressBar(total=1, completed=figures["fraction"], width=74)
-        return Group(Text(self._name, "bold"), table, *([bar] if figures["fraction"] else []))
+        title = Text(self._name, "bold")
+        if is_paused:
+            title.append("  PAUSED: r and Enter resumes", "yellow")
+        elif is_at_terminal():
+            title.append("  Enter pauses, Ctrl-C stops", "not bold dim")
+        return Group(title, table, *([bar] if figures["fraction"] else []))
 
 
 def _cells(figures: dict[str, Any]) -> dict[str, str]:

@@ -1,13 +1,15 @@
-"""Greedy evaluation on an env of its own, in a process that gives way to the learner."""
+"""Evaluation with the greedy policy. The trainer starts one, and polls for its result."""
 
 import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from alf_async.core.layout import Rows
 from alf_async.core.steps import StepType
 from alf_async.training.agent import Agent
 from alf_async.unroll.async_unroller import AsyncUnroller
+from alf_async.unroll.unroller import Unroller
 
 _NICE = 10
 _QUEUE_ROWS = 2048
@@ -19,13 +21,44 @@ class Evaluation(NamedTuple):
     lengths: list[int]
 
 
-class Evaluator:
-    """Paused between evaluations. The trainer starts one and polls for its result."""
+class SameEnvEvaluator:
+    """For when there is one robot: it plays greedy episodes between those of training."""
+
+    def __init__(self, unroller: Unroller, episodes: int) -> None:
+        self._unroller, self._episodes = unroller, episodes
+        self.is_busy = False
+
+    def start(self, agent: Agent, env_steps: int) -> None:
+        self._unroller.ask_for_greedy_episodes(self._episodes)
+        self._evaluation, self.is_busy = Evaluation(env_steps, [], []), True
+        self._has_begun = self._is_over = False
+
+    def watch(self, rows: Rows) -> None:
+        """Takes every row of training."""
+        if not self.is_busy or not len(rows := rows[rows["source"] == 0]):
+            return
+        ended = rows[rows["greedy"] & (rows["step_type"] == StepType.LAST)]
+        self._evaluation.returns.extend(ended["episode_return"].tolist())
+        self._evaluation.lengths.extend(ended["episode_length"].tolist())
+        self._has_begun = self._has_begun or bool(rows["greedy"].any())
+        # Counting episodes would not do, since the end of one may have been dropped.
+        self._is_over = self._has_begun and not rows["greedy"][-1]
+
+    def poll(self, timeout: float = 0) -> Evaluation | None:
+        if not (self.is_busy and self._is_over):
+            return None
+        self.is_busy = False
+        return self._evaluation if self._evaluation.returns else None
+
+
+class SeparateEvaluator:
+    """Has an env of its own, in a process that gives way to the learner and is paused between evaluations."""
 
     def __init__(self, unroller_arguments: dict[str, Any], episodes: int, cores: Sequence[int]) -> None:
         arguments = dict(unroller_arguments, name="evaluator", greedy=True, cores=cores, nice=_NICE)
         arguments.update(step_interval=0, max_env_steps=None, queue_size=_QUEUE_ROWS, on_full_queue="wait")
         arguments.update(num_unrollers=1, num_envs=1, env_processes=False)
+        arguments.update(has_own_clock=False, swap_between_episodes=False, priority=None, lock_memory=False)
         self.unroller = AsyncUnroller(**arguments)
         self._episodes = episodes
         self.is_busy = False
@@ -54,3 +87,6 @@ class Evaluator:
         self.is_busy = False
         episodes = [episode for turn in zip(*shares, strict=True) for episode in turn][: self._episodes]
         return Evaluation(self._env_steps, [each[0] for each in episodes], [each[1] for each in episodes])
+
+
+Evaluator = SameEnvEvaluator | SeparateEvaluator

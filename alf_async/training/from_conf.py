@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import alf_async.algorithms
-import alf_async.transformers  # noqa: F401  (both register the built-in configurables)
+import alf_async.config.wrappers
+import alf_async.transformers  # noqa: F401  (these register the built-in configurables)
 from alf_async.config import Conf, load_conf, where
 from alf_async.config.environment import EnvironmentConfig
 from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.errors import ConfError
 from alf_async.core.spaces import Space
+from alf_async.realtime.cores import usable_cores
 from alf_async.training.agent import Agent, build_agent, with_defaults
 from alf_async.unroll.devices import find_device
 from alf_async.unroll.outlet import FREE_RUNNING_ROWS
@@ -44,6 +46,10 @@ class RunConf:
     def __reduce__(self) -> tuple[Any, ...]:
         return _load_again, (self.conf,)
 
+    @property
+    def is_real_time(self) -> bool:
+        return self.environment.has_own_clock or self.trainer.unroll_step_interval > 0
+
     def open_env(self) -> Any:
         return self.environment.open()
 
@@ -66,6 +72,12 @@ class RunConf:
             name = f"TrainerConfig.{setting}"
             if getattr(trainer, setting) != "auto":
                 find_device(getattr(trainer, setting), f"{self._place(name)}: {name}")
+        if trainer.eval_on_same_env and not trainer.evaluate:
+            place = self._place("TrainerConfig.eval_on_same_env")
+            raise ConfError(f"{place}: eval_on_same_env needs TrainerConfig.evaluate = True")
+        if trainer.unroll_cores is not None and not {*trainer.unroll_cores} & {*usable_cores()}:
+            place = self._place("TrainerConfig.unroll_cores")
+            raise ConfError(f"{place}: unroll_cores names none of this machine's cores, {usable_cores()}")
         with_defaults(trainer, trainer.algorithm_ctor)
 
     def _place(self, name: str) -> str:
@@ -92,11 +104,18 @@ class RunConf:
             "start_timeout": trainer.unroll_start_timeout,
             "stop_timeout": trainer.unroll_stop_timeout,
             "max_restarts": trainer.unroll_max_restarts,
+            "has_own_clock": environment.has_own_clock,
+            "max_action_change": trainer.unroll_max_action_change,
+            "swap_between_episodes": trainer.unroll_swap_between_episodes,
+            "greedy_episodes": trainer.evaluate and trainer.eval_on_same_env,
+            "cores": trainer.unroll_cores,
+            "priority": trainer.unroll_priority,
+            "lock_memory": trainer.unroll_lock_memory,
         }
 
     def _queue_for_a_rollout(self) -> int | None:
         """Lets free-running envs collect the next iteration's steps during this one, and no more."""
-        if self.trainer.unroll_step_interval:
+        if self.is_real_time:
             return None
         config = with_defaults(self.trainer, self.trainer.algorithm_ctor)
         rows = (config.unroll_length or 0) * self.environment.num_parallel_environments

@@ -13,7 +13,7 @@ from alf_async.core.errors import AlfError, ConfError, StoppedEarly
 from alf_async.storage.run_folder import RunFolder, new_root_dir, read_summary
 from alf_async.training.core_split import CoreSplit
 from alf_async.training.display import ConsoleLog, closing_summary
-from alf_async.training.evaluator import Evaluator
+from alf_async.training.evaluator import Evaluator, SameEnvEvaluator, SeparateEvaluator
 from alf_async.training.from_conf import RunConf, load_run_conf
 from alf_async.training.run_state import RunState
 from alf_async.training.signals import Signals, UpdateAbandoned
@@ -28,7 +28,7 @@ _logger = logging.getLogger("alf_async")
 
 
 def launch(conf: str, overrides: Sequence[str], root_dir: str | None, signals: Signals) -> int:
-    console = _log_to_console()
+    console = log_to_console()
     try:
         run_conf = load_run_conf(conf, overrides)
         folder = RunFolder(Path(root_dir).expanduser() if root_dir else new_root_dir(run_conf.conf.name))
@@ -36,17 +36,17 @@ def launch(conf: str, overrides: Sequence[str], root_dir: str | None, signals: S
         _logger.error("%s", error)
         return REFUSED
     with contextlib.closing(folder):
-        return _Launch(run_conf, folder, signals, console).run()
+        return Launch(run_conf, folder, signals, console).run()
 
 
-def _log_to_console() -> Console:
+def log_to_console() -> Console:
     handler = ConsoleLog()
     logging.basicConfig(level=logging.INFO, handlers=[handler], format="%(message)s", force=True)
     logging.captureWarnings(True)
     return handler.console
 
 
-class _Launch:
+class Launch:
     def __init__(self, run_conf: RunConf, folder: RunFolder, signals: Signals, console: Console) -> None:
         self._run_conf, self._folder, self._signals, self._console = run_conf, folder, signals, console
         self._state: RunState | None = None
@@ -63,7 +63,7 @@ class _Launch:
         except BaseException as error:
             if not (self._signals.received and isinstance(error, UpdateAbandoned | StoppedEarly)):
                 self._failures.append(error)
-        _ask_all_to_stop(hurry=False)
+        ask_all_to_stop(hurry=False)
         figures = self._trainer.finish(self._failures) if self._trainer else None
         for unroller in open_unrollers.copy():
             try:
@@ -88,16 +88,18 @@ class _Launch:
         # Each launch has seeds of its own, so a resumed run does not meet its first episodes again.
         seed, evaluation_seed = np.random.SeedSequence([counters.seed, counters.env_steps]).generate_state(2)
         arguments = self._run_conf.unroller_arguments(counters.env_steps)
-        cores.limit_learner()
+        cores.limit_learner(self._run_conf.is_real_time)
 
-        self._signals.on_stop = _ask_all_to_stop
+        self._signals.on_stop = ask_all_to_stop
         kind = AsyncUnroller if config.async_unroll else SyncUnroller
-        arguments.update(seed=int(seed), cores=cores.all)
+        arguments.update(seed=int(seed), cores=cores.unrollers)
         unroller = kind(**arguments)
-        evaluator = None
-        if config.evaluate and not self._signals.received:
+        evaluator: Evaluator | None = None
+        if config.eval_on_same_env:
+            evaluator = SameEnvEvaluator(unroller, config.num_eval_episodes)
+        elif config.evaluate and not self._signals.received:
             arguments["seed"] = int(evaluation_seed)
-            evaluator = Evaluator(arguments, config.num_eval_episodes, cores.learner)
+            evaluator = SeparateEvaluator(arguments, config.num_eval_episodes, cores.learner)
         trainer = Trainer(
             self._run_conf, self._folder, state, unroller, evaluator, self._signals, self._console
         )
@@ -109,9 +111,11 @@ class _Launch:
             self._run_conf.conf.name,
             self._folder.path,
             "async" if config.async_unroll else "sync",
-            f"{1 / interval:,.6g} Hz" if interval else "free-running",
+            f"{1 / interval:,.6g} Hz" if interval else "unpaced",
             trainer.device,
         )
+        if unroller.fallback_reason:
+            _logger.info("The policy acts through torch, not NumPy: %s", unroller.fallback_reason)
         return trainer
 
     def _report(self, figures: dict[str, Any] | None) -> int:
@@ -145,6 +149,6 @@ class _Launch:
             self._folder.write_summary(summary | {name: getattr(counters, name) for name in names})
 
 
-def _ask_all_to_stop(hurry: bool) -> None:
+def ask_all_to_stop(hurry: bool) -> None:
     for unroller in open_unrollers:
         unroller.ask_to_stop(hurry)

@@ -10,15 +10,17 @@ from typing import Any
 import numpy as np
 from rich.console import Console
 
-from alf_async.algorithms.algorithm import Progress
+from alf_async.algorithms.algorithm import OnPolicyAlgorithm, Progress
 from alf_async.core.errors import WeightsError
+from alf_async.core.layout import Rows
 from alf_async.core.transitions import NO_ROW, Linker
 from alf_async.storage.events import EventFile
 from alf_async.storage.run_folder import RunFolder
 from alf_async.training.agent import build_agent, with_defaults
 from alf_async.training.display import Display
-from alf_async.training.evaluator import Evaluator
+from alf_async.training.evaluator import Evaluator, SameEnvEvaluator, SeparateEvaluator
 from alf_async.training.from_conf import RunConf
+from alf_async.training.keyboard import wants_pause
 from alf_async.training.learners import make_learner
 from alf_async.training.monitor import Monitor, fraction_done
 from alf_async.training.run_state import RunState, seed_everything
@@ -85,12 +87,16 @@ class Trainer:
         self._display = Display(console, str(folder.path))
 
         # A paced env does not wait, so all its rows are taken as they come, to be safe on disk.
-        self._takes_all = config.async_unroll and config.unroll_step_interval > 0
+        self._takes_all = config.async_unroll and run_conf.is_real_time
         least_length = 0 if config.async_unroll else 1
         self._rows_per_iteration = max(config.unroll_length or 0, least_length) * unroller.num_envs
         self._unspent_rows = 0  # gathered, and not yet counted towards an iteration
         self._linker = Linker()
         self._version = 0
+        self._is_paused = False
+        self.on_rows: Callable[[Rows], None] = lambda rows: None
+        if isinstance(evaluator, SameEnvEvaluator):
+            self.on_rows = evaluator.watch
         self._at_launch = copy.copy(counters)
         self._origin = time.monotonic() - counters.seconds
         self._storing, self._reporting = Every(_STORE_SECONDS), Every(_REPORT_SECONDS)
@@ -111,7 +117,7 @@ class Trainer:
                 self._iterate()
             self._attend_to_duties()
         self._stop_and_drain()
-        if self._evaluator and not self._signals.received:
+        if isinstance(self._evaluator, SeparateEvaluator) and not self._signals.received:
             self._evaluate_at_the_end(self._evaluator)
 
     def _iterations_are_done(self) -> bool:
@@ -141,14 +147,15 @@ class Trainer:
         counters.episodes += counters.note_episodes(rows)
         self._unspent_rows += len(rows)
         self._monitor.add(rows)
+        self.on_rows(rows)
         self._learner.add(rows)
 
     def _iterate(self) -> None:
         config, counters = self._config, self._counters
         if self._can_learn():
             self._learn()
-        elif not self._rows_per_iteration:
-            return
+        elif not self._rows_per_iteration or isinstance(self._agent.algorithm, OnPolicyAlgorithm):
+            return  # only a whole unroll of the warm-up counts without learning, as in ALF
         counters.iterations += 1
         self._follow_schedule()
         if counters.iterations % config.unroll_parameter_update_period == 0:
@@ -186,6 +193,7 @@ class Trainer:
             self._suspend()
         if not self._storing.is_due():
             return
+        self._obey_keyboard()
         if mid_iteration and self._takes_all and not self._config.max_unroll_length:
             self._take(0, 0, None)
         if self._experience:
@@ -195,8 +203,8 @@ class Trainer:
         self._update_counters()
         if self._reporting.is_due():
             figures = self._monitor.figures()
-            self._write_summary(figures, "running")
-            self._display.show(figures)
+            self._write_summary(figures, "paused" if self._is_paused else "running")
+            self._display.show(figures, self._is_paused)
             if not self._config.summary_interval:
                 self._write_events(figures)
         if not self._state.checkpoints.is_busy() and self._checkpointing.is_due():
@@ -211,8 +219,19 @@ class Trainer:
         self._display.hide()
         _logger.info("Suspended, with the env stopped safely. `fg` goes on with a new episode.")
         self._signals.suspend()
-        if not self._signals.received:
+        if not (self._signals.received or self._is_paused):
             self._unroller.resume()
+
+    def _obey_keyboard(self) -> None:
+        if (pause := wants_pause(self._is_paused)) == self._is_paused:
+            return
+        self._is_paused = pause
+        if pause:
+            self._unroller.pause()
+            _logger.info("Paused, with the env stopped safely. Type r and Enter to go on with a new episode.")
+        else:
+            self._unroller.resume()
+            _logger.info("Resumed.")
 
     def _poll_evaluator(self, evaluator: Evaluator, timeout: float) -> None:
         if evaluation := evaluator.poll(timeout):
@@ -245,9 +264,9 @@ class Trainer:
         self._folder.write_summary({"status": status, "cause": cause, **figures})
 
     def _write_events(self, figures: dict[str, Any]) -> None:
-        helpers = {"unroller": self._unroller} | (
-            {"evaluator": self._evaluator.unroller} if self._evaluator else {}
-        )
+        helpers: dict[str, Unroller] = {"unroller": self._unroller}
+        if isinstance(self._evaluator, SeparateEvaluator):
+            helpers["evaluator"] = self._evaluator.unroller
         self._monitor.write_events(figures, helpers)
 
     def _stop_and_drain(self) -> None:

@@ -3,36 +3,25 @@
 import time
 from collections.abc import Callable
 
-import numpy as np
-import torch
 from gymnasium.vector import VectorEnv
 
 from alf_async.core.errors import UnrollerError
-from alf_async.core.layout import Layout, Rows
-from alf_async.core.nest import leaves_with_paths, path_name
-from alf_async.core.spaces import bounds, space_nest
-from alf_async.envs.actions import action_writers
 from alf_async.envs.batch import EnvBatch, LocalEnvs
 from alf_async.envs.vector import VectorEnvs
 from alf_async.envs.workers import GRACE_SECONDS, WorkerEnvs
 from alf_async.envs.writer import BadValue
 from alf_async.realtime.descriptors import wait_readable
-from alf_async.realtime.mailbox import SLOTS, Mailbox
-from alf_async.realtime.memory import require_memory
 from alf_async.realtime.pacer import POLL_SECONDS, Clock, Pacer
 from alf_async.realtime.watchdog import Activity, ShutdownStep, Watchdog
 from alf_async.unroll.devices import find_device
-from alf_async.unroll.inference import Inference, probe
 from alf_async.unroll.options import UnrollJob
 from alf_async.unroll.outlet import Outlet
-from alf_async.unroll.plain_policy import build_policy
-from alf_async.unroll.staging import Staging
+from alf_async.unroll.pilot import Pilot
 from alf_async.unroll.status import Handshake, Status
-from alf_async.unroll.weights import WeightsLayout
 
 
 class Actor:
-    """Owns the envs and the acting copy of the policy. Call `open`, and then `advance` until `finished`."""
+    """Owns the envs, the pilot and the clock. Call `open`, and then `advance` until `finished`."""
 
     def __init__(
         self, job: UnrollJob, status: Status, watchdog: Watchdog, wants_stop: Callable[[], bool], clock: Clock
@@ -62,32 +51,15 @@ class Actor:
         self._unused_seeds = dict(enumerate(env_seeds))
         self._budget = job.step_budget(envs.size)
 
-        spaces = (envs.observation_space, envs.action_space)
-        bare = Layout(*spaces, job.options.info_specs)
-        example = bare.time_step(_example_rows(bare, envs.size))
-        with torch.random.fork_rng(devices=[]):  # in sync mode the generator is the learner's
-            policy, weights_owner = build_policy(job.policy_factory, job.act, spaces, envs.size)
-            layout = Layout(*spaces, bare.env_info, *probe(policy, example, job.options.greedy))
-        self._staging = staging = Staging(layout, _example_rows(layout, envs.size), job.index * envs.size)
-        envs.attach(layout, staging.block)
-        self._action_writers = action_writers(layout, staging.rows)
-
-        weights = WeightsLayout.of(weights_owner)
-        require_memory(SLOTS * weights.nbytes, "The mailbox for weights", "Use a smaller policy.")
-        self._mailbox = Mailbox(weights.nbytes)
-        self._inference = Inference(
-            policy,
-            layout.time_step(staging.rows),
-            weights,
-            self._mailbox.slots,
-            greedy=job.options.greedy,
-            device=device,
-            seed=policy_seed,
-            weights_owner=weights_owner,
-        )
+        self._pilot = pilot = Pilot(job, envs, self._status, device, policy_seed)
+        self._staging, layout = pilot.staging, pilot.layout
+        envs.attach(layout, pilot.staging.block)
         self._outlet = Outlet(job.options, layout.dtype.itemsize, envs.size, self._status, self.serve_jobs)
         self._unix_offset = time.time() - self._clock.now()
-        return Handshake(layout, weights, envs.size, self._outlet.ring, self._mailbox)
+        # An action that leaves as soon as it is known needs an interval to take effect before the next step.
+        self._lead = job.options.step_interval if envs.acts_early else 0.0
+        backend = (pilot.inference.backend, pilot.inference.fallback_reason)
+        return Handshake(layout, pilot.weights, envs.size, self._outlet.ring, pilot.mailbox, *backend)
 
     def _open_envs(self) -> None:
         factory, options = self._job.env_factory, self._job.options
@@ -120,9 +92,9 @@ class Actor:
             self.serve_jobs()
             if self._pausing:
                 self._pause()
-                wait_readable([self._mailbox.posted], min(patience, POLL_SECONDS))
+                wait_readable([self._pilot.mailbox.posted], min(patience, POLL_SECONDS))
             elif not status.acting_version:
-                wait_readable([self._mailbox.posted], min(patience, POLL_SECONDS))
+                wait_readable([self._pilot.mailbox.posted], min(patience, POLL_SECONDS))
             elif not self._outlet.ring.has_room(self._envs.size):
                 status.paused = False
                 wait_readable([self._outlet.ring.freed], min(patience, POLL_SECONDS))
@@ -134,12 +106,8 @@ class Actor:
     def serve_jobs(self) -> bool:
         """Every wait calls this: it takes new weights and shows a heartbeat. False on a stop or pause."""
         self._watchdog.begin(self._waiting)
-        status = self._status
-        if status.posted_version != status.acting_version and (post := self._mailbox.collect()):
-            version, slot = post
-            self._inference.use_slot(slot)
-            status.acting_version = version
-        self._pausing = self._pausing or status.pause_wanted
+        self._pilot.take_weights()
+        self._pausing = self._pausing or self._status.pause_wanted
         return not (self._pausing or self._wants_stop())
 
     def _keep_waiting(self) -> bool:
@@ -149,6 +117,7 @@ class Actor:
         """The plant moves on while paused, so the episode is cut here and `_start` begins a new one."""
         if self._in_episode:
             self._in_episode = False
+            self._pilot.cut_episodes()
             for stop in self._envs.safe_stops():
                 self._watchdog.begin(self._activities.safe_stop)
                 stop()
@@ -162,7 +131,7 @@ class Actor:
         self._watchdog.set_last_resort(self._activities.longest + GRACE_SECONDS)
         self._reset(list(range(self._envs.size)))
         self._act_and_send()
-        self._pacer.restart()
+        self._pacer.restart(self._lead)
 
     def _tick(self) -> None:
         pacer, staging, status, envs = self._pacer, self._staging, self._status, self._envs
@@ -182,10 +151,12 @@ class Actor:
 
         if envs.resets_on_step and (restarted := staging.started()):
             staging.begin_episodes(restarted)
-            self._inference.reset_state(np.array(restarted))
+            self._pilot.begin_episodes(restarted)
+        if ended := staging.ended():
+            self._pilot.end_episodes()
         if self.finished:
             self._send_unsent()
-        elif not envs.resets_on_step and (ended := staging.ended()):
+        elif ended and not envs.resets_on_step:
             self._replace_ended(ended)
         else:
             self._act_and_send()
@@ -199,7 +170,7 @@ class Actor:
         reset_began = self._clock.now()
         self._reset(ended)
         self._act_and_send()
-        self._pacer.excuse(reset_began)
+        self._pacer.excuse(reset_began, self._lead)
 
     def _reset(self, indices: list[int]) -> None:
         self._watchdog.begin(self._activities.reset)
@@ -207,16 +178,19 @@ class Actor:
         self._envs.reset({index: self._unused_seeds.pop(index, None) for index in indices})
         self._staging.record_reset(indices, began + self._unix_offset, self._clock.now() - began)
         self._unsent = True
-        self._inference.reset_state(np.array(indices))
+        self._pilot.begin_episodes(indices)
 
     def _act_and_send(self) -> None:
-        self.serve_jobs()
+        going_on = self.serve_jobs()
         self._watchdog.begin(self._thinking)
         staging, began = self._staging, self._clock.now()
-        actions, recorded = self._inference.step()
-        for write, action in zip(self._action_writers, actions, strict=True):
-            write(action)
-        staging.record_answer(recorded, self._status.acting_version, self._clock.now() - began)
+        self._pilot.act()
+        answered = self._clock.now()
+        if self._envs.acts_early and going_on:
+            self._watchdog.begin(self._activities.apply_action)
+            self._envs.apply_actions()
+            staging.action_left_at = answered + self._unix_offset
+        staging.record_policy_time(answered - began)
         self._outlet.send(staging.rows, staging.block.memory)
         self._unsent = False
 
@@ -229,12 +203,3 @@ class Actor:
 
     def _shutdown_steps(self) -> list[ShutdownStep]:
         return [(self._waiting, self._send_unsent), *self._envs.shutdown_steps(self._activities)]
-
-
-def _example_rows(layout: Layout, count: int) -> Rows:
-    """Rows whose observations and actions are in their spaces, to try the policy on before anything moves."""
-    rows = layout.empty(count)
-    for group, space in [("observation", layout.observation_space), ("prev_action", layout.action_space)]:
-        for path, leaf in leaves_with_paths(space_nest(space)):
-            rows[path_name(group, path)] = np.clip(0, *bounds(leaf))
-    return rows

@@ -3,21 +3,24 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 
-from alf_async.core.errors import ConfError
+from alf_async.core.errors import ConfError, option_name
 from alf_async.core.spaces import ArraySpec
 from alf_async.core.validation import (
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    Range,
     check_fields,
     nearest,
 )
 from alf_async.envs.activities import EnvActivities
+
+RealTimePriority = Annotated[int, Range(at_least=1, at_most=98)]  # 99 is left for the watchdog
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,7 @@ class UnrollOptions:
     """The keyword arguments of AsyncUnroller. docs/api.md explains each one. Times are in seconds."""
 
     step_interval: NonNegativeFloat = 0.0
+    has_own_clock: bool = False
     max_env_steps: NonNegativeInt | None = None
     seed: NonNegativeInt | None = None
     greedy: bool = False
@@ -34,9 +38,16 @@ class UnrollOptions:
     num_envs: PositiveInt = 1
     env_processes: bool = False
     info_keys: Sequence[str] | Mapping[str, Sequence[NonNegativeInt]] = ()
-    cores: Sequence[NonNegativeInt] | None = None
-    nice: NonNegativeInt = 0
     name: str = "unroller"
+
+    max_action_change: Any = None
+    swap_between_episodes: bool = False
+    greedy_episodes: bool = False  # lets the trainer ask for some between the others
+
+    cores: Sequence[NonNegativeInt] | None = None
+    priority: RealTimePriority | None = None
+    lock_memory: bool = False
+    nice: NonNegativeInt = 0
 
     queue_size: PositiveInt | None = None
     on_full_queue: Literal["drop", "wait", "fail"] | None = None
@@ -50,6 +61,16 @@ class UnrollOptions:
 
     def __post_init__(self) -> None:
         check_fields(self)
+        if self.has_own_clock and self.step_interval:
+            raise ConfError(
+                "An env with its own clock runs unpaced, as two clocks would drift against each other. "
+                f"Leave {option_name('step_interval')} at 0."
+            )
+
+    @property
+    def is_real_time(self) -> bool:
+        """Whether the plant goes on regardless, so that the unroller must never wait for the trainer."""
+        return self.has_own_clock or self.step_interval > 0
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> "UnrollOptions":

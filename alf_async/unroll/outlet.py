@@ -16,6 +16,7 @@ from alf_async.unroll.options import UnrollOptions
 from alf_async.unroll.status import Status
 
 _PACED_SECONDS = 30
+_ASSUMED_INTERVAL = 0.001  # of an env with its own clock
 _MAX_DEFAULT_BYTES = 512_000_000
 # A free-running unroller keeps its queue full, so each row of capacity is a row of policy lag.
 FREE_RUNNING_ROWS = 256
@@ -26,8 +27,8 @@ def queue_capacity(options: UnrollOptions, row_bytes: int, batch_size: int) -> i
     if options.queue_size is not None:
         return max(options.queue_size, batch_size)
     rows = FREE_RUNNING_ROWS
-    if options.step_interval:
-        rows = math.ceil(_PACED_SECONDS / options.step_interval) * batch_size
+    if options.is_real_time:
+        rows = math.ceil(_PACED_SECONDS / (options.step_interval or _ASSUMED_INTERVAL)) * batch_size
     byte_cap = min(_MAX_DEFAULT_BYTES, available_memory() // (4 * options.num_unrollers))
     return max(min(rows, byte_cap // row_bytes), _LEAST_BATCHES * batch_size)
 
@@ -46,7 +47,7 @@ class Outlet:
         what = f"A queue of {capacity:,} steps"
         require_memory((capacity + batch_size) * row_bytes, what, f"Lower {option_name('queue_size')}.")
         self.ring = Ring(row_bytes, capacity, reserve=batch_size)  # for the rows in hand at a stop
-        self._when_full = options.on_full_queue or ("drop" if options.step_interval else "wait")
+        self._when_full = options.on_full_queue or ("drop" if options.is_real_time else "wait")
         self._status, self._serve = status, serve
         self._dropped_last: set[int] = set()  # the sources whose newest row was dropped
 

@@ -1,15 +1,12 @@
 """An actor in a spawned process."""
 
-import contextlib
 import ctypes
 import dataclasses
 import gc
 import logging
-import os
 import random
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import threadpoolctl
@@ -23,6 +20,7 @@ from alf_async.realtime.cores import confine_to
 from alf_async.realtime.descriptors import Waitable
 from alf_async.realtime.memory import SharedBlock
 from alf_async.realtime.pacer import Clock
+from alf_async.realtime.tuning import lower_priority, tune_for_real_time
 from alf_async.unroll.actor import Actor
 from alf_async.unroll.link import Link
 from alf_async.unroll.options import UnrollJob
@@ -62,11 +60,14 @@ class ProcessLink(Link):
         if self.ended:
             return
         child = self._child
-        for handshake in child.poll():
-            if self.connected:
-                self._reconnect(handshake)
+        for message in child.poll():
+            if isinstance(message, str):
+                if self._job.index == self._job.restarts == 0:  # the others would say the same
+                    _logger.warning("%s", message)
+            elif self.connected:
+                self._reconnect(message)
             else:
-                self._connect(handshake)
+                self._connect(message)
         if not (child.error and self._may_restart()):
             self.error, self.ended = self.error or child.error, child.ended
             if child.ended and child.error:
@@ -121,7 +122,7 @@ def _run_actor(job: UnrollJob, parent: Parent) -> None:
     if job.options.cores is not None:
         confine_to(job.options.cores)
     if job.options.nice:
-        _lower_priority(job.options.nice)
+        lower_priority(job.options.nice)
     torch.set_num_threads(1)
     threadpoolctl.threadpool_limits(1)
     [seed] = job.seeds(1)
@@ -134,13 +135,10 @@ def _run_actor(job: UnrollJob, parent: Parent) -> None:
     if torch.cuda.is_initialized():
         status.gpu_bytes = sum(map(torch.cuda.memory_reserved, range(torch.cuda.device_count())))
     gc.freeze()  # a full collection of torch's objects takes as long as many ticks
+    if warning := tune_for_real_time(
+        job.options.priority, job.options.lock_memory, parent.watchdog.thread_id
+    ):
+        parent.send(warning)
     parent.send(handshake)
     while not actor.finished:
         actor.advance()
-
-
-def _lower_priority(nice: int) -> None:
-    os.nice(nice)
-    # Linux may weigh each session as a whole, and this process leads one.
-    with contextlib.suppress(OSError):
-        Path("/proc/self/autogroup").write_text(str(os.nice(0)))

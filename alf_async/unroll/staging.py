@@ -21,7 +21,8 @@ class Staging:
         rows["source"], rows["sequence"] = first_source + np.arange(len(rows)), -1
         self._already_sent: set[int] = set()  # LAST rows whose env has not been reset yet
         self._fresh: list[int] = []  # the envs whose episode has had no step yet
-        self._stepped_at = 0.0
+        self._stepped_at = self._step_returned_at = self._reset_returned_at = 0.0
+        self.action_left_at: float | None = None  # if that was before the step
 
         # Looking a column up costs as much as writing to it.
         self._columns = {name: rows[name] for name in layout.dtype.names or ()}
@@ -46,10 +47,13 @@ class Staging:
     def record_step(self, time: float, duration: float, lateness: float, missed_ticks: int) -> None:
         columns = self._columns
         columns["step_time"].fill(time - self._stepped_at)
-        if self._fresh:
-            columns["step_time"][self._fresh] = 0
-            self._fresh = []
-        self._stepped_at = time
+        left_at = self.action_left_at or time
+        columns["observation_age"].fill(left_at - self._step_returned_at)
+        for index in self._fresh:
+            columns["step_time"][index] = 0
+            columns["observation_age"][index] = left_at - self._reset_returned_at
+        self._fresh, self._stepped_at = [], time
+        self._step_returned_at = self._reset_returned_at = time + duration
         columns["time"].fill(time)
         columns["env_step_time"].fill(duration)
         columns["lateness"].fill(lateness)
@@ -67,21 +71,24 @@ class Staging:
             columns["lateness"][index] = columns["missed_ticks"][index] = 0
             columns["sequence"][index] += 1
         self._already_sent.clear()
+        self._reset_returned_at = time + duration
         self.begin_episodes(indices)
 
     def begin_episodes(self, indices: list[int]) -> None:
         columns = self._columns
         for index in indices:
             columns["episode_length"][index] = columns["episode_return"][index] = 0
-            columns["step_time"][index] = 0
+            columns["step_time"][index] = columns["observation_age"][index] = columns["intervened"][index] = 0
             for prev_action, _ in self._action_pairs:
                 prev_action[index] = 0
         self._fresh = indices
 
-    def record_answer(self, recorded: Sequence[Array], version: int, duration: float) -> None:
-        for column, value in zip(self._recorded, recorded, strict=True):
-            column[...] = value
+    def record_answer(self, recorded: Sequence[Array] | None, version: int) -> None:
+        for index, column in enumerate(self._recorded):
+            column[...] = 0 if recorded is None else recorded[index]
         self._columns["policy_version"].fill(version)
+
+    def record_policy_time(self, duration: float) -> None:
         self._columns["policy_time"].fill(duration)
 
     def copy_unanswered(self, indices: list[int]) -> tuple[Rows, memoryview]:

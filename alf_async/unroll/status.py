@@ -16,7 +16,9 @@ class Status(ctypes.Structure):
         # Written by the trainer
         ("posted_version", ctypes.c_int64),
         ("pause_wanted", ctypes.c_bool),
+        ("greedy_episodes_wanted", ctypes.c_int64),
         # Written by the unroller
+        ("greedy_episodes_done", ctypes.c_int64),
         ("paused", ctypes.c_bool),
         ("acting_version", ctypes.c_int64),
         ("env_steps", ctypes.c_int64),
@@ -34,3 +36,5 @@ class Handshake(NamedTuple):
     num_envs: int
     ring: Ring
     mailbox: Mailbox
+    backend: str  # "numpy" or "torch"
+    fallback_reason: str | None  # why a traceable policy runs in torch

@@ -73,6 +73,7 @@ class Unroller(abc.ABC):
         self.observation_space, self.action_space = self.layout.observation_space, self.layout.action_space
         self.num_envs = first.num_envs * len(self._links)
         self._capacity = first.ring.capacity * len(self._links)
+        self.backend, self.fallback_reason = first.backend, first.fallback_reason
         self._pairer = TransitionPairer(self.layout)
 
     # Rows
@@ -172,6 +173,10 @@ class Unroller(abc.ABC):
         The first call starts the envs. With `wait`, every action computed after it returns uses them.
         """
         self._require_open()
+        if wait and self.options.swap_between_episodes and self._version and not self._paused:
+            raise ConfError(
+                "With swap_between_episodes the weights wait for an episode's end. Leave `wait` out."
+            )
         with self._lock:
             self._poll()
             self._raise_error()
@@ -201,6 +206,10 @@ class Unroller(abc.ABC):
         self._paused = paused
         for link in self._links:
             link.status.pause_wanted = paused
+
+    def ask_for_greedy_episodes(self, count: int) -> None:
+        """The first env plays them after its present episode. It needs the option `greedy_episodes`."""
+        self._links[0].status.greedy_episodes_wanted += count
 
     def ask_to_stop(self, hurry: bool = False) -> None:
         """Returns at once, so a signal handler may call it. To hurry cuts short all but `safe_stop()`."""

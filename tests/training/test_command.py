@@ -2,6 +2,7 @@
 
 import os
 import pty
+import signal
 import subprocess
 import sys
 
@@ -54,7 +55,7 @@ def test_a_run_shows_and_keeps_all_it_should(runs):
         assert words in log
     assert "\x1b" not in run.output
 
-    events = EventAccumulator(str(run.root_dir)).Reload()
+    events = EventAccumulator(str(run.root_dir), {"histograms": 0}).Reload()
     assert events.Scalars("return/mean")[-1].value == pytest.approx(summary["mean_return"])
     assert set(events.Tags()["scalars"]) >= {
         *(f"{name}/{figure}" for name in ("return", "length") for figure in ("mean", "min", "max", "best")),
@@ -140,3 +141,30 @@ def test_a_terminal_gets_a_live_display_and_may_go_away(runs):
     assert process.wait(60) == 0
     assert b"\x1b[" in shown
     assert '"status": "done"' in (runs.root_dir / "summary.json").read_text()
+
+
+def test_evaluation_on_the_same_env_opens_no_other(runs):
+    settings = {"evaluate": True, "eval_on_same_env": True, "eval_interval": 50, "num_eval_episodes": 2}
+    run = runs.train(
+        async_unroll=False, unroll_step_interval=0, num_env_steps=100, env={"episode": 20}, **settings
+    )
+    summary = run.finish().summary
+    assert (len(run.log.entries("open")), summary["env_steps"], summary["episodes"]) == (1, 100, 3)
+    assert summary["eval_return"] == 20 * run.log.actions()[60]
+
+
+def test_enter_pauses_the_plant_while_the_learner_goes_on(runs):
+    keyboard, terminal = pty.openpty()
+    # A session leader that opens a terminal gets it as its controlling one.
+    run = runs.train(prefix=["sh", "-c", f'exec "$@" < {os.ttyname(terminal)}', "sh"]).wait_for_steps(50)
+    os.write(keyboard, b"\n")
+    run.wait_for(lambda: "Paused" in run.output and run.summary["status"] == "paused", "the pause")
+    events, updates = run.log.events(), run.summary["updates"]
+    os.write(keyboard, b"x\n")
+    run.wait_for(lambda: run.summary["updates"] > updates + 100, "more updates")
+    assert (run.log.events(), events[-1]) == (events, "safe_stop")
+    os.write(keyboard, b"r\n")
+    run.wait_for_steps(run.steps + 10).signal(signal.SIGTERM).finish(143)
+    assert run.summary["dropped_steps"] == 0
+    os.close(keyboard)
+    os.close(terminal)

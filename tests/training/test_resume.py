@@ -14,7 +14,7 @@ def contents(folder):
 def test_the_same_command_carries_on(runs):
     first = runs.train(num_env_steps=120).finish()
     updates = first.summary["updates"]
-    second = runs.train(num_env_steps=200).finish()
+    second = runs.train(num_env_steps=200, initial_collect_steps=130).finish()
     assert (second.steps, second.summary["env_steps"], second.summary["replay_steps"]) == (80, 200, 200)
     assert second.log.actions()[0] == updates > 0
     assert second.summary["updates"] > updates

@@ -1,0 +1,54 @@
+"""Scheduling and memory settings for a process. Those that need a privilege say how to get it."""
+
+import contextlib
+import ctypes
+import os
+import resource
+import sys
+from pathlib import Path
+
+_MCL_CURRENT = 1
+
+
+def lower_priority(nice: int) -> None:
+    os.nice(nice)
+    # Linux may weigh each session as a whole, and this process leads one.
+    with contextlib.suppress(OSError):
+        Path("/proc/self/autogroup").write_text(str(os.nice(0)))
+
+
+def tune_for_real_time(priority: int | None, lock_memory: bool, watchdog_thread: int) -> str | None:
+    """Applies what it may to the calling thread. Returns one warning about all that it may not."""
+    if sys.platform != "linux":
+        return "Real-time tuning needs Linux, so it is left out." if priority or lock_memory else None
+    refused = []  # what, its name in limits.conf and in Docker, and a value that allows it
+    if priority and not _use_fifo(priority, watchdog_thread):
+        refused.append(("real-time priority", "rtprio", "99"))
+    if lock_memory and not _lock_memory():
+        refused.append(("locked memory", "memlock", "-1"))
+    if not refused:
+        return None
+    lines = " and ".join(f"`{os.environ.get('USER', 'USER')} - {name} {value}`" for _, name, value in refused)
+    flags = " ".join(f"--ulimit {name}={value}" for _, name, value in refused)
+    missing = " or ".join(what for what, _, _ in refused)
+    return (
+        f"Going on without {missing}, for lack of the privilege. To get it, "
+        f"add {lines} to /etc/security/limits.conf and log in again; in Docker, pass `{flags}`."
+    )
+
+
+def _use_fifo(priority: int, watchdog_thread: int) -> bool:
+    try:
+        # The watchdog must outrank an env that spins. Threads and processes started later get no priority.
+        for thread, level in [(watchdog_thread, priority + 1), (0, priority)]:
+            os.sched_setscheduler(thread, os.SCHED_FIFO | os.SCHED_RESET_ON_FORK, os.sched_param(level))
+    except PermissionError:
+        return False
+    return True
+
+
+def _lock_memory() -> bool:
+    """Only what is mapped now: locking future pages too would make allocations fail at the limit."""
+    _, ceiling = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (ceiling, ceiling))
+    return ctypes.CDLL(None).mlockall(_MCL_CURRENT) == 0

@@ -1,0 +1,83 @@
+"""What the benchmarks share: an env that times itself, and a way to run the train command."""
+
+import json
+import os
+import platform
+import subprocess
+import sys
+import time
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+HERE = Path(__file__).resolve().parent
+
+
+class Timed(gym.Env):
+    """Notes when each `step` is entered, in a file that outlasts a kill, so as not to trust the trainer.
+
+    It has HalfCheetah's sizes and next to no work of its own.
+    """
+
+    observation_space = gym.spaces.Box(-1, 1, (17,), np.float32)
+    action_space = gym.spaces.Box(-1, 1, (6,), np.float32)
+
+    def __init__(self, log: str, steps: int, episode: int = 1000) -> None:
+        self._times = np.asarray(np.lib.format.open_memmap(log, "w+", np.float64, (steps,)))
+        self._times[:] = 0  # touches every page now
+        self._observations = np.random.default_rng(0).uniform(-1, 1, (997, 17)).astype(np.float32)
+        self._count, self._episode, self._stopped = 0, episode, Path(f"{log}.stopped")
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
+        return self._observations[0], {}
+
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict]:
+        self._times[self._count] = time.monotonic()
+        self._count += 1
+        observation = self._observations[self._count % 997]
+        return observation, -abs(float(action[0])), False, self._count % self._episode == 0, {}
+
+    def safe_stop(self) -> None:
+        self._stopped.touch()
+
+
+gym.register("Timed-v0", Timed)
+
+
+def step_times(log: Path) -> np.ndarray:
+    try:
+        times = np.load(log)
+    except (OSError, ValueError, EOFError):  # the env has not opened yet
+        return np.zeros(0)
+    return times[times > 0]
+
+
+def start_training(conf: str, root_dir: Path, settings: dict[str, Any], **popen: Any) -> subprocess.Popen:
+    """A setting without a dot is one of TrainerConfig's. Output is added to ROOT_DIR.out."""
+    command = [sys.executable, "-m", "alf_async.train", f"--conf={conf}", f"--root_dir={root_dir}"]
+    for name, value in settings.items():
+        command.append(f"--conf_param={name if '.' in name else f'TrainerConfig.{name}'}={value!r}")
+    search = os.pathsep.join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")]))
+    with open(f"{root_dir}.out", "ab") as output:
+        streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+        return subprocess.Popen(command, env={**os.environ, "PYTHONPATH": search}, **streams, **popen)
+
+
+def train(conf: str, root_dir: Path, settings: dict[str, Any]) -> dict[str, Any]:
+    """Returns summary.json, with the command's time as `wall_seconds`."""
+    began = time.monotonic()
+    if start_training(conf, root_dir, settings).wait():
+        sys.exit(Path(f"{root_dir}.out").read_text())
+    return {**read_summary(root_dir), "wall_seconds": time.monotonic() - began}
+
+
+def read_summary(root_dir: Path) -> dict[str, Any]:
+    return json.loads((root_dir / "summary.json").read_text())
+
+
+def describe_machine() -> str:
+    versions = f"Python {platform.python_version()}, torch {version('torch')}"
+    return f"{os.cpu_count()} cores, {platform.machine()}, {versions}"

@@ -1,0 +1,208 @@
+"""What a plant on the bench needs of the tick."""
+
+import os
+import resource
+import time
+
+import gymnasium as gym
+import numpy as np
+import psutil
+import pytest
+from fake_policies import Constant
+from fakes import FakeClock, Plant, wait_until
+from gymnasium.vector import SyncVectorEnv
+
+from alf_async import AlgStep, AsyncUnroller, ConfError, Policy, StepType
+from alf_async.realtime import tuning
+from alf_async.unroll.sync_unroller import SyncUnroller
+
+
+class Recording(Plant):
+    """Takes 1 ms to sense and 3 s to reset."""
+
+    def __init__(self, clock):
+        super().__init__(episode=2)
+        self.clock, self.calls = clock, []
+
+    def note(self, call, action):
+        self.calls.append((call, round(self.clock.time - 1000, 6), float(action[0])))
+
+    def reset(self, **options):
+        self.clock.time += 3
+        return super().reset(**options)
+
+    def step(self, action):
+        self.note("step", action)
+        self.clock.time += 0.001
+        return super().step(action)
+
+
+class Split(Recording):
+    def apply_action(self, action):
+        self.note("apply", action)
+
+
+def run_with_inference_of_2_ms(kind, wrap=lambda env: env):
+    clock = FakeClock()
+    env = kind(clock)
+
+    def act(module, observation):
+        clock.time += 0.002
+        return observation[:, :1] + 1
+
+    with SyncUnroller(
+        lambda: wrap(env), Constant, act, clock=clock, step_interval=0.1, max_env_steps=3
+    ) as unroller:
+        clock.time = 1000
+        unroller.update_parameter(Constant())
+        rows = unroller.gather_unroll_results(100).rows
+    return env.calls, rows["observation_age"][rows["step_type"] != StepType.FIRST]
+
+
+def test_an_env_that_separates_sensing_from_acting_gets_both_in_one_tick():
+    calls, ages = run_with_inference_of_2_ms(
+        Split, lambda env: gym.wrappers.TransformAction(env, np.negative, None)
+    )
+    assert calls == [
+        ("apply", 3.002, -1),
+        ("step", 3.102, -1),
+        ("apply", 3.105, -2),
+        ("step", 3.202, -2),
+        ("apply", 6.205, -3),
+        ("step", 6.305, -3),
+    ]
+    np.testing.assert_allclose(ages, 0.002, atol=1e-6)
+
+
+def test_any_other_env_acts_on_an_observation_that_is_a_period_old():
+    _, ages = run_with_inference_of_2_ms(Recording)
+    np.testing.assert_allclose(ages, [0.002, 0.099, 0.002], atol=1e-6)
+
+
+def test_a_wrapper_that_apply_action_would_bypass_is_refused():
+    def wrap(env):
+        env = gym.Wrapper(env)
+        env.action_space = gym.spaces.Discrete(2)
+        return env
+
+    with pytest.raises(ConfError, match="Wrapper changes the actions"):
+        run_with_inference_of_2_ms(Split, wrap)
+
+
+class Person(gym.Wrapper):
+    def step(self, action):
+        *result, info = super().step(action)
+        return *result, {"intervene_action": [-9]} if info["age"] == 2 else {}
+
+
+@pytest.mark.parametrize("make", [lambda: Person(Plant()), lambda: SyncVectorEnv([lambda: Person(Plant())])])
+def test_a_takeover_is_stored_as_executed_and_the_change_limit_goes_on_from_it(make):
+    with SyncUnroller(make, Constant, max_env_steps=4, max_action_change=2, safe_action=10) as unroller:
+        unroller.update_parameter(Constant(100))
+        rows = unroller.gather_unroll_results(100).rows
+    assert rows["action"][:4, 0].tolist() == [12, 14, -7, -5]
+    assert rows["prev_action"][1:, 0].tolist() == [12, -9, -7, -5]
+    assert rows["intervened"].tolist() == [False, False, True, False, False]
+
+
+@pytest.mark.parametrize("limit", [0, -1, [1, 2], "fast"])
+def test_an_impossible_change_limit_is_refused(limit):
+    with pytest.raises(ConfError, match="max_action_change"):
+        SyncUnroller(Plant, Constant, max_action_change=limit)
+
+
+class Signed(Policy):
+    """Its greedy action is the negative of the other."""
+
+    def rollout_step(self, time_step, state):
+        return AlgStep(self.iteration.reshape(1, 1))
+
+    def predict_step(self, time_step, state):
+        return AlgStep(-self.iteration.reshape(1, 1))
+
+
+def actions_with_new_weights_for_each_step(steps, ask_at=None, **options):
+    policy, actions = Signed(), []
+    with SyncUnroller(lambda: Plant(episode=3), Signed, **options) as unroller:
+        for step in range(1, steps + 1):
+            policy.iteration += 1
+            unroller.update_parameter(policy)
+            actions += unroller.gather_transitions(1).action[:, 0].tolist()
+            if step == ask_at:
+                unroller.ask_for_greedy_episodes(2)
+    return actions
+
+
+def test_weights_can_be_kept_for_a_whole_episode():
+    assert actions_with_new_weights_for_each_step(9) == [1, 1, 2, 3, 4, 5, 6, 7, 8]
+    assert (
+        actions_with_new_weights_for_each_step(9, swap_between_episodes=True) == [1] * 3 + [3] * 3 + [6] * 3
+    )
+
+
+def test_greedy_episodes_come_between_the_others_and_share_one_set_of_weights():
+    actions = actions_with_new_weights_for_each_step(11, ask_at=1, greedy_episodes=True)
+    assert actions == [1, 1, 2, *[-3] * 6, 9, 10]
+
+
+def make_rtgym_env():
+    import rtgym
+
+    class Robot(rtgym.RealTimeGymInterface):
+        def get_observation_space(self):
+            return gym.spaces.Tuple([gym.spaces.Box(0, np.inf, (1,), np.float64)])
+
+        def get_action_space(self):
+            return Plant.action_space
+
+        def get_default_action(self):
+            return np.zeros(1, np.float32)
+
+        def send_control(self, control):
+            pass
+
+        def reset(self, seed=None, options=None):
+            return [np.array([time.monotonic()])], {}
+
+        def get_obs_rew_terminated_info(self):
+            return [np.array([time.monotonic()])], 0.0, False, {}
+
+    timing = {"time_step_duration": 0.02, "start_obs_capture": 0.02, "ep_max_length": 1000}
+    return gym.make("real-time-gym-v1", config={**rtgym.DEFAULT_CONFIG_DICT, "interface": Robot, **timing})
+
+
+def test_an_rtgym_env_keeps_its_own_clock_and_never_waits_for_the_queue():
+    act = lambda module, observation: module(observation[0])  # noqa: E731
+    with AsyncUnroller(make_rtgym_env, Constant, act, has_own_clock=True, queue_size=30) as unroller:
+        unroller.update_parameter(Constant())
+        wait_until(lambda: unroller.stats().dropped_steps > 5, "it goes on past a full queue")
+        steps = unroller.gather_transitions()
+    assert np.median(steps.next_observation[0] - steps.observation[0]) == pytest.approx(0.02, rel=0.25)
+
+
+def test_tuning_takes_effect_or_warns_once(log, caplog):
+    path, core = log.path, max(os.sched_getaffinity(0))
+    with AsyncUnroller(lambda: Plant(path), Constant, cores=[core], priority=5, lock_memory=True):
+        [pid] = log.pids()
+        assert {
+            *map(frozenset, (os.sched_getaffinity(each.id) for each in psutil.Process(pid).threads()))
+        } == {frozenset([core])}
+        with open(f"/proc/{pid}/status") as status:
+            locked = next(int(line.split()[1]) for line in status if line.startswith("VmLck"))
+        assert (os.sched_getparam(pid).sched_priority == 5) == ("rtprio" not in caplog.text)
+        assert (locked > 0) == ("memlock" not in caplog.text)
+    assert len(caplog.records) <= 1
+
+
+def test_without_the_privilege_one_warning_says_how_to_get_it(runs):
+    script = f"""
+import os, resource
+from {tuning.__name__} import tune_for_real_time
+for limit in {resource.RLIMIT_RTPRIO, resource.RLIMIT_MEMLOCK}:
+    resource.setrlimit(limit, (0, 0))
+if os.getuid() == 0:
+    os.setuid(65534)
+print(tune_for_real_time(5, True, 0))
+"""
+    [warning] = runs.script(script).finish().output.splitlines()
+    assert "--ulimit rtprio=99 --ulimit memlock=-1" in warning
