@@ -71,7 +71,7 @@ def main() -> int:
     parser.add_argument("--rate", type=float, default=100, help="env steps per second")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    make_model = partial(SAC, "MlpPolicy", learning_rate=1e-3, seed=args.seed)
+    make_model = partial(SAC, "MlpPolicy", learning_rate=1e-3, gamma=0.98, tau=0.02, seed=args.seed)
 
     print(f"{args.steps:,} steps at {args.rate:g} Hz. `learn` has {torch.get_num_threads()} torch threads.\n")
     print("| | Rate (Hz) | p99 gap (ms) | Longest gap (ms) | Updates | Return, last 10 episodes |")

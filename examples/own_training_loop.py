@@ -19,12 +19,12 @@ from alf_async import AsyncUnroller  # ASYNC
 
 LEARNING_STARTS = 200
 BATCH_SIZE = 128
-LEARNING_RATE = 1e-3
+LEARNING_RATE = 3e-3
 GAMMA = 0.98
-TAU = 0.01
+TAU = 0.02
 
 
-def mlp(inputs, outputs, width=128):
+def mlp(inputs, outputs, width=64):
     return nn.Sequential(
         nn.Linear(inputs, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, outputs)
     )
@@ -103,7 +103,7 @@ def sample(replay):
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=7000, help="at least 200, which is one episode")
+    parser.add_argument("--steps", type=int, default=8000, help="at least 200, which is one episode")
     parser.add_argument("--rate", type=float, default=100, help="env steps per second")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()

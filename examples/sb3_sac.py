@@ -12,10 +12,13 @@ from stable_baselines3 import SAC
 
 from alf_async.integrations.sb3 import learn_in_real_time
 
+# Small networks, so that one core keeps up with an update for each step.
+SETTINGS = {"policy_kwargs": {"net_arch": [64, 64]}, "learning_rate": 3e-3, "gamma": 0.98, "tau": 0.02}
+
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=7000, help="at least 200, which is one episode")
+    parser.add_argument("--steps", type=int, default=8000, help="at least 200, which is one episode")
     parser.add_argument("--rate", type=float, default=100, help="env steps per second")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--save", help="a file to save the model in")
@@ -23,7 +26,7 @@ def main() -> int:
 
     model = learn_in_real_time(
         lambda: gym.make("Pendulum-v1"),
-        lambda env: SAC("MlpPolicy", env, learning_rate=1e-3, batch_size=128, seed=args.seed, verbose=1),
+        lambda env: SAC("MlpPolicy", env, seed=args.seed, verbose=1, **SETTINGS),
         total_timesteps=args.steps,
         step_interval=1 / args.rate,
         seed=args.seed,
