@@ -1,5 +1,6 @@
 """Flags for the commands, on absl, with exit code 2 for bad ones."""
 
+import math
 import sys
 from typing import Any, NoReturn
 
@@ -17,6 +18,17 @@ class CommandLine:
     def text(self, name: str, help: str, required: bool = False) -> None:
         flags.DEFINE_string(name, None, help, flag_values=self._values)
         self._required += [name] * required
+
+    def switch(self, name: str, help: str) -> None:
+        flags.DEFINE_boolean(name, False, help, flag_values=self._values)
+
+    def count(self, name: str, help: str) -> None:
+        flags.DEFINE_integer(name, None, help, lower_bound=1, flag_values=self._values)
+
+    def duration(self, name: str, default: float, help: str) -> None:
+        flags.DEFINE_float(name, default, f"{help} Default: {default:g}.", flag_values=self._values)
+        message = "It must be a positive number of seconds."
+        flags.register_validator(name, lambda value: 0 < value < math.inf, message, self._values)
 
     def add_conf_flags(self) -> None:
         self.text("conf", "A .gin or .py conf, or the name of a shipped one, such as sac_pendulum.", True)

@@ -69,9 +69,12 @@ def _describe_leaf(leaf: Space) -> str:
         bound.flat[0].item() if bound.size and (bound == bound.flat[0]).all() else bound.tolist()
         for bound in bounds(leaf)
     )
+    return f"{_kind(leaf)} of {leaf.dtype} with shape {leaf.shape} from {low} to {high}"
+
+
+def _kind(leaf: Space) -> str:
     kinds = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
-    kind = next(kind.__name__ for kind in kinds if isinstance(leaf, kind))
-    return f"{kind} of {leaf.dtype} with shape {leaf.shape} from {low} to {high}"
+    return next(kind.__name__ for kind in kinds if isinstance(leaf, kind))
 
 
 def differences(old: dict[str, str], new: dict[str, str], old_name: str, new_name: str) -> list[str]:
@@ -81,3 +84,39 @@ def differences(old: dict[str, str], new: dict[str, str], old_name: str, new_nam
         for key in {**old, **new}
         if old.get(key) != new.get(key)
     ]
+
+
+def encode_space(space: Space) -> dict[str, Any]:
+    """Plain values for JSON, from which `decode_space` builds an equal space."""
+    if isinstance(space, spaces.Dict):
+        return {"kind": "Dict", "items": [[key, encode_space(child)] for key, child in space.spaces.items()]}
+    if isinstance(space, spaces.Tuple):
+        return {"kind": "Tuple", "items": [encode_space(child) for child in space.spaces]}
+    low, high = map(_encode_bound, bounds(space))
+    return {"kind": _kind(space), "dtype": str(space.dtype), "shape": space.shape, "low": low, "high": high}
+
+
+def _encode_bound(bound: Array) -> Any:
+    if bound.size and (bound == bound.flat[0]).all():
+        bound = np.asarray(bound.flat[0])
+    return np.where(np.isinf(bound), bound.astype(str), bound.astype(object)).tolist()  # JSON has no inf
+
+
+def decode_space(encoded: dict[str, Any]) -> Space:
+    kind = encoded["kind"]
+    if kind == "Dict":
+        return spaces.Dict([(key, decode_space(child)) for key, child in encoded["items"]])
+    if kind == "Tuple":
+        return spaces.Tuple(map(decode_space, encoded["items"]))
+    shape, dtype = tuple(encoded["shape"]), encoded["dtype"]
+    low, high = (np.full(shape, np.array(encoded[name], dtype)) for name in ("low", "high"))
+    if kind == "Box":
+        return spaces.Box(low, high, shape, dtype)
+    if kind == "Discrete":
+        # Older gymnasiums take no dtype here, and then it is always int64.
+        return spaces.Discrete(
+            int(high - low + 1), start=int(low), **({} if dtype == "int64" else {"dtype": dtype})
+        )
+    if kind == "MultiDiscrete":
+        return spaces.MultiDiscrete(high - low + 1, dtype, start=low)
+    return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape)

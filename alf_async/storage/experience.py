@@ -11,7 +11,7 @@ from pathlib import Path
 
 from alf_async.core.errors import ConfError, StorageError
 from alf_async.core.layout import Layout, Rows, join_rows
-from alf_async.core.spaces import describe_spaces
+from alf_async.core.spaces import decode_space, describe_spaces, encode_space
 from alf_async.core.transitions import NO_ROW, Linker
 from alf_async.realtime.memory import describe_bytes
 from alf_async.storage.background import BackgroundWriter
@@ -20,6 +20,7 @@ from alf_async.storage.segments import SegmentWriter, read_segment
 
 VERSION = 1
 _SEGMENT_NAME = re.compile(r"(\d+)-(\d+)\.npy")  # its number, and the transitions that came before it
+_SPACE_NAMES = ("observation_space", "action_space")
 _SEGMENT_BYTES = 64_000_000
 _SEGMENTS_IN_BUDGET = 16  # at least, so that deleting one takes a small share
 
@@ -38,6 +39,7 @@ class StoredExperience:
             try:
                 manifest = json.loads(manifest_path.read_bytes())
                 version, self.spaces = manifest["version"], manifest["spaces"]
+                self._manifest = manifest
             except (OSError, ValueError, LookupError, TypeError) as error:
                 raise ConfError(
                     f"{manifest_path} cannot be read ({error}). Restore it from a backup."
@@ -47,6 +49,16 @@ class StoredExperience:
                     f"{self.folder} has format {version}, from a newer alf_async. Upgrade to open it."
                 )
         self._unreadable: set[Path] = set()
+
+    def layout(self) -> Layout:
+        """The stored spaces, and so the columns that every segment has."""
+        try:
+            return Layout(*(decode_space(self._manifest[name]) for name in _SPACE_NAMES))
+        except (ValueError, LookupError, TypeError, AssertionError) as error:
+            raise ConfError(
+                f"The spaces in {self.folder / 'manifest.json'} cannot be read ({error!r}). "
+                "Restore it from a backup."
+            ) from None
 
     def _read(self, path: Path) -> Iterator[Rows]:
         try:
@@ -135,8 +147,11 @@ class ExperienceWriter:
         with writing(self._folder):
             self._folder.mkdir(exist_ok=True)
         if not self._full:
-            spaces = describe_spaces(self._layout.observation_space, self._layout.action_space)
-            manifest = json.dumps({"version": VERSION, "spaces": spaces}, indent=2)
+            spaces = {name: getattr(self._layout, name) for name in _SPACE_NAMES}
+            encoded = {name: encode_space(space) for name, space in spaces.items()}
+            manifest = json.dumps(
+                {"version": VERSION, "spaces": describe_spaces(**spaces), **encoded}, indent=2
+            )
             write_atomically(self._folder / "manifest.json", manifest.encode())
         path = self._folder / f"{self._next_number:08d}-{self._transitions_before_pending}.npy"
         segment = SegmentWriter(path, self._layout.dtype)

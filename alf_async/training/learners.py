@@ -12,31 +12,30 @@ from alf_async.algorithms.algorithm import Metrics, OffPolicyAlgorithm, OnPolicy
 from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.errors import ConfError
 from alf_async.core.layout import Layout, Rows
-from alf_async.core.nest import Nest, map_with_path
+from alf_async.core.nest import Nest, map_nest, map_with_path
 from alf_async.replay.batches import Batch, Rollout
 from alf_async.replay.capacity import choose_capacity
 from alf_async.replay.n_step import follow
 from alf_async.replay.priorities import PriorityRing
 from alf_async.replay.ring import Ring, Slots
 from alf_async.training.agent import Agent, with_defaults
+from alf_async.training.prior_data import PriorData
 
 _REPLAY_ROWS = 1_000_000
 _WAITING_ROLLOUTS = 8  # bounds the work of an iteration, which would grow without end behind a faster env
-_ROLLOUT_COLUMNS = ("source", "policy_version", "policy_state", "policy_info")
+_ROLLOUT_COLUMNS = ("source", "policy_version", "policy_state", "policy_info", "intervened", "greedy")
 
 
 class Learner(abc.ABC):
     """One interface to off-policy and on-policy learning."""
 
     capacity: int  # how many stored rows it can use on a resume
+    _ring: Ring
 
-    def __init__(
-        self, agent: Agent, config: TrainerConfig, ring: Ring, device: torch.device, seed: int
-    ) -> None:
+    def __init__(self, agent: Agent, config: TrainerConfig, device: torch.device, seed: int) -> None:
         self._agent = agent
         self._transformers = agent.transformers
         self._config = config
-        self._ring = ring
         self._device = device
         self._random = np.random.default_rng(seed)
         self._collected = 0  # transitions, including those no longer held
@@ -60,10 +59,7 @@ class Learner(abc.ABC):
     def add(self, rows: Rows) -> None:
         """Takes a copy of new rows, and shows them to the transformers."""
         for slots in self._store(rows):
-            if self._transformers.has_statistics and len(slots):
-                later = self._ring.successor(slots)
-                observation, reward = self._ring.observation(later), self._ring.column("reward", later)
-                self._transformers.update_statistics(self._tensors(observation), self._tensors(reward))
+            self._update_statistics(self._ring, slots)
 
     def restore(self, rows: Rows) -> None:
         """Takes rows from before a resume, which the transformers have seen already."""
@@ -84,17 +80,23 @@ class Learner(abc.ABC):
             self._collected += len(slots)
             yield slots
 
+    def _update_statistics(self, ring: Ring, slots: Slots) -> None:
+        if self._transformers.has_statistics and len(slots):
+            later = ring.successor(slots)
+            observation, reward = ring.observation(later), ring.column("reward", later)
+            self._transformers.update_statistics(self._tensors(observation), self._tensors(reward))
+
     def _tensors(self, arrays: Nest) -> Nest:
         if isinstance(arrays, np.ndarray):
             return torch.from_numpy(arrays).to(self._device)
         return map_with_path(lambda _, array: self._tensors(array), arrays)
 
-    def _observation(self, slots: Slots) -> Nest:
-        return self._transformers.transform_observation(self._tensors(self._ring.observation(slots)))
+    def _observation(self, ring: Ring, slots: Slots) -> Nest:
+        return self._transformers.transform_observation(self._tensors(ring.observation(slots)))
 
 
 class OffPolicyLearner(Learner):
-    """Samples batches of n-step transitions from replay."""
+    """Samples batches of n-step transitions from replay, and a set share of each from any prior data."""
 
     def __init__(
         self,
@@ -107,6 +109,7 @@ class OffPolicyLearner(Learner):
     ) -> None:
         assert isinstance(agent.algorithm, OffPolicyAlgorithm)
         assert config.mini_batch_size and config.mini_batch_length and config.num_updates_per_train_iter
+        super().__init__(agent, config, device, seed)
         self._algorithm = agent.algorithm
         self._batch_size = config.mini_batch_size
         self._steps = config.mini_batch_length - 1
@@ -116,50 +119,90 @@ class OffPolicyLearner(Learner):
         row_bytes = Ring.bytes_per_row(layout, history)
         if config.priority_replay:
             row_bytes += PriorityRing.EXTRA_BYTES_PER_ROW
+        # First, so that replay is sized by the memory that is left.
+        self._prior = self._load_prior(layout, row_bytes) if _uses_prior_data(config) else None
         least = sources * (history + config.mini_batch_length)
         self.capacity = choose_capacity(config, sources, row_bytes, _REPLAY_ROWS, least)
-        ring = (
-            PriorityRing(layout, self.capacity, history, config.priority_replay_alpha)
-            if config.priority_replay
-            else Ring(layout, self.capacity, history)
-        )
-        super().__init__(agent, config, ring, device, seed)
+        self._ring = self._new_ring(layout, self.capacity)
+
+    def _new_ring(self, layout: Layout, capacity: int) -> Ring:
+        if self._config.priority_replay:
+            return PriorityRing(
+                layout, capacity, self._transformers.history, self._config.priority_replay_alpha
+            )
+        return Ring(layout, capacity, self._transformers.history)
+
+    def _load_prior(self, layout: Layout, row_bytes: int) -> Ring:
+        """On a resume the checkpoint then replaces the statistics, so each step still counts once."""
+        data = PriorData(self._config.prior_data, layout, row_bytes)
+        ring = self._new_ring(layout, data.row_count)
+        for slots in data.fill(ring):
+            self._update_statistics(ring, slots)
+        return ring
 
     @property
     def ready(self) -> bool:
-        return self._ring.held > 0 and self._collected >= (self._config.initial_collect_steps or 0)
+        return bool(self._parts()) and self._collected >= (self._config.initial_collect_steps or 0)
+
+    def _parts(self) -> list[tuple[Ring, int]]:
+        """The rings that a batch comes from now, and how much of it from each."""
+        size, share = self._batch_size, self._config.prior_data_share
+        if self._prior is None:
+            return [(self._ring, size)] if self._ring.held else []
+        if share == 1 or not self._ring.held:
+            return [(self._prior, size)]
+        prior = max(min(round(share * size), size - 1), 1)
+        return [(ring, count) for ring, count in [(self._ring, size - prior), (self._prior, prior)] if count]
 
     def train(self, policy_version: int) -> Iterator[Metrics]:
         for _ in range(self._updates):
-            if not self._ring.held:
+            draws = [(ring, ring.draw(count, self._random)) for ring, count in self._parts()]
+            if not draws:
                 return
-            slots = self._ring.draw(self._batch_size, self._random)
-            update = self._algorithm.update(self._batch(slots))
-            if isinstance(self._ring, PriorityRing):
-                if update.td_error is None or update.td_error.shape != slots.shape:
-                    raise ConfError(
-                        f"Prioritised replay needs {type(self._algorithm).__name__}.update to return a "
-                        "td_error of shape [batch]. Return one, or unset TrainerConfig.priority_replay."
-                    )
-                self._ring.set_errors(slots, update.td_error.detach().float().cpu().numpy())
+            batch, *others = (self._batch(ring, slots) for ring, slots in draws)
+            if others:
+                batch = Batch(*(map_nest(_join, *fields) for fields in zip(batch, *others, strict=True)))
+            update = self._algorithm.update(batch)
+            if self._config.priority_replay:
+                self._set_priorities(draws, update.td_error)
             yield update.metrics
 
-    def _batch(self, slots: Slots) -> Batch:
-        paths = follow(self._ring, slots, self._steps, self._algorithm.gamma)
+    def _set_priorities(self, draws: list[tuple[Ring, Slots]], td_error: torch.Tensor | None) -> None:
+        if td_error is None or td_error.shape != (self._batch_size,):
+            raise ConfError(
+                f"Prioritised replay needs {type(self._algorithm).__name__}.update to return a "
+                "td_error of shape [batch]. Return one, or unset TrainerConfig.priority_replay."
+            )
+        errors = td_error.detach().float().cpu().numpy()
+        for ring, slots in draws:
+            assert isinstance(ring, PriorityRing)
+            ring.set_errors(slots, errors[: len(slots)])
+            errors = errors[len(slots) :]
+
+    def _batch(self, ring: Ring, slots: Slots) -> Batch:
+        paths = follow(ring, slots, self._steps, self._algorithm.gamma)
         rewards = self._transformers.transform_reward(self._tensors(paths.rewards))
-        if isinstance(self._ring, PriorityRing):
+        if isinstance(ring, PriorityRing):
             beta = self._config.priority_replay_beta
-            weight = self._ring.importance(slots, beta + (1 - beta) * self._agent.progress.fraction)
+            weight = ring.importance(slots, beta + (1 - beta) * self._agent.progress.fraction)
         else:
             weight = np.ones(len(slots), np.float32)
         return Batch(
-            observation=self._observation(slots),
-            action=self._tensors(self._ring.group("prev_action", paths.second)),
+            observation=self._observation(ring, slots),
+            action=self._tensors(ring.group("prev_action", paths.second)),
             reward=rewards[0] if self._steps == 1 else (rewards * self._tensors(paths.reward_weights)).sum(0),
             discount=self._tensors(paths.discount),
-            next_observation=self._observation(paths.last),
+            next_observation=self._observation(ring, paths.last),
             weight=self._tensors(weight),
         )
+
+
+def _uses_prior_data(config: TrainerConfig) -> bool:
+    return bool(config.prior_data and config.prior_data_share)
+
+
+def _join(*parts: torch.Tensor) -> torch.Tensor:
+    return torch.cat(parts)
 
 
 class OnPolicyLearner(Learner):
@@ -177,6 +220,12 @@ class OnPolicyLearner(Learner):
         seed: int,
     ) -> None:
         assert isinstance(agent.algorithm, OnPolicyAlgorithm)
+        if _uses_prior_data(config):
+            raise ConfError(
+                f"{type(agent.algorithm).__name__} is on-policy and learns only from its own recent steps. "
+                "Unset TrainerConfig.prior_data, or choose an off-policy algorithm such as SacAlgorithm."
+            )
+        super().__init__(agent, config, device, seed)
         self._algorithm = agent.algorithm
         self._fewest_steps = max(config.initial_collect_steps or 0, 1)
         # The versions from which learning went on. Sending unchanged weights again makes no step older.
@@ -188,7 +237,15 @@ class OnPolicyLearner(Learner):
         least = rollout_rows + sources * (history + 1)
         row_bytes = Ring.bytes_per_row(layout, history, _ROLLOUT_COLUMNS)
         rows = choose_capacity(config, sources, row_bytes, _WAITING_ROLLOUTS * least, least)
-        super().__init__(agent, config, Ring(layout, rows, history, _ROLLOUT_COLUMNS), device, seed)
+        self._ring = Ring(layout, rows, history, _ROLLOUT_COLUMNS)
+
+    def _store(self, rows: Rows) -> Iterator[Slots]:
+        """Leaves out a person's actions and greedy ones, for which the recorded probabilities do not hold."""
+        ring = self._ring
+        for slots in super()._store(rows):
+            later = ring.successor(slots)
+            ring.release(slots[ring.column("intervened", later) | ring.column("greedy", later)])
+            yield slots
 
     @property
     def ready(self) -> bool:
@@ -228,11 +285,11 @@ class OnPolicyLearner(Learner):
         slots = slots[ring.column("source", slots).argsort(kind="stable")]
         later = ring.successor(slots)
         return Rollout(
-            observation=self._observation(slots),
+            observation=self._observation(ring, slots),
             action=self._tensors(ring.group("prev_action", later)),
             reward=self._transformers.transform_reward(self._tensors(ring.column("reward", later))),
             discount=self._tensors(ring.column("discount", later)),
-            next_observation=self._observation(later),
+            next_observation=self._observation(ring, later),
             continued=self._tensors(np.append(later[:-1] == slots[1:], False)),
             policy_state=self._tensors(ring.group("policy_state", slots)),
             policy_info=self._tensors(ring.group("policy_info", slots)),

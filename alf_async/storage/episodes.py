@@ -1,0 +1,88 @@
+"""A run's stored rows, read a little at a time and sorted into episodes."""
+
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from alf_async.core.errors import ConfError, StorageError
+from alf_async.core.layout import Layout, Rows
+from alf_async.core.spaces import Array, describe_spaces, differences
+from alf_async.core.steps import StepType
+from alf_async.core.transitions import NO_ROW, Linker
+from alf_async.storage.experience import StoredExperience
+from alf_async.storage.segments import read_segment
+
+CHUNK_BYTES = 16_000_000
+
+_logger = logging.getLogger("alf_async")
+
+
+class RecordedRun:
+    """The rows that a run's folder held when this was made. The run may still be going on."""
+
+    def __init__(self, root_dir: Path) -> None:
+        self.root_dir = root_dir
+        self.experience = StoredExperience(root_dir)
+        self._lengths: dict[Path, int] = {}
+        for path in self.experience.paths:
+            try:
+                self._lengths[path] = len(read_segment(path))
+            except StorageError as error:
+                _logger.warning("%s. Going on without it.", error)
+        self.row_count = sum(self._lengths.values())
+        if not self.row_count:
+            raise ConfError(
+                f"{root_dir} holds no experience. Name the root_dir of a run that took steps with "
+                "TrainerConfig.save_experience on."
+            )
+
+    def space_differences(self, layout: Layout) -> list[str]:
+        spaces = describe_spaces(layout.observation_space, layout.action_space)
+        return differences(self.experience.spaces or {}, spaces, "the run", "the env")
+
+    def chunks(self) -> Iterator[Rows]:
+        """Read-only, oldest first. Their columns may differ if the conf changed, so read them by name."""
+        for path, length in self._lengths.items():
+            rows = read_segment(path)[:length]
+            size = max(CHUNK_BYTES // rows.itemsize, 1)
+            yield from (rows[start : start + size] for start in range(0, len(rows), size))
+
+    def numbered_chunks(self) -> Iterator[tuple[Rows, NDArray[np.int64]]]:
+        """With each row's episode, counted from 0 as they begin. After a gap, a new one begins."""
+        linker, count = Linker(), 0
+        newest: dict[int, int] = {}  # of each source
+        for rows in self.chunks():
+            begins = linker.link(rows) == NO_ROW
+            numbers = np.where(begins, count + begins.cumsum() - 1, -1)
+            count += int(begins.sum())
+            for source, places in grouped(rows["source"]):
+                numbers[places] = np.maximum.accumulate(numbers[places]).clip(min=newest.get(source, 0))
+                newest[source] = int(numbers[places[-1]])
+            yield rows, numbers
+
+    def episodes(self) -> NDArray[np.void]:
+        """By number: the `steps`, the `return`, and whether it is `whole`, from a reset to its own end."""
+        table = np.zeros(0, [("steps", np.int64), ("return", np.float64), ("whole", bool)])
+        from_reset = np.zeros(0, bool)
+        for rows, numbers in self.numbered_chunks():
+            unique, firsts = np.unique(numbers, return_index=True)
+            firsts = firsts[unique >= len(table)]
+            table = np.append(table, np.zeros(len(firsts), table.dtype))
+            from_reset = np.append(from_reset, rows["step_type"][firsts] == StepType.FIRST)
+            is_step = np.ones(len(rows), bool)
+            is_step[firsts] = False
+            np.add.at(table["steps"], numbers[is_step], 1)
+            np.add.at(table["return"], numbers[is_step], rows["reward"][is_step])
+            ended = numbers[rows["step_type"] == StepType.LAST]
+            table["whole"][ended] = from_reset[ended]
+        return table
+
+
+def grouped(keys: Array) -> Iterator[tuple[int, NDArray[np.intp]]]:
+    """Each distinct key, from the lowest, and the places that hold it."""
+    order = keys.argsort(kind="stable")
+    unique, starts = np.unique(keys[order], return_index=True)
+    return zip(unique.tolist(), np.split(order, starts[1:]), strict=False)

@@ -1,0 +1,94 @@
+"""Finds, checks and loads the recordings that TrainerConfig.prior_data names."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from alf_async.core.errors import ConfError, StorageError
+from alf_async.core.layout import Layout, Rows
+from alf_async.realtime.memory import require_memory
+from alf_async.replay.ring import Ring, Slots
+from alf_async.storage.episodes import RecordedRun
+from alf_async.storage.minari_reader import RecordedDataset, data_folder, local_folder
+
+_SETTING = "TrainerConfig.prior_data"
+_SHOWN_DIFFERENCES = 8
+
+_logger = logging.getLogger("alf_async")
+
+
+class PriorData:
+    """Refuses all that can be seen to be wrong before a row is read."""
+
+    def __init__(self, names: str | Sequence[str], layout: Layout, row_bytes: int) -> None:
+        self._recordings = {name: _open(name) for name in ([names] if isinstance(names, str) else names)}
+        for name, recording in self._recordings.items():
+            if lines := recording.space_differences(layout):
+                if len(lines) > _SHOWN_DIFFERENCES:
+                    lines[_SHOWN_DIFFERENCES:] = [f"and {len(lines) - _SHOWN_DIFFERENCES} more"]
+                raise ConfError(
+                    f"{_SETTING}: the spaces of {name} do not fit the env:\n  "
+                    + "\n  ".join(lines)
+                    + "\nUse data that was recorded with the same env and wrappers."
+                )
+        self.row_count = sum(recording.row_count for recording in self._recordings.values())
+        require_memory(
+            self.row_count * row_bytes,
+            f"{_SETTING}, with {self.row_count:,} rows,",
+            "Use less: python -m alf_async.export --best N keeps the best episodes of a run.",
+        )
+
+    def fill(self, ring: Ring) -> Iterator[Slots]:
+        """Adds every row to `ring`, and yields the transitions as they come in."""
+        for index, (name, recording) in enumerate(self._recordings.items()):
+            held_before = ring.held
+            try:
+                for stored in recording.chunks():
+                    rows = stored.copy()
+                    # Sources of its own, so that no recording can seem to continue another.
+                    rows["source"] = rows["source"] * len(self._recordings) + index
+                    _require_finite(rows, name)
+                    yield ring.add(rows)
+            except StorageError as error:
+                raise ConfError(f"{_SETTING}: {error}") from None
+            if ring.held == held_before:
+                raise ConfError(f"{_SETTING}: {name} holds no step to learn from. Leave it out.")
+            _logger.info("Prior data: %s steps from %s.", f"{ring.held - held_before:,}", name)
+
+
+def _open(name: str) -> RecordedRun | RecordedDataset:
+    if not name:
+        raise ConfError(f"{_SETTING} has an empty name. Give a run's folder, or a Minari dataset.")
+    try:
+        folder = Path(name).expanduser()
+        if folder.is_dir():
+            return RecordedDataset(data) if (data := data_folder(folder)) else RecordedRun(folder)
+        if folder.exists() or name.startswith(("/", ".", "~")):
+            raise ConfError(f"{folder} is not a folder. Give a run's folder, or a Minari dataset.")
+        return _open_by_id(name)
+    except (ConfError, OSError) as error:
+        raise ConfError(f"{_SETTING}: {error}") from None
+
+
+def _open_by_id(name: str) -> RecordedDataset:
+    no_folder = f"there is no folder {Path(name).absolute()}"
+    try:
+        folder = local_folder(name)
+    except ConfError as error:
+        raise ConfError(f"{no_folder}. Is it the id of a Minari dataset? {error}") from None
+    if data := data_folder(folder):
+        return RecordedDataset(data)
+    raise ConfError(
+        f"{no_folder}, and no Minari dataset in {folder}. To fetch a public one, run: minari download {name}"
+    )
+
+
+def _require_finite(rows: Rows, name: str) -> None:
+    for column in rows.dtype.names or ():
+        is_used = column.split("/")[0] in ("observation", "prev_action", "reward", "discount")
+        if is_used and rows[column].dtype.kind == "f" and not np.isfinite(rows[column]).all():
+            raise ConfError(
+                f"{_SETTING}: {name} holds values of {column} that are not finite. Repair it or leave it out."
+            )
