@@ -11,9 +11,10 @@ from torch import nn
 
 from alf_async.config import configurable
 from alf_async.core.errors import ConfError
+from alf_async.core.images import is_image
 from alf_async.core.nest import Nest, Path, leaves_with_paths, pick
 from alf_async.core.spaces import Space, bounds, space_nest
-from alf_async.networks.images import ImageEncoder, is_image
+from alf_async.networks.images import ImageEncoder
 
 # From an observation space to an nn.Module that has `output_size: int`.
 EncoderCtor: TypeAlias = Callable[..., Any]

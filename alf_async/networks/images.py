@@ -1,15 +1,15 @@
-"""The convolutional encoder, and which Box spaces count as images."""
+"""The convolutional encoder."""
 
 import math
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from gymnasium import spaces
 from torch import nn
 
 from alf_async.config import configurable
 from alf_async.core.errors import ConfError
+from alf_async.core.images import has_channels_last, height_and_width
 from alf_async.core.spaces import Space
 from alf_async.core.validation import PositiveInt
 
@@ -19,27 +19,6 @@ _GRID_LAYERS = ((16, 3, 1),)
 _HALVING_LAYER = (64, 3, 2)
 _SMALLEST_ATARI_SIDE = 36
 _LARGEST_FINAL_AREA = 100  # positions that reach the linear layer
-
-
-def _guess_channels_last(shape: Sequence[int]) -> bool:
-    """Two equal neighbours are a square picture; otherwise the channels are the shorter end."""
-    first, middle, last = shape[-3:]
-    if (first == middle) != (middle == last):
-        return first == middle
-    return last <= first
-
-
-def _height_and_width(shape: Sequence[int], channels_last: bool) -> tuple[int, int]:
-    return (shape[-3], shape[-2]) if channels_last else (shape[-2], shape[-1])
-
-
-def is_image(space: Space) -> bool:
-    """Whether convolutions suit a space better than flattening it."""
-    if not isinstance(space, spaces.Box) or len(space.shape) not in (2, 3, 4) or 0 in space.shape:
-        return False
-    side = min(_height_and_width(space.shape, len(space.shape) > 2 and _guess_channels_last(space.shape)))
-    # A small matrix of floats is more likely a table of readings than a depth picture.
-    return side >= (32 if len(space.shape) == 2 and space.dtype != np.uint8 else 8)
 
 
 @configurable
@@ -60,10 +39,8 @@ class ImageEncoder(nn.Module):
         if not isinstance(space, spaces.Box) or len(space.shape) not in (2, 3, 4):
             raise ConfError(f"ImageEncoder needs a Box with 2 to 4 axes, not {space}. Use make_encoder.")
         self.output_size = output_size
-        self._channels_last = len(space.shape) > 2 and (
-            _guess_channels_last(space.shape) if channels_last is None else channels_last
-        )
-        sides = _height_and_width(space.shape, self._channels_last)
+        self._channels_last = has_channels_last(space.shape, channels_last)
+        sides = height_and_width(space.shape, self._channels_last)
         channels = math.prod(space.shape) // math.prod(sides)
         self._shape = (channels, *sides)
         peak = max(abs(float(space.low.min())), abs(float(space.high.max())))

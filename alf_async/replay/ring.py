@@ -102,8 +102,14 @@ class Ring:
         return map_with_path(lambda path, _: self.column(path_name(name, path), slots), specs)
 
     def observation(self, slots: Slots) -> Nest:
-        """Leaves are [slots, ...], or with history [slots, history + 1, ...], oldest first."""
-        return self.group("observation", self._window(slots) if self.history else slots)
+        """Leaves are [slots, ...].
+
+        With a history it is the pair (observation, prev_action) of [slots, history + 1, ...], oldest first.
+        """
+        if not self.history:
+            return self.group("observation", slots)
+        window = self._window(slots)
+        return self.group("observation", window), self.group("prev_action", window)
 
     def _window(self, slots: Slots) -> Slots:
         window = np.empty((self.history + 1, len(slots)), np.intp)

@@ -56,7 +56,9 @@ def build_agent(
     if config.algorithm_ctor is None:
         raise ConfError("No algorithm is chosen. Set one, as in TrainerConfig.algorithm_ctor = @SacAlgorithm")
     ctors = config.data_transformer_ctor or ()
-    transformers = TransformerChain(observation_space, ctors if isinstance(ctors, Sequence) else [ctors])
+    transformers = TransformerChain(
+        observation_space, ctors if isinstance(ctors, Sequence) else [ctors], action_space
+    )
     task = Task(transformers.observation_space, action_space, config.num_unrollers, envs_per_unroller)
     algorithm = config.algorithm_ctor(task)
     name = type(algorithm).__name__

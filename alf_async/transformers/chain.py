@@ -1,9 +1,12 @@
 """Several transformers in a row, and the policy that acts through them."""
 
+import functools
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
 import torch
+from gymnasium import spaces
 from torch import nn
 
 from alf_async.core.errors import ConfError
@@ -13,16 +16,24 @@ from alf_async.core.steps import AlgStep, StepType, TimeStep
 from alf_async.transformers.transformer import DataTransformer
 from alf_async.unroll.policy import Policy
 
+_NO_ACTIONS: Space = spaces.Tuple(())
+
 
 class TransformerChain(DataTransformer):
-    """Applies transformers in order. Its history is the sum of theirs."""
+    """Applies transformers in order.
 
-    def __init__(self, observation_space: Space, ctors: Sequence[Callable[..., Any]]) -> None:
+    With a history it takes windows, as replay gives them: (observation, prev_action), both with leaves of
+    [batch, history + 1, ...].
+    """
+
+    def __init__(
+        self, observation_space: Space, ctors: Sequence[Callable[..., Any]], action_space: Space = _NO_ACTIONS
+    ) -> None:
         super().__init__(observation_space)
-        self.raw_space = observation_space
         self.stages = nn.ModuleList()
         for ctor in ctors:
-            stage = ctor(self.observation_space)
+            arguments = {"action_space": action_space} if _takes_action_space(ctor) else {}
+            stage = ctor(self.observation_space, **arguments)
             if not isinstance(stage, DataTransformer):
                 raise ConfError(
                     f"TrainerConfig.data_transformer_ctor gave {type(stage).__name__}, which is not a "
@@ -30,7 +41,16 @@ class TransformerChain(DataTransformer):
                 )
             self.stages.append(stage)
             self.observation_space = stage.observation_space
-        self.history = sum(stage.history for stage in self)
+        self._observation_history = self.history = remaining = sum(stage.history for stage in self)
+        for stage in self:
+            if stage.num_actions:
+                # A row holds the action that led to it. A history of 0 would get no window at all.
+                self.history = max(self.history, remaining + stage.num_actions - 1, 1)
+            remaining -= stage.history
+        self.num_actions = max((stage.num_actions for stage in self), default=0)
+        self.window_space = spaces.Tuple(
+            [observation_space, action_space if self.num_actions else _NO_ACTIONS]
+        )
         self.traceable = all(stage.traceable for stage in self)
         self.has_statistics = any(_overrides(stage, "update_statistics") for stage in self)
 
@@ -38,9 +58,9 @@ class TransformerChain(DataTransformer):
         return cast(Iterator[DataTransformer], iter(self.stages))
 
     def transform_observation(self, observation: Nest) -> Nest:
-        history = self.history
+        (observation, actions), history = self._split(observation), self._observation_history
         for stage in self:
-            observation = _slide(stage, observation, history)
+            observation = _slide(stage, _with_actions(stage, observation, actions, history), history)
             history -= stage.history
         return observation
 
@@ -50,11 +70,42 @@ class TransformerChain(DataTransformer):
         return reward
 
     def update_statistics(self, observation: Nest, reward: torch.Tensor) -> None:
-        history = self.history
+        (observation, actions), history = self._split(observation), self._observation_history
         for stage in self:
+            observation = _with_actions(stage, observation, actions, history)
             stage.update_statistics(_steps(observation, history, stage) if history else observation, reward)
             observation, reward = _slide(stage, observation, history), stage.transform_reward(reward)
             history -= stage.history
+
+    def _split(self, window: Nest) -> tuple[Nest, Nest]:
+        """As many of a window's observations as the stages need, and all its actions."""
+        if not self.history:
+            return window, ()
+        observation, actions = window
+        if spare := self.history - self._observation_history:
+            index = slice(spare, None) if self._observation_history else spare
+            observation = map_nest(lambda leaf: leaf[:, index], observation)
+        return observation, actions
+
+
+def _takes_action_space(ctor: Any) -> bool:
+    while isinstance(ctor, functools.partial):
+        ctor = ctor.func
+    # A conf's `@scope/Name` is a subclass whose own signature is (*args, **kwargs).
+    return "action_space" in inspect.signature(ctor.__init__ if inspect.isclass(ctor) else ctor).parameters
+
+
+def _with_actions(stage: DataTransformer, observation: Nest, actions: Nest, history: int) -> Nest:
+    """If `stage` asks for them, pairs each of `history + 1` steps with the actions that led up to it."""
+    if not stage.num_actions:
+        return observation
+
+    def latest(leaf: torch.Tensor) -> torch.Tensor:
+        newest = leaf.shape[1]
+        spans = [leaf[:, end - stage.num_actions : end] for end in range(newest - history, newest + 1)]
+        return torch.stack(spans, dim=1) if history else spans[0]
+
+    return observation, map_nest(latest, actions)
 
 
 def _overrides(stage: DataTransformer, method: str) -> bool:
@@ -79,7 +130,7 @@ def _slide(stage: DataTransformer, window: Nest, history: int) -> Nest:
 
 
 class TransformedPolicy(Policy):
-    """Transforms each time step for an inner policy. Its state is (earlier raw observations, inner state).
+    """Transforms each time step for an inner policy. Its state is (earlier raw steps, inner state).
 
     Keeping the history raw lets acting and learning run the very same code on the very same windows.
     """
@@ -100,7 +151,7 @@ class TransformedPolicy(Policy):
             dtype = getattr(torch, spec.dtype.name)
             return torch.zeros(batch_size, history, *spec.shape, dtype=dtype, device=self.iteration.device)
 
-        frames = map_nest(blank, space_specs(self.transformers.raw_space)) if history else ()
+        frames = map_nest(blank, space_specs(self.transformers.window_space)) if history else ()
         return frames, self.inner.initial_state(batch_size)
 
     def recorded_state(self, state: Nest) -> Nest:
@@ -117,7 +168,8 @@ class TransformedPolicy(Policy):
         observation = time_step.observation
         if self.transformers.history:
             first = time_step.step_type == StepType.FIRST
-            observation = map_nest(lambda new, old: _extend(old, new, first), observation, frames)
+            newest = (observation, time_step.prev_action if self.transformers.num_actions else ())
+            observation = map_nest(lambda new, old: _extend(old, new, first), newest, frames)
             frames = map_nest(lambda leaf: leaf[:, 1:], observation)
         time_step = time_step._replace(
             observation=self.transformers.transform_observation(observation),

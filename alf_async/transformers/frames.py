@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from gymnasium import spaces
 
 from alf_async.config import configurable
+from alf_async.core.images import has_channels_last
 from alf_async.core.nest import Nest, Path, map_with_path
 from alf_async.core.spaces import Space, bounds
 from alf_async.core.validation import PositiveInt
-from alf_async.transformers.leaves import map_space, select_leaves
+from alf_async.transformers.leaves import map_space, select_leaves, space_like
 from alf_async.transformers.transformer import DataTransformer
 
 
@@ -60,11 +60,7 @@ def _joining_axis(shape: tuple[int, ...], channels_last: bool | None) -> int | N
         return None
     if len(shape) != 3:
         return 0
-    if channels_last is None:
-        # Two equal neighbours are a square picture; otherwise the channels are the shorter end.
-        first, middle, last = shape
-        channels_last = first == middle if (first == middle) != (middle == last) else last <= first
-    return 2 if channels_last else 0
+    return 2 if has_channels_last(shape, channels_last) else 0
 
 
 def _stacked_space(leaf: Space, count: int, axis: int | None) -> Space:
@@ -72,8 +68,4 @@ def _stacked_space(leaf: Space, count: int, axis: int | None) -> Space:
         np.stack([bound] * count) if axis is None else np.concatenate([bound] * count, axis)
         for bound in bounds(leaf)
     )
-    if isinstance(leaf, spaces.Box):
-        return spaces.Box(low, high, dtype=low.dtype.type)
-    if isinstance(leaf, spaces.MultiBinary):
-        return spaces.MultiBinary(low.shape)
-    return spaces.MultiDiscrete(high - low + 1, dtype=low.dtype.type, start=low)
+    return space_like(leaf, low, high)

@@ -6,7 +6,7 @@ from gymnasium import spaces
 
 from alf_async.core.errors import ConfError
 from alf_async.core.nest import Path, leaves_with_paths
-from alf_async.core.spaces import Space, space_nest
+from alf_async.core.spaces import Array, Space, space_nest
 from alf_async.core.validation import nearest
 
 
@@ -17,6 +17,15 @@ def map_space(function: Callable[[Path, Space], Space], space: Space, path: Path
     if isinstance(space, spaces.Tuple):
         return spaces.Tuple(map_space(function, child, (*path, i)) for i, child in enumerate(space))
     return function(path, space)
+
+
+def space_like(leaf: Space, low: Array, high: Array) -> Space:
+    """A space of the same kind as `leaf`, with these bounds. A Discrete becomes a MultiDiscrete."""
+    if isinstance(leaf, spaces.Box):
+        return spaces.Box(low, high, dtype=low.dtype.type)
+    if isinstance(leaf, spaces.MultiBinary):
+        return spaces.MultiBinary(low.shape)
+    return spaces.MultiDiscrete(high - low + 1, dtype=low.dtype.type, start=low)
 
 
 def select_leaves(space: Space, fields: Sequence[str] | None, owner: str) -> dict[Path, Space]:

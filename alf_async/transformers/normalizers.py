@@ -8,6 +8,7 @@ from gymnasium import spaces
 from torch import nn
 
 from alf_async.config import configurable
+from alf_async.core.images import is_image
 from alf_async.core.nest import Nest, Path, map_with_path, pick
 from alf_async.core.spaces import Space
 from alf_async.core.validation import PositiveFloat
@@ -84,9 +85,7 @@ class ObservationNormalizer(DataTransformer):
 
 def _holds_readings(box: spaces.Box) -> bool:
     """Floats that the default encoder takes for a vector or a table, and not for a picture."""
-    sides = sorted(box.shape)[-2:]
-    is_picture = len(box.shape) > 1 and sides[0] >= (32 if len(box.shape) == 2 else 8)
-    return np.issubdtype(box.dtype, np.floating) and not is_picture
+    return np.issubdtype(box.dtype, np.floating) and not is_image(box)
 
 
 @configurable

@@ -17,11 +17,18 @@ class DataTransformer(nn.Module):
     # How many earlier observations `transform_observation` needs beside the current one.
     history: int = 0
 
+    # How many of the latest actions it needs. If any, what it gets in place of an observation is the pair
+    # (observation, actions), whose actions are [batch, num_actions, ...], oldest first.
+    num_actions: int = 0
+
     # True promises that the `transform_` methods are pure tensor code, as `Policy.traceable` does.
     traceable: bool = False
 
     def __init__(self, observation_space: Space) -> None:
-        """A subclass that changes the observation passes on the space of its output."""
+        """A subclass that changes the observation passes on the space of its output.
+
+        One that has a parameter named `action_space` is given the env's.
+        """
         super().__init__()
         self.observation_space = observation_space
 

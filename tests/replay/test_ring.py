@@ -35,7 +35,11 @@ def test_holds_and_draws_exactly_the_whole_transitions(chunks, capacity, history
         assert ring.held == len(expected)
         assert names(ring, slots) == [step.name for step in expected]
         for at, seen in [(slots, expected), (ring.successor(slots), [step.after for step in expected])]:
-            stacks = ring.observation(at).reshape(-1, history + 1).tolist()
+            observation = ring.observation(at)
+            if history:
+                observation, prev_action = observation
+                assert (prev_action == -observation).all()
+            stacks = observation.reshape(-1, history + 1).tolist()
             assert stacks == [[frame.name for frame in step.frames(history)] for step in seen]
         if expected:
             assert set(ring.draw(1000, random)) == set(slots)

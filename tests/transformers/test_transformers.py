@@ -9,12 +9,13 @@ from hypothesis import strategies as st
 from replay.streams import LAYOUT, chunked_streams, quick, rows_of
 
 from alf_async.core.errors import ConfError
+from alf_async.core.images import has_channels_last, is_image
 from alf_async.core.layout import Layout
 from alf_async.core.nest import leaves, map_nest
 from alf_async.core.steps import AlgStep, StepType
-from alf_async.networks.images import _guess_channels_last, is_image
 from alf_async.replay.ring import Ring
 from alf_async.transformers import (
+    ActionHistory,
     DataTransformer,
     FrameStacker,
     ObservationNormalizer,
@@ -60,7 +61,7 @@ class Difference(DataTransformer):
     history = 1
 
     def transform_observation(self, observation):
-        return observation[:, 1] - observation[:, 0]
+        return map_nest(lambda leaf: leaf[:, 1] - leaf[:, 0], observation)
 
 
 @pytest.mark.parametrize(
@@ -99,7 +100,7 @@ def test_transformers_and_the_encoder_agree_on_what_an_image_is(shape):
     assert (ObservationNormalizer(space).observation_space is space) == is_image(space)
     if len(shape) == 3:
         stacked = FrameStacker(space).observation_space.shape
-        assert (stacked[2] != shape[2]) == _guess_channels_last(shape) == _guess_channels_last(stacked)
+        assert (stacked[2] != shape[2]) == has_channels_last(shape) == has_channels_last(stacked)
 
 
 def test_fields_choose_entries_and_dicts_keep_their_order():
@@ -121,11 +122,15 @@ def test_fields_choose_entries_and_dicts_keep_their_order():
     st.lists(
         st.sampled_from([stacker(2), stacker(3), Difference, ObservationNormalizer]), min_size=1, max_size=3
     ),
+    st.integers(0, 4),
+    st.integers(0, 3),
 )
-def test_acting_and_learning_see_identical_observations(chunks, ctors):
-    chain = TransformerChain(LAYOUT.observation_space, ctors)
+def test_acting_and_learning_see_identical_observations(chunks, ctors, num_actions, place):
+    if num_actions:
+        ctors.insert(place, partial(ActionHistory, num_actions=num_actions))
+    chain = TransformerChain(LAYOUT.observation_space, ctors, LAYOUT.action_space)
     window = torch.arange(5.0 * (chain.history + 1)).square().reshape(5, -1, 1)
-    chain.update_statistics(window if chain.history else window[:, 0], torch.zeros(5))
+    chain.update_statistics((window, -window) if chain.history else window[:, 0], torch.zeros(5))
     policy = TransformedPolicy(chain, Show())
 
     def shown(step):
@@ -140,13 +145,14 @@ def test_acting_and_learning_see_identical_observations(chunks, ctors):
         ring.add(rows_of(chunk))
     for slot in ring.held_slots()[::3, None]:
         step = steps[ring.column("observation", slot).item()]
-        assert chain.transform_observation(tensors(ring.observation(slot))).equal(shown(step)[1])
+        learned = chain.transform_observation(tensors(ring.observation(slot)))
+        torch.testing.assert_close(learned, shown(step)[1], rtol=0, atol=0)
 
 
 def test_each_stage_sees_the_output_of_the_one_before():
     ctors = [Difference, ObservationNormalizer, stacker(2), partial(RewardScaling, scale=3), RewardNormalizer]
     chain = TransformerChain(spaces.Box(0, 99, (1,)), ctors)
-    windows = torch.tensor([[0.0, 1, 3], [0, 2, 8]])[..., None]
+    windows = torch.tensor([[0.0, 1, 3], [0, 2, 8]])[..., None], ()
     chain.update_statistics(windows, torch.tensor([1.0, 3]))
     assert (chain.stages[1].moments[0].mean, chain.stages[4].moments.mean) == (4, 6)
     assert chain.transform_observation(windows).tolist() == [[-1.5, -1], [-1, 1]]

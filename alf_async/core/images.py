@@ -1,0 +1,34 @@
+"""Which Box spaces count as images, and where their channels are."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from gymnasium import spaces
+
+from alf_async.core.spaces import Space
+
+
+def has_channels_last(shape: Sequence[int], stated: bool | None = None) -> bool:
+    """What the user `stated`, or else a guess. [H, W] has no channels."""
+    if len(shape) < 3:
+        return False
+    if stated is not None:
+        return stated
+    # Two equal neighbours are a square picture; otherwise the channels are the shorter end.
+    first, middle, last = shape[-3:]
+    if (first == middle) != (middle == last):
+        return first == middle
+    return last <= first
+
+
+def height_and_width(shape: Sequence[int], channels_last: bool) -> tuple[int, int]:
+    return (shape[-3], shape[-2]) if channels_last else (shape[-2], shape[-1])
+
+
+def is_image(space: Space) -> bool:
+    """Whether convolutions suit a space better than flattening it."""
+    if not isinstance(space, spaces.Box) or len(space.shape) not in (2, 3, 4) or 0 in space.shape:
+        return False
+    side = min(height_and_width(space.shape, has_channels_last(space.shape)))
+    # A small matrix of floats is more likely a table of readings than a depth picture.
+    return side >= (32 if len(space.shape) == 2 and space.dtype != np.uint8 else 8)
