@@ -5,6 +5,8 @@ loop's) and the share of periods over 1.5 intervals is at most twice the empty l
 """
 
 import argparse
+import os
+import subprocess
 import sys
 import tempfile
 import time
@@ -23,6 +25,18 @@ def empty_loop(interval: float, steps: int) -> np.ndarray:
         times[index] = now
         deadline += interval * (1 + int((now - deadline) / interval + 0.5))
     return times
+
+
+def empty_loop_beside_load(interval: float, steps: int) -> np.ndarray:
+    """The same while other processes take the other cores, as a learner does. It is shown, not judged by."""
+    command = [sys.executable, "-c", "while True: pass"]
+    loads = [subprocess.Popen(command) for _ in range((os.cpu_count() or 1) - 1)]
+    try:
+        return empty_loop(interval, steps)
+    finally:
+        for load in loads:
+            load.kill()
+            load.wait()
 
 
 def while_training(interval: float, steps: int, device: str) -> tuple[np.ndarray, float]:
@@ -44,15 +58,16 @@ def measure(times: np.ndarray, interval: float) -> list[float]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rate", type=float, default=1000, help="in Hz")
-    parser.add_argument("--seconds", type=float, default=15, help="of each run")
+    parser.add_argument("--seconds", type=float, default=10, help="of each run")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--device", default="auto", help="the learner's")
     flags = parser.parse_args()
     interval, steps = 1 / flags.rate, int(flags.rate * flags.seconds)
 
-    floors, runs = [], []
+    floors, loaded_floors, runs = [], [], []
     for _ in range(flags.repeats):
         floors.append([*measure(empty_loop(interval, steps), interval), 0])
+        loaded_floors.append([*measure(empty_loop_beside_load(interval, steps), interval), 0])
         times, updates_per_second = while_training(interval, steps, flags.device)
         runs.append([*measure(times, interval), updates_per_second])
 
@@ -60,7 +75,12 @@ def main() -> int:
     print(
         "| | Rate, Hz | Median error, us | p99 error, us | Late periods, % | Updates/s |\n" + "|---" * 6 + "|"
     )
-    for name, table in [("Empty loop", floors), ("While SAC trains", runs)]:
+    tables = {
+        "Empty loop, alone": floors,
+        "Empty loop, other cores busy": loaded_floors,
+        "While SAC trains": runs,
+    }
+    for name, table in tables.items():
         cells = [
             f"{np.median(column):.{digits}f} ({min(column):.{digits}f} to {max(column):.{digits}f})"
             for column, digits in zip(np.transpose(table), [1, 1, 1, 3, 0], strict=True)

@@ -3,18 +3,45 @@
 import contextlib
 import ctypes
 import os
+import platform
 import resource
+import struct
 import sys
 from pathlib import Path
 
 _MCL_CURRENT = 1
+_SCHED_SETATTR = {"x86_64": 314, "aarch64": 274}  # system call numbers; older C libraries have no wrapper
+_RESET_ON_FORK_FLAG = 1
+_SLICE_NANOSECONDS = 100_000
+_FAVOURED_NICE = -15
+
+
+def ask_for_prompt_wakeups() -> None:
+    """Keeps other programs that land on this core from delaying a tick, as far as ordinary scheduling can.
+
+    Since Linux 6.12, a thread with a short time slice need not wait out another's when it wakes; that takes
+    no privilege. A negative nice value helps more, and is taken only where it is allowed.
+    """
+    number = _SCHED_SETATTR.get(platform.machine())
+    if sys.platform != "linux" or not number or os.sched_getscheduler(0) != os.SCHED_OTHER:
+        return
+    given = os.nice(0)
+    for nice in [given] if given else [_FAVOURED_NICE, given]:  # a value that the user chose stays
+        # size, policy, flags, nice, priority, runtime (the slice), deadline, period
+        fields = (48, os.SCHED_OTHER, _RESET_ON_FORK_FLAG, nice, 0, _SLICE_NANOSECONDS, 0, 0)
+        if ctypes.CDLL(None).syscall(number, 0, struct.pack("IIQiIQQQ", *fields), 0) == 0:
+            _set_session_nice(nice)
+            return
 
 
 def lower_priority(nice: int) -> None:
-    os.nice(nice)
-    # Linux may weigh each session as a whole, and this process leads one.
+    _set_session_nice(os.nice(nice))
+
+
+def _set_session_nice(nice: int) -> None:
+    """Linux may weigh each session as a whole, and a spawned child leads one."""
     with contextlib.suppress(OSError):
-        Path("/proc/self/autogroup").write_text(str(os.nice(0)))
+        Path("/proc/self/autogroup").write_text(str(nice))
 
 
 def tune_for_real_time(priority: int | None, lock_memory: bool, watchdog_thread: int) -> str | None:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from alf_async.core.errors import ConfError, StorageError
 from alf_async.core.layout import Layout, Rows, join_rows
-from alf_async.core.nest import leaves_with_paths, map_nest, path_name
+from alf_async.core.nest import Nest, map_nest
 from alf_async.storage.episodes import RecordedRun, grouped
 from alf_async.storage.minari_reader import local_folder, require_minari
 
@@ -36,7 +36,7 @@ def export_run(root_dir: Path, dataset_id: str, best: int | None = None, last: i
     folder = _free_folder(dataset_id)
     run = RecordedRun(root_dir)
     layout = run.experience.layout()
-    _require_storable_keys(layout)
+    _require_storable_keys(layout.specs)
     episodes = run.episodes()
     chosen = _choose(episodes, best, last)
     if not chosen.any():
@@ -78,14 +78,17 @@ def _free_folder(dataset_id: str) -> Path:
     return folder
 
 
-def _require_storable_keys(layout: Layout) -> None:
-    for group in ("observation", "action"):
-        for path, _ in leaves_with_paths(layout.specs[group]):
-            if any(isinstance(key, str) and ("/" in key or key in ("", ".")) for key in path):
+def _require_storable_keys(nest: Nest) -> None:
+    if isinstance(nest, dict):
+        for key in nest:
+            if not isinstance(key, str) or "/" in key or key in ("", "."):
                 raise ConfError(
-                    f"Minari cannot store {path_name(group, path)}: HDF5 reads one of its keys as a path. "
-                    "The run's folder itself can be prior data."
+                    f"Minari cannot store the key {key!r} of a Dict space, since HDF5 takes only names that "
+                    "are not paths. The run's folder itself can be prior data."
                 )
+        nest = tuple(nest.values())
+    for child in nest if isinstance(nest, tuple) else ():
+        _require_storable_keys(child)
 
 
 def _choose(episodes: NDArray[np.void], best: int | None, last: int | None) -> NDArray[np.bool_]:

@@ -41,8 +41,8 @@ class SameEnvEvaluator:
         self._evaluation.returns.extend(ended["episode_return"].tolist())
         self._evaluation.lengths.extend(ended["episode_length"].tolist())
         self._has_begun = self._has_begun or bool(rows["greedy"].any())
-        # Counting episodes would not do, since the end of one may have been dropped.
-        self._is_over = self._has_begun and not rows["greedy"][-1]
+        went_on = self._has_begun and not rows["greedy"][-1]  # though the end of an episode was dropped
+        self._is_over = went_on or len(self._evaluation.returns) == self._episodes
 
     def poll(self, timeout: float = 0) -> Evaluation | None:
         if not (self.is_busy and self._is_over):

@@ -107,6 +107,7 @@ class Trainer:
         self._follow_schedule()
         if not self._state.has_checkpoint:
             self._state.save()
+        self._write_summary(self._monitor.figures(), "running")
         self._signals.defer_suspension()
         if not self._signals.received:
             self._send_weights()
@@ -119,6 +120,8 @@ class Trainer:
         self._stop_and_drain()
         if isinstance(self._evaluator, SeparateEvaluator) and not self._signals.received:
             self._evaluate_at_the_end(self._evaluator)
+        elif self._evaluator:
+            self._poll_evaluator(self._evaluator, timeout=0)
 
     def _iterations_are_done(self) -> bool:
         return 0 < self._config.num_iterations <= self._counters.iterations

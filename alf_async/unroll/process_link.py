@@ -20,7 +20,7 @@ from alf_async.realtime.cores import confine_to
 from alf_async.realtime.descriptors import Waitable
 from alf_async.realtime.memory import SharedBlock
 from alf_async.realtime.pacer import Clock
-from alf_async.realtime.tuning import lower_priority, tune_for_real_time
+from alf_async.realtime.tuning import ask_for_prompt_wakeups, lower_priority, tune_for_real_time
 from alf_async.unroll.actor import Actor
 from alf_async.unroll.link import Link
 from alf_async.unroll.options import UnrollJob
@@ -135,6 +135,8 @@ def _run_actor(job: UnrollJob, parent: Parent) -> None:
     if torch.cuda.is_initialized():
         status.gpu_bytes = sum(map(torch.cuda.memory_reserved, range(torch.cuda.device_count())))
     gc.freeze()  # a full collection of torch's objects takes as long as many ticks
+    if job.options.is_real_time:
+        ask_for_prompt_wakeups()
     if warning := tune_for_real_time(
         job.options.priority, job.options.lock_memory, parent.watchdog.thread_id
     ):

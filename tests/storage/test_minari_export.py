@@ -174,7 +174,7 @@ def test_what_cannot_be_exported_is_refused(tmp_path, scored_run):
         (scored_run, "../outside-v0", "not a Minari id"),
         (tmp_path, "new-v0", "holds no experience"),
         (record(tmp_path / "cut", [rows_of(play([(0, "step")] * 3))]), "new-v0", "no whole episode"),
-        (record(tmp_path / "keys", [one_episode(slashed, 3)], slashed), "new-v0", "observation/arm/q"),
+        (record(tmp_path / "keys", [one_episode(slashed, 3)], slashed), "new-v0", "the key 'arm/q'"),
     ]:
         with pytest.raises(ConfError, match=words):
             export_run(run, dataset_id, best=1)
