@@ -1,0 +1,27 @@
+"""The built-in env wrappers as configurables, for `create_environment.wrappers`."""
+
+from typing import Any
+
+import gymnasium as gym
+
+from alf_async.config.decorator import configurable
+from alf_async.core.validation import NonNegativeInt, PositiveFloat
+from alf_async.envs import delay, wall_clock
+
+
+@configurable
+class WallClock(wall_clock.WallClock):
+    """The simulator takes a step every `dt` seconds, whether or not it is asked to."""
+
+    def __init__(
+        self, env: gym.Env[Any, Any], dt: PositiveFloat | None = None, rest_action: Any = None
+    ) -> None:
+        super().__init__(env, dt, rest_action)
+
+
+@configurable
+class ActionDelay(delay.ActionDelay):
+    """Each action takes effect `steps` steps late."""
+
+    def __init__(self, env: gym.Env[Any, Any], steps: NonNegativeInt = 1, rest_action: Any = None) -> None:
+        super().__init__(env, steps, rest_action)

@@ -1,0 +1,47 @@
+"""Makes a simulator obey late, as a plant behind a bus or a network does."""
+
+from collections import deque
+from copy import deepcopy
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from alf_async.core.errors import ConfError
+from alf_async.core.nest import Nest, map_nest
+from alf_async.core.spaces import Space, bounds, space_nest
+from alf_async.core.validation import NonNegativeInt, checked
+from alf_async.envs.actions import checked_safe_action
+
+
+def action_at_rest(space: Space, given: Nest | None, owner: str) -> Nest:
+    """`given`, checked, or else the action nearest to zero."""
+    if given is None:
+        given = map_nest(lambda leaf: np.clip(0, *bounds(leaf)), space_nest(space, "action"))
+    try:
+        return checked_safe_action(given, space)
+    except ConfError as error:
+        raise ConfError(str(error).replace("safe_action", f"{owner}.rest_action", 1)) from None
+
+
+class ActionDelay(gym.ActionWrapper[Any, Any, Any]):
+    """Each action takes effect `steps` steps late. An episode opens with `rest_action`, by default zero."""
+
+    def __init__(self, env: gym.Env[Any, Any], steps: int = 1, rest_action: Any = None) -> None:
+        super().__init__(env)
+        steps = checked("ActionDelay.steps", steps, NonNegativeInt)
+        self._rest_action = action_at_rest(env.action_space, rest_action, "ActionDelay")
+        self._on_the_way = deque([self._rest_action] * steps, maxlen=steps)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        self._on_the_way.extend([self._rest_action] * len(self._on_the_way))
+        return self.env.reset(seed=seed, options=options)
+
+    def action(self, action: Any) -> Any:
+        """Changes nothing, since the unroller also calls it on the way to an env's `apply_action`."""
+        return deepcopy(self._on_the_way[0]) if self._on_the_way else action
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        arriving = self.action(action)
+        self._on_the_way.append(deepcopy(action))
+        return self.env.step(arriving)
