@@ -26,8 +26,9 @@ def check_options(keywords: dict[str, Any]) -> dict[str, Any]:
     options = UnrollOptions.from_keywords(keywords)
     if "max_env_steps" in keywords:
         raise _unsupported("max_env_steps", "total_timesteps sets it.")
-    if options.greedy:
-        raise _unsupported("greedy", "It explores as model.learn does.")
+    for name in ("greedy", "greedy_episodes"):
+        if getattr(options, name):
+            raise _unsupported(name, "It explores as model.learn does.")
     for name in ("num_envs", "num_unrollers"):
         if getattr(options, name) > 1:
             raise _unsupported(f"{name} above 1", "It trains on one env.")

@@ -96,7 +96,7 @@ class LearnHooks:
         while self._owed and not self._rollout_is_waiting():
             self._own["train"](**self._owed.popleft())
             self._send_weights()
-            if self._unroller.options.step_interval:  # a free-running env waits for the learner instead
+            if self._unroller.options.is_real_time:  # a free-running env waits for the learner instead
                 self._env.fetch()
             if self._unroller.finished:
                 return

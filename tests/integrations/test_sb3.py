@@ -307,10 +307,12 @@ def test_unsupported_models_are_refused_before_the_env_is_opened(name, tmp_path)
     assert not (tmp_path / "log").exists()
 
 
-@pytest.mark.parametrize("option", ["num_envs", "num_unrollers", "max_env_steps", "greedy", "queue_sise"])
+@pytest.mark.parametrize(
+    "option", ["num_envs", "num_unrollers", "max_env_steps", "greedy", "greedy_episodes", "queue_sise"]
+)
 def test_unsupported_options_are_refused(option):
     with pytest.raises(ConfError, match=option):
-        learn_in_real_time(counting_env(), sac, 10, step_interval=0, **{option: option == "greedy" or 2})
+        learn_in_real_time(counting_env(), sac, 10, step_interval=0, **{option: "greedy" in option or 2})
 
 
 @pytest.mark.parametrize(
