@@ -47,6 +47,7 @@ class TrainerConfig:
     unroll_cores: Sequence[NonNegativeInt] | None = None
     unroll_priority: RealTimePriority | None = None
     unroll_lock_memory: bool = False
+    unroll_spin_time: NonNegativeFloat | None = None
 
     # Faults
     unroll_step_timeout: PositiveFloat = 10.0

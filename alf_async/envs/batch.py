@@ -112,7 +112,16 @@ class LocalEnvs:
 
     def shutdown_steps(self, activities: EnvActivities) -> list[ShutdownStep]:
         closes = [(activities.close, env.close) for env in self._envs if hasattr(env, "close")]
-        return [*((activities.safe_stop, stop) for stop in self.safe_stops()), *closes]
+        return [
+            *((activities.safe_stop, stop) for stop in self.safe_stops()),
+            *closes,
+            (activities.close, self._let_go),
+        ]
+
+    def _let_go(self) -> None:
+        """Runs the envs' destructors, which the frozen garbage collector never would."""
+        self._envs.clear()
+        self._appliers.clear()
 
 
 class HasSpaces(Protocol):

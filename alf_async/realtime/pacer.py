@@ -3,8 +3,6 @@
 import time
 from collections.abc import Callable
 
-# Sleeps overshoot, by 0.1 ms as a rule and by more on a virtual machine, so the end of a wait is spun.
-SPIN_SECONDS = 0.0004
 # No wait goes longer than this without looking for jobs.
 POLL_SECONDS = 0.01
 
@@ -28,8 +26,9 @@ class Pacer:
     so there is never a burst to catch up.
     """
 
-    def __init__(self, interval: float, clock: Clock) -> None:
-        self._interval, self._clock = interval, clock
+    def __init__(self, interval: float, spin: float, clock: Clock) -> None:
+        """Sleeps overshoot, so the last `spin` seconds of a wait are spun."""
+        self._interval, self._spin, self._clock = interval, min(spin, POLL_SECONDS), clock
         self.lateness = 0.0  # of the last tick
         self.missed = 0  # deadlines skipped because of the last tick
         self.restart()
@@ -51,7 +50,7 @@ class Pacer:
         while True:
             if not should_go_on():
                 return None
-            slack = deadline - SPIN_SECONDS - clock.now()
+            slack = deadline - self._spin - clock.now()
             if slack <= 1e-6:
                 break
             clock.sleep(min(slack, POLL_SECONDS))

@@ -111,6 +111,7 @@ class RunConf:
             "cores": trainer.unroll_cores,
             "priority": trainer.unroll_priority,
             "lock_memory": trainer.unroll_lock_memory,
+            "spin_time": trainer.unroll_spin_time,
         }
 
     def _queue_for_a_rollout(self) -> int | None:

@@ -1,6 +1,7 @@
 """The training loop: gather, store, learn, send weights. It is the same for sync and async unrolling."""
 
 import copy
+import gc
 import logging
 import statistics
 import time
@@ -108,6 +109,7 @@ class Trainer:
         if not self._state.has_checkpoint:
             self._state.save()
         self._write_summary(self._monitor.figures(), "running")
+        gc.freeze()  # a full collection of torch's objects would stall the loop, and slow the exit
         self._signals.defer_suspension()
         if not self._signals.received:
             self._send_weights()

@@ -19,6 +19,7 @@ from alf_async.core.validation import (
     nearest,
 )
 from alf_async.envs.activities import EnvActivities
+from alf_async.realtime.cores import usable_cores
 
 RealTimePriority = Annotated[int, Range(at_least=1, at_most=98)]  # 99 is left for the watchdog
 
@@ -47,6 +48,7 @@ class UnrollOptions:
     cores: Sequence[NonNegativeInt] | None = None
     priority: RealTimePriority | None = None
     lock_memory: bool = False
+    spin_time: NonNegativeFloat | None = None
     nice: NonNegativeInt = 0
 
     queue_size: PositiveInt | None = None
@@ -78,6 +80,14 @@ class UnrollOptions:
         for name in keywords.keys() - known:
             raise ConfError(f"An unroller has no option {name!r}.{nearest(name, known)}")
         return cls(**keywords)
+
+    def spin_seconds(self) -> float:
+        if self.spin_time is not None:
+            return self.spin_time
+        # A core that never goes idle wakes promptly and attracts no other program. But without a core to
+        # itself the spin would slow the learner, and Linux stalls a SCHED_FIFO thread that never sleeps.
+        has_core = len(usable_cores()) > self.num_unrollers
+        return 0.001 if has_core and not self.priority else min(0.0004, self.step_interval / 2)
 
     def activities(self, grace: float = 0.0) -> EnvActivities:
         limits = (self.start_timeout, self.reset_timeout, self.step_timeout, self.stop_timeout)

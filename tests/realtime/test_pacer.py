@@ -10,7 +10,7 @@ from alf_async.realtime.pacer import POLL_SECONDS, Pacer
 def run(interval, work, clock=None):
     """The time of each tick, counted from the first, and the ticks missed."""
     clock = clock or FakeClock()
-    pacer, start = Pacer(interval, clock), clock.now()
+    pacer, start = Pacer(interval, 0.001, clock), clock.now()
     times, missed = [], 0
     for seconds in work:
         times.append(pacer.wait(lambda: True) - start)
@@ -45,7 +45,7 @@ def test_there_is_never_a_burst_and_every_deadline_is_used_or_counted(work):
 )
 def test_excused_time_is_off_the_clock(step, reset, next_tick, missed):
     clock = FakeClock()
-    pacer = Pacer(0.01, clock)
+    pacer = Pacer(0.01, 0.001, clock)
     start = pacer.wait(lambda: True)
     clock.time += step + reset
     pacer.excuse(start + step)
@@ -55,7 +55,7 @@ def test_excused_time_is_off_the_clock(step, reset, next_tick, missed):
 
 def test_a_long_wait_keeps_looking_for_jobs_and_can_be_taken_up_again():
     clock = FakeClock()
-    pacer = Pacer(60, clock)
+    pacer = Pacer(60, 0.001, clock)
     start = pacer.wait(lambda: True)
     assert pacer.wait(lambda: clock.now() < start + 1) is None
     assert clock.now() - start <= 1 + POLL_SECONDS + 1e-9
