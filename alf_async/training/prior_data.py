@@ -1,6 +1,7 @@
 """Finds, checks and loads the recordings that TrainerConfig.prior_data names."""
 
 import logging
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -62,7 +63,7 @@ def _open(name: str) -> RecordedRun | RecordedDataset:
     if not name:
         raise ConfError(f"{_SETTING} has an empty name. Give a run's folder, or a Minari dataset.")
     try:
-        folder = Path(name).expanduser()
+        folder = Path(os.path.expanduser(name))
         if folder.is_dir():
             return RecordedDataset(data) if (data := data_folder(folder)) else RecordedRun(folder)
         if folder.exists() or name.startswith(("/", ".", "~")):
