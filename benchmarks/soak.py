@@ -23,6 +23,7 @@ from probes import HERE, read_summary, start_training, step_times
 
 CONF = str(HERE / "timed_sac.gin")
 HANG_SECONDS = 60
+SPIN = {"unroll_spin_time": 0.0001}  # timing is not judged here, so leave the cores to other work
 
 
 def require(condition: object, problem: str) -> None:
@@ -68,7 +69,7 @@ def kills(folder: Path, count: int, seed: int) -> None:
 
     def launch(index: int, **settings) -> tuple[subprocess.Popen, Path]:
         log = folder / f"times{index}.npy"
-        settings |= {"unroll_step_interval": interval, "checkpoint_interval": 0.3}
+        settings |= {**SPIN, "unroll_step_interval": interval, "checkpoint_interval": 0.3}
         settings["create_environment.env_kwargs"] = {"log": str(log), "steps": 100_000, "episode": 100}
         return start_training(CONF, root_dir, settings), log
 
@@ -118,7 +119,7 @@ def kills(folder: Path, count: int, seed: int) -> None:
 
 def endurance(folder: Path, minutes: float) -> None:
     steps, replay, root_dir = int(minutes * 60_000), 20_000, folder / "run"
-    settings = {"unroll_step_interval": 0.001, "num_env_steps": steps, "replay_buffer_length": replay}
+    settings = {**SPIN, "unroll_step_interval": 0.001, "num_env_steps": steps, "replay_buffer_length": replay}
     settings["create_environment.env_kwargs"] = {"log": str(folder / "times.npy"), "steps": steps}
     process = start_training(CONF, root_dir, settings)
     trainer, samples = psutil.Process(process.pid), []

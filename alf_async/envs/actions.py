@@ -89,7 +89,7 @@ def _checked_limit(limits: Nest, path: Path, space: spaces.Box) -> Array:
     try:
         value = limits if np.isscalar(limits) else pick_leaf("max_action_change", limits, path)
         limit = as_numbers(name, np.full(space.shape, value) if np.isscalar(value) else value, space.shape)
-        limit = limit if space.dtype.kind == "f" else np.floor(limit)  # type: ignore[union-attr]
+        limit = limit if space.dtype.kind == "f" else np.floor(limit)
         if not (limit > 0).all():
             raise BadValue(f"{name} is {value!r}, which lets no action change")
     except BadValue as error:

@@ -1,0 +1,41 @@
+"""The docs name all that exists, and link only to what does."""
+
+import dataclasses
+import re
+from pathlib import Path
+
+import pytest
+from fakes import Plant
+
+from alf_async.config.environment import EnvironmentConfig
+from alf_async.config.trainer_config import TrainerConfig
+from alf_async.core.layout import Layout
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def names_in_tables(text):
+    return {name for cell in re.findall(r"^\|([^|]*)", text, re.MULTILINE) for name in re.findall(r"`(\w+)`", cell)}
+
+
+def test_every_conf_name_is_documented():
+    settings = {field.name for kind in (TrainerConfig, EnvironmentConfig) for field in dataclasses.fields(kind)}
+    assert names_in_tables((ROOT / "docs/conf_names.md").read_text()) == settings
+
+
+def test_every_column_is_documented():
+    layout = Layout(Plant.observation_space, Plant.action_space)
+    table = (ROOT / "docs/storage.md").read_text().split("### Columns")[1]
+    assert names_in_tables(table) == {*layout.dtype.names, *layout.specs}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_readmes_code_runs(runs):
+    [code] = re.findall(r"```python\n(.*?)```", PAGES[0].read_text(), re.DOTALL)
+    assert "of 100 Hz" in runs.script(code).finish().output
