@@ -119,7 +119,7 @@ def save_figure(runs: Sequence[Run], path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=110)
     if path.suffix == ".png":  # a palette makes the file much smaller
-        Image.open(path).convert("RGB").quantize(256, Image.Quantize.FASTOCTREE).save(path, optimize=True)
+        Image.open(path).convert("RGB").quantize(256).save(path, optimize=True)
 
 
 def plot(runs: Sequence[Run], returns: Any, gaps: Any) -> None:
