@@ -4,15 +4,13 @@ Runs that are already in the output folder are not repeated, so the table and th
 """
 
 import argparse
-import json
-import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from probes import describe_machine, train
+from probes import describe_machine, train_once
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 
@@ -31,6 +29,7 @@ def on(env_name: str, steps: int) -> dict[str, Any]:
 
 TASKS = {
     "sac_pendulum": Task("sac_pendulum", -250, figure="mean_return", seeds=5),
+    "sac_pendulum_wall_clock": Task("sac_pendulum_wall_clock", -300, figure="mean_return"),
     "td3_pendulum": Task("td3_pendulum", -175),
     "sac_inverted_pendulum": Task("sac_inverted_pendulum", 950),
     "dqn_cart_pole": Task("dqn_cart_pole", 475),
@@ -44,17 +43,14 @@ TASKS = {
 }
 
 
-def run(name: str, seed: int, out: Path) -> dict[str, Any]:
-    task, root_dir, result = TASKS[name], out / f"{name}-{seed}", out / f"{name}-{seed}.json"
-    if not result.exists():
-        settings = {**task.settings, "random_seed": seed}
-        if task.figure == "eval_return":
-            settings |= {"evaluate": True, "num_eval_episodes": 100, "eval_interval": 10**9}
-        shutil.rmtree(root_dir, ignore_errors=True)
-        summary = train(task.conf, root_dir, settings)
-        points = EventAccumulator(str(root_dir)).Reload().Scalars("return/mean")
-        result.write_text(json.dumps({**summary, "curve": [(point.step, point.value) for point in points]}))
-    return json.loads(result.read_text())
+def run(name: str, seed: int, output: Path) -> dict[str, Any]:
+    task, root_dir = TASKS[name], output / f"{name}-{seed}"
+    settings = {**task.settings, "random_seed": seed}
+    if task.figure == "eval_return":
+        settings |= {"evaluate": True, "num_eval_episodes": 100, "eval_interval": 10**9}
+    summary = train_once(task.conf, root_dir, settings)
+    points = EventAccumulator(str(root_dir)).Reload().Scalars("return/mean")
+    return {**summary, "curve": [(point.step, point.value) for point in points]}
 
 
 def plot(results: dict[str, list[dict[str, Any]]], path: Path) -> None:
@@ -75,14 +71,13 @@ def plot(results: dict[str, list[dict[str, Any]]], path: Path) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", metavar="TASK", help=f"of {', '.join(TASKS)}; default: all")
-    parser.add_argument("--out", type=Path, default=Path("runs/learning"))
+    parser.add_argument("--output", type=Path, default=Path("runs/learning"))
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
     parser.add_argument("--plot", type=Path, help="an image of the curves; needs matplotlib")
     flags = parser.parse_args()
-    flags.out.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(flags.jobs) as pool:
         jobs = {
-            name: [pool.submit(run, name, seed, flags.out) for seed in range(1, TASKS[name].seeds + 1)]
+            name: [pool.submit(run, name, seed, flags.output) for seed in range(1, TASKS[name].seeds + 1)]
             for name in flags.tasks or TASKS
         }
     results = {name: [job.result() for job in each] for name, each in jobs.items()}

@@ -19,6 +19,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import probes
 
 from alf_async.core.steps import StepType
 from alf_async.storage.experience import StoredExperience
@@ -52,10 +53,7 @@ def command(module: str, *flags: str) -> str:
 
 def train(root_dir: Path, **settings: object) -> np.ndarray:
     """The return of each episode."""
-    flags = [
-        f"--conf_param=TrainerConfig.{name}={value!r}" for name, value in (FREE_RUNNING | settings).items()
-    ]
-    command("alf_async.train", "--conf=sac_pendulum", f"--root_dir={root_dir}", *flags)
+    probes.train("sac_pendulum", root_dir, FREE_RUNNING | settings)
     segments = StoredExperience(root_dir).segments()
     returns = np.concatenate(
         [rows["episode_return"][rows["step_type"] == StepType.LAST] for rows in segments]

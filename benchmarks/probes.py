@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import shutil
 import subprocess
 import sys
 import time
@@ -72,6 +73,19 @@ def train(conf: str, root_dir: Path, settings: dict[str, Any]) -> dict[str, Any]
     if start_training(conf, root_dir, settings).wait():
         sys.exit(Path(f"{root_dir}.out").read_text())
     return {**read_summary(root_dir), "wall_seconds": time.monotonic() - began}
+
+
+def train_once(conf: str, root_dir: Path, settings: dict[str, Any]) -> dict[str, Any]:
+    """As `train`, but a complete run in `root_dir` is not repeated, so tables and plots can be redone."""
+    record = root_dir / "benchmark.json"  # written last, so it marks a complete run
+    if not record.exists():
+        shutil.rmtree(root_dir, ignore_errors=True)  # resuming would put a hole in the wall time
+        root_dir.parent.mkdir(parents=True, exist_ok=True)
+        record.write_text(json.dumps({**train(conf, root_dir, settings), "settings": repr(settings)}))
+    summary = json.loads(record.read_text())
+    if summary["settings"] != repr(settings):
+        sys.exit(f"{root_dir} holds a run with other settings. Choose another --output.")
+    return summary
 
 
 def read_summary(root_dir: Path) -> dict[str, Any]:

@@ -5,9 +5,6 @@ command only redoes the table and the figure.
 """
 
 import argparse
-import json
-import shutil
-import subprocess
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,25 +13,21 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from probes import train_once
 
 from alf_async.core.extras import require_extra
 from alf_async.core.steps import StepType
 from alf_async.storage.experience import StoredExperience
-from alf_async.storage.run_folder import read_summary
 
 # The sizes of the SAC paper, which are SacAlgorithm's defaults too. In sync mode it takes one update a step.
-STANDARD_LEARNER = [
-    "SacAlgorithm.actor_hidden_sizes=(256, 256)",
-    "SacAlgorithm.critic_hidden_sizes=(256, 256)",
-    "SacAlgorithm.learning_rate=1e-3",
-    "TrainerConfig.mini_batch_size=256",
-]
+STANDARD_LEARNER = {
+    "SacAlgorithm.actor_hidden_sizes": (256, 256),
+    "SacAlgorithm.critic_hidden_sizes": (256, 256),
+    "SacAlgorithm.learning_rate": 1e-3,
+    "mini_batch_size": 256,
+}
 # One update a step, as fast as the machine goes, so that the result does not depend on its speed.
-FREE_RUNNING = [
-    "TrainerConfig.async_unroll=False",
-    "TrainerConfig.unroll_step_interval=0",
-    "TrainerConfig.learner_threads=1",
-]
+FREE_RUNNING = {"async_unroll": False, "unroll_step_interval": 0, "learner_threads": 1}
 COLORS = {"sync": "#d55e00", "async": "#0072b2"}
 
 
@@ -48,28 +41,15 @@ class Run:
     gaps: np.ndarray  # seconds between the steps of an episode
 
 
-def train(conf: str, name: str, seed: int, settings: Sequence[str], args: argparse.Namespace) -> Run:
+def train(conf: str, name: str, seed: int, settings: dict[str, Any], args: argparse.Namespace) -> Run:
     folder = args.output / f"{conf}-{name.replace(' ', '_')}-{seed}"
-    settings = [*settings, f"TrainerConfig.random_seed={seed}", *args.conf_param]
-    record = folder / "benchmark.json"  # written last, so it marks a complete run
-    if not record.exists():
-        shutil.rmtree(folder, ignore_errors=True)  # resuming would put a hole in the wall time
-        print(f"Training in {folder}", file=sys.stderr)
-        command = [sys.executable, "-m", "alf_async.train", f"--conf={conf}", f"--root_dir={folder}"]
-        command += [f"--conf_param={setting}" for setting in settings]
-        result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
-        if result.returncode:
-            sys.exit(f"The run in {folder} failed:\n{result.stdout}{result.stderr}")
-        record.write_text(json.dumps(settings))
-    if json.loads(record.read_text()) != settings:
-        sys.exit(f"{folder} holds a run with other settings. Choose another --output.")
-
+    summary = train_once(conf, folder, {**settings, "random_seed": seed})
     rows = np.concatenate(list(StoredExperience(folder).segments()))
     last = rows[rows["step_type"] == StepType.LAST]
     if not len(last):
         sys.exit(f"The run in {folder} finished no episode. Give it more steps.")
     ends, gaps = last["time"] - rows["time"][0], rows["step_time"][rows["step_time"] > 0]
-    return Run(name, seed, read_summary(folder), ends, last["episode_return"], gaps)
+    return Run(name, seed, summary, ends, last["episode_return"], gaps)
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
@@ -83,9 +63,9 @@ def trailing_mean(values: np.ndarray, count: int) -> np.ndarray:
 
 def sync_async(args: argparse.Namespace) -> None:
     require_extra("bench", "matplotlib")
-    learner = STANDARD_LEARNER if args.learner == "standard" else []
+    learner = STANDARD_LEARNER if args.learner == "standard" else {}
     runs = [
-        train("sac_pendulum_wall_clock", name, seed, [*learner, f"TrainerConfig.async_unroll={flag}"], args)
+        train("sac_pendulum_wall_clock", name, seed, {**learner, "async_unroll": flag}, args)
         for seed in args.seeds
         for name, flag in [("sync", False), ("async", True)]
     ]
@@ -150,10 +130,10 @@ def plot(runs: Sequence[Run], returns: Any, gaps: Any) -> None:
 
 
 def delay(args: argparse.Namespace) -> None:
-    variants = {"with history": [], "without history": ["TrainerConfig.data_transformer_ctor=None"]}
+    variants = {"with history": {}, "without history": {"data_transformer_ctor": None}}
     with ThreadPoolExecutor(args.jobs) as pool:
         futures = [
-            pool.submit(train, "sac_pendulum_delayed", name, seed, [*FREE_RUNNING, *settings], args)
+            pool.submit(train, "sac_pendulum_delayed", name, seed, FREE_RUNNING | settings, args)
             for name, settings in variants.items()
             for seed in args.seeds
         ]
@@ -170,7 +150,6 @@ def main() -> None:
     shared = argparse.ArgumentParser(add_help=False)
     shared.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     shared.add_argument("--output", type=Path, default=Path("runs/real_plant"), help="where runs are kept")
-    shared.add_argument("--conf_param", action="append", default=[], help="an override for every run")
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(required=True)
 

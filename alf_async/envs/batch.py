@@ -108,7 +108,9 @@ class LocalEnvs:
     def safe_stops(self) -> Sequence[Callable[[], object]]:
         if self._safe_action is None:
             return [hook for hook in map(find_safe_stop, self._envs) if hook]
-        return [partial(self._envs[index].step, self._safe_action) for index in sorted(self._started)]
+        # Where there is an `apply_action`, `step` may do nothing but read the sensors.
+        senders = [self._appliers[index] or self._envs[index].step for index in sorted(self._started)]
+        return [partial(send, self._safe_action) for send in senders]
 
     def shutdown_steps(self, activities: EnvActivities) -> list[ShutdownStep]:
         closes = [(activities.close, env.close) for env in self._envs if hasattr(env, "close")]

@@ -104,7 +104,8 @@ class VectorEnvs:
 
     def safe_stops(self) -> Sequence[Callable[[], object]]:
         if self._safe_action is not None:
-            return [lambda: self._env.step(self._safe_action)] if self._started else []
+            send = getattr(self._env, "apply_action", self._env.step)
+            return [lambda: send(self._safe_action)] if self._started else []
         if hook := find_safe_stop(self._env):
             return [hook]
         inner = self._env.unwrapped

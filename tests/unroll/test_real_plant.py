@@ -74,6 +74,14 @@ def test_an_env_that_separates_sensing_from_acting_gets_both_in_one_tick():
     np.testing.assert_allclose(ages, 0.002, atol=1e-6)
 
 
+def test_a_safe_action_goes_through_apply_action():
+    env = Split(FakeClock())
+    with SyncUnroller(lambda: env, Constant, max_env_steps=1, safe_action=-7) as unroller:
+        unroller.update_parameter(Constant(1))
+        unroller.gather_transitions(1)
+    assert [(call, action) for call, _, action in env.calls] == [("apply", 1), ("step", 1), ("apply", -7)]
+
+
 def test_any_other_env_acts_on_an_observation_that_is_a_period_old():
     _, ages = run_with_inference_of_2_ms(Recording)
     np.testing.assert_allclose(ages, [0.002, 0.099, 0.002], atol=1e-6)
