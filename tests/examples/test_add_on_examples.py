@@ -56,10 +56,11 @@ def test_a_full_run_learns(example):
     assert result.returncode == 0
 
 
-def test_the_guide_runs_in_a_notebook(tmp_path, monkeypatch):
+def test_the_guide_runs_in_a_notebook(tmp_path, monkeypatch, bare_environ):
     for name in ("IPYTHONDIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR"):
         monkeypatch.setenv(name, str(tmp_path))
-    cells = [*guide_code("Your own loop"), *guide_code("In a notebook")]
+    monkeypatch.setenv("PYTHONPATH", bare_environ["PYTHONPATH"])
+    cells = [*guide_code("Your own loop"), *guide_code("In a notebook"), *guide_code("Stable-Baselines3")]
     printed = []
     manager, client = start_new_kernel(cwd=tmp_path)
     try:
@@ -75,11 +76,4 @@ def test_the_guide_runs_in_a_notebook(tmp_path, monkeypatch):
         manager.shutdown_kernel(now=True)
     assert "200 steps at" in "".join(printed)
     assert "(50, 3)" in "".join(printed)
-
-
-def test_the_guides_stable_baselines3_script_runs(tmp_path, bare_environ):
-    script = tmp_path / "script.py"
-    script.write_text("".join(guide_code("Stable-Baselines3")))
-    result = run(script, cwd=tmp_path, env=bare_environ)
-    assert result.returncode == 0, result.stderr
-    assert result.stdout.split()[-1] == "300"
+    assert "300" in "".join(printed).splitlines()

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from stable_baselines3 import DQN, PPO, SAC, TD3, HerReplayBuffer
+from stable_baselines3 import DDPG, DQN, PPO, SAC, TD3, HerReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback, CheckpointCallback, EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
@@ -22,7 +22,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNorm
 from alf_async import ConfError, StepType, TimeStep
 from alf_async.integrations.sb3 import learn_in_real_time
 from alf_async.integrations.sb3_acting import acting_policy_factory
-from alf_async.integrations.sb3_checks import built_model
+from alf_async.integrations.sb3_checks import built_model, check_model
 from alf_async.integrations.sb3_envs import SpacesOnlyEnv
 
 STEPS = spaces.Box(0, 1e6, (1,))
@@ -175,8 +175,10 @@ def test_dqn_with_images_keeps_its_schedules_and_acts_on_them(tmp_path):
     with torch.no_grad():
         for network in (ours.q_net, ours.q_net_target):
             network.q_net[-1].bias[7] = 1000  # only the learner's weights know that 7 is best
+    own_env = ours.env
     assert learn_in_real_time(factory, ours, 100, step_interval=0, queue_size=4, callback=watch) is ours
 
+    assert ours.env is own_env
     assert_same_replay(ours, theirs)
     assert ours.replay_buffer.observations["image"].shape[2:] == (3, 36, 40)
     assert watch.seen == their_watch.seen
@@ -189,66 +191,56 @@ def test_dqn_with_images_keeps_its_schedules_and_acts_on_them(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:`n_steps=3` is ignored")  # said by every load, though it is not
-def test_a_loaded_td3_goes_on_across_a_gap_until_a_callback_stops_it(tmp_path):
-    log = tmp_path / "env.log"
-    first = TD3("MlpPolicy", counting_env()(), learning_starts=10, n_steps=3, **small()).learn(25)
-    first.save(tmp_path / "td3")
-    first.save_replay_buffer(tmp_path / "replay")
-    model = TD3.load(tmp_path / "td3")
-    model.load_replay_buffer(tmp_path / "replay")
+def test_a_loaded_td3_goes_on_across_a_gap_and_makes_up_its_updates_until_a_callback_stops_it(tmp_path):
+    class SlowAtFirst(TD3):
+        def train(self, gradient_steps, batch_size):
+            if self._n_updates == first._n_updates:
+                super().train(gradient_steps, batch_size)
+                while self.env.unroller.stats().dropped_steps < 15:
+                    time.sleep(0.01)
+            else:
+                self._n_updates += gradient_steps  # takes no time, so that any machine catches up
 
-    class StallThenStop(BaseCallback):
+    owed = []
+
+    class StopWhenMadeUp(BaseCallback):
         def _on_step(self):
-            unroller = self.training_env.unroller
-            while self.n_calls == 3 and unroller.stats().dropped_steps < 15:
-                time.sleep(0.01)
-            return self.n_calls <= 60
+            owed.append((self.n_calls - 1) // 2 * 3 - (model._n_updates - first._n_updates))
+            return self.n_calls <= 60 or owed[-1] > 0
 
         def _on_training_end(self):
             self.events_by_now = events(log)
 
-    callback = StallThenStop()
+    log = tmp_path / "env.log"
+    settings = {"learning_starts": 10, "n_steps": 3, "train_freq": 2, "gradient_steps": 3}
+    first = TD3("MlpPolicy", counting_env()(), **settings, **small() | {"buffer_size": 10_000}).learn(26)
+    first.save(tmp_path / "td3")
+    first.save_replay_buffer(tmp_path / "replay")
+    model = SlowAtFirst.load(tmp_path / "td3")
+    model.load_replay_buffer(tmp_path / "replay")
+
+    callback = StopWhenMadeUp()
     options = {"step_interval": 0.005, "queue_size": 20, "reset_num_timesteps": False}
     learn_in_real_time(counting_env(log=log), model, 100_000, callback=callback, **options)
 
+    assert max(owed) >= 9
+    assert min(owed) == owed[-1] == 0
     assert callback.events_by_now[-2:] == ["safe_stop", "close"]
-    assert (model.num_timesteps, model.replay_buffer.pos, model.env) == (86, 85, None)
-    assert model._n_updates > first._n_updates
+    stored = 26 + len(owed) - 1  # all but the step at which the callback stopped it
+    assert (model.num_timesteps, model.replay_buffer.pos, model.env) == (stored + 1, stored, None)
+    assert not torch.equal(next(model.critic.parameters()), next(first.critic.parameters()))
     replay = model.replay_buffer
-    before, after = replay.observations[:85].ravel(), replay.next_observations[:85].ravel()
+    before, after = replay.observations[:stored].ravel(), replay.next_observations[:stored].ravel()
     np.testing.assert_array_equal(before // 1 + 1, after)
-    assert (np.diff(after[25:]) > 1).any()
+    assert (np.diff(after[26:]) > 1).any()
     # An n-step return ends exactly where the next stored step does not follow on.
-    ends = np.logical_or(replay.dones, replay.timeouts)[:84].ravel()
+    ends = np.logical_or(replay.dones, replay.timeouts)[: stored - 1].ravel()
     np.testing.assert_array_equal(ends, after[:-1] != before[1:])
     assert all(episode["l"] == 10 for episode in model.ep_info_buffer)
 
 
-def test_a_slow_learner_puts_updates_off_and_makes_them_up():
-    class SlowAtFirst(SAC):
-        def train(self, gradient_steps, batch_size):
-            while self._n_updates == 0 and self.env.unroller.stats().env_steps < self.num_timesteps + 10:
-                time.sleep(0.01)
-            self._n_updates += gradient_steps
-
-    owed = []
-
-    def until_made_up(*_):
-        owed.append((model.num_timesteps - 1) // 2 * 3 - model._n_updates)
-        return max(owed) < 9 or owed[-1] > 0
-
-    model = SlowAtFirst(
-        "MlpPolicy", counting_env()(), learning_starts=0, train_freq=2, gradient_steps=3, **small()
-    )
-    own_env = model.env
-    learn_in_real_time(counting_env(), model, 3000, step_interval=0.01, callback=until_made_up)
-
-    assert max(owed) >= 9
-    assert min(owed) == owed[-1] == 0
-    assert model.env is own_env
-
-
-def test_action_noise_is_added_to_the_scaled_action_and_restarts_with_each_episode():
+@pytest.mark.parametrize("kind", [TD3, DDPG])
+def test_action_noise_is_added_to_the_scaled_action_and_restarts_with_each_episode(kind):
     class Ramp(ActionNoise):
         def reset(self):
             self.level = 0
@@ -257,7 +249,8 @@ def test_action_noise_is_added_to_the_scaled_action_and_restarts_with_each_episo
             self.level += 0.4
             return np.full(2, self.level)
 
-    model = TD3("MlpPolicy", counting_env()(), action_noise=Ramp(), **small())
+    model = kind("MlpPolicy", counting_env()(), action_noise=Ramp(), **small())
+    check_model(model)
     policy = acting_policy_factory(model)(STEPS, TORQUES, num_envs=1)
     for parameter in policy.parameters():
         parameter.detach().zero_()
