@@ -15,9 +15,8 @@ from alf_async.unroll.policy import Policy
 
 _LOG_STD_RANGE = (-10.0, 2.0)
 _LOWEST_LOG_PROBABILITY = -100.0  # keeps 0 * log(0) finite
-_DISCRETE_ENTROPY_SHARE = (
-    0.3  # of a random policy's; with two actions, the better one is taken 95% of the time
-)
+# Of a random policy's entropy. With two actions, the better one is then taken 95% of the time.
+_DISCRETE_ENTROPY_SHARE = 0.3
 
 
 class SacPolicy(Policy):
