@@ -82,8 +82,7 @@ class Learner(abc.ABC):
 
     def _update_statistics(self, ring: Ring, slots: Slots) -> None:
         if self._transformers.has_statistics and len(slots):
-            later = ring.successor(slots)
-            observation, reward = ring.observation(later), ring.column("reward", later)
+            observation, reward = ring.observation(slots), ring.column("reward", ring.successor(slots))
             self._transformers.update_statistics(self._tensors(observation), self._tensors(reward))
 
     def _tensors(self, arrays: Nest) -> Nest:

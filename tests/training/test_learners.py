@@ -155,8 +155,18 @@ def test_restoring_reads_columns_by_name_and_leaves_statistics_alone():
     assert (learner.replay_steps, observations.count, rewards.count) == (19, 0, 0)
     learner.add(rows_of(steps[20:]))
     assert learner.replay_steps == 29
-    assert observations.mean.item() == pytest.approx(np.mean([step.name for step in steps[20:]]))
+    assert observations.mean.item() == pytest.approx(np.mean([step.name for step in steps[19:-1]]))
     assert rewards.variance.item() == pytest.approx(np.var([step.reward for step in steps[20:]]))
+
+
+@pytest.mark.parametrize("ctor", [OffPolicySpy, OnPolicySpy])
+def test_statistics_are_of_the_observations_acted_on_and_the_rewards_that_followed(ctor):
+    agent, learner = build(ctor, [ObservationNormalizer, RewardNormalizer])
+    steps = play([(0, "step"), (0, "terminate")] * 4)
+    learner.add(rows_of(steps))
+    observations, rewards = agent.transformers.stages[0].moments[0], agent.transformers.stages[1].moments
+    assert observations.mean.item() == pytest.approx(np.mean([step.name for step in steps[::2]]))
+    assert rewards.mean.item() == pytest.approx(np.mean([step.reward for step in steps[1::2]]))
 
 
 def test_an_on_policy_learner_restores_nothing():
