@@ -105,7 +105,8 @@ def kills(folder: Path, count: int, seed: int) -> None:
         if victim == "trainer" and len(times):
             require(Path(f"{log}.stopped").exists(), "safe_stop was not called")
             worst_overrun = max(worst_overrun, times[-1] - killed)
-        require(set(os.listdir("/dev/shm")) <= shared_memory, "shared memory was left behind")
+        left = set(os.listdir("/dev/shm")) - shared_memory
+        require(not left, f"shared memory was left behind: {left}")
 
     process, _ = launch(count, num_env_steps=stored + count + 100)
     require(process.wait(HANG_SECONDS) == 0, "the last resume failed")

@@ -86,14 +86,14 @@ class DeviceEnv(gym.Env[Any, Any]):
         angle, speed, _ = self._read()
         return _observation(angle, speed), {}
 
-    def apply_action(self, action: Any) -> None:
+    def act_now(self, action: Any) -> None:
         """The unroller calls this as soon as the policy has answered."""
         self._line.ask(f"torque {action[0]:.5f}")
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         angle, speed, tripped = self._read()
-        # After `apply_action` this changes nothing. It is for callers that know only `step`.
-        self.apply_action(action)
+        # After `act_now` this changes nothing. It is for callers that know only `step`.
+        self.act_now(action)
         cost = angle**2 + 0.016 * speed**2 + 0.004 * float(action[0]) ** 2
         # A trip is no fault of the policy's, so it truncates the episode and does not terminate it.
         return _observation(angle, speed), -cost, False, tripped, {"tripped": tripped}

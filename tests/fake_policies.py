@@ -1,5 +1,6 @@
 """Policies and algorithms whose output tells which weights made it."""
 
+import signal
 import time
 
 import torch
@@ -78,7 +79,9 @@ class CountingAlgorithm(OffPolicyAlgorithm):
                 raise ZeroDivisionError("a bug in the loss")
             if self._fault == "nan":
                 self.policy.count.data *= torch.nan
-            if self._fault == "hang":
+            if self._fault == "deaf":  # as in native code, which runs no signal handler
+                signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+            if self._fault in ("hang", "deaf"):
                 print("hanging", flush=True)
                 time.sleep(600)
         return Update({"count": self.policy.count.detach()[0]})

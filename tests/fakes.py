@@ -1,5 +1,6 @@
 """Envs, policies and a clock that tests share. Spawned processes import them from here."""
 
+import asyncio
 import ctypes
 import os
 import signal
@@ -91,6 +92,10 @@ class Plant(gym.Env):
 def misbehave(fault):
     if fault == "raise":
         raise OSError("the gripper is too hot")
+    if fault == "cancel":
+        raise asyncio.CancelledError
+    if fault == "slow":
+        time.sleep(8)
     if fault == "exit":
         sys.exit(0)
     if fault == "print":

@@ -1,5 +1,6 @@
 """The env's settings, which confs know as `create_environment`."""
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,7 @@ import gymnasium as gym
 from alf_async.config.decorator import configurable
 from alf_async.core.errors import ConfError
 from alf_async.core.validation import NonNegativeInt, PositiveInt, check_fields
+from alf_async.envs.hooks import find_safe_stop
 
 
 @configurable("create_environment")
@@ -37,7 +39,9 @@ class EnvironmentConfig:
             for wrapper in self.wrappers:
                 env = wrapper(env)
         except BaseException:
-            env.close()
+            with contextlib.closing(env):
+                if safe_stop := find_safe_stop(env):
+                    safe_stop()
             raise
         return env
 
@@ -46,17 +50,20 @@ def _make(name: str, arguments: Mapping[str, Any]) -> gym.Env[Any, Any]:
     module, _, plain_name = name.rpartition(":")
     if ":" in module or module.endswith(".py") or not gym.envs.registration.ENV_ID_RE.fullmatch(plain_name):
         raise ConfError(
-            f"{name!r} is not an env id. Write 'Env-v0', or 'package.module:Env-v0' to import it."
+            f"env_name {name!r} is not an env id. Write 'Env-v0', or 'package.module:Env-v0' to import it."
         )
     try:
-        return gym.make(name, **arguments)
+        # Every result is checked anyway, and gymnasium's checker warns of habits that do no harm here.
+        return gym.make(name, **{"disable_env_checker": True, **arguments})
     except (gym.error.UnregisteredEnv, gym.error.DeprecatedEnv) as error:
         raise ConfError(
-            f"{error}\nIf a module registers {plain_name!r}, write 'module:{plain_name}'."
+            f"{error}\nCheck env_name. If a module registers {plain_name!r}, write 'module:{plain_name}'."
         ) from None
     except (gym.error.DependencyNotInstalled, ModuleNotFoundError) as error:
         raise ConfError(f"The env {name!r} needs something that is not installed: {error}") from None
     except TypeError as error:
-        if "__init__()" not in str(error):
+        # Only if the call itself was refused. A traceback that goes deeper is a bug in the env.
+        call = (error.__context__ or error).__traceback__
+        if call is None or call.tb_next:
             raise
         raise ConfError(f"create_environment.env_kwargs do not fit {name!r}: {error}") from None

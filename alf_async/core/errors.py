@@ -18,8 +18,8 @@ class UnrollerError(AlfError, RuntimeError):
     """The env or the policy failed, hung or died. The message holds its traceback or stack."""
 
 
-class StoppedEarly(UnrollerError):
-    """An unroller was asked to stop before it had started."""
+class Stopped(UnrollerError):
+    """An unroller was signalled, or asked to stop before it had started."""
 
 
 class WeightsError(AlfError, ValueError):

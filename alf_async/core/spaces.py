@@ -13,6 +13,8 @@ from alf_async.core.nest import Nest, Path, leaves_with_paths, map_nest, path_na
 Space: TypeAlias = spaces.Space[Any]
 Array: TypeAlias = NDArray[Any]
 
+_SHOWN_DIFFERENCES = 8
+
 
 @dataclass(frozen=True)
 class ArraySpec:
@@ -78,12 +80,14 @@ def _kind(leaf: Space) -> str:
 
 
 def differences(old: dict[str, str], new: dict[str, str], old_name: str, new_name: str) -> list[str]:
-    """A line for each entry on which two descriptions disagree."""
-    return [
+    """A line for each of the first entries on which two descriptions disagree."""
+    lines = [
         f"{key}: {old.get(key, 'absent'):.300} in {old_name}, {new.get(key, 'absent'):.300} in {new_name}"
         for key in {**old, **new}
         if old.get(key) != new.get(key)
     ]
+    hidden = len(lines) - _SHOWN_DIFFERENCES
+    return [*lines[:_SHOWN_DIFFERENCES], f"and {hidden} more"] if hidden > 0 else lines
 
 
 def encode_space(space: Space) -> dict[str, Any]:

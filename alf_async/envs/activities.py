@@ -13,7 +13,7 @@ class EnvActivities(NamedTuple):
     open: Activity
     reset: Activity
     step: Activity
-    apply_action: Activity
+    act_now: Activity
     safe_stop: Activity
     close: Activity
 
@@ -24,7 +24,7 @@ class EnvActivities(NamedTuple):
             open=Activity(b"opening the env", start, "start_timeout", stopping=patience),
             reset=Activity(b"env.reset", reset, "reset_timeout", stopping=patience),
             step=Activity(b"env.step", step, "step_timeout"),
-            apply_action=Activity(b"env.apply_action", step, "step_timeout"),
+            act_now=Activity(b"env.act_now", step, "step_timeout"),
             safe_stop=Activity(b"env.safe_stop", stop, "stop_timeout", hurried=stop),
             close=Activity(b"env.close", stop, "stop_timeout"),
         )

@@ -12,7 +12,7 @@ from alf_async.core.nest import Nest
 from alf_async.core.spaces import Space, describe_spaces, differences
 from alf_async.envs.actions import Takeover, action_reader, checked_safe_action
 from alf_async.envs.activities import EnvActivities
-from alf_async.envs.hooks import find_apply_action, find_safe_stop
+from alf_async.envs.hooks import find_act_now, find_safe_stop
 from alf_async.envs.writer import RowWriter, unpack
 from alf_async.realtime.memory import SharedBlock
 from alf_async.realtime.watchdog import ShutdownStep
@@ -26,7 +26,7 @@ class EnvBatch(Protocol):
     observation_space: Space  # of one env
     action_space: Space
     resets_on_step: bool  # after LAST, the next `step` gives FIRST, and `reset` is not to be called
-    acts_early: bool  # the envs have `apply_action`; known once they are open
+    acts_early: bool  # the envs have `act_now`; known once they are open
 
     @property
     def size(self) -> int: ...
@@ -38,7 +38,7 @@ class EnvBatch(Protocol):
 
     def step(self) -> None: ...
 
-    def apply_actions(self) -> None:
+    def act_now(self) -> None:
         """Sends the actions now. The next `step` repeats them, and reads the sensors."""
 
     def safe_stops(self) -> Sequence[Callable[[], object]]:
@@ -55,6 +55,7 @@ class LocalEnvs:
     def __init__(self, safe_action: Nest | None) -> None:
         self._envs: list[Any] = []
         self._appliers: list[Callable[[Nest], object] | None] = []
+        self._stop_hooks: list[Callable[[], object]] = []
         self._started: set[int] = set()  # the envs that have been reset, and so can take an action
         self._safe_action = safe_action
 
@@ -65,6 +66,7 @@ class LocalEnvs:
     def add(self, env: Any) -> None:
         """Takes charge of an env at once, so that it is closed even if the next one fails to open."""
         self._envs.append(env)
+        self._stop_hooks += filter(None, [find_safe_stop(env)])
         missing = [
             name for name in ("observation_space", "action_space", "reset", "step") if not hasattr(env, name)
         ]
@@ -77,7 +79,7 @@ class LocalEnvs:
             if self._safe_action is not None:
                 self._safe_action = checked_safe_action(self._safe_action, env.action_space)
         require_same_spaces(self, env)
-        self._appliers.append(find_apply_action(env))
+        self._appliers.append(find_act_now(env))
         self.acts_early = any(self._appliers)
 
     def attach(self, layout: Layout, rows: SharedBlock, first_row: int = 0) -> None:
@@ -100,17 +102,17 @@ class LocalEnvs:
             self._writers[index].write_step(*result)
             self._takeovers[index].note(result[-1])
 
-    def apply_actions(self) -> None:
-        for apply_action, read_action in zip(self._appliers, self._readers, strict=True):
-            if apply_action:
-                apply_action(read_action())
+    def act_now(self) -> None:
+        for act_now, read_action in zip(self._appliers, self._readers, strict=True):
+            if act_now:
+                act_now(read_action())
 
     def safe_stops(self) -> Sequence[Callable[[], object]]:
         if self._safe_action is None:
-            return [hook for hook in map(find_safe_stop, self._envs) if hook]
-        # Where there is an `apply_action`, `step` may do nothing but read the sensors.
+            return self._stop_hooks
+        # Where there is an `act_now`, `step` may do nothing but read the sensors.
         senders = [self._appliers[index] or self._envs[index].step for index in sorted(self._started)]
-        return [partial(send, self._safe_action) for send in senders]
+        return [*(partial(send, self._safe_action) for send in senders), *self._stop_hooks]
 
     def shutdown_steps(self, activities: EnvActivities) -> list[ShutdownStep]:
         closes = [(activities.close, env.close) for env in self._envs if hasattr(env, "close")]
@@ -124,6 +126,7 @@ class LocalEnvs:
         """Runs the envs' destructors, which the frozen garbage collector never would."""
         self._envs.clear()
         self._appliers.clear()
+        self._stop_hooks.clear()
 
 
 class HasSpaces(Protocol):

@@ -38,7 +38,7 @@ class ActionDelay(gym.ActionWrapper[Any, Any, Any]):
         return self.env.reset(seed=seed, options=options)
 
     def action(self, action: Any) -> Any:
-        """Changes nothing, since the unroller also calls it on the way to an env's `apply_action`."""
+        """Changes nothing, since the unroller also calls it on the way to an env's `act_now`."""
         return deepcopy(self._on_the_way[0]) if self._on_the_way else action
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:

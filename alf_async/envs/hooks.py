@@ -24,28 +24,28 @@ def find_safe_stop(env: Any) -> Callable[[], object] | None:
     )
 
 
-def find_apply_action(env: Any) -> Callable[[Nest], object] | None:
-    """The outermost `apply_action`, behind the ActionWrappers that lie above it."""
+def find_act_now(env: Any) -> Callable[[Nest], object] | None:
+    """The outermost `act_now`, behind the ActionWrappers that lie above it."""
     above = []
     for layer in _layers(env):
-        if callable(getattr(layer, "apply_action", None)):
+        if callable(getattr(layer, "act_now", None)):
             break
         above.append(layer)
     else:
         return None
-    hook, conversions = layer.apply_action, []
+    hook, conversions = layer.act_now, []
     for wrapper in above:
         if isinstance(wrapper, gym.ActionWrapper):
             conversions.append(wrapper.action)
         elif wrapper.action_space != wrapper.env.action_space:
             raise ConfError(
-                f"{type(wrapper).__name__} changes the actions, but the env's apply_action would bypass it. "
-                "Make it a gymnasium.ActionWrapper, or give it an apply_action of its own."
+                f"{type(wrapper).__name__} changes the actions, but the env's act_now would bypass it. "
+                "Make it a gymnasium.ActionWrapper, or give it an act_now of its own."
             )
 
-    def apply_action(action: Nest) -> None:
+    def act_now(action: Nest) -> None:
         for convert in conversions:
             action = convert(action)
         hook(action)
 
-    return apply_action
+    return act_now

@@ -1,5 +1,6 @@
 """A user's own gymnasium VectorEnv, in any autoreset mode."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 from alf_async.core.errors import ConfError
 from alf_async.core.layout import Layout
 from alf_async.core.nest import Nest, leaves_with_paths, map_nest, path_name
-from alf_async.core.spaces import space_nest
+from alf_async.core.spaces import Array, space_nest
 from alf_async.core.steps import StepType
 from alf_async.envs.actions import Takeover, checked_safe_action
 from alf_async.envs.activities import EnvActivities
@@ -28,7 +29,8 @@ class VectorEnvs:
         self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
         self.resets_on_step = self._mode == AutoresetMode.NEXT_STEP
         self._safe_action: Nest | None = None
-        self.acts_early = callable(getattr(env, "apply_action", None))
+        self.acts_early = callable(getattr(env, "act_now", None))
+        self._stop_hooks = _find_stop_hooks(env)
         self._started = False
         self._already_reset: tuple[Nest, Any] | None = None  # SAME_STEP: the results, kept for `reset`
 
@@ -73,8 +75,8 @@ class VectorEnvs:
         rows, shape = self._rows, (self.size,)
         for path, write in self._observation_writers:
             write(pick_leaf("observation", observation, path))
-        terminated = as_numbers("terminated", np.ravel(terminated), shape).astype(bool)
-        ended = terminated | as_numbers("truncated", np.ravel(truncated), shape).astype(bool)
+        terminated = _flags("terminated", terminated, self.size)
+        ended = terminated | _flags("truncated", truncated, self.size)
         with np.errstate(over="ignore"):
             rows["reward"] = as_numbers("reward", np.ravel(reward), shape)
         if not is_finite(rows["reward"]):
@@ -99,25 +101,48 @@ class VectorEnvs:
                 )
                 self._takeovers[index].note(final_info)
 
-    def apply_actions(self) -> None:
-        self._env.apply_action(map_nest(np.array, self._actions))  # type: ignore[attr-defined]
+    def act_now(self) -> None:
+        self._env.act_now(map_nest(np.array, self._actions))  # type: ignore[attr-defined]
 
     def safe_stops(self) -> Sequence[Callable[[], object]]:
-        if self._safe_action is not None:
-            send = getattr(self._env, "apply_action", self._env.step)
-            return [lambda: send(self._safe_action)] if self._started else []
-        if hook := find_safe_stop(self._env):
-            return [hook]
-        inner = self._env.unwrapped
-        if isinstance(inner, AsyncVectorEnv):  # calling what a worker lacks would kill it, so ask first
-            return [lambda: all(inner.call("has_wrapper_attr", "safe_stop")) and inner.call("safe_stop")]
-        return [hook for hook in map(find_safe_stop, getattr(inner, "envs", [])) if hook]
+        sends_action = self._safe_action is not None and self._started
+        return [self._send_safe_action] * sends_action + self._stop_hooks
+
+    def _send_safe_action(self) -> None:
+        if self.acts_early:
+            self._env.act_now(self._safe_action)  # type: ignore[attr-defined]
+            return
+        if self.resets_on_step and (self._rows["step_type"] == StepType.LAST).any():
+            self._env.step(self._safe_action)  # an env that has ended only resets, and ignores the action
+        self._env.step(self._safe_action)
 
     def shutdown_steps(self, activities: EnvActivities) -> list[ShutdownStep]:
         return [
             *((activities.safe_stop, stop) for stop in self.safe_stops()),
             (activities.close, self._env.close),
         ]
+
+
+def _find_stop_hooks(env: VectorEnv[Any, Any, Any]) -> list[Callable[[], object]]:
+    if hook := find_safe_stop(env):
+        return [hook]
+    inner = env.unwrapped
+    if not isinstance(inner, AsyncVectorEnv):
+        return [hook for hook in map(find_safe_stop, getattr(inner, "envs", [])) if hook]
+    has_hook = inner.call("has_wrapper_attr", "safe_stop")  # calling what a worker lacks would kill it
+    if any(has_hook):
+        logging.getLogger("alf_async").warning(
+            "An AsyncVectorEnv passes safe_stop on only if all its envs have one, and none has failed. For "
+            "hardware, give a factory of one env and set env_processes."
+        )
+    return [lambda: inner.call("safe_stop")] if all(has_hook) else []
+
+
+def _flags(name: str, values: Any, count: int) -> Array:
+    numbers = as_numbers(name, np.ravel(values), (count,))
+    if numbers.dtype.kind == "f" and not is_finite(numbers):
+        raise BadValue(f"{name} is {values!r:.200} instead of True or False")
+    return numbers.astype(bool)
 
 
 def _info_of(info: Mapping[str, Any], index: int) -> dict[str, Any]:

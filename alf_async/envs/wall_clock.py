@@ -64,7 +64,7 @@ class WallClock(gym.Wrapper[Any, Any, Any, Any]):
         self._read_at, self._behind, self._steps, self._reward = self._now(), 0.0, 0, 0.0
         return self._observation, {**self._info, "simulator_steps": 0}
 
-    def apply_action(self, action: Any) -> None:
+    def act_now(self, action: Any) -> None:
         """A command that comes in the first half of a simulator step counts for the whole of it."""
         self._catch_up()
         self._command = deepcopy(action)
@@ -90,7 +90,7 @@ class WallClock(gym.Wrapper[Any, Any, Any, Any]):
 
     def safe_stop(self) -> None:
         try:
-            self.apply_action(self._rest_action)
+            self.act_now(self._rest_action)
         finally:
             if stop := find_safe_stop(self.env):
                 stop()

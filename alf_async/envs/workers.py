@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from alf_async.core.errors import UnrollerError
 from alf_async.core.layout import Layout
 from alf_async.core.nest import Nest
+from alf_async.core.seeds import seed_global_generators
 from alf_async.core.spaces import Space
 from alf_async.envs.activities import EnvActivities
 from alf_async.envs.batch import LocalEnvs, require_same_spaces
@@ -23,7 +24,7 @@ from alf_async.realtime.pacer import POLL_SECONDS
 from alf_async.realtime.watchdog import HURRY, Pulse, ShutdownStep
 
 # Commands. A reset with seed s is _RESET + 1 + s.
-_STEP, _APPLY_ACTION, _SAFE_STOP, _RESET = range(4)
+_STEP, _ACT_NOW, _SAFE_STOP, _RESET = range(4)
 # A worker judges its own env's time, so whoever waits for it allows this much more.
 GRACE_SECONDS = 5.0
 
@@ -47,6 +48,10 @@ class WorkerEnvs:
     @property
     def size(self) -> int:
         return len(self._workers)
+
+    @property
+    def pids(self) -> list[int]:
+        return [worker.pid for worker in self._workers]
 
     def open(
         self, factory: Callable[[], Any], count: int, safe_action: Nest, activities: EnvActivities
@@ -76,8 +81,8 @@ class WorkerEnvs:
     def step(self) -> None:
         self._run(dict.fromkeys(range(self.size), _STEP))
 
-    def apply_actions(self) -> None:
-        self._run(dict.fromkeys(range(self.size), _APPLY_ACTION))
+    def act_now(self) -> None:
+        self._run(dict.fromkeys(range(self.size), _ACT_NOW))
 
     def safe_stops(self) -> Sequence[Callable[[], object]]:
         return [lambda: self._run(dict.fromkeys(range(self.size), _SAFE_STOP))]
@@ -148,14 +153,17 @@ def _serve(factory: Callable[[], Any], safe_action: Nest, activities: EnvActivit
         if command == _STEP:
             watchdog.begin(activities.step)
             envs.step()
-        elif command == _APPLY_ACTION:
-            watchdog.begin(activities.apply_action)
-            envs.apply_actions()
+        elif command == _ACT_NOW:
+            watchdog.begin(activities.act_now)
+            envs.act_now()
         elif command == _SAFE_STOP:
             watchdog.begin(activities.safe_stop)
             for stop in envs.safe_stops():
                 stop()
         else:
             watchdog.begin(activities.reset)
-            envs.reset({0: None if command == _RESET else command - _RESET - 1})
+            seed = None if command == _RESET else command - _RESET - 1
+            if seed is not None:
+                seed_global_generators(seed)
+            envs.reset({0: seed})
         replies.put(command)

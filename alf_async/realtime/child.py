@@ -13,7 +13,7 @@ from typing import Any
 
 import cloudpickle
 
-from alf_async.core.errors import AlfError, ConfError, UnrollerError
+from alf_async.core.errors import AlfError, ConfError, Stopped, UnrollerError
 from alf_async.realtime import child_main
 from alf_async.realtime.channel import Channel
 from alf_async.realtime.child_main import Parent
@@ -68,7 +68,11 @@ class Child:
             with theirs, _terminal_signals_blocked(), _main_hidden_unless_importable():
                 self._process.start()
             self.pid: int = self._process.pid  # type: ignore[assignment]
-            self.channel.send(child_main.Job(pickled_main, block, shared, output, start_timeout))
+            self.channel.send(
+                child_main.Job(
+                    pickled_main, block, shared, output, start_timeout, multiprocessing.get_start_method()
+                )
+            )
         except BaseException:
             if self._process.pid:
                 self._process.kill()
@@ -93,7 +97,7 @@ class Child:
                 self._fail(message)
             elif isinstance(message, signal.Signals):
                 self.signalled = True
-                self._fail(UnrollerError(f"It was stopped by {message.name}."))
+                self._fail(Stopped(f"It was stopped by {message.name}."))
             else:
                 messages.append(message)
         if self._output:

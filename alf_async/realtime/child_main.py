@@ -38,6 +38,8 @@ NO_MAIN_GUARD_MESSAGE = (
     'script\'s work under `if __name__ == "__main__":`.'
 )
 _EXIT_SECONDS = 5
+_PARENT_LOOK_SECONDS = 0.05
+_PF_EXITING = 0x4  # among the flags in /proc/PID/stat
 
 
 class Job(NamedTuple):
@@ -46,22 +48,35 @@ class Job(NamedTuple):
     shared: SharedBlock | None
     output: Descriptor | None
     start_timeout: float
+    start_method: str  # the parent's, for processes that the env starts
 
 
 class Parent:
     """What a child's `main` knows of the process that started it."""
 
-    def __init__(self, channel: Channel, pid: int, job: Job) -> None:
+    def __init__(self, channel: Channel, pid: int, job: Job, terminal: int) -> None:
         self.channel, self.shared = channel, job.shared
         self.pulse = Pulse.from_buffer(job.pulse.memory)
-        self._pid = pid
+        self._pid, self._terminal = pid, terminal
+        self._is_dying, self._next_look, self._parent_stat = False, 0.0, None
+        with contextlib.suppress(OSError):  # there is no /proc on macOS
+            self._parent_stat = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
+        self._failures: list[AlfError] = []
         self._sending = threading.Lock()
         self.signal: signal.Signals | None = None
-        self.watchdog = Watchdog(self.pulse, self.report, _abandon, self.is_gone)
+        self.watchdog = Watchdog(self.pulse, self.report, self._abandon, self.is_gone)
 
     def is_gone(self) -> bool:
         # A pipe to the parent would stay open in any process that the parent had forked.
-        return os.getppid() != self._pid
+        if os.getppid() != self._pid:
+            self._is_dying = True
+        elif self._parent_stat is not None and (now := time.monotonic()) > self._next_look:
+            # A killed process stays our parent until its memory is freed, which can take seconds.
+            self._next_look = now + _PARENT_LOOK_SECONDS
+            with contextlib.suppress(OSError):
+                flags = os.pread(self._parent_stat, 256, 0).rpartition(b")")[2].split()[6]
+                self._is_dying = self._is_dying or bool(int(flags) & _PF_EXITING)
+        return self._is_dying
 
     def wants_stop(self) -> bool:
         return self.pulse.stop != 0 or self.is_gone()
@@ -75,7 +90,23 @@ class Parent:
 
     def report(self, error: BaseException) -> None:
         with self._sending:
-            self.channel.send(explain(error, self.pulse.activity.decode()))
+            self._failures.append(explain(error, self.pulse.activity.decode()))
+            self.channel.send(self._failures[-1])
+
+    def tell_if_orphaned(self) -> None:
+        """Nobody else is left to say that the plant may not have stopped."""
+        if self.is_gone():
+            with contextlib.suppress(OSError):
+                for failure in self._failures:
+                    os.write(
+                        self._terminal, f"After its trainer had gone, an env failed. {failure}\n".encode()
+                    )
+
+    def _abandon(self) -> None:
+        end_descendants()
+        signal.alarm(_EXIT_SECONDS)
+        self.tell_if_orphaned()
+        os._exit(ABANDONED)
 
     def on_signal(self, number: int, _: object) -> None:
         if not self.pulse.stop:
@@ -90,6 +121,10 @@ def explain(error: BaseException, activity: str) -> AlfError:
     text = "".join(traceback.format_exception(error)).rstrip()
     if len(text) > 20_000:  # it must fit the socket's buffer, in case the parent is not reading
         text = f"{text[:10_000]}\n...\n{text[-10_000:]}"
+    if isinstance(error, EOFError) and "reading a line" in str(error):
+        text += (
+            "\nAn unroller has no standard input. To wait for a person, watch a button, a pedal or a file."
+        )
     return UnrollerError(f"{type(error).__name__} during {activity}:\n{text}")
 
 
@@ -105,12 +140,14 @@ def run(connection: socket.socket, parent_pid: int) -> None:
         if os.getppid() != parent_pid:
             return
         wait_readable([channel], 0.05)
+    multiprocessing.set_start_method(job.start_method, force=True)
+    terminal = os.dup(sys.stderr.fileno())
     if job.output:
         _redirect_output(job.output)
     faulthandler.enable()
     faulthandler.register(DUMP_STACK)
 
-    parent = Parent(channel, parent_pid, job)
+    parent = Parent(channel, parent_pid, job, terminal)
     for number in STOP_SIGNALS:
         signal.signal(number, parent.on_signal)
     restore_signals_in_forks(STOP_SIGNALS)
@@ -130,6 +167,7 @@ def run(connection: socket.socket, parent_pid: int) -> None:
     if parent.signal:
         channel.send(parent.signal)
     _prepare_exit(parent.pulse)
+    parent.tell_if_orphaned()
 
 
 def _redirect_output(file: Descriptor) -> None:
@@ -143,18 +181,20 @@ def _redirect_output(file: Descriptor) -> None:
 def _prepare_exit(pulse: Pulse) -> None:
     """Lets exit handlers run, but not for ever: a thread that the env left behind could block them."""
     pulse.deadline, pulse.activity = time.monotonic() + _EXIT_SECONDS, EXITING
-    _end_descendants()
+    end_descendants()
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.alarm(_EXIT_SECONDS - 2)
 
 
-def _abandon() -> None:
-    _end_descendants()
-    os._exit(ABANDONED)
+def _is_ours_to_end(process: psutil.Process) -> bool:
+    """multiprocessing's resource tracker ends by itself, after its last user."""
+    with contextlib.suppress(psutil.Error):
+        return "multiprocessing.resource_tracker" not in " ".join(process.cmdline())
+    return False
 
 
-def _end_descendants() -> None:
-    descendants = psutil.Process().children(recursive=True)
+def end_descendants() -> None:
+    descendants = list(filter(_is_ours_to_end, psutil.Process().children(recursive=True)))
     for process in descendants:
         with contextlib.suppress(psutil.Error):
             process.terminate()

@@ -44,6 +44,14 @@ def require_memory(count: int, what: str, fix: str) -> None:
         )
 
 
+def unnamed_file() -> Descriptor:
+    """In memory where the system can do that, so that no full disk stops a write."""
+    if hasattr(os, "memfd_create"):
+        return Descriptor(os.memfd_create("alf_async"))
+    with tempfile.TemporaryFile() as file:
+        return Descriptor(os.dup(file.fileno()))
+
+
 class SharedBlock:
     """Zeroed shared memory that a Channel can carry to another process.
 
@@ -51,11 +59,7 @@ class SharedBlock:
     """
 
     def __init__(self, size: int) -> None:
-        if hasattr(os, "memfd_create"):
-            descriptor = Descriptor(os.memfd_create("alf_async"))
-        else:
-            with tempfile.TemporaryFile() as file:
-                descriptor = Descriptor(os.dup(file.fileno()))
+        descriptor = unnamed_file()
         os.ftruncate(descriptor.fileno(), max(size, 1))
         self.__setstate__((descriptor, size))
 

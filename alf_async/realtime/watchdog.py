@@ -129,7 +129,9 @@ class Watchdog:
     def _attempt(self, step: Callable[[], object]) -> None:
         try:
             step()
-        except (Exception, SystemExit) as error:
+        except Interrupted:
+            raise
+        except BaseException as error:  # such as asyncio's CancelledError
             self._report(error)
 
     def _watch(self) -> None:
@@ -191,5 +193,6 @@ def restore_signals_in_forks(numbers: Iterable[int]) -> None:
     def restore(numbers: tuple[int, ...] = tuple(numbers)) -> None:
         for number in numbers:
             signal.signal(number, signal.SIG_DFL)
+        signal.set_wakeup_fd(-1)
 
     os.register_at_fork(after_in_child=restore)

@@ -7,6 +7,7 @@ import logging
 import logging.handlers
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +47,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.begun = False
-        self._reserve = path / ".reserve"
+        self._reserve, self.env_lock = path / ".reserve", path.absolute() / ".env_lock"
         try:
             path.mkdir(parents=True, exist_ok=True)
             if not os.access(path, os.W_OK):
@@ -55,20 +56,31 @@ class RunFolder:
         except OSError as error:
             reason = "it is a file" if path.is_file() else error.strerror
             raise ConfError(f"Cannot use {path} as root_dir: {reason}. Choose another folder.") from None
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+        if not _try_lock(self._lock):
             os.close(self._lock)
-            raise ConfError(
-                f"Another trainer is running in {path}. Stop it, or choose another root_dir."
-            ) from None
+            raise ConfError(f"Another trainer is running in {path}. Stop it, or choose another root_dir.")
         # The lock would live on in any process that an env forks, even after this one is killed.
         os.register_at_fork(after_in_child=self._close_lock)
         # Holds records until it has a target, and from then on passes each one straight through.
         self._log = logging.handlers.MemoryHandler(capacity=1)
         logging.getLogger().addHandler(self._log)
 
-    def begin(self) -> None:
+    def wait_for_old_envs(self, seconds: float) -> None:
+        """The unroller of a killed trainer may still be stopping the plant, and must be left to finish."""
+        give_up_at, said = time.monotonic() + seconds, False
+        with writing(self.env_lock), self.env_lock.open("a") as file:
+            while not _try_lock(file.fileno()):
+                if time.monotonic() > give_up_at:
+                    raise ConfError(
+                        f"A process of the last run in {self.path} still has the env open. "
+                        f"`fuser {self.env_lock}` names it."
+                    )
+                if not said:
+                    said = True
+                    logging.getLogger("alf_async").info("Waiting for the last run's env to close.")
+                time.sleep(0.05)
+
+    def begin(self, reserve_bytes: int = 0) -> None:
         if self.begun:
             return
         self.begun = True
@@ -80,10 +92,10 @@ class RunFolder:
             for pattern in ("", "checkpoints/", "experience/"):
                 for leftover in self.path.glob(f"{pattern}*{PARTIAL_SUFFIX}"):
                     leftover.unlink()
-            self._reserve.write_bytes(bytes(_RESERVE_BYTES))
+            self._reserve.write_bytes(bytes(_RESERVE_BYTES + reserve_bytes))
 
     def release_reserve(self) -> None:
-        """Frees the room kept back so that a run on a full disk can write its last rows and its summary."""
+        """Frees the room kept back so that a run on a full disk can write its last rows and checkpoint."""
         self._reserve.unlink(missing_ok=True)
 
     def write_summary(self, summary: dict[str, Any]) -> None:
@@ -96,14 +108,29 @@ class RunFolder:
             if self._log.target:
                 self.release_reserve()
                 self._log.target.close()
-            else:
-                self.path.rmdir()  # only if it is empty
+            elif set(os.listdir(self.path)) <= {self.env_lock.name}:
+                self.env_lock.unlink(missing_ok=True)
+                self.path.rmdir()
         self._close_lock()
 
     def _close_lock(self) -> None:
         if self._lock >= 0:
             os.close(self._lock)
             self._lock = -1
+
+
+def open_holding(env_lock: Path, env_factory: Callable[[], Any]) -> Any:
+    """Opens an env, and shares the lock for as long as this process lives."""
+    fcntl.flock(os.open(env_lock, os.O_RDONLY), fcntl.LOCK_SH)
+    return env_factory()
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 class _LogFile(logging.FileHandler):

@@ -53,8 +53,7 @@ def build_agent(
     config: TrainerConfig, observation_space: Space, action_space: Space, envs_per_unroller: int
 ) -> Agent:
     """Runs in the trainer, and again in each unroller."""
-    if config.algorithm_ctor is None:
-        raise ConfError("No algorithm is chosen. Set one, as in TrainerConfig.algorithm_ctor = @SacAlgorithm")
+    assert config.algorithm_ctor is not None
     ctors = config.data_transformer_ctor or ()
     transformers = TransformerChain(
         observation_space, ctors if isinstance(ctors, Sequence) else [ctors], action_space
@@ -90,6 +89,14 @@ def with_defaults(config: TrainerConfig, algorithm_or_ctor: Any) -> TrainerConfi
     config = dataclasses.replace(config, **missing)
     _check_combinations(config, kind)
     return config
+
+
+def is_on_policy(config: TrainerConfig) -> bool:
+    """As far as can be told before the algorithm is built: a function that builds one hides its class."""
+    kind = _unwrapped(config.algorithm_ctor)
+    return (
+        issubclass(kind, OnPolicyAlgorithm) if isinstance(kind, type) else config.max_policy_lag is not None
+    )
 
 
 def _unwrapped(ctor: Any) -> Any:

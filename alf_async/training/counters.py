@@ -23,6 +23,7 @@ class Counters:
     seconds: float = 0.0
     recent_returns: list[float] = field(default_factory=list)
     recent_lengths: list[int] = field(default_factory=list)
+    last_episode_time: float = 0.0  # tells which stored episodes a checkpoint has yet to see
     best_return: float | None = None  # of one episode
     best_length: int | None = None  # the longest episode
     best_checkpoint_return: float | None = None
@@ -37,12 +38,13 @@ class Counters:
     def mean_return(self) -> float | None:
         return statistics.fmean(self.recent_returns) if self.recent_returns else None
 
-    def note_episodes(self, rows: Rows) -> int:
-        """Returns how many episodes of training end in `rows`."""
-        ended = (rows["step_type"] == StepType.LAST) & ~rows["greedy"]
+    def note_episodes(self, rows: Rows, after: float = 0.0) -> int:
+        """Returns how many episodes of training end in `rows`, later than the time `after`."""
+        ended = (rows["step_type"] == StepType.LAST) & ~rows["greedy"] & (rows["time"] > after)
         if not ended.any():
             return 0
         returns, lengths = rows["episode_return"][ended].tolist(), rows["episode_length"][ended].tolist()
+        self.last_episode_time = max(self.last_episode_time, float(rows["time"][ended].max()))
         self.recent_returns = (self.recent_returns + returns)[-_RECENT_EPISODES:]
         self.recent_lengths = (self.recent_lengths + lengths)[-_RECENT_EPISODES:]
         self.best_return = max(returns if self.best_return is None else [self.best_return, *returns])

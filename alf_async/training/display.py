@@ -7,6 +7,7 @@ import time
 from typing import Any
 
 from rich.console import Console, Group, RenderableType
+from rich.control import Control
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
@@ -15,6 +16,7 @@ from rich.text import Text
 from alf_async.training.keyboard import is_at_terminal
 
 _LINE_SECONDS = 10
+_TABLE_WIDTH = 74
 
 _logger = logging.getLogger("alf_async")
 
@@ -55,11 +57,11 @@ class Display:
     def show(self, figures: dict[str, Any], is_paused: bool) -> None:
         if time.monotonic() >= self._next_line:
             self._next_line = time.monotonic() + _LINE_SECONDS
-            line = " | ".join(f"{label} {value}" for label, value in _cells(figures).items())
+            line = " | ".join(f"{label} {value}" for label, value in _cells(figures, is_paused).items())
             _logger.info("%s", line, extra={"is_progress": True})
         if self._live:
             with contextlib.suppress(OSError):
-                self._live.update(self._table(figures, is_paused))
+                self._live.update(self._table(figures, is_paused, self._live.console.width))
                 self._live.start()
                 self._live.refresh()
 
@@ -68,25 +70,32 @@ class Display:
             with contextlib.suppress(OSError):
                 self._live.stop()
 
-    def _table(self, figures: dict[str, Any], is_paused: bool) -> RenderableType:
+    def take_back_echo(self, lines: int) -> None:
+        """Typed lines moved the cursor down, and the table is redrawn from where the cursor is."""
+        if self._live and self._live.is_started:
+            with contextlib.suppress(OSError):
+                self._live.console.control(Control.move(y=-lines))
+
+    def _table(self, figures: dict[str, Any], is_paused: bool, width: int) -> RenderableType:
+        cells = list(_cells(figures, is_paused).items())
+        is_wide = width >= _TABLE_WIDTH
         table = Table.grid(padding=(0, 2))
-        for _ in range(2):
+        for _ in range(1 + is_wide):
             table.add_column(style="dim")
-            table.add_column(min_width=22)
-        cells = list(_cells(figures).items())
-        half = (len(cells) + 1) // 2
-        for left, right in zip(cells[:half], [*cells[half:], ("", "")], strict=False):
-            table.add_row(*left, *right)
-        bar = ProgressBar(total=1, completed=figures["fraction"], width=74)
+            table.add_column(min_width=22 if is_wide else None, overflow="fold")
+        height = (len(cells) + 1) // 2 if is_wide else len(cells)
+        for row in range(height):
+            table.add_row(*(text for cell in cells[row::height] for text in cell))
         title = Text(self._name, "bold")
         if is_paused:
-            title.append("  PAUSED: r and Enter resumes", "yellow")
+            title = Text.assemble(("PAUSED: r and Enter resumes  ", "yellow"), title)
         elif is_at_terminal():
-            title.append("  Enter pauses, Ctrl-C stops", "not bold dim")
+            title = Text.assemble(title, ("  Enter pauses, Ctrl-C stops", "dim"))
+        bar = ProgressBar(total=1, completed=figures["fraction"], width=min(width, _TABLE_WIDTH))
         return Group(title, table, *([bar] if figures["fraction"] else []))
 
 
-def _cells(figures: dict[str, Any]) -> dict[str, str]:
+def _cells(figures: dict[str, Any], is_paused: bool) -> dict[str, str]:
     paced, goal = figures["rate_asked"] is not None, figures["num_env_steps"]
     cells = {
         "steps": f"{figures['env_steps']:,}" + (f" of {goal:,}" if goal else ""),
@@ -100,6 +109,8 @@ def _cells(figures: dict[str, Any]) -> dict[str, str]:
         "dropped": f"{figures['dropped_steps']:,}",
         "queue": f"{figures['queue_size']:,} of {figures['queue_capacity']:,}",
     }
+    if is_paused:
+        cells["rate"] = "paused"
     if not paced:
         del cells["p99 lateness"], cells["missed ticks"]
     if figures["eval_return"] is not None:
@@ -109,19 +120,30 @@ def _cells(figures: dict[str, Any]) -> dict[str, str]:
 
 def closing_summary(figures: dict[str, Any]) -> str:
     took, mean_return = duration(figures["seconds"]), _number(figures["mean_return"], ",.1f")
+    episodes = figures["episodes"]
     lines = {
         "Steps": f"{figures['env_steps']:,} in {took}, {figures['dropped_steps']:,} dropped",
         "Learning": f"{figures['updates']:,} updates, {figures['replay_steps']:,} steps in replay",
-        "Return": f"{mean_return} (mean of the last 10 episodes; {figures['episodes']:,} in all)",
+        "Return": f"{mean_return} (mean of the last {min(episodes, 10)} of {episodes:,} episodes)",
     }
     if figures["eval_return"] is not None:
         lines["Greedy"] = f"{figures['eval_return']:,.1f} (last evaluation)"
     if figures["rate_asked"] is not None:
         lines["Clock"] = (
             f"{_rate(figures)}, p99 lateness {_microseconds(figures['lateness_p99'])}, "
-            f"{figures['missed_ticks']:,} missed ticks"
+            f"missed ticks {figures['missed_ticks']:,}"
         )
     return "\n".join(f"  {label:<9}{text}" for label, text in lines.items())
+
+
+def closing_warnings(figures: dict[str, Any]) -> list[str]:
+    """About a run that went to its end, but cannot have done what was meant."""
+    warnings = []
+    if not figures["updates"]:
+        warnings.append("Nothing was learned: the run ended before TrainerConfig.initial_collect_steps.")
+    if figures["missed_ticks"] > 0.01 * figures["env_steps"]:
+        warnings.append("Over 1% of the ticks were missed. `python -m alf_async.check` shows why.")
+    return warnings
 
 
 def duration(seconds: float | None) -> str:

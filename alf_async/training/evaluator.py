@@ -1,5 +1,6 @@
 """Evaluation with the greedy policy. The trainer starts one, and polls for its result."""
 
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,7 +13,10 @@ from alf_async.unroll.async_unroller import AsyncUnroller
 from alf_async.unroll.unroller import Unroller
 
 _NICE = 10
+_LONGEST_EPISODE = 100_000  # steps
 _QUEUE_ROWS = 2048
+
+_logger = logging.getLogger("alf_async")
 
 
 class Evaluation(NamedTuple):
@@ -55,7 +59,8 @@ class SeparateEvaluator:
     """Has an env of its own, in a process that gives way to the learner and is paused between evaluations."""
 
     def __init__(self, unroller_arguments: dict[str, Any], episodes: int, cores: Sequence[int]) -> None:
-        arguments = dict(unroller_arguments, name="evaluator", greedy=True, cores=cores, nice=_NICE)
+        arguments = unroller_arguments.copy()
+        arguments.update(name="evaluator", greedy=True, cores=cores, nice=_NICE)
         arguments.update(step_interval=0, max_env_steps=None, queue_size=_QUEUE_ROWS, on_full_queue="wait")
         arguments.update(num_unrollers=1, num_envs=1, env_processes=False)
         arguments.update(has_own_clock=False, swap_between_episodes=False, priority=None, lock_memory=False)
@@ -78,14 +83,24 @@ class SeparateEvaluator:
         rows = self.unroller.gather_unroll_results(timeout=timeout).rows
         for row in rows[rows["step_type"] == StepType.LAST]:
             self._ended[int(row["source"])].append((float(row["episode_return"]), int(row["episode_length"])))
+        if len(endless := rows[rows["episode_length"] >= _LONGEST_EPISODE]):
+            _logger.warning(
+                "An evaluation was cut short at an episode of %s steps. Give the env a TimeLimit.",
+                f"{_LONGEST_EPISODE:,}",
+            )
+            return self._finish([(float(endless["episode_return"][0]), _LONGEST_EPISODE)])
         # Each env of a VectorEnv gives an equal share: the first episodes to end would be the short ones.
         share = math.ceil(self._episodes / self.unroller.num_envs)
         shares = [self._ended[source][:share] for source in range(self.unroller.num_envs)]
         if any(len(each) < share for each in shares):
             return None
+        return self._finish(
+            [episode for turn in zip(*shares, strict=True) for episode in turn][: self._episodes]
+        )
+
+    def _finish(self, episodes: list[tuple[float, int]]) -> Evaluation:
         self.unroller.pause()
         self.is_busy = False
-        episodes = [episode for turn in zip(*shares, strict=True) for episode in turn][: self._episodes]
         return Evaluation(self._env_steps, [each[0] for each in episodes], [each[1] for each in episodes])
 
 

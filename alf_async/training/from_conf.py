@@ -8,14 +8,14 @@ from typing import Any
 import alf_async.algorithms
 import alf_async.config.wrappers
 import alf_async.transformers  # noqa: F401  (these register the built-in configurables)
-from alf_async.config import Conf, load_conf, where
+from alf_async.config import Conf, load_conf
 from alf_async.config.environment import EnvironmentConfig
 from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.errors import ConfError
 from alf_async.core.spaces import Space
-from alf_async.realtime.cores import usable_cores
-from alf_async.training.agent import Agent, build_agent, with_defaults
-from alf_async.unroll.devices import find_device
+from alf_async.training.agent import Agent, build_agent, is_on_policy, with_defaults
+from alf_async.training.conf_checks import check_environment, check_trainer, located
+from alf_async.unroll.options import UnrollOptions
 from alf_async.unroll.outlet import FREE_RUNNING_ROWS
 from alf_async.unroll.policy import Policy
 
@@ -23,7 +23,14 @@ from alf_async.unroll.policy import Policy
 def load_run_conf(file_or_name: str | os.PathLike[str], overrides: Sequence[str] = ()) -> "RunConf":
     """Loads a conf, and refuses all that can be seen to be wrong before an env is opened."""
     run_conf = RunConf(load_conf(file_or_name, overrides))
-    run_conf.check()
+    try:
+        check_environment(run_conf.environment)
+        check_trainer(run_conf.trainer)
+        arguments = run_conf.unroller_arguments()
+        del arguments["env_factory"], arguments["policy_factory"]
+        UnrollOptions.from_keywords(arguments)
+    except ConfError as error:
+        raise ConfError(located(error, fallback=run_conf.conf.name)) from None
     return run_conf
 
 
@@ -55,33 +62,6 @@ class RunConf:
 
     def build_policy(self, observation_space: Space, action_space: Space, *, num_envs: int) -> Policy:
         return build_agent(self.trainer, observation_space, action_space, num_envs).policy
-
-    def check(self) -> None:
-        trainer, environment = self.trainer, self.environment
-        if (environment.env_name is None) == (environment.env_factory is None):
-            raise ConfError(
-                f"{self._place('create_environment.env_factory')}: set either create_environment.env_name "
-                "or create_environment.env_factory, as in create_environment.env_name = 'Pendulum-v1'"
-            )
-        if trainer.algorithm_ctor is None:
-            raise ConfError(
-                f"{self._place('TrainerConfig.algorithm_ctor')}: no algorithm is chosen. Set one, as in "
-                "TrainerConfig.algorithm_ctor = @SacAlgorithm"
-            )
-        for setting in ("device", "unroll_device"):
-            name = f"TrainerConfig.{setting}"
-            if getattr(trainer, setting) != "auto":
-                find_device(getattr(trainer, setting), f"{self._place(name)}: {name}")
-        if trainer.eval_on_same_env and not trainer.evaluate:
-            place = self._place("TrainerConfig.eval_on_same_env")
-            raise ConfError(f"{place}: eval_on_same_env needs TrainerConfig.evaluate = True")
-        if trainer.unroll_cores is not None and not {*trainer.unroll_cores} & {*usable_cores()}:
-            place = self._place("TrainerConfig.unroll_cores")
-            raise ConfError(f"{place}: unroll_cores names none of this machine's cores, {usable_cores()}")
-        with_defaults(trainer, trainer.algorithm_ctor)
-
-    def _place(self, name: str) -> str:
-        return where(name) or self.conf.name
 
     def unroller_arguments(self, steps_done: int = 0) -> dict[str, Any]:
         trainer, environment = self.trainer, self.environment
@@ -120,7 +100,7 @@ class RunConf:
             return None
         config = with_defaults(self.trainer, self.trainer.algorithm_ctor)
         rows = (config.unroll_length or 0) * self.environment.num_parallel_environments
-        if config.max_policy_lag is not None:  # on-policy, where this is the least size of a rollout
+        if is_on_policy(config):  # there this is the least size of a rollout
             rows = max(rows, (config.initial_collect_steps or 0) // config.num_unrollers)
         return rows if rows > FREE_RUNNING_ROWS else None
 

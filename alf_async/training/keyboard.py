@@ -1,4 +1,4 @@
-"""Pausing and resuming from the terminal."""
+"""What is typed at the terminal during a run."""
 
 import contextlib
 import os
@@ -14,13 +14,9 @@ def is_at_terminal() -> bool:
     return False
 
 
-def wants_pause(is_paused: bool) -> bool:
-    """Reads the lines typed so far. Any line pauses, but only `r` resumes: a stray key must not move a robot.
-
-    Whole lines need no change of the terminal's mode, which a kill would leave behind.
-    """
+def typed_lines() -> list[bytes]:
+    """Whole lines need no change of the terminal's mode, which a kill would leave behind."""
     with contextlib.suppress(OSError):
         if is_at_terminal() and select.select([_STDIN], [], [], 0)[0]:
-            for line in os.read(_STDIN, 4096).splitlines():
-                is_paused = line.strip().lower() != b"r"
-    return is_paused
+            return os.read(_STDIN, 4096).splitlines()
+    return []

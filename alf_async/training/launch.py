@@ -3,26 +3,30 @@
 import contextlib
 import logging
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from rich.console import Console
 
-from alf_async.core.errors import AlfError, ConfError, StoppedEarly
-from alf_async.storage.run_folder import RunFolder, new_root_dir, read_summary
+from alf_async.core.errors import AlfError, ConfError
+from alf_async.core.seeds import seed_global_generators
+from alf_async.realtime.child_main import end_descendants
+from alf_async.storage.run_folder import RunFolder, new_root_dir, open_holding, read_summary
+from alf_async.training.conf_checks import located
 from alf_async.training.core_split import CoreSplit
-from alf_async.training.display import ConsoleLog, closing_summary
+from alf_async.training.display import ConsoleLog, closing_summary, closing_warnings
+from alf_async.training.ending import DONE, REFUSED, Ending
 from alf_async.training.evaluator import Evaluator, SameEnvEvaluator, SeparateEvaluator
 from alf_async.training.from_conf import RunConf, load_run_conf
 from alf_async.training.run_state import RunState
-from alf_async.training.signals import Signals, UpdateAbandoned
-from alf_async.training.trainer import Trainer, describe_ending
+from alf_async.training.signals import Signals
+from alf_async.training.trainer import Trainer
 from alf_async.unroll.async_unroller import AsyncUnroller
+from alf_async.unroll.lifetime import ask_all_to_stop
 from alf_async.unroll.sync_unroller import SyncUnroller
-from alf_async.unroll.unroller import open_unrollers
-
-DONE, FAILED, REFUSED = 0, 1, 2
+from alf_async.unroll.unroller import Unroller
 
 _logger = logging.getLogger("alf_async")
 
@@ -51,26 +55,33 @@ class Launch:
         self._run_conf, self._folder, self._signals, self._console = run_conf, folder, signals, console
         self._state: RunState | None = None
         self._trainer: Trainer | None = None
-        self._failures: list[BaseException] = []
+        self._unrollers: list[Unroller] = []  # training's, then any evaluator's
+        self._ending = Ending(signals)
 
     def run(self) -> int:
-        try:
+        self._signals.on_stuck_update = self._end_without_the_learner
+        with self._ending.attempt():
             self._state = RunState(self._folder.path, self._run_conf.trainer)
             if self._is_complete(self._state):
                 return DONE
             self._trainer = self._start(self._state)
             self._trainer.run()
-        except BaseException as error:
-            if not (self._signals.received and isinstance(error, UpdateAbandoned | StoppedEarly)):
-                self._failures.append(error)
+        return self._end()
+
+    def _end(self) -> int:
         ask_all_to_stop(hurry=False)
-        figures = self._trainer.finish(self._failures) if self._trainer else None
-        for unroller in open_unrollers.copy():
-            try:
+        figures = self._trainer.finish(self._ending) if self._trainer else None
+        for unroller in self._unrollers:
+            with self._ending.attempt():
                 unroller.close()
-            except AlfError as error:
-                self._failures.append(error)
+        if not self._run_conf.trainer.async_unroll:
+            end_descendants()  # those that the env started in this process
         return self._report(figures)
+
+    def _end_without_the_learner(self) -> None:
+        _logger.warning("The update is stuck in native code, so the last checkpoint stays as it is.")
+        self._ending.learner_is_stuck = True
+        self._end()
 
     def _is_complete(self, state: RunState) -> bool:
         config, counters = self._run_conf.trainer, state.counters
@@ -88,18 +99,23 @@ class Launch:
         # Each launch has seeds of its own, so a resumed run does not meet its first episodes again.
         seed, evaluation_seed = np.random.SeedSequence([counters.seed, counters.env_steps]).generate_state(2)
         arguments = self._run_conf.unroller_arguments(counters.env_steps)
+        arguments["env_factory"] = partial(open_holding, self._folder.env_lock, arguments["env_factory"])
+        self._folder.wait_for_old_envs(config.unroll_step_timeout + 2 * config.unroll_stop_timeout)
+        seed_global_generators(counters.seed)
         cores.limit_learner(self._run_conf.is_real_time)
 
         self._signals.on_stop = ask_all_to_stop
         kind = AsyncUnroller if config.async_unroll else SyncUnroller
         arguments.update(seed=int(seed), cores=cores.unrollers)
         unroller = kind(**arguments)
+        self._unrollers.append(unroller)
         evaluator: Evaluator | None = None
         if config.eval_on_same_env:
             evaluator = SameEnvEvaluator(unroller, config.num_eval_episodes)
         elif config.evaluate and not self._signals.received:
             arguments["seed"] = int(evaluation_seed)
             evaluator = SeparateEvaluator(arguments, config.num_eval_episodes, cores.learner)
+            self._unrollers.append(evaluator.unroller)
         trainer = Trainer(
             self._run_conf, self._folder, state, unroller, evaluator, self._signals, self._console
         )
@@ -119,36 +135,28 @@ class Launch:
         return trainer
 
     def _report(self, figures: dict[str, Any] | None) -> int:
-        failures, received = self._failures, self._signals.received
-        refused = bool(failures) and isinstance(failures[0], ConfError)
-        if figures is None and self._state and not refused:
+        failures, received = self._ending.failures, self._signals.received
+        if figures is None and self._state and not self._ending.was_refused:
             self._record_failed_start(self._state)
         for failure in failures:
-            # Our own errors say it all. Any other is a bug, in an algorithm or here, and needs its traceback.
-            explained = isinstance(failure, AlfError)
-            _logger.error(
-                "%s", failure if explained else "The trainer failed.", exc_info=None if explained else failure
-            )
-        ending = f"Stopped by {received.name}" if received else "The run failed" if failures else "Done"
+            if isinstance(failure, AlfError):  # these say it all
+                _logger.error("%s", located(failure) if isinstance(failure, ConfError) else failure)
+            else:
+                _logger.error("The trainer failed.", exc_info=failure)
+        headline = f"Stopped by {received.name}." if received else "The run failed." if failures else "Done."
         if figures:
-            advice = f" To resume, use --root_dir {self._folder.path}" if received or failures else ""
-            _logger.info(
-                "%s.%s\n%s\n  Folder   %s", ending, advice, closing_summary(figures), self._folder.path
-            )
+            if (received or failures) and figures["env_steps"]:
+                headline += f" To resume, use --root_dir {self._folder.path}"
+            _logger.info("%s\n%s\n  Folder   %s", headline, closing_summary(figures), self._folder.path)
+            for warning in [] if received or failures else closing_warnings(figures):
+                _logger.warning("%s", warning)
         elif received:
-            _logger.info("%s.", ending)
-        return 128 + received if received else REFUSED if refused else FAILED if failures else DONE
+            _logger.info("%s", headline)
+        return self._ending.exit_code
 
     def _record_failed_start(self, state: RunState) -> None:
-        counters = state.counters
-        status, cause = describe_ending(self._signals, self._failures)
         names = ("env_steps", "updates", "mean_return", "missed_ticks", "dropped_steps")
-        summary = {"replay_steps": 0, **read_summary(self._folder.path), "status": status, "cause": cause}
+        summary = {"replay_steps": 0, **read_summary(self._folder.path), **self._ending.status}
         with contextlib.suppress(AlfError):
             self._folder.begin()
-            self._folder.write_summary(summary | {name: getattr(counters, name) for name in names})
-
-
-def ask_all_to_stop(hurry: bool) -> None:
-    for unroller in open_unrollers:
-        unroller.ask_to_stop(hurry)
+            self._folder.write_summary(summary | {name: getattr(state.counters, name) for name in names})

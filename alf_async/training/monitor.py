@@ -21,6 +21,7 @@ from alf_async.training.evaluator import Evaluation
 from alf_async.unroll.unroller import Unroller
 
 _RATE_SAMPLES = 10
+_SAMPLE_SECONDS = 0.9
 _LATENESS_EDGES = np.geomspace(1e-7, 1e3, 1001)  # seconds; neighbours are 2.3% apart
 _TIMING_TAGS = {
     "timing/rate_hz": ("rate", 1),
@@ -71,7 +72,10 @@ class Monitor:
     def _sample(self) -> None:
         counters = self._counters
         fraction = fraction_done(self._config, counters)
-        self._samples.append((time.monotonic(), counters.env_steps, counters.updates, fraction))
+        sample = (time.monotonic(), counters.env_steps, counters.updates, fraction)
+        if len(self._samples) > 1 and self._samples[-1][0] - self._samples[-2][0] < _SAMPLE_SECONDS:
+            self._samples.pop()  # frequent summaries must not shorten the window
+        self._samples.append(sample)
 
     def figures(self, whole_launch: bool = False) -> dict[str, Any]:
         """Rate and lateness are those of recent steps, unless `whole_launch`. What is unknown is None."""

@@ -23,15 +23,16 @@ from alf_async.core.layout import Rows
 from alf_async.core.steps import StepType
 from alf_async.envs.stand_in import open_stand_in
 from alf_async.storage.run_folder import RunFolder
-from alf_async.training.agent import with_defaults
+from alf_async.training.agent import is_on_policy, with_defaults
+from alf_async.training.ending import DONE, FAILED, REFUSED
 from alf_async.training.from_conf import RunConf, load_run_conf
-from alf_async.training.launch import DONE, FAILED, REFUSED, Launch, ask_all_to_stop, log_to_console
+from alf_async.training.launch import Launch, log_to_console
 from alf_async.training.preflight_report import report
 from alf_async.training.preflight_ticks import COLUMNS, Measurement
 from alf_async.training.run_state import RunState
 from alf_async.training.signals import Signals
 from alf_async.training.trainer import Trainer
-from alf_async.unroll.unroller import open_unrollers
+from alf_async.unroll.lifetime import ask_all_to_stop
 
 _COUNTDOWN_SECONDS = 5
 _FIRST_UPDATE_SECONDS = 30  # the longest that the env is driven while the learner has yet to train
@@ -87,10 +88,9 @@ def brief_settings(run_conf: RunConf, seconds: float) -> TrainerConfig:
     soon = max(int(seconds / 10 / interval) if interval else 0, _FEWEST_STEPS)
     changes: dict[str, Any] = {"num_env_steps": 0, "num_iterations": 0}
     changes |= {"evaluate": False, "eval_on_same_env": False}
-    is_on_policy = config.max_policy_lag is not None
     if run_conf.is_real_time:
         changes["unroll_length"] = min(unroll_length, soon)
-    if not is_on_policy:
+    if not is_on_policy(config):
         rows = max(_REPLAY_ROWS, 4 * unroll_length)
         changes["replay_buffer_length"] = min(config.replay_buffer_length or rows, rows)
         changes["initial_collect_steps"] = min(config.initial_collect_steps or 0, _FEWEST_STEPS)
@@ -140,8 +140,7 @@ class _Check(Launch):
 
     def _start(self, state: RunState) -> Trainer:
         trainer = super()._start(state)
-        trainer.on_rows = self._note
-        (self._unroller,) = open_unrollers
+        trainer.row_listeners.append(self._note)
         # A thread, so that a long update cannot keep the env moving. It sleeps through the measurement.
         threading.Thread(target=self._keep_time, args=[state], daemon=True).start()
         return trainer
@@ -170,7 +169,7 @@ class _Check(Launch):
     def measurement(self) -> Measurement | None:
         if self._window is None:
             return None
-        (began, ended), steps, unroller = self._window, np.concatenate(self._steps), self._unroller
+        (began, ended), steps, unroller = self._window, np.concatenate(self._steps), self._unrollers[0]
         steps = steps[(began <= steps["time"]) & (steps["time"] < ended)]
         measurement = Measurement(
             config=self._run_conf.trainer,

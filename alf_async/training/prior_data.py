@@ -15,7 +15,6 @@ from alf_async.storage.episodes import RecordedRun
 from alf_async.storage.minari_reader import RecordedDataset, data_folder, local_folder
 
 _SETTING = "TrainerConfig.prior_data"
-_SHOWN_DIFFERENCES = 8
 
 _logger = logging.getLogger("alf_async")
 
@@ -24,11 +23,9 @@ class PriorData:
     """Refuses all that can be seen to be wrong before a row is read."""
 
     def __init__(self, names: str | Sequence[str], layout: Layout, row_bytes: int) -> None:
-        self._recordings = {name: _open(name) for name in ([names] if isinstance(names, str) else names)}
+        self._recordings = open_recordings(names)
         for name, recording in self._recordings.items():
             if lines := recording.space_differences(layout):
-                if len(lines) > _SHOWN_DIFFERENCES:
-                    lines[_SHOWN_DIFFERENCES:] = [f"and {len(lines) - _SHOWN_DIFFERENCES} more"]
                 raise ConfError(
                     f"{_SETTING}: the spaces of {name} do not fit the env:\n  "
                     + "\n  ".join(lines)
@@ -57,6 +54,10 @@ class PriorData:
             if ring.held == held_before:
                 raise ConfError(f"{_SETTING}: {name} holds no step to learn from. Leave it out.")
             _logger.info("Prior data: %s steps from %s.", f"{ring.held - held_before:,}", name)
+
+
+def open_recordings(names: str | Sequence[str]) -> dict[str, RecordedRun | RecordedDataset]:
+    return {name: _open(name) for name in ([names] if isinstance(names, str) else names)}
 
 
 def _open(name: str) -> RecordedRun | RecordedDataset:

@@ -24,8 +24,8 @@ from alf_async.training.counters import Counters
 from alf_async.training.learners import Learner
 
 _DEFAULT_BUDGET_BYTES = 10_000_000_000
+_UNWRITTEN_ROWS = 64
 _RESTORE_CHUNK_BYTES = 16_000_000
-_SHOWN_DIFFERENCES = 8
 
 _logger = logging.getLogger("alf_async")
 
@@ -76,8 +76,6 @@ class RunState:
 
     def _require_same(self, what: str, stored: dict[str, str], current: dict[str, str]) -> None:
         if lines := differences(stored, current, "the run", "the conf"):
-            if len(lines) > _SHOWN_DIFFERENCES:
-                lines[_SHOWN_DIFFERENCES:] = [f"and {len(lines) - _SHOWN_DIFFERENCES} more"]
             raise ConfError(
                 f"The conf's {what} do not fit the run in {self._root_dir}:\n  "
                 + "\n  ".join(lines)
@@ -89,6 +87,11 @@ class RunState:
         for rows in self._experience.segments(self._learner.capacity):
             size = max(_RESTORE_CHUNK_BYTES // rows.itemsize, 1)
             yield from (rows[start : start + size] for start in range(0, len(rows), size))
+
+    def bytes_for_a_last_save(self, layout: Layout) -> int:
+        """Roughly: the weights, two moments of each for Adam, and the rows that are not yet written."""
+        weights = sum(value.nbytes for value in self._agent.state_dict().values() if torch.is_tensor(value))
+        return 3 * weights + _UNWRITTEN_ROWS * layout.dtype.itemsize
 
     def experience_writer(self, layout: Layout) -> ExperienceWriter | None:
         config = self._config
@@ -133,12 +136,6 @@ class RunState:
             "random": _random_state(),
         }
         self.checkpoints.save(state, counters.env_steps, is_best)
-
-
-def seed_everything(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.manual_seed(seed % 2**64)
 
 
 def _shapes(state_dict: dict[str, Any]) -> dict[str, str]:

@@ -1,15 +1,20 @@
-"""What the train command does about signals. It imports nothing heavy, so that it can be set up first."""
+"""What a command does about signals. It imports nothing heavy, so that it can be set up first."""
 
 import contextlib
+import math
 import os
 import signal
 import sys
+import threading
+import time
 from collections.abc import Callable, Iterator
 
+from alf_async.realtime.descriptors import Descriptor, wait_readable
 from alf_async.realtime.watchdog import restore_signals_in_forks
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _UPDATE_PATIENCE_SECONDS = 10
+_UNWIND_SECONDS = 2
 
 
 class UpdateAbandoned(BaseException):
@@ -17,10 +22,11 @@ class UpdateAbandoned(BaseException):
 
 
 class Signals:
-    """Handlers only set flags, so that a signal never lands in the middle of a step or a write.
+    """The first stop signal stops the plant at once, and the run after the update under way.
 
-    The first stop signal stops the plant at once, and the run after the update under way. A second one
-    hurries: it cuts short everything but `safe_stop()` and saving.
+    A second one hurries: it cuts short everything but `safe_stop()` and saving. Both only set flags, so they
+    never land in the middle of a step or a write. A thread hears them, because Python runs no handler while
+    the main thread is in native code, such as a wedged CUDA call.
     """
 
     def __init__(self) -> None:
@@ -28,22 +34,28 @@ class Signals:
         self.suspend_wanted = False
         # Given whether to hurry. Until it is set nothing is open, and a signal simply ends the process.
         self.on_stop: Callable[[bool], None] | None = None
+        # Ends the run from the thread, if an update cannot be broken out of.
+        self.on_stuck_update: Callable[[], object] = lambda: None
         self._in_update = False
+        self._run_owner = threading.Lock()  # free only while the main thread is in an update
+        self._run_owner.acquire()
 
     def install(self) -> None:
-        # What the caller has us ignore, as nohup does, stays ignored.
-        numbers = [
-            each
-            for each in _STOP_SIGNALS
-            if each != signal.SIGHUP or signal.getsignal(each) != signal.SIG_IGN
-        ]
+        under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+        numbers = [each for each in _STOP_SIGNALS if not (each == signal.SIGHUP and under_nohup)]
+        reader, writer = os.pipe()
+        os.set_blocking(reader, False)
+        os.set_blocking(writer, False)
+        signal.set_wakeup_fd(writer)
         for number in numbers:
-            signal.signal(number, self._stop)
+            signal.signal(number, self._note)
         restore_signals_in_forks([*numbers, signal.SIGTSTP])
+        threading.Thread(target=self._listen, args=[Descriptor(reader)], daemon=True).start()
 
     def defer_suspension(self) -> None:
         """From now on Ctrl-Z only sets `suspend_wanted`."""
         signal.signal(signal.SIGTSTP, lambda *_: setattr(self, "suspend_wanted", True))
+        signal.signal(signal.SIGALRM, self._abandon_update)
 
     def suspend(self) -> None:
         """Returns when the process is continued."""
@@ -52,26 +64,49 @@ class Signals:
 
     @contextlib.contextmanager
     def updating(self) -> Iterator[None]:
-        self._in_update = True
+        self._run_owner.release()
         try:
+            self._in_update = True
             yield
         finally:
             self._in_update = False
+            self._run_owner.acquire()
 
-    def _stop(self, number: int, _: object) -> None:
-        again, self.received = self.received is not None, self.received or signal.Signals(number)
+    def _note(self, number: int, _: object = None) -> None:
+        self.received = self.received or signal.Signals(number)
         if self.on_stop is None:
             with contextlib.suppress(OSError):
                 os.write(sys.stderr.fileno(), f"Stopped by {self.received.name}.\n".encode())
             os._exit(128 + number)
-        self.on_stop(again)
-        if again:
-            self._abandon_update()
-        elif self._in_update:
-            signal.signal(signal.SIGALRM, self._abandon_update)
-            signal.alarm(_UPDATE_PATIENCE_SECONDS)
+        self.on_stop(False)
+
+    def _listen(self, wakeups: Descriptor) -> None:
+        heard, give_up_at = 0, math.inf
+        while True:
+            wait_readable([wakeups], min(give_up_at - time.monotonic(), 3600))
+            if time.monotonic() >= give_up_at:
+                give_up_at = math.inf
+                self._break_out_of_update()
+                continue
+            with contextlib.suppress(BlockingIOError):
+                for number in filter(_STOP_SIGNALS.__contains__, os.read(wakeups.fileno(), 64)):
+                    heard += 1
+                    self._note(number)
+                    give_up_at = time.monotonic() + (_UPDATE_PATIENCE_SECONDS if heard == 1 else 0)
+                    if heard > 1 and self.on_stop:
+                        self.on_stop(True)
+
+    def _break_out_of_update(self) -> None:
+        if self._in_update and self.received:
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGALRM)
+            time.sleep(_UNWIND_SECONDS)
+            if self._run_owner.acquire(blocking=False):
+                try:
+                    self.on_stuck_update()
+                finally:
+                    os._exit(128 + self.received)
 
     def _abandon_update(self, *_: object) -> None:
-        if self._in_update:
+        if self._in_update and self.received:
             self._in_update = False
             raise UpdateAbandoned

@@ -1,5 +1,6 @@
 """The training loop: gather, store, learn, send weights. It is the same for sync and async unrolling."""
 
+import contextlib
 import copy
 import gc
 import logging
@@ -9,22 +10,23 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 from rich.console import Console
 
 from alf_async.algorithms.algorithm import OnPolicyAlgorithm, Progress
-from alf_async.core.errors import WeightsError
 from alf_async.core.layout import Rows
 from alf_async.core.transitions import NO_ROW, Linker
 from alf_async.storage.events import EventFile
 from alf_async.storage.run_folder import RunFolder
 from alf_async.training.agent import build_agent, with_defaults
 from alf_async.training.display import Display
+from alf_async.training.ending import Ending
 from alf_async.training.evaluator import Evaluator, SameEnvEvaluator, SeparateEvaluator
 from alf_async.training.from_conf import RunConf
-from alf_async.training.keyboard import wants_pause
+from alf_async.training.keyboard import is_at_terminal, typed_lines
 from alf_async.training.learners import make_learner
 from alf_async.training.monitor import Monitor, fraction_done
-from alf_async.training.run_state import RunState, seed_everything
+from alf_async.training.run_state import RunState
 from alf_async.training.signals import Signals
 from alf_async.unroll.devices import find_device
 from alf_async.unroll.unroller import Unroller
@@ -32,6 +34,10 @@ from alf_async.unroll.unroller import Unroller
 _GATHER_SECONDS = 0.1  # the longest wait for rows before the loop looks at its other duties
 _STORE_SECONDS = 0.2
 _REPORT_SECONDS = 1.0
+_OUTRUN_WARNING = (
+    "The env runs free and does not wait for the learner, which may get few updates in. For one update per "
+    "step, set TrainerConfig.unroll_length = 1; to pace the env, set .unroll_step_interval."
+)
 
 _logger = logging.getLogger("alf_async")
 
@@ -67,7 +73,7 @@ class Trainer:
         config, layout = run_conf.trainer, unroller.layout
 
         self.device = find_device(config.device, "TrainerConfig.device")
-        seed_everything(counters.seed)
+        torch.manual_seed(counters.seed % 2**64)
         envs_per_unroller = unroller.num_envs // config.num_unrollers
         self._agent = build_agent(config, layout.observation_space, layout.action_space, envs_per_unroller)
         self._agent.to(self.device)
@@ -77,11 +83,12 @@ class Trainer:
         )
         state.restore(self._agent, self._learner, layout)
         self._experience = state.experience_writer(layout)
+        checkpointed_until = counters.last_episode_time
         for rows in state.stored_rows():
             self._learner.restore(rows)
-            counters.note_episodes(rows)
+            counters.note_episodes(rows, after=checkpointed_until)
 
-        folder.begin()
+        folder.begin(state.bytes_for_a_last_save(layout))
         run_conf.conf.save(folder.path)
         events = EventFile(folder.path, counters.env_steps)
         self._monitor = Monitor(config, counters, unroller, events, self.device)
@@ -95,9 +102,9 @@ class Trainer:
         self._linker = Linker()
         self._version = 0
         self._is_paused = False
-        self.on_rows: Callable[[Rows], None] = lambda rows: None
+        self.row_listeners: list[Callable[[Rows], None]] = []
         if isinstance(evaluator, SameEnvEvaluator):
-            self.on_rows = evaluator.watch
+            self.row_listeners.append(evaluator.watch)
         self._at_launch = copy.copy(counters)
         self._origin = time.monotonic() - counters.seconds
         self._storing, self._reporting = Every(_STORE_SECONDS), Every(_REPORT_SECONDS)
@@ -108,9 +115,11 @@ class Trainer:
         self._follow_schedule()
         if not self._state.has_checkpoint:
             self._state.save()
-        self._write_summary(self._monitor.figures(), "running")
+        self._write_summary(self._monitor.figures(), status="running")
         gc.freeze()  # a full collection of torch's objects would stall the loop, and slow the exit
         self._signals.defer_suspension()
+        if not (self._takes_all or self._rows_per_iteration):
+            _logger.warning(_OUTRUN_WARNING)
         if not self._signals.received:
             self._send_weights()
         while not (self._signals.received or self._unroller.finished or self._iterations_are_done()):
@@ -134,15 +143,17 @@ class Trainer:
 
     def _gather(self) -> None:
         missing = self._rows_per_iteration - self._unspent_rows
-        if self._rows_per_iteration and not self._takes_all:
-            self._take(missing, 0, _GATHER_SECONDS)
-            return
-        most = 0 if self._rows_per_iteration else self._config.max_unroll_length * self._unroller.num_envs
         must_wait = missing > 0 if self._rows_per_iteration else not self._can_learn()
-        self._take(0, most, _GATHER_SECONDS if must_wait else None)
+        timeout = _GATHER_SECONDS if must_wait else None
+        if self._takes_all:
+            self._take(timeout=timeout)
+        elif not self._rows_per_iteration:
+            self._take(most=self._config.max_unroll_length * self._unroller.num_envs, timeout=timeout)
+        elif must_wait:
+            self._take(exactly=missing, timeout=timeout)
 
-    def _take(self, length: int, most: int, timeout: float | None) -> None:
-        rows = self._unroller.gather_unroll_results(length, most, timeout=timeout).rows
+    def _take(self, exactly: int = 0, most: int = 0, timeout: float | None = None) -> None:
+        rows = self._unroller.gather_unroll_results(exactly, most, timeout=timeout).rows
         if not len(rows):
             return
         counters = self._counters
@@ -152,7 +163,8 @@ class Trainer:
         counters.episodes += counters.note_episodes(rows)
         self._unspent_rows += len(rows)
         self._monitor.add(rows)
-        self.on_rows(rows)
+        for listener in self.row_listeners:
+            listener(rows)
         self._learner.add(rows)
 
     def _iterate(self) -> None:
@@ -199,8 +211,8 @@ class Trainer:
         if not self._storing.is_due():
             return
         self._obey_keyboard()
-        if mid_iteration and self._takes_all and not self._config.max_unroll_length:
-            self._take(0, 0, None)
+        if mid_iteration and self._takes_all:
+            self._take()
         if self._experience:
             self._experience.flush()
         if self._evaluator:
@@ -208,7 +220,7 @@ class Trainer:
         self._update_counters()
         if self._reporting.is_due():
             figures = self._monitor.figures()
-            self._write_summary(figures, "paused" if self._is_paused else "running")
+            self._write_summary(figures, status="paused" if self._is_paused else "running")
             self._display.show(figures, self._is_paused)
             if not self._config.summary_interval:
                 self._write_events(figures)
@@ -218,23 +230,29 @@ class Trainer:
     def _suspend(self) -> None:
         """Ctrl-Z: the plant is stopped, and everything is on disk, before this process freezes."""
         self._unroller.pause()
-        self._take(0, 0, None)
+        self._take()
         if self._experience:
             self._experience.flush()
         self._display.hide()
         _logger.info("Suspended, with the env stopped safely. `fg` goes on with a new episode.")
+        was_at_terminal = is_at_terminal()
         self._signals.suspend()
+        if was_at_terminal and not is_at_terminal():  # `bg`: no key could stop the plant from there
+            self._is_paused = True
+            _logger.info("Learning in the background, with the env paused. After `fg`, r and Enter resumes.")
         if not (self._signals.received or self._is_paused):
             self._unroller.resume()
 
     def _obey_keyboard(self) -> None:
-        if (pause := wants_pause(self._is_paused)) == self._is_paused:
+        """Any line pauses, but only `r` resumes: a stray key must not move a robot."""
+        if not (lines := typed_lines()):
             return
-        self._is_paused = pause
-        if pause:
+        self._display.take_back_echo(len(lines))
+        was_paused, self._is_paused = self._is_paused, lines[-1].strip().lower() != b"r"
+        if self._is_paused and not was_paused:
             self._unroller.pause()
             _logger.info("Paused, with the env stopped safely. Type r and Enter to go on with a new episode.")
-        else:
+        elif was_paused and not self._is_paused:
             self._unroller.resume()
             _logger.info("Resumed.")
 
@@ -264,9 +282,9 @@ class Trainer:
         counters.missed_ticks = before.missed_ticks + timing.missed_ticks
         counters.seconds = time.monotonic() - self._origin
 
-    def _write_summary(self, figures: dict[str, Any], status: str, cause: str | None = None) -> None:
+    def _write_summary(self, figures: dict[str, Any], **status: str | None) -> None:
         figures["replay_steps"] = self._learner.replay_steps
-        self._folder.write_summary({"status": status, "cause": cause, **figures})
+        self._folder.write_summary({"status": None, "cause": None, **status, **figures})
 
     def _write_events(self, figures: dict[str, Any]) -> None:
         helpers: dict[str, Unroller] = {"unroller": self._unroller}
@@ -274,50 +292,35 @@ class Trainer:
             helpers["evaluator"] = self._evaluator.unroller
         self._monitor.write_events(figures, helpers)
 
-    def _stop_and_drain(self) -> None:
+    def _stop_and_drain(self, store: bool = True) -> None:
         self._unroller.ask_to_stop()
         try:
             while not self._unroller.finished:  # storing as it goes, since the env may be slow to close
-                self._take(0, 0, _GATHER_SECONDS)
-                if self._experience:
+                self._take(timeout=_GATHER_SECONDS)
+                if self._experience and store:
                     self._experience.flush()
         finally:
             self._update_counters(drained=self._unroller.finished)
 
-    def finish(self, failures: list[BaseException]) -> dict[str, Any]:
-        """Stops the plant, saves all there is, and returns the summary. What fails is added to `failures`."""
-
-        def attempt(step: Callable[[], object]) -> bool:
-            try:
-                step()
-            except Exception as error:
-                if str(error) not in map(str, failures):
-                    failures.append(error)
-                return False
-            return True
-
+    def finish(self, ending: Ending) -> dict[str, Any]:
+        """Stops the plant, saves all there is, and returns the summary. `ending` collects what fails."""
         self._unroller.ask_to_stop()
         self._display.hide()
-        attempt(self._folder.release_reserve)
-        if not attempt(self._stop_and_drain):  # if it was the disk that failed, the rows can still be counted
-            attempt(self._unroller.stop)
-            attempt(lambda: self._take(0, 0, None))
-            self._update_counters(drained=True)
+        steps: list[Callable[[], object]] = [self._folder.release_reserve, self._stop_and_drain]
         if self._experience:
-            attempt(self._experience.close)
-        attempt(self._state.checkpoints.wait)
-        if not any(isinstance(failure, WeightsError) for failure in failures):
-            attempt(self._state.save)
-            attempt(self._state.checkpoints.wait)
+            # If the disk failed while draining, the rest of the rows can still be counted, and tried again.
+            steps += [lambda: self._stop_and_drain(store=False), self._experience.close]
+        steps.append(self._state.checkpoints.wait)
+        if ending.learner_can_be_saved:
+            steps += [self._state.save, self._state.checkpoints.wait]
+        else:
+            self._monitor.metrics = {}
+        for step in steps:
+            with ending.attempt():
+                step()
         figures = self._monitor.figures(whole_launch=True)
-        attempt(lambda: self._write_events(figures))
-        attempt(self._monitor.close)
-        attempt(lambda: self._write_summary(figures, *describe_ending(self._signals, failures)))
+        with ending.attempt(), contextlib.closing(self._monitor):
+            self._write_events(figures)
+        with ending.attempt():
+            self._write_summary(figures, **ending.status)
         return figures
-
-
-def describe_ending(signals: Signals, failures: list[BaseException]) -> tuple[str, str | None]:
-    """The status and the cause for summary.json."""
-    if failures:
-        return "failed", str(failures[0]) or type(failures[0]).__name__
-    return ("stopped", signals.received.name) if signals.received else ("done", None)

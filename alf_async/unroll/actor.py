@@ -1,11 +1,13 @@
 """The tick, which sync and async unrollers share: wait, step the envs, ask the policy, send the rows."""
 
+import logging
 import time
 from collections.abc import Callable
 
 from gymnasium.vector import VectorEnv
 
 from alf_async.core.errors import UnrollerError
+from alf_async.core.seeds import seed_global_generators
 from alf_async.envs.batch import EnvBatch, LocalEnvs
 from alf_async.envs.vector import VectorEnvs
 from alf_async.envs.workers import GRACE_SECONDS, WorkerEnvs
@@ -32,11 +34,14 @@ class Actor:
         self._activities = options.activities(GRACE_SECONDS if options.env_processes else 0)
         self._thinking = Activity(b"the policy's step", options.step_timeout, "step_timeout")
         self._waiting = self._thinking._replace(name=b"waiting for the next tick")
-        self._pacer = Pacer(options.step_interval, options.spin_seconds(), clock)
+        self._pacer = Pacer(options.step_interval, options.spin_time or 0, clock)
         self._envs: EnvBatch = LocalEnvs(None)
         self._unsent = False  # the staging rows hold results that the outlet has not been given
         self._in_episode = False
         self._pausing = False  # latched, so that a pause that was seen is carried out
+        self._longest_harmless_reset = (
+            max(options.step_interval, 0.05) if options.is_real_time else float("inf")
+        )
         self._give_up_at = float("inf")
         watchdog.shutdown_steps = self._shutdown_steps
 
@@ -44,6 +49,8 @@ class Actor:
         self._watchdog.set_last_resort(self._activities.longest + GRACE_SECONDS)
         self._watchdog.begin(self._activities.open)
         device = find_device(self._job.options.device, "The unroller's device")
+        if self._job.options.seed is not None:
+            seed_global_generators(*self._job.seeds(1))
         self._open_envs()
         job, envs = self._job, self._envs
         self._watchdog.begin(self._activities.open._replace(name=b"building the policy"))
@@ -58,8 +65,11 @@ class Actor:
         self._unix_offset = time.time() - self._clock.now()
         # An action that leaves as soon as it is known needs an interval to take effect before the next step.
         self._lead = job.options.step_interval if envs.acts_early else 0.0
+        worker_pids = envs.pids if isinstance(envs, WorkerEnvs) else []
         backend = (pilot.inference.backend, pilot.inference.fallback_reason)
-        return Handshake(layout, pilot.weights, envs.size, self._outlet.ring, pilot.mailbox, *backend)
+        return Handshake(
+            layout, pilot.weights, envs.size, self._outlet.ring, pilot.mailbox, *backend, worker_pids
+        )
 
     def _open_envs(self) -> None:
         factory, options = self._job.env_factory, self._job.options
@@ -170,6 +180,12 @@ class Actor:
         reset_began = self._clock.now()
         self._reset(ended)
         self._act_and_send()
+        if self._clock.now() - reset_began > self._longest_harmless_reset and len(ended) < self._envs.size:
+            self._longest_harmless_reset = float("inf")
+            logging.getLogger("alf_async").warning(
+                "While one env resets, the others of its unroller wait on their last action. Give each plant "
+                "an unroller of its own, with num_unrollers."
+            )
         self._pacer.excuse(reset_began, self._lead)
 
     def _reset(self, indices: list[int]) -> None:
@@ -187,8 +203,8 @@ class Actor:
         self._pilot.act()
         answered = self._clock.now()
         if self._envs.acts_early and going_on:
-            self._watchdog.begin(self._activities.apply_action)
-            self._envs.apply_actions()
+            self._watchdog.begin(self._activities.act_now)
+            self._envs.act_now()
             staging.action_left_at = answered + self._unix_offset
         staging.record_policy_time(answered - began)
         self._outlet.send(staging.rows, staging.block.memory)

@@ -17,6 +17,7 @@ from alf_async.unroll.tracing import trace
 from alf_async.unroll.weights import Slot, WeightsLayout, WeightsLoader
 
 _WARM_UP_STEPS = 3
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 def probe(policy: Policy, time_step: TimeStep, greedy: bool) -> tuple[Nest, Nest]:
@@ -119,7 +120,7 @@ class _TorchRunner:
             initial = self._call.initial_state()
             current = self._call.pick("state", self._state, leaf_paths(initial))
             for leaf, fresh in zip(current, leaves(initial), strict=True):
-                leaf[index] = fresh[index].to(leaf.dtype)
+                _signed(leaf)[index] = _signed(fresh.to(leaf.dtype))[index]
 
     def step(self) -> tuple[list[Array], list[Array]]:
         call, inputs = self._call, self._inputs
@@ -199,6 +200,11 @@ class _NumpyRunner:
         actions_end = actions_start + self._action_count
         self._state = results[:actions_start]
         return results[actions_start:actions_end], results[actions_end:]
+
+
+def _signed(tensor: Tensor) -> Tensor:
+    """A view of the same bits, as torch cannot assign by index to unsigned integers wider than a byte."""
+    return tensor.view(_SIGNED[tensor.dtype]) if tensor.dtype in _SIGNED else tensor
 
 
 def _is_compiled(module: torch.nn.Module) -> bool:

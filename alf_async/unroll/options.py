@@ -63,10 +63,23 @@ class UnrollOptions:
 
     def __post_init__(self) -> None:
         check_fields(self)
+        if self.spin_time is None:  # decided here, since the unroller's process may be pinned
+            object.__setattr__(self, "spin_time", self._default_spin_time())
+        if isinstance(self.max_action_change, int | float) and not self.max_action_change > 0:
+            raise ConfError(f"{option_name('max_action_change')} must be above 0, or None for no limit.")
+        self.require_one_env_if_needed(self.num_envs)
         if self.has_own_clock and self.step_interval:
             raise ConfError(
                 "An env with its own clock runs unpaced, as two clocks would drift against each other. "
                 f"Leave {option_name('step_interval')} at 0."
+            )
+
+    def require_one_env_if_needed(self, num_envs: int) -> None:
+        if num_envs > 1 and (self.swap_between_episodes or self.greedy_episodes):
+            setting = "swap_between_episodes" if self.swap_between_episodes else "eval_on_same_env"
+            raise ConfError(
+                f"{setting} needs one env per unroller, not {num_envs}, since their episodes end at "
+                "different times. Use several unrollers instead."
             )
 
     @property
@@ -81,12 +94,10 @@ class UnrollOptions:
             raise ConfError(f"An unroller has no option {name!r}.{nearest(name, known)}")
         return cls(**keywords)
 
-    def spin_seconds(self) -> float:
-        if self.spin_time is not None:
-            return self.spin_time
+    def _default_spin_time(self) -> float:
         # A core that never goes idle wakes promptly and attracts no other program. But without a core to
         # itself the spin would slow the learner, and Linux stalls a SCHED_FIFO thread that never sleeps.
-        has_core = len(usable_cores()) > self.num_unrollers
+        has_core = len({*usable_cores(), *(self.cores or ())}) > self.num_unrollers
         return 0.001 if has_core and not self.priority else min(0.0004, self.step_interval / 2)
 
     def activities(self, grace: float = 0.0) -> EnvActivities:

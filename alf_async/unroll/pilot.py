@@ -5,7 +5,6 @@ from functools import partial
 import numpy as np
 import torch
 
-from alf_async.core.errors import ConfError
 from alf_async.core.layout import Layout, Rows
 from alf_async.core.nest import leaves_with_paths, path_name
 from alf_async.core.spaces import bounds, space_nest
@@ -28,11 +27,7 @@ class Pilot:
         self, job: UnrollJob, envs: EnvBatch, status: Status, device: torch.device, seed: int
     ) -> None:
         options, spaces = job.options, (envs.observation_space, envs.action_space)
-        if envs.size > 1 and (options.swap_between_episodes or options.greedy_episodes):
-            raise ConfError(
-                f"Swapping weights or evaluating between episodes needs one env, not {envs.size}, "
-                "since their episodes end at different times. Use several unrollers instead."
-            )
+        options.require_one_env_if_needed(envs.size)
         bare = Layout(*spaces, options.info_specs)
         example = bare.time_step(_example_rows(bare, envs.size))
         with torch.random.fork_rng(devices=[]):  # in sync mode the generator is the learner's

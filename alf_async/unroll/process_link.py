@@ -1,14 +1,14 @@
 """An actor in a spawned process."""
 
+import contextlib
 import ctypes
 import dataclasses
 import gc
 import logging
-import random
 from collections.abc import Sequence
 from functools import partial
 
-import numpy as np
+import psutil
 import threadpoolctl
 import torch
 
@@ -36,6 +36,7 @@ class ProcessLink(Link):
         self._status_block = SharedBlock(ctypes.sizeof(Status))  # outlives restarts, and so do the counters
         self.status = Status.from_buffer(self._status_block.memory)
         self._left_over: Rows | None = None  # what was still queued at a restart
+        self._workers: list[psutil.Process] = []
         self._stopping = False
         self._spawn()
 
@@ -68,17 +69,27 @@ class ProcessLink(Link):
                 self._reconnect(message)
             else:
                 self._connect(message)
+        # Env workers outlive a killed unroller, for as long as they take to stop.
+        ended = child.ended and not any(map(_is_running, self._workers))
         if not (child.error and self._may_restart()):
-            self.error, self.ended = self.error or child.error, child.ended
-            if child.ended and child.error:
-                self.error = child.error  # by now it also tells of any failure to shut down
-        elif child.ended:
+            self.error, self.ended = child.error or self.error, ended
+        elif ended:
             self._restart()
 
+    def _connect(self, handshake: Handshake) -> None:
+        super()._connect(handshake)
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self._workers = [psutil.Process(pid) for pid in handshake.worker_pids]
+
     def _may_restart(self) -> bool:
-        """Not if it never worked, or if someone meant it to stop."""
-        meant = self._stopping or self._child.signalled or isinstance(self._child.error, ConfError)
-        return self.connected and not meant and self._job.restarts < self._job.options.max_restarts
+        """Not if it never worked, if its work is done, or if someone meant it to stop."""
+        job, meant = (
+            self._job,
+            self._stopping or self._child.signalled or isinstance(self._child.error, ConfError),
+        )
+        if meant or not self.connected or job.restarts >= job.options.max_restarts:
+            return False
+        return self.status.env_steps < job.step_budget(self.handshake.num_envs)
 
     def _restart(self) -> None:
         self._job = job = dataclasses.replace(self._job, restarts=self._job.restarts + 1)
@@ -117,6 +128,12 @@ class ProcessLink(Link):
             vars(self).pop(name, None)
 
 
+def _is_running(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
 def _run_actor(job: UnrollJob, parent: Parent) -> None:
     """The main function of the spawned process."""
     if job.options.cores is not None:
@@ -125,9 +142,6 @@ def _run_actor(job: UnrollJob, parent: Parent) -> None:
         lower_priority(job.options.nice)
     torch.set_num_threads(1)
     threadpoolctl.threadpool_limits(1)
-    [seed] = job.seeds(1)
-    random.seed(seed)  # for envs and policies that draw from the global generators
-    np.random.seed(seed)
     assert parent.shared is not None
     status = Status.from_buffer(parent.shared.memory)
     actor = Actor(job, status, parent.watchdog, parent.wants_stop, Clock())

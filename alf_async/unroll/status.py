@@ -38,3 +38,4 @@ class Handshake(NamedTuple):
     mailbox: Mailbox
     backend: str  # "numpy" or "torch"
     fallback_reason: str | None  # why a traceable policy runs in torch
+    worker_pids: list[int]

@@ -37,7 +37,9 @@ class LocalLink(Link):
             self._watchdog.begin(IDLE)
         except Interrupted:
             self._pulse.ask_to_stop()
-        except (Exception, SystemExit) as error:
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
             self._report(error)
         if self._pulse.stop or self.error or self._actor.finished:
             self._watchdog.shut_down()

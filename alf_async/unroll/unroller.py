@@ -1,12 +1,9 @@
 """What a trainer sees of an unroller, wherever its actors run."""
 
 import abc
-import atexit
 import contextlib
 import logging
 import math
-import multiprocessing.util  # noqa: F401  (its exit handler waits for children, so ours must run first)
-import os
 import sys
 import threading
 import time
@@ -16,28 +13,20 @@ from typing import Any, Self
 
 import psutil
 
-from alf_async.core.errors import ConfError, StoppedEarly, UnrollerError, option_name
+from alf_async.core.errors import ConfError, Stopped, UnrollerError, option_name
 from alf_async.core.layout import Layout, Rows, join_rows
 from alf_async.core.results import UnrollResults
 from alf_async.core.transitions import TransitionPairer, Transitions
 from alf_async.core.validation import NonNegativeFloat, NonNegativeInt, checked
 from alf_async.envs.batch import require_same_spaces
 from alf_async.realtime.descriptors import Waitable
+from alf_async.unroll.lifetime import Lifetime
 from alf_async.unroll.link import Link
 from alf_async.unroll.options import UnrollOptions
 from alf_async.unroll.timing import RecentTiming, TimingStats
 
 _logger = logging.getLogger("alf_async")
 _DROP_WARNING_SECONDS = 10
-
-# Those not yet closed, for exit handlers and signal handlers to stop.
-open_unrollers: list["Unroller"] = []
-
-
-@atexit.register
-def _close_all() -> None:
-    for unroller in open_unrollers.copy():
-        unroller._close_quietly()
 
 
 class Unroller(abc.ABC):
@@ -47,13 +36,12 @@ class Unroller(abc.ABC):
         self.options = options
         self._links: list[Link] = []
         self._lock = threading.RLock()  # never held during a wait
-        self._owner = os.getpid()
         self._closed = self._error_raised = self._paused = self._stopping = False
         self._version = 0
         self._held: list[Rows] = []  # taken by a gather that was interrupted, or has yet to return
         self._timing = RecentTiming()
         self._drops_warned, self._warned_at = 0, -math.inf
-        open_unrollers.append(self)
+        self._lifetime = Lifetime(self.ask_to_stop, self._close_quietly)
 
     @abc.abstractmethod
     def _wait(self, seconds: float, waitables: Sequence[Waitable] = ()) -> None:
@@ -63,7 +51,7 @@ class Unroller(abc.ABC):
         self._wait_until(lambda: all(link.connected for link in self._links))
         if not all(link.connected for link in self._links):
             self._raise_error()
-            raise StoppedEarly("The unroller was stopped before it had started.")
+            raise Stopped("The unroller was stopped before it had started.")
         first = self._links[0].handshake
         for link in self._links[1:]:
             require_same_spaces(first.layout, link.handshake.layout)
@@ -221,16 +209,20 @@ class Unroller(abc.ABC):
         """Stops the envs safely and closes them. The rows in the queue can still be gathered."""
         self._require_open()
         self.ask_to_stop()
-        self._wait_until(lambda: False)
+        try:
+            self._wait_until(lambda: False)
+        except KeyboardInterrupt:
+            self.ask_to_stop(hurry=True)
+            raise
 
     def close(self) -> None:
         """Stops, and frees the queue. Raises a failure that no other call has. Later calls do nothing."""
-        if self._closed or os.getpid() != self._owner:  # a forked copy must leave the plant alone
+        if self._closed or not self._lifetime.is_ours:
             return
         self.stop()
         with self._lock:
             self._closed = True
-            open_unrollers.remove(self)
+            self._lifetime.end()
             for link in self._links:
                 link.release()
         if not self._error_raised:
@@ -326,6 +318,7 @@ class Unroller(abc.ABC):
         self._raise_error()
 
     def _require_open(self) -> None:
+        self._lifetime.last_user = threading.current_thread()
         if self._closed:
             raise UnrollerError("This unroller is closed. Make a new one.")
 

@@ -45,7 +45,7 @@ def test_a_caller_at_twice_the_rate_sees_every_other_reading_change():
 def test_the_simulator_keeps_to_the_clock_and_no_reward_is_lost(waits):
     bench, time, paid = Bench(), 0.0, 0.0
     for thinking, waiting in waits:
-        bench.at(time + thinking).apply_action(1)
+        bench.at(time + thinking).act_now(1)
         time += thinking + waiting
         steps, reward, *_ = bench.at(time).step(1)
         paid += reward
@@ -54,9 +54,9 @@ def test_the_simulator_keeps_to_the_clock_and_no_reward_is_lost(waits):
 
 def test_a_command_holds_from_when_it_is_given():
     bench = Bench()
-    bench.at(0.1).apply_action(1)  # in time for the step that has just begun
+    bench.at(0.1).act_now(1)  # in time for the step that has just begun
     assert bench.at(1).step(1)[:2] == (1, 1.0)
-    bench.at(1.7).apply_action(2)  # too late for it
+    bench.at(1.7).act_now(2)  # too late for it
     assert bench.at(5).step(3)[:2] == (5, 4.0)
     bench.at(6).step(4)
     assert bench.tape.actions == [1, 1, 2, 2, 2, 3]
@@ -64,7 +64,7 @@ def test_a_command_holds_from_when_it_is_given():
 
 def test_the_rest_action_holds_after_a_reset_and_after_a_safe_stop():
     bench = Bench(rest_action=7)
-    bench.at(1).apply_action(1)
+    bench.at(1).act_now(1)
     bench.at(3).safe_stop()
     bench.at(5).step(2)
     assert (bench.tape.actions, bench.tape.stops) == ([7, 1, 1, 7, 7], 1)
@@ -75,7 +75,7 @@ def test_the_rest_action_holds_after_a_reset_and_after_a_safe_stop():
 
 def test_an_episode_that_ends_between_calls_is_reported_by_the_next_step():
     bench = Bench(length=3)
-    bench.at(1e9).apply_action(1)
+    bench.at(1e9).act_now(1)
     assert bench.at(2e9).step(1)[:4] == (3, 3.0, True, False)
     assert bench.at(3e9).step(1)[:4] == (3, 0.0, True, False)
 

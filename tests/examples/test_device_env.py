@@ -61,7 +61,7 @@ def test_it_is_a_gymnasium_env(env):
 def test_silence_trips_the_watchdog_unless_the_env_was_stopped(env, stopped):
     env.safe_stop()
     env.reset(seed=0)
-    env.apply_action(FULL)
+    env.act_now(FULL)
     if stopped:
         env.safe_stop()
     time.sleep(1.1 * WATCHDOG_SECONDS)

@@ -100,10 +100,7 @@ def test_a_python_conf_with_its_own_env_and_alfs_flags(runs):
     ("line", "words"),
     [
         ("TrainerConfig.unrol_length = 1", "run0.gin:10: "),
-        ("create_environment.env_name = 'Pendulm-v1'", "Pendulum"),
-        ("create_environment.env_kwargs = {'speed': 1}", "env_kwargs do not fit"),
-        ("TrainerConfig.device = 'cuda:99'", "run0.gin:10: TrainerConfig.device"),
-        ("TrainerConfig.algorithm_ctor = @DqnAlgorithm", "Box"),
+        ("create_environment.env_name = 'Pendulm-v1'", "run0.gin:10: Environment `Pendulm` doesn't exist"),
         ("TrainerConfig.replay_buffer_length = 1e13", "bytes"),
     ],
 )

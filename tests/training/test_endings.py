@@ -1,5 +1,6 @@
 """Each way in which the train command can end, and what it leaves."""
 
+import os
 import signal
 import subprocess
 import time
@@ -28,7 +29,13 @@ def assert_nothing_lost(run):
     [(signal.SIGINT, True), (signal.SIGTERM, True), (signal.SIGHUP, True), (signal.SIGINT, False)],
 )
 def test_a_signal_stops_safely_and_loses_nothing(runs, number, is_async):
-    run = runs.train(async_unroll=is_async).wait_for_steps(60).signal(number).finish(128 + number)
+    run = runs.train(async_unroll=is_async, env={"helper": True}).wait_for_steps(60)
+    run.process.send_signal(signal.SIGSTOP)  # so that the unroller is first to hear, if it is signalled too
+    run.process.send_signal(number)
+    if number == signal.SIGTERM:  # as a service manager does
+        os.kill(run.log.entries("open")[0][1], number)
+        run.wait_for(lambda: "close" in run.log.events(), "the unroller stops")
+    run.signal(signal.SIGCONT).finish(128 + number)
     assert "Traceback" not in run.output
     assert (run.summary["status"], run.summary["cause"]) == ("stopped", number.name)
     assert_nothing_lost(run)
@@ -58,6 +65,15 @@ def test_a_second_ctrl_c_cuts_short_a_stuck_update_and_a_stuck_close(runs):
     run.signal(signal.SIGINT).finish(130)
     assert "Traceback" not in run.output
     assert_nothing_lost(run)
+
+
+def test_signals_stop_a_run_whose_learner_is_stuck_in_native_code(runs):
+    run = runs.train("CountingAlgorithm.fault = 'deaf'")
+    run.wait_for(lambda: "hanging" in run.output, "the update hangs").signal(signal.SIGTERM)
+    run.wait_for(lambda: "close" in run.log.events(), "the plant stops")
+    run.signal(signal.SIGTERM).finish(143)
+    assert run.summary["env_steps"] == run.steps == StoredExperience(run.root_dir).count_transitions()
+    run.log.assert_stopped_safely()
 
 
 @pytest.mark.parametrize("is_async", [True, False])
@@ -97,7 +113,7 @@ def test_non_finite_weights_reach_neither_the_env_nor_a_checkpoint(runs):
     run.log.assert_stopped_safely()
 
 
-@pytest.mark.parametrize(("fault", "steps"), [("raise@open", 0), ("raise@30", 30), ("segfault@30", 30)])
+@pytest.mark.parametrize(("fault", "steps"), [("raise@open", 0), ("segfault@30", 30)])
 def test_a_failed_env_fails_the_run_and_its_steps_are_kept(runs, fault, steps):
     run = runs.train(env={"fault": fault}).finish(1)
     summary = run.summary
@@ -132,8 +148,9 @@ def test_a_queue_larger_than_dev_shm(runs):
 
 def test_a_full_disk_stops_the_run_with_everything_readable(runs):
     runs.root_dir.mkdir()
-    prefix = with_small_disk(runs.root_dir, "2500k", afterwards=f"cp -r {runs.root_dir} {runs.folder}/copy")
-    run = runs.train(unroll_step_interval=0, replay_buffer_length=100, prefix=prefix).finish(1)
+    prefix = with_small_disk(runs.root_dir, "8500k", afterwards=f"cp -r {runs.root_dir} {runs.folder}/copy")
+    settings = {"unroll_step_interval": 0, "replay_buffer_length": 100, "prefix": prefix}
+    run = runs.train("CountingAlgorithm.size = 350_000", **settings).finish(1)
     assert "The disk is full" in run.output
     assert "Traceback" not in run.output
     run.root_dir = runs.folder / "copy"

@@ -30,7 +30,7 @@ CHECK = [sys.executable, "-m", "alf_async.check"]
 def measure(env=MS, policy=0.1 * MS, stalls=0.0, interval=10 * MS, count=1000, **settings):
     """Ticks as the real pacer gives them. A stall comes on top of the wait for a deadline."""
     clock, rows = FakeClock(), LAYOUT.empty(count)
-    pacer = Pacer(interval, clock)
+    pacer = Pacer(interval, 0.001, clock)
     rows["sequence"], rows["env_step_time"], rows["policy_time"] = np.arange(count), env, policy
     for row, stall in zip(rows, np.broadcast_to(stalls, count), strict=True):
         clock.time = max(clock.time, pacer.deadline) + float(stall)

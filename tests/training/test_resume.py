@@ -1,6 +1,7 @@
 import signal
 
 import numpy as np
+import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -18,6 +19,13 @@ def test_the_same_command_carries_on(runs):
     assert (second.steps, second.summary["env_steps"], second.summary["replay_steps"]) == (80, 200, 200)
     assert second.log.actions()[0] == updates > 0
     assert second.summary["updates"] > updates
+    returns = np.concatenate(
+        [
+            rows["episode_return"][rows["step_type"] == 2]
+            for rows in StoredExperience(runs.root_dir).segments()
+        ]
+    )
+    assert second.summary["mean_return"] == pytest.approx(returns.mean())
     steps = [event.step for event in EventAccumulator(str(runs.root_dir)).Reload().Scalars("return/mean")]
     assert steps == sorted(steps)
     assert {120, 200} <= set(steps)
@@ -45,18 +53,28 @@ def test_after_a_kill_of_everything_and_a_damaged_checkpoint(runs):
     assert second.log.actions()[0] > 0
 
 
+def test_a_resume_waits_until_the_killed_runs_env_is_closed(runs):
+    first = runs.train(env={"fault": "slow@close"}).wait_for_steps(5)
+    first.process.kill()
+    first.process.wait()
+    second = runs.train(async_unroll=False, num_iterations=1).finish()
+    assert second.log.times("open")[0] >= first.log.times("close")[0] + 8
+
+
 def test_a_conf_that_does_not_fit_is_refused_and_so_is_a_second_trainer(runs):
-    first = runs.train().wait_for_steps(5)
+    first = runs.train(async_unroll=False).wait_for_steps(5)
     second = runs.train().finish(2)
     assert "Another trainer" in second.output
     assert not second.log.events()
     first.signal(signal.SIGTERM).finish(143)
 
     before = contents(runs.root_dir)
-    other_network = runs.train("CountingAlgorithm.size = 2").finish(2)
+    other_network = runs.train("CountingAlgorithm.size = 2", async_unroll=False).finish(2)
     assert "algorithm.ballast: [1] in the run, [2] in the conf" in other_network.output
     other_env = runs.train(
-        "create_environment.env_name = 'Pendulum-v1'", "create_environment.env_kwargs = {}"
+        "create_environment.env_name = 'Pendulum-v1'",
+        "create_environment.env_kwargs = {}",
+        async_unroll=False,
     )
     assert "action: Box of float32 with shape (1,) from -1000000.0" in other_env.finish(2).output
     assert contents(runs.root_dir) == before

@@ -102,7 +102,7 @@ def test_a_full_queue_can_fail_the_run_and_close_raises_what_nothing_else_has(lo
 class ForksAHelper(gym.Wrapper):
     def __init__(self, env):
         super().__init__(env)
-        self.helper = multiprocessing.get_context("fork").Process(target=time.sleep, args=(600,))
+        self.helper = multiprocessing.Process(target=lambda: time.sleep(600))  # only a fork can run this
         self.helper.start()
 
     def close(self):

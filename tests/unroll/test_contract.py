@@ -3,6 +3,7 @@
 import time
 from functools import partial
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -70,8 +71,9 @@ def test_from_start_to_close(kind, log):
 
 def test_sync_and_async_give_identical_steps():
     weights, runs = Noisy(), []
-    for kind, options in [(SyncUnroller, {}), (AsyncUnroller, {"env_processes": True})]:
-        with kind(Plant, Noisy, num_envs=2, seed=3, max_env_steps=199, **options) as unroller:
+    make = lambda: gym.wrappers.TransformReward(Plant(), lambda reward: reward + np.random.rand())  # noqa: E731
+    for kind in (SyncUnroller, AsyncUnroller):
+        with kind(make, Noisy, num_envs=2, seed=3, max_env_steps=199) as unroller:
             unroller.update_parameter(weights)
             runs.append(unroller.gather_unroll_results(1000).columns)
         assert unroller.stats().env_steps == 200

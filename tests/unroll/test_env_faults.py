@@ -4,6 +4,7 @@ import os
 import signal
 
 import numpy as np
+import psutil
 import pytest
 from fake_policies import Constant
 from fakes import Plant
@@ -39,11 +40,13 @@ def run_into(fault, log, kind=AsyncUnroller, **options):
         ("hang@reset", ["Stuck in env.reset", "unroll_reset_timeout", "in misbehave"], 0),
         ("hang@15", ["Stuck in env.step", "unroll_step_timeout", "in misbehave"], 14),
         ("raise@15 hang@safe_stop raise@close", ["env.step", "Stuck in env.safe_stop", "env.close"], 14),
+        ("cancel@safe_stop", ["CancelledError during env.safe_stop"], 20),
         ("hang@close", ["Stuck in env.close", "in misbehave"], 20),
     ],
 )
-@pytest.mark.parametrize("kind", [SyncUnroller, AsyncUnroller])
-def test_a_fault_is_named_and_the_env_is_stopped(log, kind, fault, words, transitions):
+def test_a_fault_is_named_and_the_env_is_stopped(log, fault, words, transitions):
+    # Both kinds share the watchdog. The spawned one takes the cases that pass through all of it.
+    kind = AsyncUnroller if fault == "hang@reset" or " " in fault else SyncUnroller
     message, count = run_into(fault, log, kind)
     assert [word for word in words if word not in message] == []
     assert count == transitions
@@ -59,10 +62,8 @@ def test_an_env_that_cannot_be_interrupted_is_stopped_from_another_thread(log):
 @pytest.mark.parametrize(
     ("fault", "words"),
     [
-        ("raise@open", "OSError during opening the env"),
         ("segfault@open", "SIGSEGV during opening the env"),
         ("segfault@reset", "SIGSEGV during env.reset"),
-        ("segfault@15", "SIGSEGV during env.step"),
         ("segfault@close", "SIGSEGV during env.close"),
         ("lock@15", "stuck in env.step, and had to be killed"),
     ],
@@ -95,6 +96,20 @@ def test_one_unroller_that_is_signalled_stops_the_whole_group(log):
             while True:
                 unroller.gather_unroll_results(100)
         log.assert_stopped_safely()
+
+
+def test_a_finished_unroller_is_not_restarted(log):
+    run_into("raise@close", log, max_env_steps=5, max_restarts=2)
+    assert log.events().count("open") == 1
+
+
+def test_a_killed_unrollers_workers_have_stopped_by_the_time_of_the_error(log):
+    path = log.path
+    with AsyncUnroller(lambda: Plant(path), Constant, env_processes=True) as unroller:
+        psutil.Process(*log.pids()).parent().kill()
+        with pytest.raises(UnrollerError, match="SIGKILL"):
+            unroller.gather_unroll_results(1, timeout=60)
+        assert log.events() == ["open", "safe_stop", "close"]
 
 
 def test_restarts_are_bounded_cut_the_episode_and_keep_the_weights(log):

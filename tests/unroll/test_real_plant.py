@@ -38,7 +38,7 @@ class Recording(Plant):
 
 
 class Split(Recording):
-    def apply_action(self, action):
+    def act_now(self, action):
         self.note("apply", action)
 
 
@@ -74,7 +74,7 @@ def test_an_env_that_separates_sensing_from_acting_gets_both_in_one_tick():
     np.testing.assert_allclose(ages, 0.002, atol=1e-6)
 
 
-def test_a_safe_action_goes_through_apply_action():
+def test_a_safe_action_goes_through_act_now():
     env = Split(FakeClock())
     with SyncUnroller(lambda: env, Constant, max_env_steps=1, safe_action=-7) as unroller:
         unroller.update_parameter(Constant(1))

@@ -140,10 +140,30 @@ def test_every_env_has_its_own_repeatable_seed():
     assert len({*first_noise(1), *first_noise(2)}) == 8
 
 
-def test_a_safe_action_is_sent_instead_of_the_hook(log):
+def test_a_safe_action_is_sent_and_does_not_turn_the_hook_off(log):
     gather_all(lambda: Plant(log.path), max_env_steps=2, safe_action=-7)
     assert log.actions().tolist() == [0, 0, -7]
-    assert log.events()[-2:] == ["step", "close"]
+    assert log.events()[-3:] == ["step", "safe_stop", "close"]
+
+
+def test_a_safe_action_reaches_a_vector_env_whose_episode_has_just_ended(log):
+    gather_all(lambda: SyncVectorEnv([lambda: Plant(log.path, episode=2)]), max_env_steps=2, safe_action=-7)
+    assert log.actions().tolist() == [0, 0, -7]
+
+
+def test_an_envs_own_helper_is_not_taken_for_a_hook():
+    class Robot(Plant):
+        def apply_action(self, joint, torque):
+            raise AssertionError
+
+    assert len(gather_all(Robot, max_env_steps=2)) == 3
+
+
+def test_a_slow_reset_that_holds_up_other_envs_is_warned_of(caplog):
+    clock, episodes = FakeClock(), iter([2, 100])
+    make = lambda: TakesTime(Plant(episode=next(episodes)), clock, [0] * 9, 3)  # noqa: E731
+    gather_all(make, clock=clock, num_envs=2, step_interval=0.01, max_env_steps=18)
+    assert caplog.text.count("wait on their last action") == 1
 
 
 def test_the_hook_is_found_under_wrappers(log):

@@ -5,7 +5,6 @@ import signal
 import sys
 import time
 
-import pytest
 from fakes import wait_until
 
 SCRIPT = """
@@ -28,11 +27,15 @@ def script(*body, guard="__name__ == '__main__'"):
     return SCRIPT.format(guard=guard, body="\n    ".join(body))
 
 
-@pytest.mark.parametrize(("ending", "code"), [("pass", 0), ("1 / 0", 1), ("os._exit(3)", 3)])
-def test_a_script_that_never_closes(runs, ending, code):
-    run = runs.script(script("start()", "unroller.gather_transitions(5)", ending)).finish(code)
-    wait_until(lambda: "close" in run.log.events(), "the env is closed")
+def test_a_script_that_raises_while_another_thread_keeps_it_alive(runs):
+    run = runs.script(script("threading.Thread(target=time.sleep, args=[600]).start()", "start()", "1 / 0"))
+    run.wait_for(lambda: "close" in run.log.events(), "the env is closed")
     run.log.assert_stopped_safely()
+
+
+def test_a_trainer_that_is_a_child_process_and_never_closes(runs):
+    body = "import multiprocessing as mp; trainer = mp.Process(target=start); trainer.start(); trainer.join()"
+    runs.script(script(body)).finish().log.assert_stopped_safely()
 
 
 def test_a_killed_script_that_has_forked_and_started_the_unroller_from_a_thread(runs):
@@ -53,10 +56,11 @@ def test_a_killed_script_that_has_forked_and_started_the_unroller_from_a_thread(
 
 
 def test_a_script_killed_while_its_env_waits_in_reset(runs):
-    run = runs.script(script("start('hang@reset')", "time.sleep(600)"))
+    run = runs.script(script("start('hang@reset raise@safe_stop')", "time.sleep(600)"))
     run.wait_for(lambda: "fault" in run.log.events(), "the reset").process.kill()
     wait_until(lambda: "close" in run.log.events(), "the env is closed", seconds=30)
     run.log.assert_stopped_safely()
+    assert "OSError during env.safe_stop" in run.output
 
 
 def test_control_goes_on_under_ctrl_z_and_ends_with_ctrl_c(runs):

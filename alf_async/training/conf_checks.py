@@ -1,0 +1,76 @@
+"""Mistakes that involve several settings, or that a type does not show. All are found before an env opens."""
+
+import dataclasses
+import inspect
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from alf_async.algorithms.algorithm import Algorithm
+from alf_async.config import where
+from alf_async.config.environment import EnvironmentConfig
+from alf_async.config.trainer_config import TrainerConfig
+from alf_async.core.errors import ConfError
+from alf_async.realtime.cores import usable_cores
+from alf_async.training.agent import with_defaults
+from alf_async.training.prior_data import open_recordings
+from alf_async.transformers import DataTransformer
+from alf_async.unroll.devices import find_device
+
+_OWNERS = {
+    field.name: owner
+    for owner, kind in [("TrainerConfig", TrainerConfig), ("create_environment", EnvironmentConfig)]
+    for field in dataclasses.fields(kind)
+}
+
+
+def located(error: ConfError, fallback: str | None = None) -> str:
+    """The message, after the file and line of the first setting that it names and the conf sets."""
+    words = re.findall(r"\w+", str(error))
+    names = [name for word in words for name in (word, f"unroll_{word}") if name in _OWNERS and "_" in name]
+    names += re.findall(r"TrainerConfig\.(\w+)", str(error))
+    places = (where(f"{_OWNERS[name]}.{name}") for name in names if name in _OWNERS)
+    place = next(filter(None, places), fallback)
+    return f"{place}: {error}" if place else str(error)
+
+
+def check_environment(environment: EnvironmentConfig) -> None:
+    if (environment.env_name is None) == (environment.env_factory is None):
+        raise ConfError(
+            "Set either create_environment.env_factory or .env_name, as in "
+            "create_environment.env_name = 'Pendulum-v1'"
+        )
+    try:
+        if environment.env_factory:
+            inspect.signature(environment.env_factory).bind_partial(**environment.env_kwargs or {})
+    except TypeError as error:
+        raise ConfError(f"create_environment.env_kwargs do not fit the env_factory: {error}") from None
+    except ValueError:  # native code, without a signature
+        pass
+
+
+def check_trainer(trainer: TrainerConfig) -> None:
+    transformers = trainer.data_transformer_ctor or ()
+    _require_subclass("algorithm_ctor", trainer.algorithm_ctor, Algorithm, "SacAlgorithm")
+    for ctor in transformers if isinstance(transformers, Sequence) else [transformers]:
+        _require_subclass("data_transformer_ctor", ctor, DataTransformer, "FrameStacker")
+    for setting in ("device", "unroll_device"):
+        if getattr(trainer, setting) != "auto":
+            find_device(getattr(trainer, setting), f"TrainerConfig.{setting}")
+    if trainer.eval_on_same_env and not trainer.evaluate:
+        raise ConfError("eval_on_same_env needs TrainerConfig.evaluate = True")
+    if trainer.unroll_cores is not None and not {*trainer.unroll_cores} & {*usable_cores()}:
+        raise ConfError(f"unroll_cores names none of this machine's cores, {usable_cores()}")
+    config = with_defaults(trainer, trainer.algorithm_ctor)
+    if config.replay_buffer_length and config.replay_buffer_length < (config.mini_batch_length or 0):
+        raise ConfError(
+            f"replay_buffer_length must be at least mini_batch_length, {config.mini_batch_length}"
+        )
+    open_recordings(trainer.prior_data)
+
+
+def _require_subclass(setting: str, ctor: Any, base: type, example: str) -> None:
+    """What a function builds is known only once it is called."""
+    if ctor is None or (isinstance(ctor, type) and not issubclass(ctor, base)):
+        given = "not set" if ctor is None else f"{ctor.__name__}, which is no {base.__name__}"
+        raise ConfError(f"TrainerConfig.{setting} is {given}. Write, for example, {setting} = @{example}")

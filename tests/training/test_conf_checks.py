@@ -1,0 +1,64 @@
+"""Mistakes that no single setting's type shows."""
+
+import pytest
+
+from alf_async import ConfError
+from alf_async.config import load_conf
+from alf_async.config.environment import EnvironmentConfig
+from alf_async.training.from_conf import load_run_conf
+
+BASE = """import fakes
+create_environment.env_name = 'Pendulum-v1'
+TrainerConfig.algorithm_ctor = @SacAlgorithm
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(lines):
+        (tmp_path / "my.gin").write_text(BASE + lines)
+        return load_run_conf(tmp_path / "my.gin")
+
+    yield load
+    (tmp_path / "my.gin").write_text("")
+    load_conf(tmp_path / "my.gin")
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "TrainerConfig.device = 'cuda:99'",
+        "TrainerConfig.mini_batch_length = 1",
+        "TrainerConfig.replay_buffer_length = 1",
+        "TrainerConfig.unroll_max_action_change = -1",
+        "TrainerConfig.unroll_cores = [9999]",
+        "TrainerConfig.eval_on_same_env = True",
+        "TrainerConfig.prior_data = './nowhere'",
+        "TrainerConfig.algorithm_ctor = @FrameStacker",
+        "TrainerConfig.data_transformer_ctor = @SacAlgorithm",
+        "TrainerConfig.unroll_step_interval = 1\ncreate_environment.has_own_clock = True",
+        "TrainerConfig.unroll_swap_between_episodes = True\ncreate_environment.num_parallel_environments = 2",
+    ],
+)
+def test_an_impossible_conf_is_refused_at_its_line(load, lines):
+    with pytest.raises(ConfError, match=r"my\.gin:4: "):
+        load(lines)
+
+
+def test_arguments_that_the_env_does_not_take_are_the_confs_fault():
+    with pytest.raises(ConfError, match=r"env_kwargs do not fit.*speed"):
+        EnvironmentConfig(env_name="Pendulum-v1", env_kwargs={"speed": 1}).open()
+
+
+def test_a_bug_in_the_envs_constructor_is_not():
+    with pytest.raises(TypeError):
+        EnvironmentConfig(env_name="fakes:Plant-v0", env_kwargs={"log": 1.5}).open()
+
+
+def test_an_env_whose_wrapper_fails_is_stopped_safely(log):
+    config = EnvironmentConfig(
+        env_name="fakes:Plant-v0", env_kwargs={"log": log.path}, wrappers=[lambda env: 1 / 0]
+    )
+    with pytest.raises(ZeroDivisionError):
+        config.open()
+    log.assert_stopped_safely()
