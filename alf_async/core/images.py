@@ -5,17 +5,27 @@ from collections.abc import Sequence
 import numpy as np
 from gymnasium import spaces
 
-from alf_async.core.spaces import Space
+from alf_async.core.spaces import Array, Space
 
 
-def has_channels_last(shape: Sequence[int], stated: bool | None = None) -> bool:
-    """What the user `stated`, or else a guess. [H, W] has no channels."""
-    if len(shape) < 3:
+class StackedImage(spaces.Box):
+    """Remembers the layout of its frames, as a deep stack's shape no longer gives it away."""
+
+    def __init__(self, low: Array, high: Array, channels_last: bool, is_guess: bool) -> None:
+        super().__init__(low, high, dtype=low.dtype.type)
+        self.channels_last, self.is_guess = channels_last, is_guess
+
+
+def has_channels_last(space: spaces.Box, stated: bool | None = None) -> bool:
+    """What the space remembers, or what the user `stated`, or else a guess. [H, W] has no channels."""
+    if isinstance(space, StackedImage):
+        return space.channels_last
+    if len(space.shape) < 3:
         return False
     if stated is not None:
         return stated
     # Two equal neighbours are a square picture; otherwise the channels are the shorter end.
-    first, middle, last = shape[-3:]
+    first, middle, last = space.shape[-3:]
     if (first == middle) != (middle == last):
         return first == middle
     return last <= first
@@ -25,10 +35,10 @@ def height_and_width(shape: Sequence[int], channels_last: bool) -> tuple[int, in
     return (shape[-3], shape[-2]) if channels_last else (shape[-2], shape[-1])
 
 
-def is_image(space: Space) -> bool:
+def is_image(space: Space, channels_last: bool | None = None) -> bool:
     """Whether convolutions suit a space better than flattening it."""
     if not isinstance(space, spaces.Box) or len(space.shape) not in (2, 3, 4) or 0 in space.shape:
         return False
-    side = min(height_and_width(space.shape, has_channels_last(space.shape)))
+    side = min(height_and_width(space.shape, has_channels_last(space, channels_last)))
     # A small matrix of floats is more likely a table of readings than a depth picture.
     return side >= (32 if len(space.shape) == 2 and space.dtype != np.uint8 else 8)

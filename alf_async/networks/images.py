@@ -9,7 +9,7 @@ from torch import nn
 
 from alf_async.config import configurable
 from alf_async.core.errors import ConfError
-from alf_async.core.images import has_channels_last, height_and_width
+from alf_async.core.images import StackedImage, has_channels_last, height_and_width
 from alf_async.core.spaces import Space
 from alf_async.core.validation import PositiveInt
 
@@ -39,7 +39,16 @@ class ImageEncoder(nn.Module):
         if not isinstance(space, spaces.Box) or len(space.shape) not in (2, 3, 4):
             raise ConfError(f"ImageEncoder needs a Box with 2 to 4 axes, not {space}. Use make_encoder.")
         self.output_size = output_size
-        self._channels_last = has_channels_last(space.shape, channels_last)
+        self._channels_last = has_channels_last(space, channels_last)
+        if (
+            isinstance(space, StackedImage)
+            and space.is_guess
+            and channels_last not in (None, self._channels_last)
+        ):
+            raise ConfError(
+                f"ImageEncoder.channels_last is {channels_last}, but FrameStacker guessed the opposite and "
+                f"made the shape {space.shape}. Set FrameStacker.channels_last = {channels_last} too."
+            )
         sides = height_and_width(space.shape, self._channels_last)
         channels = math.prod(space.shape) // math.prod(sides)
         self._shape = (channels, *sides)

@@ -31,7 +31,11 @@ class Ring:
         self.overwritten = 0  # transitions that had to make room
         self._layout = layout
         self._linker = Linker()
-        self._columns = {name: np.zeros(capacity, layout.dtype[name]) for name in _columns(layout, extras)}
+        self._columns = {
+            # Spelled out, since NumPy drops the shape of a dtype that holds no values.
+            name: np.zeros((capacity, *layout.dtype[name].shape), layout.dtype[name].base)
+            for name in _columns(layout, extras)
+        }
         self._is_held = np.zeros(capacity, bool)
         # A row without a successor links to itself, and so does a FIRST row for its predecessor.
         self._successor = np.zeros(capacity, np.int32)

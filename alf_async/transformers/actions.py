@@ -9,7 +9,7 @@ from alf_async.core.errors import ConfError
 from alf_async.core.nest import Nest, Path, leaves_with_paths, map_with_path
 from alf_async.core.spaces import Space, bounds, space_nest
 from alf_async.core.validation import PositiveInt
-from alf_async.transformers.leaves import map_space, space_like
+from alf_async.transformers.leaves import map_space, space_like, where
 from alf_async.transformers.transformer import DataTransformer
 
 _KEY = "action_history"
@@ -54,17 +54,15 @@ class ActionHistory(DataTransformer):
 class _Flatten(torch.nn.Module):
     """Also brings into the space the zeros that stand for the actions before an episode's start."""
 
-    low: torch.Tensor
-    high: torch.Tensor
+    rest: torch.Tensor  # the value nearest to zero, for each element
 
     def __init__(self, space: Space) -> None:
         super().__init__()
         low, high = bounds(space)
-        self._size = low.size
-        self._holds_zero = bool((low <= 0).all() and (high >= 0).all())
-        self.register_buffer("low", torch.tensor(low), persistent=False)
-        self.register_buffer("high", torch.tensor(high), persistent=False)
+        rest = np.zeros_like(low).clip(low, high)
+        self._holds_zero = not rest.any()
+        self.register_buffer("rest", torch.tensor(rest), persistent=False)
 
     def forward(self, actions: torch.Tensor) -> torch.Tensor:
-        flat = actions.reshape(-1, self._size)
-        return flat if self._holds_zero else flat.maximum(self.low).minimum(self.high)
+        flat = actions.flatten(1)
+        return flat if self._holds_zero else where(flat == 0, self.rest, flat)

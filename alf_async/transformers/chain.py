@@ -13,6 +13,7 @@ from alf_async.core.errors import ConfError
 from alf_async.core.nest import Nest, map_nest
 from alf_async.core.spaces import ArraySpec, Space, space_specs
 from alf_async.core.steps import AlgStep, StepType, TimeStep
+from alf_async.transformers.leaves import where
 from alf_async.transformers.transformer import DataTransformer
 from alf_async.unroll.policy import Policy
 
@@ -182,5 +183,5 @@ class TransformedPolicy(Policy):
 def _extend(earlier: torch.Tensor, newest: torch.Tensor, first: torch.Tensor) -> torch.Tensor:
     """Appends a frame to a history. An episode's first frame also stands in for those before it."""
     newest = newest.unsqueeze(1)
-    earlier = torch.where(first.reshape(-1, *[1] * (earlier.ndim - 1)), newest, earlier)
+    earlier = where(first.reshape(-1, *[1] * (earlier.ndim - 1)), newest, earlier)
     return torch.cat([earlier, newest], dim=1)

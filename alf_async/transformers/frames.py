@@ -1,25 +1,29 @@
 """Frame stacking."""
 
 from collections.abc import Sequence
+from typing import Literal, TypeAlias
 
 import numpy as np
 import torch
+from gymnasium import spaces
 
 from alf_async.config import configurable
-from alf_async.core.images import has_channels_last
+from alf_async.core.images import StackedImage, has_channels_last, is_image
 from alf_async.core.nest import Nest, Path, map_with_path
 from alf_async.core.spaces import Space, bounds
 from alf_async.core.validation import PositiveInt
 from alf_async.transformers.leaves import map_space, select_leaves, space_like
 from alf_async.transformers.transformer import DataTransformer
 
+_Join: TypeAlias = Literal["flat", "new axis", "first axis", "last axis"]
+
 
 @configurable
 class FrameStacker(DataTransformer):
     """Shows the last `stack_size` observations at once, oldest first.
 
-    Vectors are concatenated and images are joined along their channels. Scalars and [H, W] gain a first
-    axis. `fields` limits it to some entries of a nested observation, such as "camera" or "arm/q".
+    Images are joined along their channels, which [H, W] gains as a first axis. All else is flattened.
+    `fields` limits it to some entries of a nested observation, such as "camera" or "arm/q".
     """
 
     traceable = True
@@ -32,15 +36,12 @@ class FrameStacker(DataTransformer):
         channels_last: bool | None = None,
     ) -> None:
         chosen = select_leaves(observation_space, fields, "FrameStacker")
-        axes = {path: _joining_axis(leaf.shape or (), channels_last) for path, leaf in chosen.items()}
+        stacks = {path: _plan(leaf, stack_size, channels_last) for path, leaf in chosen.items()}
         super().__init__(
-            map_space(
-                lambda path, leaf: _stacked_space(leaf, stack_size, axes[path]) if path in axes else leaf,
-                observation_space,
-            )
+            map_space(lambda path, leaf: stacks[path][0] if path in stacks else leaf, observation_space)
         )
         self.history = stack_size - 1
-        self._axes = axes
+        self._joins = {path: join for path, (_, join) in stacks.items()}
 
     def transform_observation(self, observation: Nest) -> Nest:
         return map_with_path(self._stack, observation)
@@ -48,24 +49,29 @@ class FrameStacker(DataTransformer):
     def _stack(self, path: Path, frames: torch.Tensor) -> torch.Tensor:
         if not self.history:
             frames = frames.unsqueeze(1)
-        if path not in self._axes:
+        if path not in self._joins:
             return frames[:, -1]
-        axis = self._axes[path]
-        return frames if axis is None else frames.movedim(1, axis + 1).flatten(axis + 1, axis + 2)
+        match self._joins[path]:
+            case "flat":
+                return frames.flatten(1)
+            case "new axis":
+                return frames
+            case "first axis":
+                return frames.flatten(1, 2)
+            case "last axis":
+                return frames.movedim(1, 3).flatten(3, 4)
 
 
-def _joining_axis(shape: tuple[int, ...], channels_last: bool | None) -> int | None:
-    """The axis of one frame along which frames are concatenated, or None for a new first axis."""
-    if len(shape) in (0, 2):
-        return None
-    if len(shape) != 3:
-        return 0
-    return 2 if has_channels_last(shape, channels_last) else 0
-
-
-def _stacked_space(leaf: Space, count: int, axis: int | None) -> Space:
-    low, high = (
-        np.stack([bound] * count) if axis is None else np.concatenate([bound] * count, axis)
-        for bound in bounds(leaf)
-    )
-    return space_like(leaf, low, high)
+def _plan(leaf: Space, count: int, stated: bool | None) -> tuple[Space, _Join]:
+    """The space of `count` frames, and how they are joined."""
+    if not is_image(leaf, stated):
+        return space_like(leaf, *(np.tile(bound.ravel(), count) for bound in bounds(leaf))), "flat"
+    assert isinstance(leaf, spaces.Box)
+    if len(leaf.shape) == 2:
+        low, high = (np.stack([bound] * count) for bound in bounds(leaf))
+        return StackedImage(low, high, channels_last=False, is_guess=False), "new axis"
+    channels_last = has_channels_last(leaf, stated)
+    is_guess = leaf.is_guess if isinstance(leaf, StackedImage) else stated is None
+    axis = 2 if channels_last and len(leaf.shape) == 3 else 0
+    low, high = (np.concatenate([bound] * count, axis) for bound in bounds(leaf))
+    return StackedImage(low, high, channels_last, is_guess), "last axis" if axis else "first axis"

@@ -2,12 +2,16 @@
 
 from collections.abc import Callable, Sequence
 
+import torch
 from gymnasium import spaces
 
 from alf_async.core.errors import ConfError
+from alf_async.core.images import StackedImage
 from alf_async.core.nest import Path, leaves_with_paths
 from alf_async.core.spaces import Array, Space, space_nest
 from alf_async.core.validation import nearest
+
+_WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 
 
 def map_space(function: Callable[[Path, Space], Space], space: Space, path: Path = ()) -> Space:
@@ -21,6 +25,8 @@ def map_space(function: Callable[[Path, Space], Space], space: Space, path: Path
 
 def space_like(leaf: Space, low: Array, high: Array) -> Space:
     """A space of the same kind as `leaf`, with these bounds. A Discrete becomes a MultiDiscrete."""
+    if isinstance(leaf, StackedImage) and low.shape == leaf.shape:
+        return StackedImage(low, high, leaf.channels_last, leaf.is_guess)
     if isinstance(leaf, spaces.Box):
         return spaces.Box(low, high, dtype=low.dtype.type)
     if isinstance(leaf, spaces.MultiBinary):
@@ -42,3 +48,10 @@ def select_leaves(space: Space, fields: Sequence[str] | None, owner: str) -> dic
                 + nearest(field, known)
             )
     return {path: leaf for path, leaf in leaves.items() if set(names[path]) & set(fields)}
+
+
+def where(condition: torch.Tensor, chosen: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    """`torch.where` for every dtype of a space: torch's support of wide unsigned integers is patchy."""
+    if chosen.dtype in _WIDE_UNSIGNED:
+        return torch.where(condition, chosen.long(), other.long()).to(chosen.dtype)
+    return torch.where(condition, chosen, other)

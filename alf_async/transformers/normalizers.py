@@ -12,7 +12,7 @@ from alf_async.core.images import is_image
 from alf_async.core.nest import Nest, Path, map_with_path, pick
 from alf_async.core.spaces import Space
 from alf_async.core.validation import PositiveFloat
-from alf_async.transformers.leaves import map_space, select_leaves
+from alf_async.transformers.leaves import map_space, select_leaves, space_like
 from alf_async.transformers.transformer import DataTransformer
 
 _EPSILON = 1e-8
@@ -33,9 +33,7 @@ class RunningMoments(nn.Module):
 
     def update(self, values: torch.Tensor) -> None:
         """Merges in the moments of a batch (Chan et al. 1979)."""
-        # A range finder may read infinity, which would spoil the statistics for good.
-        values = torch.where(values.isfinite(), values.double(), self.mean)
-        variance, mean = torch.var_mean(values, dim=0, correction=0)
+        variance, mean = torch.var_mean(values.double(), dim=0, correction=0)
         self.count += len(values)
         share, shift = len(values) / self.count, mean - self.mean
         self.mean += share * shift
@@ -57,11 +55,16 @@ class ObservationNormalizer(DataTransformer):
         shapes = {
             path: leaf.shape
             for path, leaf in select_leaves(observation_space, fields, "ObservationNormalizer").items()
-            if isinstance(leaf, spaces.Box) and (fields is not None or _holds_readings(leaf))
+            if isinstance(leaf, spaces.Box)
+            and leaf.low.size
+            and (fields is not None or _holds_readings(leaf))
         }
 
         def output_space(path: Path, leaf: Space) -> Space:
-            return spaces.Box(-np.inf, np.inf, shapes[path], np.float32) if path in shapes else leaf
+            if path not in shapes:
+                return leaf
+            high = np.full(shapes[path], np.inf, np.float32)
+            return space_like(leaf, np.full_like(high, -np.inf), high)
 
         super().__init__(map_space(output_space, observation_space))
         self._clipping = clipping

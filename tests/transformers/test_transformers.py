@@ -9,10 +9,11 @@ from hypothesis import strategies as st
 from replay.streams import LAYOUT, chunked_streams, quick, rows_of
 
 from alf_async.core.errors import ConfError
-from alf_async.core.images import has_channels_last, is_image
+from alf_async.core.images import is_image
 from alf_async.core.layout import Layout
 from alf_async.core.nest import leaves, map_nest
 from alf_async.core.steps import AlgStep, StepType
+from alf_async.networks import ImageEncoder, make_encoder
 from alf_async.replay.ring import Ring
 from alf_async.transformers import (
     ActionHistory,
@@ -72,7 +73,9 @@ class Difference(DataTransformer):
         (image(9, 12), np.stack),
         (image(3, 9, 12), np.concatenate),
         (image(9, 12, 3), partial(np.concatenate, axis=2)),
-        (image(2, 2, 5), partial(np.concatenate, axis=2)),
+        (image(2, 2, 5), np.ravel),
+        (spaces.Box(0, 1, (8, 10)), np.ravel),
+        (spaces.MultiBinary([2, 3]), np.ravel),
         (image(2, 9, 9, 3), np.concatenate),
         (spaces.Discrete(3, start=-1), np.stack),
         (spaces.MultiDiscrete([2, 5], start=[7, 0]), np.concatenate),
@@ -98,9 +101,49 @@ def test_frames_are_joined_as_their_kind_asks(space, join, size):
 def test_transformers_and_the_encoder_agree_on_what_an_image_is(shape):
     space = spaces.Box(0, 1, shape)
     assert (ObservationNormalizer(space).observation_space is space) == is_image(space)
-    if len(shape) == 3:
-        stacked = FrameStacker(space).observation_space.shape
-        assert (stacked[2] != shape[2]) == has_channels_last(shape) == has_channels_last(stacked)
+    assert is_image(FrameStacker(space).observation_space) == is_image(space)
+
+
+@pytest.mark.parametrize(
+    ("shape", "size", "stated", "channels"),
+    [
+        ((20, 24, 3), 8, None, 24),
+        ((24, 32, 3), 10, None, 30),
+        ((3, 10, 12), 6, None, 18),
+        ((10, 12), 16, None, 16),
+        ((10, 12), 2, True, 2),
+        ((9, 12, 16), 2, True, 32),
+    ],
+)
+@pytest.mark.parametrize("later", [[], [partial(ObservationNormalizer, fields=["camera"])], [stacker(1)]])
+def test_the_encoder_finds_the_channels_of_a_stack_of_any_depth(shape, size, stated, channels, later):
+    ctors = [partial(stacker(size), channels_last=stated), *later]
+    space = TransformerChain(spaces.Dict(camera=image(*shape)), ctors).observation_space
+    assert make_encoder(space).parts[0].layers[0].in_channels == channels
+
+
+def test_a_layout_that_is_stated_only_to_the_encoder_is_refused():
+    space = FrameStacker(image(9, 12, 16)).observation_space
+    with pytest.raises(ConfError, match=r"Set FrameStacker\.channels_last = True"):
+        ImageEncoder(space, channels_last=True)
+
+
+@pytest.mark.parametrize("dtype", [np.uint16, np.uint32, np.uint64])
+def test_wide_unsigned_integers_are_stacked_and_reset(dtype):
+    top = int(np.iinfo(dtype).max)
+    space = spaces.Box(np.array([2], dtype), np.array([top], dtype), dtype=dtype)
+    policy = TransformedPolicy(
+        TransformerChain(space, [stacker(2), partial(ActionHistory, num_actions=2)], space), Show()
+    )
+    layout = Layout(space, space)
+    time_step = layout.time_step(layout.empty(2))
+    inference = Inference(policy, time_step, WeightsLayout.of(policy), [], greedy=False, device="cpu", seed=0)
+    time_step.step_type[:], time_step.observation[:] = StepType.FIRST, top
+    inference.step()
+    time_step.step_type[:], time_step.observation[:], time_step.prev_action[:] = StepType.MID, 5, top
+    inference.reset_state(np.array([1]))
+    frames, actions, _ = inference.step()[1]
+    assert (frames.tolist(), actions.tolist()) == ([[top, 5], [0, 5]], [[2, top]] * 2)
 
 
 def test_fields_choose_entries_and_dicts_keep_their_order():
@@ -167,14 +210,6 @@ def test_running_statistics_equal_those_of_all_steps(batches):
     values = np.concatenate(batches) + 1e4
     expected = ((values - values.mean()) / np.sqrt(values.var() + 1e-8)).clip(-2, 2)
     np.testing.assert_allclose(normalizer.transform_observation(torch.tensor(values)), expected, atol=1e-4)
-
-
-def test_an_infinite_reading_does_not_spoil_the_statistics():
-    normalizer = ObservationNormalizer(VECTOR)
-    readings = torch.tensor([[1.0, 2], [np.inf, 4]])
-    normalizer.update_statistics(readings, None)
-    assert all(tensor.isfinite().all() for tensor in normalizer.state_dict().values())
-    assert normalizer.transform_observation(readings)[1].tolist() == [10, 1]
 
 
 def test_the_normalizer_leaves_images_and_integers_alone():
