@@ -14,6 +14,7 @@ from alf_async.core.spaces import Space, bounds
 _logger = logging.getLogger(__name__)
 
 _NO_BOUND = 1e9  # envs also write "no limit" as the largest value of their dtype
+_LOWEST_LOG_PROBABILITY = -1e3  # the padding's 0 * -inf would be NaN
 
 
 def refuse_action_space(algorithm: str, space: Space) -> NoReturn:
@@ -126,6 +127,20 @@ class DiscreteActions(nn.Module):
     def best(self, scores: torch.Tensor) -> torch.Tensor:
         """The indices [batch, branches] of the highest of `scores` [batch, branches, choices]."""
         return self.without_padding(scores).argmax(-1)
+
+    def sample(self, logits: torch.Tensor) -> torch.Tensor:
+        """Indices [batch, branches] drawn from the softmax of `logits`, by the Gumbel-max trick."""
+        # A draw of exactly 0 would make a real choice tie with the padding.
+        return self.best(logits - torch.rand_like(logits).clamp(min=1e-20).log().neg().log())
+
+    def log_probabilities(self, logits: torch.Tensor) -> torch.Tensor:
+        """[batch, branches, choices], like `logits`, with -inf for the padding."""
+        return self.without_padding(logits).log_softmax(-1)
+
+    def entropy(self, log_probabilities: torch.Tensor) -> torch.Tensor:
+        """[batch], summed over the branches."""
+        finite = log_probabilities.clamp(min=_LOWEST_LOG_PROBABILITY)
+        return -(finite.exp() * finite).sum((-2, -1))
 
     def value_of(self, values: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
         """[..., batch] from `values` [..., batch, branches, choices] and `indices` [batch, branches]."""

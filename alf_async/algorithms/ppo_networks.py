@@ -60,18 +60,16 @@ class CategoricalHead(nn.Module):
         return self.actions.best(self.actions.split(outputs))
 
     def sample(self, outputs: torch.Tensor) -> torch.Tensor:
-        # The Gumbel-max trick. A draw of exactly 0 would make a real choice tie with the padding.
-        return self.mode(outputs - (-torch.rand_like(outputs).clamp(min=1e-20).log()).log())
+        return self.actions.sample(self.actions.split(outputs))
 
     def log_prob(self, outputs: torch.Tensor, sample: torch.Tensor) -> torch.Tensor:
         return self.actions.value_of(self._log_probs(outputs), sample)
 
     def mean_entropy(self, outputs: torch.Tensor) -> torch.Tensor:
-        log_probs = self._log_probs(outputs).clamp(min=-1e3)  # the padding's 0 * -inf would be NaN
-        return -(log_probs.exp() * log_probs).sum() / len(outputs)
+        return self.actions.entropy(self._log_probs(outputs)).mean()
 
     def _log_probs(self, outputs: torch.Tensor) -> torch.Tensor:
-        return self.actions.without_padding(self.actions.split(outputs)).log_softmax(-1)
+        return self.actions.log_probabilities(self.actions.split(outputs))
 
 
 class PpoPolicy(Policy):

@@ -14,7 +14,6 @@ from alf_async.networks import mlp
 from alf_async.unroll.policy import Policy
 
 _LOG_STD_RANGE = (-10.0, 2.0)
-_LOWEST_LOG_PROBABILITY = -100.0  # keeps 0 * log(0) finite
 # Of a random policy's entropy. With two actions, the better one is then taken 95% of the time.
 _DISCRETE_ENTROPY_SHARE = 0.3
 
@@ -95,8 +94,7 @@ class CategoricalSacPolicy(SacPolicy):
 
     def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
         logits = self.actions.split(self.actor(self.encoder(time_step.observation)) * self.trained)
-        with_gumbel_noise = logits - torch.rand_like(logits).log().neg().log()
-        return AlgStep(self.actions.to_env(self.actions.best(with_gumbel_noise)))
+        return AlgStep(self.actions.to_env(self.actions.sample(logits)))
 
     def predict_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
         logits = self.actions.split(self.actor(self.encoder(time_step.observation)))
@@ -108,7 +106,6 @@ class CategoricalSacPolicy(SacPolicy):
     def expected_values(
         self, critics: nn.Module, features: torch.Tensor, outputs: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        log_probabilities = self.actions.without_padding(self.actions.split(outputs)).log_softmax(-1)
-        probabilities = log_probabilities.exp()
-        entropy = -(probabilities * log_probabilities.clamp(min=_LOWEST_LOG_PROBABILITY)).sum((-2, -1))
-        return (probabilities * self.actions.split(critics(features))).sum((-2, -1)), entropy
+        log_probabilities = self.actions.log_probabilities(self.actions.split(outputs))
+        values = (log_probabilities.exp() * self.actions.split(critics(features))).sum((-2, -1))
+        return values, self.actions.entropy(log_probabilities)
