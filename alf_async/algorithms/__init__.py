@@ -5,13 +5,16 @@ from alf_async.algorithms.dqn import DqnAlgorithm
 from alf_async.algorithms.ppo import PpoAlgorithm
 from alf_async.algorithms.sac import SacAlgorithm
 from alf_async.algorithms.td3 import Td3Algorithm
+from alf_async.replay.batches import Batch, Rollout
 
 __all__ = [
+    "Batch",
     "DqnAlgorithm",
     "OffPolicyAlgorithm",
     "OnPolicyAlgorithm",
     "PpoAlgorithm",
     "Progress",
+    "Rollout",
     "SacAlgorithm",
     "Task",
     "Td3Algorithm",

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from alf_async.config.trainer_config import TrainerConfig
+from alf_async.core.errors import ConfError
 from alf_async.core.spaces import Space
 from alf_async.replay.batches import Batch, Rollout
 from alf_async.unroll.policy import Policy
@@ -47,7 +48,15 @@ class Algorithm(nn.Module):
 
     @cached_property
     def optimizers(self) -> dict[str, torch.optim.Optimizer]:
-        return self.make_optimizers()
+        optimizers: Any = self.make_optimizers()
+        if not isinstance(optimizers, dict) or not all(
+            hasattr(one, "param_groups") for one in optimizers.values()
+        ):
+            raise ConfError(
+                f"{type(self).__name__}.make_optimizers returned {' '.join(repr(optimizers).split()):.60}. "
+                'It must return a dict of optimizers by name, such as {"main": optimizer}.'
+            )
+        return optimizers
 
     def follow_schedule(self, progress: Progress) -> None:
         """Sets learning rates and exploration. Called before the first action and before each iteration."""

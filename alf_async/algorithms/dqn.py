@@ -15,6 +15,7 @@ from alf_async.core.nest import Nest
 from alf_async.core.steps import AlgStep, TimeStep
 from alf_async.core.validation import NonNegativeFloat, PositiveFloat, PositiveInt, UnitFloat
 from alf_async.networks import EncoderCtor, make_encoder, mlp
+from alf_async.networks.encoders import build_encoder
 from alf_async.replay.batches import Batch
 from alf_async.unroll.policy import Policy
 
@@ -107,7 +108,9 @@ class DqnAlgorithm(OffPolicyAlgorithm):
         if not isinstance(task.action_space, spaces.Discrete | spaces.MultiDiscrete):
             refuse_action_space("DqnAlgorithm", task.action_space)
         actions = DiscreteActions(task.action_space)
-        network = QNetwork(encoder_ctor(task.observation_space), hidden_sizes, actions, dueling)
+        network = QNetwork(
+            build_encoder(encoder_ctor, task.observation_space), hidden_sizes, actions, dueling
+        )
         env_epsilons = None
         if task.num_unrollers > 1 and unroller_epsilons is not None:
             first, last = unroller_epsilons

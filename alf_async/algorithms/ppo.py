@@ -20,6 +20,7 @@ from alf_async.core.errors import ConfError
 from alf_async.core.nest import Nest, map_nest
 from alf_async.core.validation import NonNegativeFloat, PositiveFloat, PositiveInt, UnitFloat
 from alf_async.networks import EncoderCtor, make_encoder
+from alf_async.networks.encoders import build_encoder
 from alf_async.networks.recurrent import Cell, Memory
 from alf_async.replay.batches import Rollout
 from alf_async.replay.minibatches import Minibatch, Windows
@@ -73,7 +74,7 @@ class PpoAlgorithm(OnPolicyAlgorithm):
         unbounded_action_range: PositiveFloat = 1.0,
     ) -> None:
         super().__init__()
-        encoder = encoder_ctor(task.observation_space)
+        encoder = build_encoder(encoder_ctor, task.observation_space)
         memory = Memory(recurrent, encoder.output_size, recurrent_size) if recurrent else None
         self.policy = PpoPolicy(
             task.action_space, encoder, memory, actor_hidden_sizes, initial_action_std, unbounded_action_range

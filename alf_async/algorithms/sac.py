@@ -23,6 +23,7 @@ from alf_async.algorithms.sac_policies import CategoricalSacPolicy, GaussianSacP
 from alf_async.config import configurable
 from alf_async.core.validation import NonNegativeFloat, PositiveFloat, PositiveInt, Range, UnitFloat
 from alf_async.networks import EncoderCtor, StackedMlp, make_encoder
+from alf_async.networks.encoders import build_encoder
 from alf_async.replay.batches import Batch
 
 
@@ -54,7 +55,7 @@ class SacAlgorithm(OffPolicyAlgorithm):
         unbounded_action_range: PositiveFloat = 1.0,
     ) -> None:
         super().__init__()
-        space, encoder = task.action_space, encoder_ctor(task.observation_space)
+        space, encoder = task.action_space, build_encoder(encoder_ctor, task.observation_space)
         if isinstance(space, spaces.Box):
             actions = BoxActions(space, unbounded_action_range)
             self.policy = GaussianSacPolicy(encoder, actor_hidden_sizes, actions)

@@ -23,6 +23,7 @@ from alf_async.core.nest import Nest
 from alf_async.core.steps import AlgStep, TimeStep
 from alf_async.core.validation import NonNegativeFloat, PositiveFloat, PositiveInt, UnitFloat
 from alf_async.networks import EncoderCtor, StackedMlp, make_encoder, mlp
+from alf_async.networks.encoders import build_encoder
 from alf_async.replay.batches import Batch
 from alf_async.unroll.policy import Policy
 
@@ -89,7 +90,7 @@ class Td3Algorithm(OffPolicyAlgorithm):
         if not isinstance(task.action_space, spaces.Box):
             refuse_action_space("Td3Algorithm", task.action_space)
         actions = BoxActions(task.action_space, unbounded_action_range)
-        encoder = encoder_ctor(task.observation_space)
+        encoder = build_encoder(encoder_ctor, task.observation_space)
         self.policy = Td3Policy(encoder, actor_hidden_sizes, actions, exploration_noise)
         count = num_critics or (1 if ddpg else 2)
         self.critics = StackedMlp(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from numbers import Integral
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -20,6 +21,17 @@ from alf_async.networks.images import ImageEncoder
 EncoderCtor: TypeAlias = Callable[..., Any]
 
 
+def build_encoder(ctor: EncoderCtor, space: Space) -> Any:
+    """Calls a constructor that may be the user's."""
+    encoder = ctor(space)
+    if not isinstance(getattr(encoder, "output_size", None), Integral):
+        raise ConfError(
+            f"The encoder {type(encoder).__name__} has no integer output_size. "
+            "Set self.output_size to the number of features that it returns for one observation."
+        )
+    return encoder
+
+
 @configurable
 def make_encoder(space: Space, image_encoder_ctor: EncoderCtor = ImageEncoder) -> Any:
     """Chooses an encoder for each leaf of `space` and joins their outputs. Only images have weights."""
@@ -27,7 +39,7 @@ def make_encoder(space: Space, image_encoder_ctor: EncoderCtor = ImageEncoder) -
     def encoder_for(leaf: Space) -> Any:
         if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
             return OneHotEncoder(leaf)
-        return image_encoder_ctor(leaf) if is_image(leaf) else VectorEncoder(leaf)
+        return build_encoder(image_encoder_ctor, leaf) if is_image(leaf) else VectorEncoder(leaf)
 
     parts = {path: encoder_for(leaf) for path, leaf in leaves_with_paths(space_nest(space, "observation"))}
     if not any(part.output_size for part in parts.values()):

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from alf_async.algorithms.algorithm import Metrics, OffPolicyAlgorithm, OnPolicyAlgorithm
+from alf_async.algorithms.checks import checked_steps, checked_update
 from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.errors import ConfError
 from alf_async.core.layout import Layout, Rows
@@ -84,6 +85,10 @@ class Learner(abc.ABC):
         if self._transformers.has_statistics and len(slots):
             observation, reward = ring.observation(slots), ring.column("reward", ring.successor(slots))
             self._transformers.update_statistics(self._tensors(observation), self._tensors(reward))
+
+    def _make_optimizers(self) -> None:
+        """Else a mistake in them might show only at the first checkpoint."""
+        _ = self._agent.algorithm.optimizers
 
     def _tensors(self, arrays: Nest) -> Nest:
         if isinstance(arrays, np.ndarray):
@@ -161,7 +166,8 @@ class OffPolicyLearner(Learner):
             batch, *others = (self._batch(ring, slots) for ring, slots in draws)
             if others:
                 batch = Batch(*(map_nest(_join, *fields) for fields in zip(batch, *others, strict=True)))
-            update = self._algorithm.update(batch)
+            self._make_optimizers()
+            update = checked_update(self._algorithm, self._algorithm.update(batch))
             if self._config.priority_replay:
                 self._set_priorities(draws, update.td_error)
             yield update.metrics
@@ -269,7 +275,9 @@ class OnPolicyLearner(Learner):
         if policy_version not in self._outdated:
             self._outdated.append(policy_version)
         figures = {name: torch.tensor(float(count), device=self._device) for name, count in counts.items()}
-        for metrics in self._algorithm.learn(self._rollout(slots), self._config):
+        self._make_optimizers()
+        steps = self._algorithm.learn(self._rollout(slots), self._config)
+        for metrics in checked_steps(self._algorithm, steps):
             yield {**metrics, **figures}
 
     def _is_recent(self, versions: Slots, policy_version: int) -> Any:

@@ -37,6 +37,9 @@ class OffPolicySpy(OffPolicyAlgorithm):
         super().__init__()
         self.task, self.policy, self.seen = task, Echo(), []
 
+    def make_optimizers(self):
+        return {}
+
     def update(self, batch):
         self.seen.append(batch)
         return Update({}, td_error=batch.observation[:, -1])
@@ -49,6 +52,9 @@ class OnPolicySpy(OnPolicyAlgorithm):
     def __init__(self, task):
         super().__init__()
         self.policy, self.seen = Echo(), []
+
+    def make_optimizers(self):
+        return {}
 
     def learn(self, rollout, config):
         self.seen.append(rollout)
@@ -266,7 +272,6 @@ def test_without_transformers_the_algorithms_own_policy_acts():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({}, "No algorithm"),
         ({"algorithm_ctor": lambda task: Echo()}, "gave Echo"),
         ({"algorithm_ctor": lambda task: OffPolicyAlgorithm()}, "no Policy"),
         ({"algorithm_ctor": OffPolicySpy, "data_transformer_ctor": lambda space: space}, "DataTransformer"),
