@@ -7,11 +7,13 @@ require_extra("sb3", "stable_baselines3")
 # ruff: noqa: E402
 import contextlib
 import io
+import random
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
 import gymnasium as gym
+import numpy as np
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
@@ -87,9 +89,22 @@ def _build_acting_policy(
     *,
     num_envs: int,
 ) -> ActingPolicy:
-    with contextlib.redirect_stdout(io.StringIO()):  # a verbose model would greet the user twice
+    # A verbose model would greet the user twice.
+    with contextlib.redirect_stdout(io.StringIO()), _keeping_generators():
         model = built_model(make_model, observation_space, action_space)
     return acting_policy_factory(model)(observation_space, action_space, num_envs=num_envs)
+
+
+@contextlib.contextmanager
+def _keeping_generators() -> Iterator[None]:
+    """A model with a seed reseeds the global generators, from which the env and exploration draw."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 @contextlib.contextmanager

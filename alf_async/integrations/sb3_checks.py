@@ -15,6 +15,7 @@ from alf_async.integrations.sb3_envs import SpacesOnlyEnv
 from alf_async.unroll.options import UnrollOptions
 
 _SUPPORTED = (SAC, TD3, DQN)
+_FREE_RUNNING_QUEUE = 8  # it is always full, and exploration schedules reach the env that many steps late
 
 
 def _unsupported(what: str, advice: str) -> ConfError:
@@ -32,6 +33,8 @@ def check_options(keywords: dict[str, Any]) -> dict[str, Any]:
     for name in ("num_envs", "num_unrollers"):
         if getattr(options, name) > 1:
             raise _unsupported(f"{name} above 1", "It trains on one env.")
+    if options.queue_size is None and not options.is_real_time and options.on_full_queue in (None, "wait"):
+        keywords = {**keywords, "queue_size": _FREE_RUNNING_QUEUE}
     keys = options.info_keys
     shapes = keys if isinstance(keys, Mapping) else dict.fromkeys(keys, ())
     return {**keywords, "info_keys": {"is_success": (), **shapes}}
