@@ -24,7 +24,9 @@ def available_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     for limit_file, usage_file, cache_line in _CGROUP_FILES:
         try:
             limit, usage = int((cgroup / limit_file).read_text()), int((cgroup / usage_file).read_text())
-            stats = dict(map(str.split, (cgroup / usage_file).with_name("memory.stat").open()))
+            stats = dict(
+                map(str.split, (cgroup / usage_file).with_name("memory.stat").read_text().splitlines())
+            )
         except (OSError, ValueError):  # no such cgroup, or its limit is "max"
             continue
         available = min(available, limit - usage + int(stats.get(cache_line, 0)))

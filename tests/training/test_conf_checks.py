@@ -35,6 +35,7 @@ def load(tmp_path):
         "TrainerConfig.eval_on_same_env = True",
         "TrainerConfig.prior_data = './nowhere'",
         "TrainerConfig.algorithm_ctor = @FrameStacker",
+        "TrainerConfig.algorithm_ctor = None",
         "TrainerConfig.data_transformer_ctor = @SacAlgorithm",
         "TrainerConfig.unroll_step_interval = 1\ncreate_environment.has_own_clock = True",
         "TrainerConfig.unroll_swap_between_episodes = True\ncreate_environment.num_parallel_environments = 2",
