@@ -102,3 +102,16 @@ def test_optimizers_and_statistics_survive_and_experience_can_be_switched_off(ru
         value for key, value in checkpoint["agent"].items() if "transformers" in key and "count" in key
     ]
     assert round(float(count)) == 50
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+def test_a_run_on_the_gpu_resumes_with_its_unroller_there_too(runs):
+    sac = "TrainerConfig.algorithm_ctor = @SacAlgorithm"
+    first = runs.train(sac, num_env_steps=600).finish()
+    assert "learning on cuda" in first.output
+    updates = first.summary["updates"]
+    second = runs.train(sac, num_env_steps=1200, unroll_device="cuda").finish()
+    assert second.summary["updates"] > updates > 0
+    events = EventAccumulator(str(runs.root_dir)).Reload()
+    for process in ("trainer", "unroller_0"):
+        assert max(event.value for event in events.Scalars(f"gpu_memory_mb/{process}")) > 0
