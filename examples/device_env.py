@@ -82,6 +82,7 @@ class DeviceEnv(gym.Env[Any, Any]):
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         """Runs off the clock, so it may take its time to home the device or to wait for a person."""
         super().reset(seed=seed)
+        self.safe_stop()  # or the episode's last command would stay in force meanwhile
         self._line.ask(f"home {self.np_random.uniform(-math.pi, math.pi):.5f}")
         angle, speed, _ = self._read()
         return _observation(angle, speed), {}

@@ -1,5 +1,6 @@
 """The gate between a policy and an env: no action that is not finite, or not in the space, gets through."""
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -111,6 +112,12 @@ class Takeover:
             )
             for path, space in leaves_with_paths(space_nest(layout.action_space))
         ]
+        self._boxes = [
+            (rows[path_name("action", path)][index, ...], space)
+            for path, space in leaves_with_paths(space_nest(layout.action_space))
+            if isinstance(space, spaces.Box)
+        ]
+        self._has_warned = False
 
     def note(self, info: Any) -> None:
         action = info.get(self.KEY) if isinstance(info, dict) else None
@@ -118,6 +125,15 @@ class Takeover:
         if action is not None:
             for path, write in self._writers:
                 write(pick_leaf(self._name, action, path))
+            for target, space in self._boxes:
+                if not self._has_warned and not space.contains(target):
+                    self._has_warned = True
+                    logging.getLogger("alf_async").warning(
+                        "%s is %s, outside %s, and is stored clipped. Give it in the units of the outermost "
+                        "wrapper's actions.",
+                        *(self._name, target.tolist(), space),
+                    )
+                target.clip(space.low, space.high, out=target)
 
 
 def checked_safe_action(action: Nest, action_space: Space) -> Nest:

@@ -85,7 +85,7 @@ class WallClock(gym.Wrapper[Any, Any, Any, Any]):
             reward,
             self._terminated,
             self._truncated,
-            {**self._info, "simulator_steps": steps},
+            {**(self._info if steps else {}), "simulator_steps": steps},
         )
 
     def safe_stop(self) -> None:
@@ -115,7 +115,9 @@ class WallClock(gym.Wrapper[Any, Any, Any, Any]):
                 self._give_up(due - self._steps)
                 return
             result = self.env.step(deepcopy(self._command))
-            self._observation, reward, self._terminated, self._truncated, self._info = result
+            self._observation, reward, self._terminated, self._truncated, info = result
+            # What any of the steps since the last reading said, such as that a person took over.
+            self._info = {**self._info, **info} if self._steps else info
             self._steps += 1
             self._reward += float(reward)
 

@@ -66,7 +66,8 @@ def check_trainer(trainer: TrainerConfig) -> None:
         raise ConfError(
             f"replay_buffer_length must be at least mini_batch_length, {config.mini_batch_length}"
         )
-    open_recordings(trainer.prior_data)
+    if trainer.prior_data_share:
+        open_recordings(trainer.prior_data)
 
 
 def _require_subclass(setting: str, ctor: Any, base: type, example: str) -> None:

@@ -13,7 +13,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from alf_async.training.keyboard import is_at_terminal
+from alf_async.training.terminal import has_keyboard, is_in_background
 
 _LINE_SECONDS = 10
 _TABLE_WIDTH = 74
@@ -48,10 +48,8 @@ class Display:
     """A live table on a terminal. The log, and any other output, gets a plain line now and then."""
 
     def __init__(self, console: Console, name: str) -> None:
-        self._name = name
-        self._live = (
-            Live(console=console, auto_refresh=False, transient=True) if console.is_terminal else None
-        )
+        self._console, self._name = console, name
+        self._live: Live | None = None
         self._next_line = 0.0
 
     def show(self, figures: dict[str, Any], is_paused: bool) -> None:
@@ -59,22 +57,24 @@ class Display:
             self._next_line = time.monotonic() + _LINE_SECONDS
             line = " | ".join(f"{label} {value}" for label, value in _cells(figures, is_paused).items())
             _logger.info("%s", line, extra={"is_progress": True})
-        if self._live:
+        if self._console.is_terminal and not is_in_background():
+            self._live = self._live or Live(console=self._console, auto_refresh=False, transient=True)
             with contextlib.suppress(OSError):
-                self._live.update(self._table(figures, is_paused, self._live.console.width))
+                self._live.update(self._table(figures, is_paused, self._console.width))
                 self._live.start()
                 self._live.refresh()
 
     def hide(self) -> None:
-        if self._live:
+        live, self._live = self._live, None  # a stopped one would remember its height, and erase as much
+        if live:
             with contextlib.suppress(OSError):
-                self._live.stop()
+                live.stop()
 
     def take_back_echo(self, lines: int) -> None:
         """Typed lines moved the cursor down, and the table is redrawn from where the cursor is."""
-        if self._live and self._live.is_started:
+        if self._live:
             with contextlib.suppress(OSError):
-                self._live.console.control(Control.move(y=-lines))
+                self._console.control(Control.move(y=-lines))
 
     def _table(self, figures: dict[str, Any], is_paused: bool, width: int) -> RenderableType:
         cells = list(_cells(figures, is_paused).items())
@@ -89,10 +89,11 @@ class Display:
         title = Text(self._name, "bold")
         if is_paused:
             title = Text.assemble(("PAUSED: r and Enter resumes  ", "yellow"), title)
-        elif is_at_terminal():
+        elif has_keyboard():
             title = Text.assemble(title, ("  Enter pauses, Ctrl-C stops", "dim"))
         bar = ProgressBar(total=1, completed=figures["fraction"], width=min(width, _TABLE_WIDTH))
-        return Group(title, table, *([bar] if figures["fraction"] else []))
+        # The last line is empty, so that what is typed has room and does not wrap.
+        return Group(title, table, *([bar, Text()] if figures["fraction"] else []), Text())
 
 
 def _cells(figures: dict[str, Any], is_paused: bool) -> dict[str, str]:
@@ -110,7 +111,7 @@ def _cells(figures: dict[str, Any], is_paused: bool) -> dict[str, str]:
         "queue": f"{figures['queue_size']:,} of {figures['queue_capacity']:,}",
     }
     if is_paused:
-        cells["rate"] = "paused"
+        cells["rate"], cells["time left"] = "paused", "-"
     if not paced:
         del cells["p99 lateness"], cells["missed ticks"]
     if figures["eval_return"] is not None:

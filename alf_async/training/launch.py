@@ -95,6 +95,11 @@ class Launch:
 
     def _start(self, state: RunState) -> Trainer:
         config, counters = self._run_conf.trainer, state.counters
+        if config.evaluate and not config.eval_on_same_env and self._run_conf.is_real_time:
+            _logger.warning(
+                "Evaluation opens a second env and steps it unpaced, also during a pause. If there is "
+                "only one plant, stop now and set TrainerConfig.eval_on_same_env = True."
+            )
         cores = CoreSplit(config)
         # Each launch has seeds of its own, so a resumed run does not meet its first episodes again.
         seed, evaluation_seed = np.random.SeedSequence([counters.seed, counters.env_steps]).generate_state(2)

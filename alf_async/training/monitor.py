@@ -77,6 +77,12 @@ class Monitor:
             self._samples.pop()  # frequent summaries must not shorten the window
         self._samples.append(sample)
 
+    def forget_rates(self) -> None:
+        """During a pause, which would otherwise count as slow progress."""
+        newest = self._samples[-1]
+        self._samples.clear()
+        self._samples.append(newest)
+
     def figures(self, whole_launch: bool = False) -> dict[str, Any]:
         """Rate and lateness are those of recent steps, unless `whole_launch`. What is unknown is None."""
         self._sample()

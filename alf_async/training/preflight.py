@@ -70,10 +70,13 @@ def preflight(conf: str, overrides: Sequence[str], seconds: float, stand_in: boo
         return 128 + signals.received
     if code != DONE:
         return code
+    if check.was_paused:
+        _logger.error("There is no verdict, since the check was paused. Run it again.")
+        return FAILED
     if (measurement := check.measurement()) is None:
         _logger.error(
-            "There is no verdict, since no step was taken while the learner trained. Raise --seconds, or "
-            "lower TrainerConfig.initial_collect_steps and .unroll_length for the check."
+            "There is no verdict, since too few steps were taken while the learner trained. Raise "
+            "--seconds, or lower TrainerConfig.initial_collect_steps and .unroll_length for the check."
         )
         return FAILED
     print(report(measurement))
@@ -166,6 +169,10 @@ class _Check(Launch):
         self._ended.set()
         return super()._report(figures)
 
+    @property
+    def was_paused(self) -> bool:
+        return self._trainer is not None and self._trainer.pauses.has_paused
+
     def measurement(self) -> Measurement | None:
         if self._window is None:
             return None
@@ -183,4 +190,4 @@ class _Check(Launch):
             has_own_clock=self._run_conf.environment.has_own_clock,
             stand_in=isinstance(self._run_conf, _StandInConf),
         )
-        return measurement if len(measurement.ticks) else None
+        return measurement if len(measurement.ticks) > 1 else None  # a period takes two

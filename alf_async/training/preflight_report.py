@@ -8,7 +8,7 @@ import numpy as np
 from alf_async.core.spaces import Array
 from alf_async.training.preflight_ticks import MISSED_LIMIT, Measurement, missed_share
 
-_WIDTH = 100
+_WIDTH = 79
 _ENOUGH_TICKS = 300  # with no miss among them, the true share is under 1% with 95% confidence
 _SLOW_SHARE = 0.5  # of the interval
 
@@ -63,7 +63,7 @@ def _verdict(measured: Measurement) -> Iterator[str]:
     else:
         envs = measured.envs_per_unroller * measured.config.num_unrollers
         ceiling = envs / measured.work.mean()
-        yield f"No rate is set. The env and the policy alone would allow {ceiling:,.0f} steps/s."
+        yield f"No rate is set or judged. The env and the policy alone would allow {ceiling:,.0f} steps/s."
     if measured.stand_in:
         yield "A stand-in was stepped, so the time and the load of the env and its wrappers are left out."
 

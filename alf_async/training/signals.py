@@ -36,6 +36,7 @@ class Signals:
         self.on_stop: Callable[[bool], None] | None = None
         # Ends the run from the thread, if an update cannot be broken out of.
         self.on_stuck_update: Callable[[], object] = lambda: None
+        self._on_suspend: Callable[[], None] = lambda: None
         self._in_update = False
         self._run_owner = threading.Lock()  # free only while the main thread is in an update
         self._run_owner.acquire()
@@ -52,9 +53,10 @@ class Signals:
         restore_signals_in_forks([*numbers, signal.SIGTSTP])
         threading.Thread(target=self._listen, args=[Descriptor(reader)], daemon=True).start()
 
-    def defer_suspension(self) -> None:
-        """From now on Ctrl-Z only sets `suspend_wanted`."""
-        signal.signal(signal.SIGTSTP, lambda *_: setattr(self, "suspend_wanted", True))
+    def defer_suspension(self, on_suspend: Callable[[], None]) -> None:
+        """From now on Ctrl-Z only calls that, from the thread, and sets `suspend_wanted`."""
+        self._on_suspend = on_suspend
+        signal.signal(signal.SIGTSTP, lambda *_: None)  # a handler is what makes it reach the thread
         signal.signal(signal.SIGALRM, self._abandon_update)
 
     def suspend(self) -> None:
@@ -89,7 +91,11 @@ class Signals:
                 self._break_out_of_update()
                 continue
             with contextlib.suppress(BlockingIOError):
-                for number in filter(_STOP_SIGNALS.__contains__, os.read(wakeups.fileno(), 64)):
+                numbers = os.read(wakeups.fileno(), 64)
+                if signal.SIGTSTP in numbers:
+                    self._on_suspend()
+                    self.suspend_wanted = True
+                for number in filter(_STOP_SIGNALS.__contains__, numbers):
                     heard += 1
                     self._note(number)
                     give_up_at = time.monotonic() + (_UPDATE_PATIENCE_SECONDS if heard == 1 else 0)

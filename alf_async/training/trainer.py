@@ -23,9 +23,9 @@ from alf_async.training.display import Display
 from alf_async.training.ending import Ending
 from alf_async.training.evaluator import Evaluator, SameEnvEvaluator, SeparateEvaluator
 from alf_async.training.from_conf import RunConf
-from alf_async.training.keyboard import is_at_terminal, typed_lines
 from alf_async.training.learners import make_learner
 from alf_async.training.monitor import Monitor, fraction_done
+from alf_async.training.pauses import Pauses
 from alf_async.training.run_state import RunState
 from alf_async.training.signals import Signals
 from alf_async.unroll.devices import find_device
@@ -101,7 +101,8 @@ class Trainer:
         self._unspent_rows = 0  # gathered, and not yet counted towards an iteration
         self._linker = Linker()
         self._version = 0
-        self._is_paused = False
+        self.pauses = Pauses(unroller, self._display, signals)
+        self._evaluate_at = counters.iterations + config.eval_interval
         self.row_listeners: list[Callable[[Rows], None]] = []
         if isinstance(evaluator, SameEnvEvaluator):
             self.row_listeners.append(evaluator.watch)
@@ -117,7 +118,7 @@ class Trainer:
             self._state.save()
         self._write_summary(self._monitor.figures(), status="running")
         gc.freeze()  # a full collection of torch's objects would stall the loop, and slow the exit
-        self._signals.defer_suspension()
+        self.pauses.start()
         if not (self._takes_all or self._rows_per_iteration):
             _logger.warning(_OUTRUN_WARNING)
         if not self._signals.received:
@@ -179,11 +180,10 @@ class Trainer:
             self._send_weights()
         if config.summary_interval and counters.iterations % config.summary_interval == 0:
             self._write_events(self._monitor.figures())
-        if (
-            self._evaluator
-            and counters.iterations % config.eval_interval == 0
-            and not self._evaluator.is_busy
-        ):
+        if self._evaluator and self._evaluator.is_busy:  # the interval counts from an evaluation's end
+            self._evaluate_at = counters.iterations + config.eval_interval
+        elif self._evaluator and counters.iterations >= self._evaluate_at:
+            self._evaluate_at = counters.iterations + config.eval_interval
             self._evaluator.start(self._agent, counters.env_steps)
 
     def _learn(self) -> None:
@@ -207,54 +207,30 @@ class Trainer:
 
     def _attend_to_duties(self, mid_iteration: bool = False) -> None:
         if self._signals.suspend_wanted:
-            self._suspend()
+            self.pauses.suspend(self._store)
         if not self._storing.is_due():
             return
-        self._obey_keyboard()
-        if mid_iteration and self._takes_all:
-            self._take()
-        if self._experience:
-            self._experience.flush()
+        self.pauses.announce()
+        self._store(take=mid_iteration and self._takes_all)
         if self._evaluator:
             self._poll_evaluator(self._evaluator, timeout=0)
         self._update_counters()
         if self._reporting.is_due():
+            if self.pauses.wanted:
+                self._monitor.forget_rates()
             figures = self._monitor.figures()
-            self._write_summary(figures, status="paused" if self._is_paused else "running")
-            self._display.show(figures, self._is_paused)
+            self._write_summary(figures, status=self.pauses.state)
+            self._display.show(figures, self.pauses.state == "paused")
             if not self._config.summary_interval:
                 self._write_events(figures)
         if not self._state.checkpoints.is_busy() and self._checkpointing.is_due():
             self._state.save()
 
-    def _suspend(self) -> None:
-        """Ctrl-Z: the plant is stopped, and everything is on disk, before this process freezes."""
-        self._unroller.pause()
-        self._take()
+    def _store(self, take: bool = True) -> None:
+        if take:
+            self._take()
         if self._experience:
             self._experience.flush()
-        self._display.hide()
-        _logger.info("Suspended, with the env stopped safely. `fg` goes on with a new episode.")
-        was_at_terminal = is_at_terminal()
-        self._signals.suspend()
-        if was_at_terminal and not is_at_terminal():  # `bg`: no key could stop the plant from there
-            self._is_paused = True
-            _logger.info("Learning in the background, with the env paused. After `fg`, r and Enter resumes.")
-        if not (self._signals.received or self._is_paused):
-            self._unroller.resume()
-
-    def _obey_keyboard(self) -> None:
-        """Any line pauses, but only `r` resumes: a stray key must not move a robot."""
-        if not (lines := typed_lines()):
-            return
-        self._display.take_back_echo(len(lines))
-        was_paused, self._is_paused = self._is_paused, lines[-1].strip().lower() != b"r"
-        if self._is_paused and not was_paused:
-            self._unroller.pause()
-            _logger.info("Paused, with the env stopped safely. Type r and Enter to go on with a new episode.")
-        elif was_paused and not self._is_paused:
-            self._unroller.resume()
-            _logger.info("Resumed.")
 
     def _poll_evaluator(self, evaluator: Evaluator, timeout: float) -> None:
         if evaluation := evaluator.poll(timeout):
@@ -297,14 +273,15 @@ class Trainer:
         try:
             while not self._unroller.finished:  # storing as it goes, since the env may be slow to close
                 self._take(timeout=_GATHER_SECONDS)
-                if self._experience and store:
-                    self._experience.flush()
+                if store:
+                    self._store(take=False)
         finally:
             self._update_counters(drained=self._unroller.finished)
 
     def finish(self, ending: Ending) -> dict[str, Any]:
         """Stops the plant, saves all there is, and returns the summary. `ending` collects what fails."""
         self._unroller.ask_to_stop()
+        self.pauses.finish()
         self._display.hide()
         steps: list[Callable[[], object]] = [self._folder.release_reserve, self._stop_and_drain]
         if self._experience:

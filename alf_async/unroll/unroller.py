@@ -181,16 +181,22 @@ class Unroller(abc.ABC):
 
     def pause(self) -> None:
         """Returns once the envs have had `safe_stop()`. The episodes are cut."""
-        self._set_paused(True)
+        self._require_open()
+        self.ask_to_pause(True)
         self._wait_for_all(lambda link: link.status.paused)
 
     def resume(self) -> None:
         """Resets the envs, since they have moved on unobserved, and steps them again."""
-        self._set_paused(False)
+        self._require_open()
+        self.ask_to_pause(False)
         self._wait_for_all(lambda link: not link.status.paused)
 
-    def _set_paused(self, paused: bool) -> None:
-        self._require_open()
+    @property
+    def is_paused(self) -> bool:
+        return all(link.status.paused for link in self._links)
+
+    def ask_to_pause(self, paused: bool) -> None:
+        """Or to resume. It returns at once, and any thread may call it."""
         self._paused = paused
         for link in self._links:
             link.status.pause_wanted = paused

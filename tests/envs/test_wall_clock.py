@@ -90,6 +90,21 @@ def test_a_simulator_that_cannot_catch_up_ends_the_episode_and_warns_once(caplog
     assert caplog.text.count("raise WallClock.dt") == 1
 
 
+def test_what_a_step_between_readings_said_is_reported_once():
+    class SaysOnce(gym.Wrapper):
+        infos = iter([{"intervene_action": 1}, {}])
+
+        def step(self, action):
+            return *self.env.step(action)[:4], next(self.infos)
+
+    clock = FakeClock()
+    env = WallClock(SaysOnce(Tape()), dt=DT, clock=clock)
+    env.reset()
+    clock.time += 2 * DT
+    assert env.step(0)[4] == {"intervene_action": 1, "simulator_steps": 2}
+    assert env.step(0)[4] == {"simulator_steps": 0}
+
+
 def test_before_a_reset_nothing_moves():
     tape = Tape()
     env = WallClock(tape)

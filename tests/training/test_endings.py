@@ -69,7 +69,8 @@ def test_a_second_ctrl_c_cuts_short_a_stuck_update_and_a_stuck_close(runs):
 
 def test_signals_stop_a_run_whose_learner_is_stuck_in_native_code(runs):
     run = runs.train("CountingAlgorithm.fault = 'deaf'")
-    run.wait_for(lambda: "hanging" in run.output, "the update hangs").signal(signal.SIGTERM)
+    run.wait_for(lambda: "hanging" in run.output, "the update hangs").signal(signal.SIGTSTP)
+    run.wait_for(lambda: "safe_stop" in run.log.events(), "Ctrl-Z pauses the plant").signal(signal.SIGTERM)
     run.wait_for(lambda: "close" in run.log.events(), "the plant stops")
     run.signal(signal.SIGTERM).finish(143)
     assert run.summary["env_steps"] == run.steps == StoredExperience(run.root_dir).count_transitions()

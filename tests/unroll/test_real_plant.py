@@ -113,6 +113,18 @@ def test_a_takeover_is_stored_as_executed_and_the_change_limit_goes_on_from_it(m
     assert rows["intervened"].tolist() == [False, False, True, False, False]
 
 
+def test_a_takeover_outside_the_space_is_clipped_with_one_warning(caplog):
+    def make():
+        env = Person(Plant(episode=2))
+        env.action_space = gym.spaces.Box(-1, 1, (1,))
+        return env
+
+    with SyncUnroller(make, Constant, max_env_steps=4) as unroller:
+        unroller.update_parameter(Constant())
+        assert unroller.gather_transitions(4).action[:, 0].tolist() == [0, -1, 0, -1]
+    assert caplog.text.count("stored clipped") == 1
+
+
 @pytest.mark.parametrize("limit", [0, -1, [1, 2], "fast"])
 def test_an_impossible_change_limit_is_refused(limit):
     with pytest.raises(ConfError, match="max_action_change"):

@@ -1,0 +1,35 @@
+"""Whether this process has the terminal, and what is typed there."""
+
+import contextlib
+import os
+import select
+import time
+
+_STDIN, _STDERR = 0, 2
+
+
+def _is_foreground(descriptor: int) -> bool | None:
+    """None if that is not our terminal."""
+    with contextlib.suppress(OSError):
+        return os.tcgetpgrp(descriptor) == os.getpgrp()
+    return None
+
+
+def has_keyboard() -> bool:
+    """False in the background too, where reading the terminal would freeze this process."""
+    return bool(_is_foreground(_STDIN))
+
+
+def is_in_background() -> bool:
+    return _is_foreground(_STDERR) is False
+
+
+def typed_lines(timeout: float) -> list[bytes]:
+    """Whole lines need no change of the terminal's mode, which a kill would leave behind."""
+    with contextlib.suppress(OSError):
+        # Asked again after the wait, during which Ctrl-Z and `bg` may have come.
+        if has_keyboard() and select.select([_STDIN], [], [], timeout)[0] and has_keyboard():
+            return os.read(_STDIN, 4096).splitlines()
+    if not has_keyboard():
+        time.sleep(timeout)
+    return []
