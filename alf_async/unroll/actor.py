@@ -34,7 +34,7 @@ class Actor:
         self._activities = options.activities(GRACE_SECONDS if options.env_processes else 0)
         self._thinking = Activity(b"the policy's step", options.step_timeout, "step_timeout")
         self._waiting = self._thinking._replace(name=b"waiting for the next tick")
-        self._pacer = Pacer(options.step_interval, options.spin_time or 0, clock)
+        self._pacer = Pacer(options.step_interval, options.spin_seconds, clock)
         self._envs: EnvBatch = LocalEnvs(None)
         self._unsent = False  # the staging rows hold results that the outlet has not been given
         self._in_episode = False

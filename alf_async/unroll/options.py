@@ -19,7 +19,9 @@ from alf_async.core.validation import (
     nearest,
 )
 from alf_async.envs.activities import EnvActivities
-from alf_async.realtime.cores import usable_cores
+
+# Sleeps overshoot by 0.1 ms as a rule, and by more on a virtual machine. A longer spin gains nothing.
+_SPIN_SECONDS = 0.0004
 
 RealTimePriority = Annotated[int, Range(at_least=1, at_most=98)]  # 99 is left for the watchdog
 
@@ -63,8 +65,6 @@ class UnrollOptions:
 
     def __post_init__(self) -> None:
         check_fields(self)
-        if self.spin_time is None:  # decided here, since the unroller's process may be pinned
-            object.__setattr__(self, "spin_time", self._default_spin_time())
         if isinstance(self.max_action_change, int | float) and not self.max_action_change > 0:
             raise ConfError(f"{option_name('max_action_change')} must be above 0, or None for no limit.")
         self.require_one_env_if_needed(self.num_envs)
@@ -94,11 +94,12 @@ class UnrollOptions:
             raise ConfError(f"An unroller has no option {name!r}.{nearest(name, known)}")
         return cls(**keywords)
 
-    def _default_spin_time(self) -> float:
-        # A core that never goes idle wakes promptly and attracts no other program. But without a core to
-        # itself the spin would slow the learner, and Linux stalls a SCHED_FIFO thread that never sleeps.
-        has_core = len({*usable_cores(), *(self.cores or ())}) > self.num_unrollers
-        return 0.001 if has_core and not self.priority else min(0.0004, self.step_interval / 2)
+    @property
+    def spin_seconds(self) -> float:
+        if self.spin_time is not None:
+            return self.spin_time
+        # Linux stalls a SCHED_FIFO thread that never sleeps.
+        return min(_SPIN_SECONDS, self.step_interval / 2) if self.priority else _SPIN_SECONDS
 
     def activities(self, grace: float = 0.0) -> EnvActivities:
         limits = (self.start_timeout, self.reset_timeout, self.step_timeout, self.stop_timeout)
