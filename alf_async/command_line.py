@@ -10,8 +10,9 @@ from absl import flags
 class CommandLine:
     """Has a registry of its own, so that its flags cannot clash with those of a conf's imports."""
 
-    def __init__(self, usage: str) -> None:
-        self._usage = usage
+    def __init__(self, usage: str, takes_arguments: bool = False) -> None:
+        self._usage, self._takes_arguments = usage, takes_arguments
+        self.arguments: list[str] = []  # what is no flag, once parsed
         self._values = flags.FlagValues()
         self._required: list[str] = []
 
@@ -22,8 +23,11 @@ class CommandLine:
     def switch(self, name: str, help: str) -> None:
         flags.DEFINE_boolean(name, False, help, flag_values=self._values)
 
-    def count(self, name: str, help: str) -> None:
-        flags.DEFINE_integer(name, None, help, lower_bound=1, flag_values=self._values)
+    def texts(self, name: str, help: str) -> None:
+        flags.DEFINE_multi_string(name, [], f"{help} May be repeated.", flag_values=self._values)
+
+    def count(self, name: str, help: str, least: int = 1) -> None:
+        flags.DEFINE_integer(name, None, help, lower_bound=least, flag_values=self._values)
 
     def duration(self, name: str, default: float, help: str) -> None:
         flags.DEFINE_float(name, default, f"{help} Default: {default:g}.", flag_values=self._values)
@@ -32,30 +36,31 @@ class CommandLine:
 
     def add_conf_flags(self) -> None:
         self.text("conf", "A .gin or .py conf, or the name of a shipped one, such as sac_pendulum.", True)
-        help = "An override in gin's syntax, such as 'TrainerConfig.random_seed=3'. May be repeated."
-        flags.DEFINE_multi_string("conf_param", [], help, flag_values=self._values)
+        self.texts("conf_param", "An override in gin's syntax, such as 'TrainerConfig.random_seed=3'.")
         for alias, name in [("gin_file", "conf"), ("gin_param", "conf_param")]:
             flags.DEFINE_alias(alias, name, flag_values=self._values)
 
     def parse(self) -> Any:
         if {"-h", "--help"} & set(sys.argv[1:]):
             print(self._usage)
+            width = max(map(len, self._values))
             for name in self._values:
-                print(f"  --{name:<12} {self._values[name].help}")
+                print(f"  --{name:<{width}}  {self._values[name].help}")
             sys.exit(0)
         try:
-            _, *stray = self._values(sys.argv)
+            _, *self.arguments = self._values(sys.argv)
         except flags.Error as error:
-            self._refuse(str(error))
-        if stray:
-            self._refuse(
-                f"{stray[0]!r} is not a flag. Quote a value that has spaces, and put its flag before it."
+            self.refuse(str(error))
+        if self.arguments and not self._takes_arguments:
+            stray = self.arguments[0]
+            self.refuse(
+                f"{stray!r} is not a flag. Quote a value that has spaces, and put its flag before it."
             )
         for name in self._required:
             if not self._values[name].value:
-                self._refuse(f"--{name} is required. {self._values[name].help}")
+                self.refuse(f"--{name} is required. {self._values[name].help}")
         return self._values
 
-    def _refuse(self, message: str) -> NoReturn:
+    def refuse(self, message: str) -> NoReturn:
         print(message, "--help lists the flags.", sep="\n", file=sys.stderr)
         sys.exit(2)
