@@ -16,11 +16,17 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def names_in_tables(text):
-    return {name for cell in re.findall(r"^\|([^|]*)", text, re.MULTILINE) for name in re.findall(r"`(\w+)`", cell)}
+    return {
+        name
+        for cell in re.findall(r"^\|([^|]*)", text, re.MULTILINE)
+        for name in re.findall(r"`(\w+)`", cell)
+    }
 
 
 def test_every_conf_name_is_documented():
-    settings = {field.name for kind in (TrainerConfig, EnvironmentConfig) for field in dataclasses.fields(kind)}
+    settings = {
+        field.name for kind in (TrainerConfig, EnvironmentConfig) for field in dataclasses.fields(kind)
+    }
     assert names_in_tables((ROOT / "docs/conf_names.md").read_text()) == settings
 
 

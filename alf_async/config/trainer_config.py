@@ -13,7 +13,7 @@ from alf_async.core.validation import (
     UnitFloat,
     check_fields,
 )
-from alf_async.unroll.options import RealTimePriority
+from alf_async.unroll.options import LinkTimeout, RealTimePriority
 
 
 @configurable
@@ -55,6 +55,12 @@ class TrainerConfig:
     unroll_start_timeout: PositiveFloat = 120.0
     unroll_stop_timeout: PositiveFloat = 10.0
     unroll_max_restarts: NonNegativeInt = 0
+
+    # Unrollers on Ray nodes
+    unroll_nodes: str | Sequence[str] = ()
+    unroll_ray_address: str | None = None
+    unroll_link_timeout: LinkTimeout = 10.0
+    unroll_on_lost_node: Literal["fail", "continue"] = "fail"
 
     # Learning
     unroll_length: NonNegativeInt | None = None  # steps of each env per iteration

@@ -22,6 +22,10 @@ class Stopped(UnrollerError):
     """An unroller was signalled, or asked to stop before it had started."""
 
 
+class NodeLost(UnrollerError):
+    """An unroller's Ray node died, or the link to it was down for too long."""
+
+
 class WeightsError(AlfError, ValueError):
     """Weights that do not fit the acting policy or are not finite. The last good ones go on acting."""
 

@@ -1,5 +1,6 @@
 """What a Stable-Baselines3 model is given in place of the env."""
 
+import time
 from collections import deque
 from typing import Any, NamedTuple, NoReturn
 
@@ -58,7 +59,7 @@ class RecordedEnv(DummyVecEnv):
         self._pairer = TransitionPairer(unroller.layout)
         self._current = RecordedStep(self._layout.empty(1), self._layout.empty(1))
         self._played = True
-        self._started_at: float | None = None
+        self._started_at = time.monotonic()
 
     def fetch(self, rows: int = 0) -> None:
         """Waits for that many rows, or with 0 takes those that are there."""
@@ -76,8 +77,6 @@ class RecordedEnv(DummyVecEnv):
         self.follows_on = bool(
             before["step_type"] != StepType.FIRST and before["sequence"] == previous.after["sequence"][0]
         )
-        if self._started_at is None:
-            self._started_at = float(before["time"])
         return np.array(self._layout.view(self._current.after, "prev_action"))
 
     def reset(self) -> Any:
@@ -100,7 +99,7 @@ class RecordedEnv(DummyVecEnv):
             info["episode"] = {  # the unroller's own count, which includes any dropped steps
                 "r": round(after["episode_return"].item(), 6),
                 "l": after["episode_length"].item(),
-                "t": round(after["time"].item() - self._started_at, 6),
+                "t": round(time.monotonic() - self._started_at, 6),
             }
         return self._observation(after), np.array(after["reward"]), np.array([done]), [info]
 

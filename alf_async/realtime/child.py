@@ -40,13 +40,7 @@ class Child:
     ) -> None:
         """`main` is sent with cloudpickle. `shared` reaches it as `parent.shared`."""
         child_main.exit_if_main_is_being_imported()
-        try:
-            pickled_main = cloudpickle.dumps(main)
-        except Exception as error:
-            raise ConfError(
-                f"The factories cannot be sent to another process: {error}. Open devices, files and locks "
-                "inside the factory, so that it captures none."
-            ) from error
+        pickled_main = pickled_for_a_child(main)
         self.name = name
         self.error: AlfError | None = None  # the first; later ones are appended to its message
         self.ended = False
@@ -113,7 +107,9 @@ class Child:
 
     def _fail(self, error: AlfError) -> None:
         if self.error is None:
-            prefix = "" if isinstance(error, ConfError) else f"{self.name.capitalize()} failed. "
+            prefix = (
+                "" if isinstance(error, ConfError) else f"{self.name[:1].upper()}{self.name[1:]} failed. "
+            )
             self.error = type(error)(f"{prefix}{error}")
         else:
             self.error = type(self.error)(f"{self.error}\nThen: {error}")
@@ -165,6 +161,16 @@ class Child:
     def _last_words(self) -> str:
         stack = self._output.stack_dump() if self._output else ""
         return f"\n{stack}" if stack else ""
+
+
+def pickled_for_a_child(work: object) -> bytes:
+    try:
+        return cloudpickle.dumps(work)
+    except Exception as error:
+        raise ConfError(
+            f"The factories cannot be sent to another process: {error}. Open devices, files and locks "
+            "inside the factory, so that it captures none."
+        ) from error
 
 
 def _signal_name(number: int) -> str:

@@ -22,10 +22,12 @@ class Ring:
         self._write_at, self._room = 0, capacity  # the writer's
         self._read_at, self._unread = 0, 0  # the reader's
 
+    def room(self) -> int:
+        self._room += self.freed.take()
+        return self._room
+
     def has_room(self, count: int) -> bool:
-        if self._room < count:
-            self._room += self.freed.take()
-        return self._room >= count
+        return self._room >= count or self.room() >= count
 
     def push(self, records: memoryview) -> None:
         """Appends whole records, given as bytes. Ask `has_room` first."""

@@ -121,7 +121,8 @@ class RunFolder:
 
 def open_holding(env_lock: Path, env_factory: Callable[[], Any]) -> Any:
     """Opens an env, and shares the lock for as long as this process lives."""
-    fcntl.flock(os.open(env_lock, os.O_RDONLY), fcntl.LOCK_SH)
+    with contextlib.suppress(FileNotFoundError, PermissionError):  # on a Ray node, its resource is the lock
+        fcntl.flock(os.open(env_lock, os.O_RDONLY), fcntl.LOCK_SH)
     return env_factory()
 
 

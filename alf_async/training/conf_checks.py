@@ -11,6 +11,7 @@ from alf_async.config import where
 from alf_async.config.environment import EnvironmentConfig
 from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.errors import ConfError
+from alf_async.core.extras import require_extra
 from alf_async.realtime.cores import usable_cores
 from alf_async.training.agent import with_defaults
 from alf_async.training.prior_data import open_recordings
@@ -54,13 +55,11 @@ def check_trainer(trainer: TrainerConfig) -> None:
     _require_subclass("algorithm_ctor", trainer.algorithm_ctor, Algorithm, "SacAlgorithm")
     for ctor in transformers if isinstance(transformers, Sequence) else [transformers]:
         _require_subclass("data_transformer_ctor", ctor, DataTransformer, "FrameStacker")
-    for setting in ("device", "unroll_device"):
-        if getattr(trainer, setting) != "auto":
-            find_device(getattr(trainer, setting), f"TrainerConfig.{setting}")
+    if trainer.device != "auto":
+        find_device(trainer.device, "TrainerConfig.device")
+    _check_placement(trainer)
     if trainer.eval_on_same_env and not trainer.evaluate:
         raise ConfError("eval_on_same_env needs TrainerConfig.evaluate = True")
-    if trainer.unroll_cores is not None and not {*trainer.unroll_cores} & {*usable_cores()}:
-        raise ConfError(f"unroll_cores names none of this machine's cores, {usable_cores()}")
     config = with_defaults(trainer, trainer.algorithm_ctor)
     if config.replay_buffer_length and config.replay_buffer_length < (config.mini_batch_length or 0):
         raise ConfError(
@@ -68,6 +67,24 @@ def check_trainer(trainer: TrainerConfig) -> None:
         )
     if trainer.prior_data_share:
         open_recordings(trainer.prior_data)
+
+
+def _check_placement(trainer: TrainerConfig) -> None:
+    if trainer.unroll_nodes:
+        if not trainer.async_unroll:
+            raise ConfError(
+                "unroll_nodes needs async_unroll = True. To open the env here, set unroll_nodes = ()"
+            )
+        try:
+            require_extra("ray", "ray")
+        except ModuleNotFoundError as error:
+            raise ConfError(f"unroll_nodes: {error}") from None
+    if trainer.unroll_ray_address:
+        return  # the devices and cores are another machine's
+    if trainer.unroll_device != "auto":
+        find_device(trainer.unroll_device, "TrainerConfig.unroll_device")
+    if trainer.unroll_cores is not None and not {*trainer.unroll_cores} & {*usable_cores()}:
+        raise ConfError(f"unroll_cores names none of this machine's cores, {usable_cores()}")
 
 
 def _require_subclass(setting: str, ctor: Any, base: type, example: str) -> None:

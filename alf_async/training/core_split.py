@@ -1,5 +1,7 @@
 """Shares the cores between the learner and the unrollers."""
 
+from collections.abc import Sequence
+
 import threadpoolctl
 import torch
 
@@ -19,8 +21,10 @@ class CoreSplit:
     def __init__(self, config: TrainerConfig) -> None:
         self._config = config
         cores = usable_cores()
-        self.unrollers = list(config.unroll_cores or cores)
+        self.unrollers: Sequence[int] | None = config.unroll_cores or cores
         reserved = config.unroll_cores or cores[-config.num_unrollers :]
+        if config.unroll_ray_address:  # the unrollers are elsewhere, and Ray needs a core here
+            self.unrollers, reserved = config.unroll_cores, cores[-1:]
         self.learner = [core for core in cores if core not in reserved] or cores[:1]
 
     def limit_learner(self, is_real_time: bool) -> None:

@@ -62,7 +62,7 @@ class SeparateEvaluator:
         arguments = unroller_arguments.copy()
         arguments.update(name="evaluator", greedy=True, cores=cores, nice=_NICE)
         arguments.update(step_interval=0, max_env_steps=None, queue_size=_QUEUE_ROWS, on_full_queue="wait")
-        arguments.update(num_unrollers=1, num_envs=1, env_processes=False)
+        arguments.update(num_unrollers=1, num_envs=1, env_processes=False, nodes=(), ray_address=None)
         arguments.update(has_own_clock=False, swap_between_episodes=False, priority=None, lock_memory=False)
         self.unroller = AsyncUnroller(**arguments)
         self._episodes = episodes

@@ -92,6 +92,10 @@ class RunConf:
             "priority": trainer.unroll_priority,
             "lock_memory": trainer.unroll_lock_memory,
             "spin_time": trainer.unroll_spin_time,
+            "nodes": trainer.unroll_nodes,
+            "ray_address": trainer.unroll_ray_address,
+            "link_timeout": trainer.unroll_link_timeout,
+            "on_lost_node": trainer.unroll_on_lost_node,
         }
 
     def _queue_for_a_rollout(self) -> int | None:

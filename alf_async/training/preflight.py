@@ -150,6 +150,8 @@ class _Check(Launch):
 
     def _note(self, rows: Rows) -> None:
         self._steps.append(repack_fields(rows[list(COLUMNS)])[rows["step_type"] != StepType.FIRST])
+        if self._run_conf.trainer.unroll_nodes:  # their clocks cannot be compared with ours
+            self._steps[-1]["time"] = time.time()
 
     def _keep_time(self, state: RunState) -> None:
         counters, give_up_at = state.counters, math.inf

@@ -88,7 +88,7 @@ class Actor:
 
     @property
     def finished(self) -> bool:
-        return self._status.env_steps >= self._budget or self._wants_stop()
+        return self._status.env_steps >= self._budget + self._status.extra_steps or self._wants_stop()
 
     def advance(self, patience: float = float("inf")) -> None:
         """Does the next thing that is due, unless that means waiting for over `patience` seconds."""

@@ -1,4 +1,4 @@
-"""The unroller that steps envs in spawned processes."""
+"""The unroller that steps envs in spawned processes, on this machine or on Ray nodes."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -10,6 +10,7 @@ from alf_async.core.errors import ConfError
 from alf_async.realtime.descriptors import Waitable, wait_readable
 from alf_async.unroll.options import UnrollJob, UnrollOptions
 from alf_async.unroll.process_link import ProcessLink
+from alf_async.unroll.remote.link import RemoteGroup
 from alf_async.unroll.unroller import Unroller
 
 _CHECK_SECONDS = 0.05  # how often a wait looks for a child's death or silence
@@ -42,11 +43,11 @@ class AsyncUnroller(Unroller):
                 "themselves: AsyncUnroller(lambda: gym.make(...), lambda: MyPolicy(...))."
             )
         super().__init__(UnrollOptions.from_keywords(options))
-        count, name = self.options.num_unrollers, self.options.name
+        indices = range(self.options.num_unrollers)
+        jobs = [UnrollJob(env_factory, policy_factory, act, self.options, index) for index in indices]
         with self._closed_on_error():
-            for index in range(count):
-                job = UnrollJob(env_factory, policy_factory, act, self.options, index)
-                self._links.append(ProcessLink(job, f"{name} {index}" if count > 1 else name))
+            for link in RemoteGroup(jobs).links if self.options.nodes else map(ProcessLink, jobs):
+                self._links.append(link)  # one by one, so that a failure closes those before it
             self._finish_start()
 
     @classmethod

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from alf_async.core.errors import AlfError
-from alf_async.core.layout import Rows
+from alf_async.core.layout import Rows, join_rows
 from alf_async.realtime.descriptors import Waitable
 from alf_async.unroll.status import Handshake, Status
 from alf_async.unroll.weights import Slot, WeightsPacker
@@ -22,16 +22,26 @@ class Link(abc.ABC):
         self.ended = False  # the env is closed; rows may still be queued
         self.error: AlfError | None = None
         self._newest_weights: Slot | None = None
+        self._set_aside: Rows | None = None  # older than what is in the ring
 
     def _connect(self, handshake: Handshake) -> None:
         self.handshake, self.connected = handshake, True
         self._packer = WeightsPacker(handshake.weights)
 
     def queued(self) -> int:
-        return self.handshake.ring.unread()
+        return self.handshake.ring.unread() + (0 if self._set_aside is None else len(self._set_aside))
 
     def take(self, limit: int) -> Rows:
-        return self.handshake.ring.take(limit).view(self.handshake.layout.dtype)
+        if self._set_aside is None:
+            return self.handshake.ring.take(limit).view(self.handshake.layout.dtype)
+        older, rest = self._set_aside[:limit], self._set_aside[limit:]
+        self._set_aside = rest if len(rest) else None
+        return older if len(rest) else join_rows([older, self.take(limit - len(older))])
+
+    def _set_queue_aside(self) -> None:
+        """Empties the ring. Its rows can still be taken."""
+        if self.handshake.ring.unread():
+            self._set_aside = self.take(self.queued())
 
     def send_weights(self, source: Any, version: int) -> Slot:
         """Checks and packs `source`. Returns the bytes, which `send_packed` passes to other links."""
@@ -70,4 +80,4 @@ class Link(abc.ABC):
         self._newest_weights = None
         for name in ("handshake", "_packer"):
             vars(self).pop(name, None)
-        self.status = Status.from_buffer_copy(self.status)
+        self.status = type(self.status).from_buffer_copy(self.status)

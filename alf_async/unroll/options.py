@@ -1,6 +1,7 @@
 """What an unroller is asked to do."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
@@ -24,6 +25,7 @@ from alf_async.envs.activities import EnvActivities
 _SPIN_SECONDS = 0.0004
 
 RealTimePriority = Annotated[int, Range(at_least=1, at_most=98)]  # 99 is left for the watchdog
+LinkTimeout = Annotated[float, Range(at_least=0.5)]  # less, and a busy machine would look like a lost one
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,11 @@ class UnrollOptions:
     stop_timeout: PositiveFloat = 10.0
     max_restarts: NonNegativeInt = 0
 
+    nodes: str | Sequence[str] = ()  # Ray's custom resources: one for all unrollers, or one for each
+    ray_address: str | None = None
+    link_timeout: LinkTimeout = 10.0
+    on_lost_node: Literal["fail", "continue"] = "fail"
+
     def __post_init__(self) -> None:
         check_fields(self)
         if isinstance(self.max_action_change, int | float) and not self.max_action_change > 0:
@@ -73,6 +80,30 @@ class UnrollOptions:
                 "An env with its own clock runs unpaced, as two clocks would drift against each other. "
                 f"Leave {option_name('step_interval')} at 0."
             )
+        self._check_nodes()
+
+    def _check_nodes(self) -> None:
+        nodes, address = self.node_names, self.ray_address
+        if nodes and len(nodes) != self.num_unrollers:
+            raise ConfError(
+                f"{option_name('nodes')} has {len(nodes)} names, and num_unrollers is {self.num_unrollers}. "
+                "Name one for each unroller, or give one name, without a list, for all."
+            )
+        if address and not nodes:
+            raise ConfError(f"{option_name('ray_address')} needs {option_name('nodes')}, such as 'robot_a'.")
+        if address and not re.fullmatch(r"auto|[^/]+:\d{1,5}", address):
+            raise ConfError(
+                f"{option_name('ray_address')} is {address!r}. Write the HOST:PORT that `ray start --head` "
+                "printed, or 'auto' for a cluster that this machine is part of."
+            )
+
+    @property
+    def node_names(self) -> Sequence[str]:
+        return [self.nodes] * self.num_unrollers if self.nodes and isinstance(self.nodes, str) else self.nodes
+
+    def unroller_name(self, index: int) -> str:
+        name = f"{self.name} {index}" if self.num_unrollers > 1 else self.name
+        return f"{name} on {self.node_names[index]!r}" if self.nodes else name
 
     def require_one_env_if_needed(self, num_envs: int) -> None:
         if num_envs > 1 and (self.swap_between_episodes or self.greedy_episodes):

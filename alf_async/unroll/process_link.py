@@ -13,7 +13,6 @@ import threadpoolctl
 import torch
 
 from alf_async.core.errors import ConfError, UnrollerError
-from alf_async.core.layout import Rows, join_rows
 from alf_async.realtime.child import Child
 from alf_async.realtime.child_main import Parent
 from alf_async.realtime.cores import confine_to
@@ -30,12 +29,11 @@ _logger = logging.getLogger("alf_async")
 
 
 class ProcessLink(Link):
-    def __init__(self, job: UnrollJob, name: str) -> None:
+    def __init__(self, job: UnrollJob) -> None:
         super().__init__()
-        self._job, self._name = job, name
+        self._job, self._name = job, job.options.unroller_name(job.index)
         self._status_block = SharedBlock(ctypes.sizeof(Status))  # outlives restarts, and so do the counters
         self.status = Status.from_buffer(self._status_block.memory)
-        self._left_over: Rows | None = None  # what was still queued at a restart
         self._workers: list[psutil.Process] = []
         self._stopping = False
         self._spawn()
@@ -89,7 +87,7 @@ class ProcessLink(Link):
         )
         if meant or not self.connected or job.restarts >= job.options.max_restarts:
             return False
-        return self.status.env_steps < job.step_budget(self.handshake.num_envs)
+        return self.status.env_steps < job.step_budget(self.handshake.num_envs) + self.status.extra_steps
 
     def _restart(self) -> None:
         self._job = job = dataclasses.replace(self._job, restarts=self._job.restarts + 1)
@@ -107,20 +105,10 @@ class ProcessLink(Link):
             )
             self.ask_to_stop(hurry=False)
             return
-        self._left_over = self.take(self.queued())
+        self._set_queue_aside()
         self._connect(handshake)
         if self._newest_weights is not None:
             self.send_packed(self._newest_weights, self.status.posted_version)
-
-    def queued(self) -> int:
-        return super().queued() + (0 if self._left_over is None else len(self._left_over))
-
-    def take(self, limit: int) -> Rows:
-        if self._left_over is None:
-            return super().take(limit)
-        older, rest = self._left_over[:limit], self._left_over[limit:]
-        self._left_over = rest if len(rest) else None
-        return join_rows([older, super().take(limit - len(older))])
 
     def release(self) -> None:
         super().release()

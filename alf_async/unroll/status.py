@@ -1,38 +1,46 @@
 """What the two ends of an unroller share."""
 
 import ctypes
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from alf_async.core.layout import Layout
 from alf_async.realtime.mailbox import Mailbox
 from alf_async.realtime.ring import Ring
-from alf_async.unroll.weights import WeightsLayout
+
+if TYPE_CHECKING:  # the gateway to Ray does without torch
+    from alf_async.core.layout import Layout
+    from alf_async.unroll.weights import WeightsLayout
+
+TRAINERS_WISHES = {
+    "pause_wanted": ctypes.c_bool,
+    "greedy_episodes_wanted": ctypes.c_int64,
+    "extra_steps": ctypes.c_int64,  # beyond its share of max_env_steps, taken over from a lost node
+}
+UNROLLERS_FIGURES = {
+    "greedy_episodes_done": ctypes.c_int64,
+    "paused": ctypes.c_bool,
+    "acting_version": ctypes.c_int64,
+    "env_steps": ctypes.c_int64,
+    "missed_ticks": ctypes.c_int64,
+    "dropped_steps": ctypes.c_int64,
+    "gpu_bytes": ctypes.c_int64,
+}
 
 
 class Status(ctypes.Structure):
     """Counters and wishes. Each has one writer and vouches for no other memory, so none needs ordering."""
 
     _fields_ = (
-        # Written by the trainer
-        ("posted_version", ctypes.c_int64),
-        ("pause_wanted", ctypes.c_bool),
-        ("greedy_episodes_wanted", ctypes.c_int64),
-        # Written by the unroller
-        ("greedy_episodes_done", ctypes.c_int64),
-        ("paused", ctypes.c_bool),
-        ("acting_version", ctypes.c_int64),
-        ("env_steps", ctypes.c_int64),
-        ("missed_ticks", ctypes.c_int64),
-        ("dropped_steps", ctypes.c_int64),
-        ("gpu_bytes", ctypes.c_int64),
+        ("posted_version", ctypes.c_int64),  # of the newest weights in the mailbox
+        *TRAINERS_WISHES.items(),
+        *UNROLLERS_FIGURES.items(),
     )
 
 
 class Handshake(NamedTuple):
     """Sent once the env is open and the policy is built. Nothing has moved yet."""
 
-    layout: Layout
-    weights: WeightsLayout
+    layout: "Layout"
+    weights: "WeightsLayout"
     num_envs: int
     ring: Ring
     mailbox: Mailbox

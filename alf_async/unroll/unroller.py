@@ -193,7 +193,7 @@ class Unroller(abc.ABC):
 
     @property
     def is_paused(self) -> bool:
-        return all(link.status.paused for link in self._links)
+        return all(link.status.paused or link.ended for link in self._links)
 
     def ask_to_pause(self, paused: bool) -> None:
         """Or to resume. It returns at once, and any thread may call it."""
