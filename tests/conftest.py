@@ -3,6 +3,8 @@ from fakes import PlantLog
 from hypothesis import settings
 from runs import Runs
 
+from benchmarks.ray_lab import NoNamespaces, only_loopback
+
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
 
@@ -10,6 +12,16 @@ settings.load_profile("repeatable")
 @pytest.fixture
 def log(tmp_path):
     return PlantLog(tmp_path / "plant.log")
+
+
+@pytest.fixture
+def offline():
+    """For whatever starts Ray."""
+    try:
+        with only_loopback():
+            yield
+    except NoNamespaces as reason:
+        pytest.skip(str(reason))
 
 
 @pytest.fixture

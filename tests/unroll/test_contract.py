@@ -18,11 +18,14 @@ KINDS = {
     "async": AsyncUnroller,
     "grouped": partial(AsyncUnroller, num_unrollers=2, num_envs=2),
     "env processes": partial(AsyncUnroller, num_envs=2, env_processes=True),
+    "ray": partial(AsyncUnroller, nodes="robot_a"),
 }
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_from_start_to_close(kind, log):
+def test_from_start_to_close(kind, log, request):
+    if kind == "ray":
+        request.getfixturevalue("offline")
     path = log.path
     unroller = KINDS[kind](lambda: Plant(path, episode=5), Constant, queue_size=8)
     with unroller:
