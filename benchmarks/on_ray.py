@@ -34,7 +34,8 @@ def learning(folder: Path) -> bool:
         summary = train("sac_pendulum_ray", folder / "learning", {"random_seed": 1})
     print(
         f"With only loopback, sac_pendulum_ray ends at a return of {summary['mean_return']:.0f} after "
-        f"{summary['wall_seconds']:.0f} s, at {summary['rate']:.2f} Hz with {summary['missed_ticks']} missed ticks."
+        f"{summary['wall_seconds']:.0f} s, at {summary['rate']:.2f} Hz with "
+        f"{summary['missed_ticks']} missed ticks."
     )
     return summary["mean_return"] >= -250
 
@@ -58,7 +59,7 @@ def wait_for(condition: Callable[[], Any], process: subprocess.Popen) -> None:
 def timed_run(
     root_dir: Path, settings: dict[str, Any], midway: Callable[[subprocess.Popen], None]
 ) -> tuple[int, Path]:
-    """Trains at 100 Hz, and calls `midway` once the learner is at work. Gives the exit code and the env's log."""
+    """Trains at 100 Hz, and calls `midway` once the learner works. Gives the exit code and the env's log."""
     log = root_dir.with_suffix(".npy")
     settings = {
         "unroll_step_interval": INTERVAL,

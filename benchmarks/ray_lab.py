@@ -92,7 +92,7 @@ class Lab(contextlib.ExitStack):
 
     @contextlib.contextmanager
     def cut(self) -> Iterator[None]:
-        """Frames go to an address that nobody has, so they vanish without an error, as on a lost radio link."""
+        """Frames go to an address that nobody has: they vanish without an error, as on a lost radio link."""
         self._aim(plugged=False)
         try:
             yield

@@ -91,9 +91,12 @@ class Display:
             title = Text.assemble(("PAUSED: r and Enter resumes  ", "yellow"), title)
         elif has_keyboard():
             title = Text.assemble(title, ("  Enter pauses, Ctrl-C stops", "dim"))
-        bar = ProgressBar(total=1, completed=figures["fraction"], width=min(width, _TABLE_WIDTH))
+        parts: list[RenderableType] = [title, table]
+        if figures["fraction"]:
+            bar = ProgressBar(total=1, completed=figures["fraction"], width=min(width, _TABLE_WIDTH))
+            parts += [bar, Text()]
         # The last line is empty, so that what is typed has room and does not wrap.
-        return Group(title, table, *([bar, Text()] if figures["fraction"] else []), Text())
+        return Group(*parts, Text())
 
 
 def _cells(figures: dict[str, Any], is_paused: bool) -> dict[str, str]:

@@ -1,7 +1,7 @@
 """What the two ends of an unroller share."""
 
 import ctypes
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from alf_async.realtime.mailbox import Mailbox
 from alf_async.realtime.ring import Ring
@@ -10,12 +10,12 @@ if TYPE_CHECKING:  # the gateway to Ray does without torch
     from alf_async.core.layout import Layout
     from alf_async.unroll.weights import WeightsLayout
 
-TRAINERS_WISHES = {
+TRAINERS_WISHES: dict[str, Any] = {
     "pause_wanted": ctypes.c_bool,
     "greedy_episodes_wanted": ctypes.c_int64,
     "extra_steps": ctypes.c_int64,  # beyond its share of max_env_steps, taken over from a lost node
 }
-UNROLLERS_FIGURES = {
+UNROLLERS_FIGURES: dict[str, Any] = {
     "greedy_episodes_done": ctypes.c_int64,
     "paused": ctypes.c_bool,
     "acting_version": ctypes.c_int64,

@@ -119,7 +119,7 @@ def test_what_is_missing_is_named(lab, tmp_path, monkeypatch):
         ConfError, match=r"No Ray node has the resource 'robot_b'.*10.77.0.2 has \{'robot_a': 1"
     ):
         on_the_robot(Plant, nodes="robot_b", start_timeout=15)
-    with pytest.raises(ConfError, match="Cannot join a Ray cluster at 10.77.0.1:1"):
+    with pytest.raises(ConfError, match=r"Cannot join a Ray cluster at 10.77.0.1:1"):
         on_the_robot(Plant, ray_address="10.77.0.1:1")
     (tmp_path / "only_here.py").write_text("def make(): ...")
     monkeypatch.syspath_prepend(tmp_path)
