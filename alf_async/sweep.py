@@ -1,0 +1,38 @@
+"""Trains a conf under many settings and seeds, and ranks the settings.
+
+usage: python -m alf_async.sweep --conf FILE_OR_NAME --search 'X.y=[1, 2]' ... [--seeds N] [--root_dir DIR]
+
+Exit codes: 0 all runs are done; 1 some are not; 2 bad flags, conf or root_dir; 128+N stopped by signal N.
+"""
+
+from alf_async.training.signals import Signals
+
+
+def main(signals: Signals) -> int:
+    from alf_async.command_line import CommandLine
+
+    command = CommandLine(__doc__)
+    command.add_conf_flags()
+    command.texts(
+        "search",
+        "NAME=[a, b, ...] in gin's syntax, or NAME=uniform(a, b), log_uniform(a, b), integers(a, b).",
+    )
+    command.count("samples", "Draw this many settings at random. Default: the whole grid.")
+    command.count("search_seed", "Another number draws other settings. Default: 0.", least=0)
+    command.text("seeds", "For each setting: a count, as 3 for 1, 2 and 3, or a list, as [7, 8]. Default: 1.")
+    command.count("max_parallel", "The most runs at a time. Default: 1.")
+    command.text("root_dir", "The sweep's folder. One that holds a sweep resumes it. Default: a new one.")
+    command.switch("dry_run", "Check every run and print its command. Start and write nothing.")
+    command.switch("allow_changed_conf", "Resume although the conf or a --conf_param has changed.")
+    flags = command.parse()
+
+    from alf_async.sweeping.launch import Request, launch  # after the flags, since it waits for torch
+
+    given = {name: flags[name].value for name in Request._fields if flags[name].value is not None}
+    return launch(Request(**given), signals)
+
+
+if __name__ == "__main__":
+    signals = Signals()
+    signals.install()
+    raise SystemExit(main(signals))

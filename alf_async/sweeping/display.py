@@ -1,0 +1,116 @@
+"""What the terminal shows of a sweep while it runs."""
+
+import contextlib
+import logging
+import time
+from collections import Counter
+from collections.abc import Sequence
+from typing import get_args
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from alf_async.sweeping.run import Run, State
+from alf_async.training.display import duration
+from alf_async.training.terminal import is_in_background
+
+_TABLE_SECONDS, _LINE_SECONDS = 1, 30
+_STYLES = {"running": "cyan", "failed": "red", "stopped": "yellow", "waiting": "dim", "done": "green"}
+_LINES_BESIDE_ROWS = 5
+
+_logger = logging.getLogger("alf_async")
+
+
+class SweepDisplay:
+    """A live table on a terminal. Any other output gets a line at each start and end, and now and then."""
+
+    def __init__(self, console: Console, runs: Sequence[Run]) -> None:
+        self._console, self._runs = console, runs
+        self._is_live = console.is_terminal and not console.is_dumb_terminal
+        self._live = Live(console=console, auto_refresh=False, transient=True)
+        self._due_at = 0.0 if self._is_live else time.monotonic() + _LINE_SECONDS
+        self._is_stopping = False
+
+    def announce(self, run: Run) -> None:
+        if run.state == "failed":
+            _logger.error("Failed   %s: %s", run.trial.name, run.cause)
+        elif self._is_live:
+            self._due_at = 0.0
+        elif run.state == "running":
+            _logger.info("Started  %s on %s", run.trial.name, run.slot)
+        else:
+            _logger.info("%s", _line(run))
+
+    def announce_stop(self) -> None:
+        if not self._is_stopping:
+            self._is_stopping = True
+            _logger.info("Stopping. Each run stops safely and saves; a second Ctrl-C hurries them.")
+
+    def refresh(self) -> None:
+        if time.monotonic() < self._due_at:
+            return
+        self._due_at = time.monotonic() + (_TABLE_SECONDS if self._is_live else _LINE_SECONDS)
+        if not self._is_live:
+            lines = [_line(run) for run in self._runs if run.state == "running"]
+            _logger.info("%s", "\n".join([*lines, tally(self._runs)]))
+        elif not is_in_background():
+            with contextlib.suppress(OSError):  # a terminal that has gone away must not end the sweep
+                self._live.update(table(self._runs, self._console.height))
+                self._live.start()
+                self._live.refresh()
+
+    def hide(self) -> None:
+        with contextlib.suppress(OSError):
+            self._live.stop()
+
+
+def table(runs: Sequence[Run], height: int) -> RenderableType:
+    """If not all runs fit, those that are running or have failed come first."""
+    room = max(height - _LINES_BESIDE_ROWS, 1)
+    shown = (
+        runs if len(runs) <= room else sorted(runs, key=lambda run: get_args(State).index(run.state))[:room]
+    )
+    rows = [_cells(run) for run in shown]
+    headings = [heading for heading in rows[0] if any(row[heading] for row in rows)]
+    grid = Table(box=None, pad_edge=False, collapse_padding=True, header_style="dim")
+    grid.add_column("#", justify="right", no_wrap=True)
+    grid.add_column("setting")  # the only column that gives way on a narrow terminal
+    for heading in ("seed", "state", *headings):
+        grid.add_column(heading, justify="left" if heading == "state" else "right", no_wrap=True)
+    for run, row in zip(shown, rows, strict=True):
+        state = "starting" if run.state == "running" and not run.has_reported else run.state
+        grid.add_row(
+            str(run.trial.number),
+            Text(run.trial.label, no_wrap=True, overflow="ellipsis"),
+            str(run.trial.seed),
+            Text(state, _STYLES[run.state]),
+            *(Text(row[heading]) for heading in headings),
+        )
+    hidden = f"  {len(runs) - len(shown)} not shown." if len(shown) < len(runs) else ""
+    return Group(grid, Text.assemble((tally(runs), "bold"), (f"{hidden}  Ctrl-C stops", "dim")))
+
+
+def tally(runs: Sequence[Run]) -> str:
+    counts = Counter(run.state for run in runs)
+    others = [f"{counts[state]} {state}" for state in get_args(State) if counts[state] and state != "done"]
+    return ", ".join([f"{counts['done']} of {len(runs)} runs done", *others]) + "."
+
+
+def _cells(run: Run) -> dict[str, str]:
+    """Empty where a figure is unknown or does not apply."""
+    summary, slot = run.summary, run.slot if run.state == "running" else None
+    mean_return, seconds_left = summary.get("mean_return"), summary.get("seconds_left")
+    return {
+        "steps": f"{summary['env_steps']:,}" if "env_steps" in summary else "",
+        "return": "" if mean_return is None else f"{mean_return:,.1f}",
+        "missed": f"{summary['missed_ticks']:,}" if summary.get("rate_asked") else "",
+        "left": duration(seconds_left) if slot and seconds_left is not None else "",
+        "GPU": (slot.gpu or "")[:12] if slot else "",
+    }
+
+
+def _line(run: Run) -> str:
+    figures = [f"{heading} {text}" for heading, text in _cells(run).items() if text]
+    return " | ".join([f"{run.state.capitalize():<9}{run.trial.name}", *figures])

@@ -1,0 +1,168 @@
+"""One launch of a sweep, from the flags to the exit code."""
+
+import contextlib
+import logging
+import os
+import shlex
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from rich.console import Console
+
+from alf_async.core.errors import AlfError, ConfError
+from alf_async.storage.run_folder import new_root_dir, read_summary
+from alf_async.sweeping import folder
+from alf_async.sweeping.checks import Needs, check_names, check_sharing, check_trial
+from alf_async.sweeping.display import SweepDisplay
+from alf_async.sweeping.plan import Plan, lines_by_name, make_trials
+from alf_async.sweeping.results import closing_text
+from alf_async.sweeping.run import Run
+from alf_async.sweeping.scheduler import Scheduler
+from alf_async.sweeping.search import draw, grid, parse_axes, parse_seeds
+from alf_async.sweeping.slots import Slot, machine_slots
+from alf_async.training.ending import DONE, FAILED, REFUSED
+from alf_async.training.launch import log_to_console
+from alf_async.training.signals import Signals
+
+_logger = logging.getLogger("alf_async")
+
+
+class Request(NamedTuple):
+    """The command's flags."""
+
+    conf: str
+    conf_param: Sequence[str] = ()
+    search: Sequence[str] = ()
+    samples: int | None = None
+    search_seed: int = 0
+    seeds: str = "1"
+    max_parallel: int = 1
+    root_dir: str | None = None
+    dry_run: bool = False
+    allow_changed_conf: bool = False
+
+
+def launch(request: Request, signals: Signals) -> int:
+    console = log_to_console()
+    try:
+        sweep = Sweep(request)
+        return sweep.rehearse() if request.dry_run else sweep.run(signals, console)
+    except AlfError as error:
+        _logger.error("%s", error)
+        return REFUSED if isinstance(error, ConfError) else FAILED
+
+
+class Sweep:
+    def __init__(self, request: Request) -> None:
+        """Plans and checks the sweep, and writes nothing."""
+        self._request = request
+        self._given_dir = Path(os.path.expanduser(request.root_dir)) if request.root_dir else None
+        self._earlier = folder.read_plan(self._given_dir) if self._given_dir else None
+        self._plan, self._needs = _make_plan(request, self._earlier)
+
+    def rehearse(self) -> int:
+        sweep_dir = self._given_dir or Path("runs", f"{self._name}-DATE")
+        runs, slots = self._prepare(sweep_dir)
+        lines = [f"# {self._headline(runs, slots)}"]
+        lines += [f"# Slot {number}: {slot}" for number, slot in enumerate(slots, 1)]
+        for run in runs:
+            lines.append(f"# Done: {run.trial.name}" if run.state == "done" else shlex.join(run.command))
+        _print("\n".join(lines))
+        return DONE
+
+    def run(self, signals: Signals, console: Console) -> int:
+        sweep_dir = self._given_dir or new_root_dir(self._name)
+        with folder.locked(sweep_dir):
+            if folder.read_plan(sweep_dir) != self._earlier:
+                raise ConfError(f"Another sweep has just changed {sweep_dir}. Run the command again.")
+            if self._earlier:
+                folder.wait_for_old_runs(sweep_dir, self._earlier)
+            try:
+                runs, slots = self._prepare(sweep_dir)
+            except ConfError:
+                with contextlib.suppress(OSError):
+                    sweep_dir.rmdir()  # only if it is empty
+                raise
+            folder.write_plan(sweep_dir, self._plan)
+            _logger.info("Sweeping in %s: %s", sweep_dir, self._headline(runs, slots))
+            if any(needs.plant for needs in self._needs):
+                # Suspending the sweep would leave the plants moving, with no key that stops them.
+                signals.defer_suspension(lambda: os.kill(os.getpid(), signal.SIGINT))
+            Scheduler(runs, slots, signals).run(SweepDisplay(console, runs))
+        _print("\n" + closing_text(runs, sweep_dir))
+        if signals.received:
+            return 128 + signals.received
+        return DONE if all(run.state == "done" for run in runs) else FAILED
+
+    @property
+    def _name(self) -> str:
+        return f"{Path(self._plan.conf).stem}-sweep"
+
+    def _prepare(self, sweep_dir: Path) -> tuple[list[Run], list[Slot]]:
+        plan = self._plan
+        if self._earlier:
+            self._require_continuation(self._earlier, sweep_dir)
+        runs = [
+            Run(plan, trial, needs, sweep_dir) for trial, needs in zip(plan.trials, self._needs, strict=True)
+        ]
+        to_do = [run.needs for run in runs if run.state != "done"]
+        slots = machine_slots(min(self._request.max_parallel, len(to_do))) if to_do else []
+        for warning in check_sharing(to_do, slots):
+            _logger.warning("%s", warning)
+        return runs, slots
+
+    def _require_continuation(self, earlier: Plan, sweep_dir: Path) -> None:
+        """Runs that have taken steps must stay in the sweep, and comparable with those to come."""
+        begun = [
+            trial.name for trial in earlier.trials if read_summary(sweep_dir / trial.name).get("env_steps")
+        ]
+        if lost := sorted(set(begun) - {trial.name for trial in self._plan.trials}):
+            raise ConfError(
+                f"The search leaves out {len(lost)} of the runs in {sweep_dir}, such as {lost[0]}:\n  "
+                + "\n  ".join(self._plan.search_changes(earlier))
+                + "\nA sweep can gain values, seeds and samples. For another search, use a new root_dir."
+            )
+        changes = "\n  ".join(self._plan.conf_changes(earlier))
+        if begun and changes and self._request.allow_changed_conf:
+            _logger.warning("The runs go on under a changed conf:\n  %s", changes)
+        elif begun and changes:
+            raise ConfError(
+                f"The conf is not the one that the runs in {sweep_dir} were trained with:\n  {changes}\n"
+                "Undo that, use a new root_dir, or add --allow_changed_conf if they stay comparable."
+            )
+
+    def _headline(self, runs: Sequence[Run], slots: Sequence[Slot]) -> str:
+        settings, seeds = len({run.trial.number for run in runs}), len({run.trial.seed for run in runs})
+        to_do = sum(run.state != "done" for run in runs)
+        size = f"{settings} setting{'s' * (settings > 1)} x {seeds} seed{'s' * (seeds > 1)}"
+        return f"{size}, {to_do} to run, {len(slots)} at a time." if to_do else f"{size}, all done."
+
+
+def _make_plan(request: Request, earlier: Plan | None) -> tuple[Plan, list[Needs]]:
+    axes, seeds = parse_axes(request.search), parse_seeds(request.seeds.strip())
+    check_names(axes, request.conf_param)
+    settings = draw(axes, request.samples, request.search_seed) if request.samples else grid(axes)
+    trials = make_trials(settings, seeds, earlier.trials if earlier else [])
+    needs = [check_trial(request.conf, request.conf_param, trial) for trial in trials]
+    plan = Plan(
+        conf=request.conf,
+        conf_params=list(request.conf_param),
+        conf_lines=lines_by_name({path: text for each in needs for path, text in each.texts.items()}),
+        search=list(request.search),
+        samples=request.samples,
+        search_seed=request.search_seed,
+        trials=trials,
+    )
+    return plan, needs
+
+
+def _print(text: str) -> None:
+    """Past the buffer of sys.stdout, which would fail again at exit if the terminal or pipe has gone."""
+    with (
+        contextlib.suppress(OSError),
+        open(sys.stdout.fileno(), "w", errors="backslashreplace", closefd=False) as output,
+    ):
+        print(text, file=output)

@@ -1,0 +1,81 @@
+"""What a sweep prints in the end: the ranking, the runs that did not finish, and what to do next."""
+
+import shlex
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from alf_async.sweeping.display import tally
+from alf_async.sweeping.run import Run
+
+_FIGURES = {
+    "eval_return": "the last evaluation's return",
+    "mean_return": "the return of the last 10 episodes",
+}
+
+
+class Standing(NamedTuple):
+    number: int
+    label: str
+    returns: list[float]  # of the seeds that are done
+    seeds: int
+
+
+def standings(runs: Sequence[Run], figure: str) -> list[Standing]:
+    """Best first. A run that is cut short would drag its setting down, so only finished ones count."""
+    by_setting = defaultdict(list)
+    for run in runs:
+        by_setting[run.trial.number].append(run)
+    found = []
+    for number, seeds in by_setting.items():
+        values = (run.summary.get(figure) for run in seeds if run.state == "done")
+        if returns := [value for value in values if value is not None]:
+            found.append(Standing(number, seeds[0].trial.label, returns, len(seeds)))
+    return sorted(found, key=lambda standing: -statistics.fmean(standing.returns))
+
+
+def closing_text(runs: Sequence[Run], sweep_dir: Path) -> str:
+    folder = shlex.quote(str(sweep_dir))
+    last = [tally(runs)]
+    if any(run.state != "done" for run in runs):
+        last.append(f"To resume, run the same command with --root_dir {folder}")
+    if any(run.summary.get("env_steps") for run in runs):
+        last.append(f"To compare the runs: python -m alf_async.report {folder} --out report.html")
+    return "\n\n".join("\n".join(part) for part in (_ranking(runs), _failures(runs), last) if part)
+
+
+def _ranking(runs: Sequence[Run]) -> list[str]:
+    done = [run for run in runs if run.state == "done"]
+    figure = (
+        "eval_return" if all(run.summary.get("eval_return") is not None for run in done) else "mean_return"
+    )
+    ranked = standings(runs, figure)
+    if not ranked:
+        return ["There is no ranking, since no finished run has ended an episode."] if done else []
+    rows = [("rank", "mean", "std", "seeds", "#", "setting")]
+    for rank, (number, label, returns, seeds) in enumerate(ranked, 1):
+        mean = _rounded(statistics.fmean(returns))
+        deviation = _rounded(statistics.stdev(returns)) if len(returns) > 1 else "-"
+        rows.append((str(rank), mean, deviation, f"{len(returns)} of {seeds}", str(number), label))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join([*map(str.rjust, row[:-1], widths), row[-1]]) for row in rows]
+    return [f"Settings by {_FIGURES[figure]}, over the seeds that are done:", *lines]
+
+
+def _rounded(value: float) -> str:
+    return f"{value:,.1f}" if abs(value) >= 10 else f"{value:.3g}"
+
+
+def _failures(runs: Sequence[Run]) -> list[str]:
+    """With each cause once, since one fault often hits many runs."""
+    by_cause = defaultdict(list)
+    for run in runs:
+        if run.state == "failed":
+            by_cause[run.cause].append(run.log if run.log.exists() else run.folder)
+    return [
+        line
+        for cause, logs in by_cause.items()
+        for line in (f"Failed: {cause}", *(f"  {log}" for log in logs))
+    ]

@@ -1,0 +1,137 @@
+"""One trial's run: its process, its state and why it failed."""
+
+import os
+import signal
+import subprocess
+import time
+from pathlib import Path
+from typing import Literal
+
+from alf_async.config.sources import Sources
+from alf_async.core.errors import AlfError, ConfError
+from alf_async.realtime.cores import confine_to, usable_cores
+from alf_async.storage.files import writing
+from alf_async.storage.run_folder import read_summary
+from alf_async.sweeping.checks import Needs
+from alf_async.sweeping.folder import CLOSING_SECONDS, is_in_use
+from alf_async.sweeping.plan import Plan, Trial, lines_by_name
+from alf_async.sweeping.slots import Slot
+
+State = Literal["running", "failed", "stopped", "waiting", "done"]
+
+# The shell becomes the trainer, after leaving a process behind that waits on a pipe from the sweep. The pipe
+# closes however the sweep ends, even by SIGKILL, and the trainer is then told to stop. If it has ended by
+# then, no other process can have its id yet, since that also names the session of the one that waits.
+_TETHER = 'exec 3<&0 </dev/null; { read -r _ <&3; kill -TERM $$; } >/dev/null 2>&1 & exec "$@" 3<&-'
+_STOPPED_CODES = {
+    code for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) for code in (128 + each, -each)
+}
+_LOG_TAIL_BYTES = 4000
+
+
+class Run:
+    def __init__(self, plan: Plan, trial: Trial, needs: Needs, sweep_dir: Path) -> None:
+        self.trial, self.needs = trial, needs
+        self.command = plan.command(trial, sweep_dir)
+        self.folder = sweep_dir / trial.name
+        self.log = self.folder / "output.log"
+        self.summary = read_summary(self.folder)
+        is_complete = any(self.summary.get(figure, 0) >= goal for figure, goal in needs.goals.items())
+        self.state: State = "done" if is_complete and self.summary.get("status") == "done" else "waiting"
+        self.cause = ""  # of a failure
+        self.slot: Slot | None = None
+        self._process: subprocess.Popen[bytes] | None = None
+        self._unsent_stops = {False: True, True: True}  # by whether it is to hurry
+        self._ended_at: float | None = None
+        self._summary_before = 0  # when the last launch wrote it
+
+    def start(self, slot: Slot) -> None:
+        self.slot = slot._replace(gpu=None) if self.needs.picks_gpu else slot
+        self._summary_before = self._summary_written_at()
+        try:
+            self._require_unchanged_conf()
+            self._process = self._spawn(self.slot)
+            self.state = "running"
+        except (AlfError, OSError) as error:
+            self.state, self.cause = "failed", str(error)
+
+    def _require_unchanged_conf(self) -> None:
+        """The run reads the files again, and must be comparable with those before it."""
+        for path, text in self.needs.texts.items():
+            if lines_by_name({path: Sources().text(path)}) != lines_by_name({path: text}):
+                raise ConfError(f"Not started, since {path} was changed during the sweep.")
+
+    def _spawn(self, slot: Slot) -> subprocess.Popen[bytes]:
+        with writing(self.log):
+            self.folder.mkdir(exist_ok=True)
+            log = self.log.open("ab")
+        gpu = {} if slot.gpu is None else {"CUDA_VISIBLE_DEVICES": slot.gpu}
+        own_cores = usable_cores()
+        with log:
+            confine_to(slot.cores)  # the run inherits this, and so is confined from its first instruction
+            try:
+                return subprocess.Popen(
+                    ["/bin/sh", "-c", _TETHER, "sh", *self.command],
+                    env={**os.environ, "PYTHONUNBUFFERED": "1", **gpu},
+                    stdin=subprocess.PIPE,
+                    stdout=log,
+                    stderr=log,
+                    start_new_session=True,  # or it would get Ctrl-C twice, which means hurry
+                )
+            finally:
+                confine_to(own_cores)
+
+    def ask_to_stop(self, number: int, hurry: bool) -> None:
+        """Sends one signal to stop and one more to hurry, however often any thread calls it."""
+        if self._process and self._unsent_stops.pop(hurry, False):
+            self._process.send_signal(number)
+
+    def poll(self) -> None:
+        """Updates the summary and the state of a run that is running."""
+        assert self._process and self._process.stdin
+        code = self._process.poll()
+        self.summary = read_summary(self.folder)
+        if code is None:
+            return
+        self._process.stdin.close()
+        # The unroller of a killed trainer may still be stopping the plant that the next run will open.
+        self._ended_at = self._ended_at or time.monotonic()
+        if is_in_use(self.folder) and time.monotonic() < self._ended_at + CLOSING_SECONDS:
+            return
+        has_failed = self.has_reported and self.summary.get("status") == "failed"
+        if code == 0:
+            self.state = "done"
+        elif code in _STOPPED_CODES and not has_failed:
+            self.state = "stopped"
+        else:
+            self.state = "failed"
+            self.cause = _gist(self.summary["cause"]) if has_failed else self._unreported_cause(code)
+
+    @property
+    def has_reported(self) -> bool:
+        """Whether the summary is of this launch."""
+        return self._summary_written_at() != self._summary_before
+
+    def _summary_written_at(self) -> int:
+        try:
+            return (self.folder / "summary.json").stat().st_mtime_ns
+        except OSError:
+            return 0
+
+    def _unreported_cause(self, code: int) -> str:
+        if code < 0:
+            hint = " Was it out of memory?" if code == -signal.SIGKILL else ""
+            return f"Ended by signal {-code} ({signal.strsignal(-code)}).{hint}"
+        try:
+            with self.log.open("rb") as log:
+                log.seek(max(self.log.stat().st_size - _LOG_TAIL_BYTES, 0))
+                last_line = log.read().decode(errors="replace").strip().rpartition("\n")[2]
+        except OSError:
+            last_line = ""
+        return f"Exit code {code}. {last_line}".strip()
+
+
+def _gist(message: str) -> str:
+    """Of one with a traceback, the first line says where and the last says what."""
+    first, *others = message.strip().split("\n")
+    return " ".join([first, *others[-1:]])

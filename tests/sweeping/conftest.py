@@ -1,0 +1,22 @@
+import logging
+
+import pytest
+
+from alf_async.sweeping.launch import Request, launch
+from alf_async.training.signals import Signals
+
+
+@pytest.fixture
+def sweep(capfd, monkeypatch):
+    """Runs a sweep from this process, and returns the exit code and all that it printed."""
+    monkeypatch.setattr(logging.root, "handlers", [])
+    monkeypatch.setattr(logging.root, "level", logging.root.level)
+    monkeypatch.setattr(Signals, "defer_suspension", lambda *_: None)  # it would install handlers for good
+
+    def run(conf, root_dir, **flags):
+        code = launch(Request(str(conf), root_dir=str(root_dir), **flags), Signals())
+        printed = capfd.readouterr()
+        return code, printed.err + printed.out
+
+    yield run
+    logging.captureWarnings(False)
