@@ -10,7 +10,7 @@ from gymnasium import spaces
 from alf_async.core.errors import ConfError
 from alf_async.core.layout import Layout, Rows
 from alf_async.core.nest import Nest, Path, leaves_with_paths, map_nest, path_name, pick
-from alf_async.core.spaces import Array, Space, space_nest
+from alf_async.core.spaces import Array, Space, bounds, space_nest
 from alf_async.envs.writer import BadValue, as_numbers, is_finite, leaf_writer, pick_leaf
 
 
@@ -28,20 +28,22 @@ def action_writers(layout: Layout, rows: Rows) -> list[Callable[[Any], None]]:
 
 def _action_writer(name: str, space: Space, target: Array) -> Callable[[Any], None]:
     write_checked = leaf_writer(name, space, target)
-    shape = target.shape
+    shape, is_box = target.shape, isinstance(space, spaces.Box)
+    # In full, since broadcasting at each step would cost more than the clipping.
+    low, high = (np.broadcast_to(bound, shape).copy() for bound in bounds(space))
 
     def write(value: Any) -> None:
         if type(value) is not np.ndarray or value.shape != shape or value.dtype.kind not in "biuf":
             unbatched = len(target) == 1 and np.shape(value) == shape[1:]
             value = as_numbers(name, np.asarray(value)[None] if unbatched else value, shape)
-        if not isinstance(space, spaces.Box):
+        if not is_box:
             write_checked(value)
         elif not is_finite(value):  # before clipping, which would turn infinity into full throttle
             raise BadValue(f"{name} is not finite: {value!r:.200}")
         elif value.dtype == target.dtype:
-            np.minimum(np.maximum(value, space.low), space.high, out=target)
+            target[...] = np.minimum(np.maximum(value, low), high)
         else:
-            value = value.clip(space.low, space.high)
+            value = value.clip(low, high)
             write_checked(value if target.dtype.kind == "f" else value.round())
 
     return write

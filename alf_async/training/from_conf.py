@@ -15,9 +15,10 @@ from alf_async.core.errors import ConfError
 from alf_async.core.spaces import Space
 from alf_async.training.agent import Agent, build_agent, is_on_policy, with_defaults
 from alf_async.training.conf_checks import check_environment, check_trainer, located
-from alf_async.unroll.options import UnrollOptions
-from alf_async.unroll.outlet import FREE_RUNNING_ROWS
+from alf_async.unroll.options import FREE_RUNNING_ROWS, UnrollOptions
 from alf_async.unroll.policy import Policy
+
+_ROWS_DURING_AN_UPDATE = 4096  # a tenth of a second of the fastest env
 
 
 def load_run_conf(file_or_name: str | os.PathLike[str], overrides: Sequence[str] = ()) -> "RunConf":
@@ -76,7 +77,8 @@ class RunConf:
             "num_envs": environment.num_parallel_environments,
             "env_processes": environment.env_processes,
             "info_keys": environment.info_keys,
-            "queue_size": trainer.unroll_queue_size or self._queue_for_a_rollout(),
+            "queue_size": trainer.unroll_queue_size,
+            "free_running_rows": self._rows_of_an_iteration(),
             "on_full_queue": trainer.unroll_on_full_queue,
             "safe_action": environment.safe_action,
             "step_timeout": trainer.unroll_step_timeout,
@@ -98,15 +100,15 @@ class RunConf:
             "on_lost_node": trainer.unroll_on_lost_node,
         }
 
-    def _queue_for_a_rollout(self) -> int | None:
+    def _rows_of_an_iteration(self) -> int:
         """Lets free-running envs collect the next iteration's steps during this one, and no more."""
-        if self.is_real_time:
-            return None
         config = with_defaults(self.trainer, self.trainer.algorithm_ctor)
         rows = (config.unroll_length or 0) * self.environment.num_parallel_environments
         if is_on_policy(config):  # there this is the least size of a rollout
             rows = max(rows, (config.initial_collect_steps or 0) // config.num_unrollers)
-        return rows if rows > FREE_RUNNING_ROWS else None
+        elif not (rows or config.max_unroll_length):  # each gather empties the queue, so it adds no lag
+            rows = _ROWS_DURING_AN_UPDATE
+        return max(rows, FREE_RUNNING_ROWS)
 
 
 def _load_again(conf: Conf) -> RunConf:

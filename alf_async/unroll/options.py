@@ -23,6 +23,8 @@ from alf_async.envs.activities import EnvActivities
 
 # Sleeps overshoot by 0.1 ms as a rule, and by more on a virtual machine. A longer spin gains nothing.
 _SPIN_SECONDS = 0.0004
+# A free-running unroller keeps its queue full, so each row of capacity is a row of policy lag.
+FREE_RUNNING_ROWS = 256
 
 RealTimePriority = Annotated[int, Range(at_least=1, at_most=98)]  # 99 is left for the watchdog
 LinkTimeout = Annotated[float, Range(at_least=0.5)]  # less, and a busy machine would look like a lost one
@@ -43,11 +45,9 @@ class UnrollOptions:
     num_envs: PositiveInt = 1
     env_processes: bool = False
     info_keys: Sequence[str] | Mapping[str, Sequence[NonNegativeInt]] = ()
-    name: str = "unroller"
 
     max_action_change: Any = None
     swap_between_episodes: bool = False
-    greedy_episodes: bool = False  # lets the trainer ask for some between the others
 
     cores: Sequence[NonNegativeInt] | None = None
     priority: RealTimePriority | None = None
@@ -69,6 +69,11 @@ class UnrollOptions:
     ray_address: str | None = None
     link_timeout: LinkTimeout = 10.0
     on_lost_node: Literal["fail", "continue"] = "fail"
+
+    # Internal: only this package's own commands set these.
+    name: str = "unroller"
+    greedy_episodes: bool = False  # lets the trainer ask for some between the others
+    free_running_rows: PositiveInt = FREE_RUNNING_ROWS  # the default of queue_size, where there is no clock
 
     def __post_init__(self) -> None:
         check_fields(self)

@@ -18,15 +18,13 @@ from alf_async.unroll.status import Status
 _PACED_SECONDS = 30
 _ASSUMED_INTERVAL = 0.001  # of an env with its own clock
 _MAX_DEFAULT_BYTES = 512_000_000
-# A free-running unroller keeps its queue full, so each row of capacity is a row of policy lag.
-FREE_RUNNING_ROWS = 256
 _LEAST_BATCHES = 4
 
 
 def queue_capacity(options: UnrollOptions, row_bytes: int, batch_size: int) -> int:
     if options.queue_size is not None:
         return max(options.queue_size, batch_size)
-    rows = FREE_RUNNING_ROWS
+    rows = options.free_running_rows
     if options.is_real_time:
         rows = math.ceil(_PACED_SECONDS / (options.step_interval or _ASSUMED_INTERVAL)) * batch_size
     byte_cap = min(_MAX_DEFAULT_BYTES, available_memory() // (4 * options.num_unrollers))

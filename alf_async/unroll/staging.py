@@ -26,6 +26,8 @@ class Staging:
 
         # Looking a column up costs as much as writing to it.
         self._columns = {name: rows[name] for name in layout.dtype.names or ()}
+        self._counted = [(rows[name], np.ones_like(rows[name])) for name in ("sequence", "episode_length")]
+        self._counted.append((rows["episode_return"], rows["reward"]))
         actions, prev_actions = (leaves(layout.view(rows, group)) for group in ("action", "prev_action"))
         self._action_pairs = list(zip(prev_actions, actions, strict=True))
         self._recorded = leaves((layout.view(rows, "policy_state"), layout.view(rows, "policy_info")))
@@ -58,9 +60,8 @@ class Staging:
         columns["env_step_time"].fill(duration)
         columns["lateness"].fill(lateness)
         columns["missed_ticks"].fill(missed_ticks)
-        columns["sequence"] += 1
-        columns["episode_length"] += 1
-        columns["episode_return"] += columns["reward"]
+        for column, increment in self._counted:
+            column[...] = column + increment  # `+=` takes four times as long, to look for overlap
         for prev_action, action in self._action_pairs:
             prev_action[...] = action
 

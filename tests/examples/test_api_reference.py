@@ -21,4 +21,6 @@ def test_the_options_are_listed_with_their_defaults():
     table = REFERENCE.split("### Options\n")[1].split("\n## ")[0]
     rows = re.findall(r"^\| `(\w+)` \| `?(.+?)`? \|", table, re.MULTILINE)
     listed = {name: ast.literal_eval(default) for name, default in rows}
-    assert listed == {field.name: field.default for field in dataclasses.fields(UnrollOptions)}
+    defaults = {field.name: field.default for field in dataclasses.fields(UnrollOptions)}
+    assert listed.items() <= defaults.items()
+    assert defaults.keys() - listed == {"name", "greedy_episodes", "free_running_rows"}  # the internal ones

@@ -6,6 +6,8 @@ from alf_async import ConfError
 from alf_async.config import load_conf
 from alf_async.config.environment import EnvironmentConfig
 from alf_async.training.from_conf import load_run_conf
+from alf_async.unroll.options import UnrollOptions
+from alf_async.unroll.outlet import queue_capacity
 
 BASE = """import fakes
 create_environment.env_name = 'Pendulum-v1'
@@ -63,3 +65,18 @@ def test_an_env_whose_wrapper_fails_is_stopped_safely(log):
     with pytest.raises(ZeroDivisionError):
         config.open()
     log.assert_stopped_safely()
+
+
+@pytest.mark.parametrize(
+    ("conf", "overrides", "rows"),
+    [
+        ("sac_pendulum", ["unroll_step_interval=0"], 4096),
+        ("sac_pendulum", ["unroll_step_interval=0", "unroll_length=1"], 256),
+        ("sac_pendulum", ["unroll_step_interval=0", "max_unroll_length=8"], 256),
+        ("ppo_recall", [], 1024),
+    ],
+)
+def test_a_free_running_queue_holds_one_iteration(conf, overrides, rows):
+    arguments = load_run_conf(conf, [f"TrainerConfig.{each}" for each in overrides]).unroller_arguments()
+    del arguments["env_factory"], arguments["policy_factory"]
+    assert queue_capacity(UnrollOptions(**arguments), row_bytes=100, batch_size=1) == rows
