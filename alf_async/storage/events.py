@@ -2,11 +2,12 @@
 
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
@@ -14,10 +15,13 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from alf_async.core.spaces import Array
 from alf_async.storage.files import writing
 
+_PREFIX = "events.out.tfevents."
+_HEADER_BYTES, _FOOTER_BYTES = 12, 4  # of a record: its length and a checksum; another checksum
+
 
 class EventFile:
     def __init__(self, root_dir: Path, first_step: int) -> None:
-        self._path = root_dir / f"events.out.tfevents.{time.time_ns() // 1000}.{os.getpid()}"
+        self._path = root_dir / f"{_PREFIX}{time.time_ns() // 1000}.{os.getpid()}"
         with writing(self._path):
             self._records = RecordWriter(self._path.open("wb", buffering=0))
         self._write(file_version="brain.Event:2")
@@ -35,6 +39,44 @@ class EventFile:
 
     def close(self) -> None:
         self._records.close()
+
+
+def event_paths(root_dir: Path) -> list[Path]:
+    """One for each launch, oldest first."""
+    return sorted(root_dir.glob(f"{_PREFIX}*"))
+
+
+def read_events(path: Path, spacing: int, always: bytes) -> Iterator[Any]:
+    """Events at least `spacing` bytes apart, the first two, the last, and those that hold `always`.
+
+    It ends at a record that is cut short or does not parse. TensorBoard's own reader parses every record and
+    checks its sums in Python, which takes minutes on a long run.
+    """
+    skipped, due = b"", 0
+    try:
+        for number, (offset, record) in enumerate(_records(path)):
+            if number < 2 or always in record:
+                yield Event.FromString(record)
+            elif offset >= due:
+                skipped, due = b"", offset + spacing
+                yield Event.FromString(record)
+            else:
+                skipped = record
+        if skipped:
+            yield Event.FromString(skipped)
+    except DecodeError:
+        return
+
+
+def _records(path: Path) -> Iterator[tuple[int, bytes]]:
+    offset, size = 0, path.stat().st_size
+    with path.open("rb") as file:
+        while length := int.from_bytes(file.read(_HEADER_BYTES)[:8], "little"):
+            end = offset + _HEADER_BYTES + length + _FOOTER_BYTES
+            if end > size:
+                return
+            yield offset, file.read(length + _FOOTER_BYTES)[:length]
+            offset = end
 
 
 def _histogram(data: Array) -> Any:

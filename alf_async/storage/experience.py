@@ -83,6 +83,12 @@ class StoredExperience:
                 yield rows[max(skip, 0) :]
                 skip = 0
 
+    def placed_segments(self) -> Iterator[tuple[int, Rows]]:
+        """Each segment that can be read, after the number of transitions that came before it."""
+        for path in self.paths:
+            for rows in self._read(path):
+                yield _numbers(path)[1], rows
+
     def count_transitions(self) -> int:
         """Of the whole run, including those that the disk budget has since deleted."""
         linker, count = Linker(), 0

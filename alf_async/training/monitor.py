@@ -112,6 +112,7 @@ class Monitor:
             "seconds": counters.seconds,
             "seconds_left": (1 - fraction) * seconds / gained if gained else None,
             "random_seed": counters.seed,
+            "envs_per_unroller": self._unroller.num_envs // self._config.num_unrollers,
         }
         if whole_launch and self._periods:
             shares = self._lateness_counts.cumsum() / self._lateness_counts.sum()

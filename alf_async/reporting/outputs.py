@@ -1,0 +1,46 @@
+"""From folders to files."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from alf_async.core.errors import ConfError
+from alf_async.reporting.comparison import as_csv, comparison
+from alf_async.reporting.drawing import as_png, house_style
+from alf_async.reporting.groups import group_runs
+from alf_async.reporting.page import render_page
+from alf_async.reporting.run import load_runs
+from alf_async.reporting.verdict import judge
+from alf_async.reporting.words import counted
+from alf_async.storage.files import write_atomically, writing
+
+
+def write_report(folders: Sequence[Path], outputs: Mapping[str, Path]) -> str:
+    """`outputs` has a path for each of html, png and csv that is wanted. Returns what to tell the user."""
+    for kind, path in outputs.items():
+        _check_output(kind, path)
+    runs = load_runs(folders)
+    groups = group_runs(runs)
+    makers = {
+        "html": lambda: render_page(runs, groups).strip().encode(errors="backslashreplace"),
+        "png": lambda: as_png(comparison(groups)),
+        "csv": lambda: as_csv(groups).encode(),
+    }
+    for kind, path in outputs.items():
+        with house_style():
+            data = makers[kind]()
+        with writing(path.parent):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, data, durable=False)
+    several = f"{counted(len(runs), 'run')} in {counted(len(groups), 'group')}."
+    headline = judge(runs[0]).headline if len(runs) == 1 else several
+    return f"{headline}\nWrote {', '.join(map(str, outputs.values()))}."
+
+
+def _check_output(kind: str, path: Path) -> None:
+    """The suffix also keeps a slip of the hand from overwriting a file of a run."""
+    if path.suffix.lower() != f".{kind}" or os.path.isdir(path):
+        raise ConfError(f"{path} cannot be the {kind.upper()} file. Name a file that ends in .{kind}.")
+    folder = next(parent for parent in path.absolute().parents if os.path.exists(parent))
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise ConfError(f"Cannot write {path}: {folder} is no folder that you may write to. Choose another.")

@@ -1,0 +1,143 @@
+"""What goes on the page, and what stands in for a figure whose data is missing."""
+
+import math
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jinja2
+from matplotlib.figure import Figure
+
+from alf_async.reporting import run_figures
+from alf_async.reporting.comparison import comparison
+from alf_async.reporting.drawing import as_svg
+from alf_async.reporting.groups import INTERVAL, Group
+from alf_async.reporting.history import EVALUATION, QUEUE_FILL
+from alf_async.reporting.run import Run
+from alf_async.reporting.settings import conf_files
+from alf_async.reporting.template import TEMPLATE
+from alf_async.reporting.verdict import judge
+from alf_async.reporting.words import counted, number, printable, short_time
+from alf_async.training.display import duration
+
+MOST_RUNS_DRAWN = 6  # each takes about a second and 300 kB
+
+
+class Section(NamedTuple):
+    title: str
+    text: str
+    figure: Figure | None = None
+    table: list[list[str]] | None = None  # with its heading
+
+
+def render_page(runs: list[Run], groups: list[Group]) -> str:
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment.filters["svg"] = as_svg
+    ranks = {run: rank for rank, group in enumerate(groups, 1) for run in group.runs}
+    is_drawn = len(runs) <= MOST_RUNS_DRAWN
+    return environment.from_string(TEMPLATE).render(
+        title=printable(runs[0].name) if len(runs) == 1 else counted(len(runs), "run"),
+        made=time.strftime("%Y-%m-%d %H:%M %Z"),
+        overview=_overview(groups) if len(runs) > 1 else None,
+        runs=[_describe(run, ranks.get(run), is_drawn) for run in runs],
+    )
+
+
+def _overview(groups: list[Group]) -> Section:
+    table = [["Group", "Runs", "Final return", "Clock held in"]]
+    for rank, group in enumerate(groups, 1):
+        mean, margin = group.final_return or (None, math.nan)
+        final = number(mean) + ("" if math.isnan(margin) else f" ± {number(margin, 3)}")
+        outcomes = [judge(run).outcome for run in group.runs]
+        judged = len(outcomes) - outcomes.count("unjudged")
+        held = f"{outcomes.count('held')} of {judged}" if judged else "-"
+        unfinished = sum(run.status != "done" for run in group.runs)
+        size = f"{len(group.runs)}" + (f" ({unfinished} not done)" if unfinished else "")
+        table.append([f"{rank}. {group.label}", size, final, held])
+    text = (
+        "Runs that differ only in their seed form a group, labelled by what sets it apart. The final return "
+        f"is the mean over its runs of their last 10 episodes, with the {INTERVAL}."
+    )
+    has_curve = any(group.final_return for group in groups)
+    return Section("Learning curves", text, comparison(groups) if has_curve else None, table)
+
+
+def _describe(run: Run, rank: int | None, is_drawn: bool) -> dict[str, Any]:
+    seed = run.figure("random_seed")
+    figures = {
+        "Env steps": f"{run.steps:,}",
+        "Wall time": duration(run.seconds),
+        "Return": number(run.mean_return),
+        "Episodes": number(run.figure("episodes")),
+        "Updates": number(run.figure("updates")),
+    }
+    if run.rate_asked and run.rate:
+        figures["Rate"] = f"{run.rate:,.2f} Hz"
+    if run.rate_asked and run.lateness:
+        figures["p99 lateness"] = short_time(run.lateness.quantile(0.99))
+    return {
+        "name": printable(run.name),
+        "group": rank or "-",
+        "seed": "-" if seed is None else seed,
+        "status": run.status,
+        "cause": run.summary.get("cause"),
+        "verdict": judge(run),
+        "figures": figures,
+        "notes": run.notes,
+        "sections": _sections(run) if is_drawn and run.steps else [],
+        "is_cut_short": bool(run.steps) and not is_drawn,
+        "conf": conf_files(run.conf) if run.conf else [],
+    }
+
+
+def _sections(run: Run) -> Iterator[Section]:
+    """Lazily, so that only one figure is in memory at a time."""
+    if len(run.curve.steps) or len(run.history[EVALUATION].steps):
+        text = "Where episodes are too many to show, a bar spans their returns."
+        yield Section("Learning curve", text, run_figures.learning_curve(run))
+    else:
+        yield Section("Learning curve", "No episode has ended, so there is no return to show.")
+
+    text = "Each dot and mark sums up a 400th of the run. A reset runs off the clock, and is no missed tick."
+    yield Section("Timeline", text, run_figures.timeline(run))
+
+    if not run.rate_asked:
+        yield Section("Lateness", "No rate is set, so there is no deadline to be late for.")
+    elif not run.lateness:
+        yield Section("Lateness", "No tick is on record.")
+    else:
+        text = "How long after its deadline each tick began. From half a tick on, a deadline is skipped."
+        if not run.rows.durations["lateness"]:
+            text += " This is from TensorBoard's histograms, whose buckets double and count each env."
+        yield Section("Lateness", text, run_figures.lateness_distribution(run, 1 / run.rate_asked))
+
+    title = "Where a tick's time goes"
+    if run.rows.durations["env_step_time"]:
+        text = (
+            "Observation age runs from the env's answer until the action on it leaves. In sync mode, the "
+            "rest of a step's time includes learning."
+        )
+        yield Section(title, text, run_figures.tick_time(run), _times(run))
+    else:
+        yield Section(title, "This needs stored experience.")
+
+    title = "Policy lag and queue fill"
+    if len(run.history[QUEUE_FILL].steps):
+        text = (
+            "Lag is how many versions the acting weights were behind the newest, on average over the last "
+            "4,096 steps. The queue holds the steps that the trainer has yet to take. It is sampled, so a "
+            "short peak may not show."
+        )
+        yield Section(title, text, run_figures.lag_and_queue(run))
+    else:
+        yield Section(title, "No TensorBoard summary is on record.")
+
+
+def _times(run: Run) -> list[list[str]]:
+    table = [["Duration", "Mean", "Median", "p99", "Worst"]]
+    names = run_figures.TIME_NAMES | ({"lateness": "Lateness"} if run.rate_asked else {})
+    for name, label in names.items():
+        if times := run.rows.durations[name]:
+            seconds = (times.mean, times.quantile(0.5), times.quantile(0.99), times.worst)
+            table.append([label, *map(short_time, seconds)])
+    return table

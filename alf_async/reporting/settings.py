@@ -1,0 +1,158 @@
+"""What a saved conf sets, read from its text. A run may come from anyone, so none of it is executed."""
+
+import ast
+import hashlib
+import pprint
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+from gin import config_parser
+
+from alf_async.config import gin_syntax
+from alf_async.config.conf import Conf
+from alf_async.config.values import Macro, Reference, map_leaves
+from alf_async.core.errors import ConfError
+
+SEED = "TrainerConfig.random_seed"
+
+
+class _Code(str):
+    """An expression, which is shown as it was written."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def read_settings(conf: Conf) -> dict[str, str]:
+    """Each setting's value as text, in one spelling. The seed is left out.
+
+    What cannot be read without running it becomes a digest, so that two confs that differ in it still differ.
+    """
+    reader = _Reader(conf)
+    for path in (conf.path, *conf.sources.texts):
+        reader.read_file(path)
+    reader.values |= reader.fixed
+    for override in conf.overrides:
+        reader.read_gin(override.strip(), conf.path)
+    return reader.settings()
+
+
+class _Reader:
+    def __init__(self, conf: Conf) -> None:
+        self._sources = conf.sources
+        self.values: dict[str, Any] = {}  # of parameters, macros and a Python conf's variables
+        self.fixed: dict[str, Any] = {}  # by pre_config
+        self._code: list[str] = []
+        self._read_paths: set[str] = set()
+        self._used_macros: set[str] = set()
+
+    def read_file(self, path: str | None) -> None:
+        if path in self._read_paths or path not in self._sources.texts:
+            return
+        self._read_paths.add(path)
+        read = self._read_python if path.lower().endswith(".py") else self.read_gin
+        read(self._sources.texts[path], path)
+
+    def _include(self, written: str, including: str) -> None:
+        self.read_file(self._sources.includes.get(including, {}).get(written))
+
+    def read_gin(self, text: str, path: str) -> None:
+        try:
+            statements = gin_syntax.parse(text, str)
+        except ConfError:
+            self._code.append(text)
+            return
+        for statement in statements:
+            if isinstance(statement, config_parser.BindingStatement):
+                name = f"{statement.scope}/{statement.selector}.{statement.arg_name}".strip("/.")
+                self.values[_without_module(name)] = statement.value
+            elif isinstance(statement, config_parser.IncludeStatement):
+                self._include(statement.filename, path)
+
+    def _read_python(self, text: str, path: str) -> None:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                module = ast.parse(text)
+        except (SyntaxError, ValueError):  # it may be written for a newer Python
+            self._code.append(text)
+            return
+        for statement in module.body:
+            match statement:
+                case ast.Expr(ast.Constant()):  # a docstring
+                    pass
+                case ast.Assign([ast.Name(name)], value) if name not in self.values:
+                    self.values[name] = _value(value)
+                case ast.Expr(ast.Call() as call) if self._read_call(call, path):
+                    pass
+                case _:
+                    self._code.append(ast.unparse(statement))
+
+    def _read_call(self, call: ast.Call, path: str) -> bool:
+        """False unless it is a call of the conf API in which every name is spelled out."""
+        function = ast.unparse(call.func).rpartition(".")[2]
+        keywords = {keyword.arg: keyword.value for keyword in call.keywords}
+        match function, call.args:
+            case "import_config", [ast.Constant(str(written))]:
+                self._include(written, path)
+                return True
+            case "config", [ast.Constant(str(prefix))] if None not in keywords:
+                pairs = [(f"{prefix}.{name}", value) for name, value in keywords.items()]
+            case "config" | "pre_config", [ast.Dict(keys, values)]:
+                names = [key.value for key in keys if isinstance(key, ast.Constant)]
+                if len(names) < len(keys):
+                    return False
+                pairs = list(zip(map(str, names), values, strict=True))
+            case _:
+                return False
+        for name, value in pairs:
+            if function == "pre_config":
+                self.fixed.setdefault(_without_module(name), _value(value))
+            else:
+                self.values[_without_module(name)] = _value(value)
+        return True
+
+    def settings(self) -> dict[str, str]:
+        texts = {
+            name: pprint.pformat(self._resolved(value), width=sys.maxsize)
+            for name, value in self.values.items()
+        }
+        # A macro is seen in the settings that use it, and the seed may have come from a variable.
+        for name in [*self._used_macros, texts.pop(SEED, "")]:
+            texts.pop(name, None)
+        if self._code:
+            digest = hashlib.sha256("\n".join(self._code).encode(errors="replace"))
+            texts["other code"] = digest.hexdigest()[:8]
+        return texts
+
+    def _resolved(self, value: Any, expanding: tuple[str, ...] = ()) -> Any:
+        def resolve(leaf: Any) -> Any:
+            if isinstance(leaf, Reference):
+                return _Code(f"@{leaf.scoped_name}{'()' * leaf.is_call}")
+            if not isinstance(leaf, Macro):
+                return leaf
+            if leaf.name in expanding or leaf.name not in self.values:
+                return _Code(f"%{leaf.name}")
+            self._used_macros.add(leaf.name)
+            return self._resolved(self.values[leaf.name], (*expanding, leaf.name))
+
+        return map_leaves(resolve, value)
+
+
+def _value(node: ast.expr) -> Any:
+    try:
+        return ast.literal_eval(node)
+    except (ValueError, TypeError):
+        return _Code(ast.unparse(node))
+
+
+def _without_module(name: str) -> str:
+    scope, slash, rest = name.rpartition("/")
+    return scope + slash + ".".join(rest.split(".")[-2:])
+
+
+def conf_files(conf: Conf) -> list[tuple[str, str]]:
+    """The name and the text of each, after the overrides."""
+    overrides = [("Overrides", "\n".join(conf.overrides))] if conf.overrides else []
+    return overrides + [(Path(path).name, text) for path, text in conf.sources.texts.items()]
