@@ -17,29 +17,37 @@ import numpy as np
 HERE = Path(__file__).resolve().parent
 
 
-class Timed(gym.Env):
-    """Notes when each `step` is entered, in a file that outlasts a kill, so as not to trust the trainer.
-
-    It has HalfCheetah's sizes and next to no work of its own.
-    """
+class Idle(gym.Env):
+    """It has HalfCheetah's sizes and next to no work of its own."""
 
     observation_space = gym.spaces.Box(-1, 1, (17,), np.float32)
     action_space = gym.spaces.Box(-1, 1, (6,), np.float32)
 
+    def __init__(self, episode: int = 1000) -> None:
+        self._observations: Any = np.random.default_rng(0).uniform(-1, 1, (997, 17)).astype(np.float32)
+        self._count, self._episode = 0, episode
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
+        return self._observations[0], {}
+
+    def step(self, action: np.ndarray) -> tuple[Any, float, bool, bool, dict]:
+        self._count += 1
+        observation = self._observations[self._count % len(self._observations)]
+        return observation, -abs(float(action[0])), False, self._count % self._episode == 0, {}
+
+
+class Timed(Idle):
+    """Notes when each `step` is entered, in a file that outlasts a kill, so as not to trust the trainer."""
+
     def __init__(self, log: str, steps: int, episode: int = 1000) -> None:
+        super().__init__(episode)
         self._times = np.asarray(np.lib.format.open_memmap(log, "w+", np.float64, (steps,)))
         self._times[:] = 0  # touches every page now
-        self._observations = np.random.default_rng(0).uniform(-1, 1, (997, 17)).astype(np.float32)
-        self._count, self._episode, self._stopped = 0, episode, Path(f"{log}.stopped")
-
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
-        return self._observations[0], {}
+        self._stopped = Path(f"{log}.stopped")
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict]:
         self._times[self._count] = time.monotonic()
-        self._count += 1
-        observation = self._observations[self._count % 997]
-        return observation, -abs(float(action[0])), False, self._count % self._episode == 0, {}
+        return super().step(action)
 
     def safe_stop(self) -> None:
         self._stopped.touch()
@@ -56,15 +64,27 @@ def step_times(log: Path) -> np.ndarray:
     return times[times > 0]
 
 
-def start_training(conf: str, root_dir: Path, settings: dict[str, Any], **popen: Any) -> subprocess.Popen:
-    """A setting without a dot is one of TrainerConfig's. Output is added to ROOT_DIR.out."""
+def train_command(conf: str, root_dir: Path, settings: dict[str, Any]) -> list[str]:
+    """A setting without a dot is one of TrainerConfig's."""
     command = [sys.executable, "-m", "alf_async.train", f"--conf={conf}", f"--root_dir={root_dir}"]
     for name, value in settings.items():
         command.append(f"--conf_param={name if '.' in name else f'TrainerConfig.{name}'}={value!r}")
+    return command
+
+
+def start(command: list[str], log: Path, variables: dict[str, str], **popen: Any) -> subprocess.Popen:
+    """The process can import from this folder. Its output is added to `log`."""
     search = os.pathsep.join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")]))
-    with open(f"{root_dir}.out", "ab") as output:
+    with open(log, "ab") as output:
         streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
-        return subprocess.Popen(command, env={**os.environ, "PYTHONPATH": search}, **streams, **popen)
+        return subprocess.Popen(
+            command, env=os.environ | {"PYTHONPATH": search} | variables, **streams, **popen
+        )
+
+
+def start_training(conf: str, root_dir: Path, settings: dict[str, Any], **popen: Any) -> subprocess.Popen:
+    """Output is added to ROOT_DIR.out."""
+    return start(train_command(conf, root_dir, settings), Path(f"{root_dir}.out"), {}, **popen)
 
 
 def train(conf: str, root_dir: Path, settings: dict[str, Any]) -> dict[str, Any]:

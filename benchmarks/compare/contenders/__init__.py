@@ -1,0 +1,28 @@
+"""Who runs. Each module says how its contender is set up, and why."""
+
+import sys
+
+OURS = "ours"
+NAMES = {
+    OURS: "alf_async",
+    "torchrl": "TorchRL",
+    "queue": "Queue unroller",
+    "sb3": "Stable-Baselines3",
+    "sample_factory": "Sample Factory",
+    "plain_loop": "Plain torch loop",
+    "empty_loop": "Empty loop",
+    "busy_empty_loop": "Empty loop, other cores busy",
+}
+PACKAGES = {
+    OURS: "alf_async",
+    "torchrl": "torchrl",
+    "sb3": "stable_baselines3",
+    "sample_factory": "sample_factory",
+}
+
+_MODULES = {"torchrl": "torchrl_collector", "queue": "queue_unroller"}
+
+
+def peer_command(peer: str, env: str, device: str) -> list[str]:
+    """The env decides the work: SAC on Idle, acting alone on CartPole, and sampling on Cameras."""
+    return [sys.executable, "-m", f"{__name__}.{_MODULES.get(peer, peer)}", env, device]

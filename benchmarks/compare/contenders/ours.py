@@ -1,0 +1,34 @@
+"""alf_async, through the train command, with its checks, saved experience and summaries on as by default.
+
+Beyond what a case is about, only the warm-up is shortened. Weights are sent after every update.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import probes
+
+from compare.stage import Stage, TrialFailed
+
+SAC = Path(__file__).with_name("sac.gin")
+SAC_WITHOUT_GRADIENTS = Path(__file__).with_name("sac_without_gradients.gin")
+NO_LEARNER = {"initial_collect_steps": 10**12}
+
+
+@contextlib.contextmanager
+def training(stage: Stage, conf: Path, env: str, settings: dict[str, Any]) -> Iterator[None]:
+    """A run that fails or drops a step gives no figures, so leave this block before yielding them."""
+    root_dir = stage.folder / "run"
+    common = {
+        "device": stage.settings.device,
+        "random_seed": stage.seed,
+        "create_environment.env_name": "compare.envs:Stamped-v0",
+        "create_environment.env_kwargs": {"name": env},
+    }
+    with stage.running(probes.train_command(str(conf), root_dir, common | settings)):
+        yield
+    summary = probes.read_summary(root_dir)
+    if summary["status"] not in ("done", "stopped") or summary["dropped_steps"]:
+        raise TrialFailed(f"ended as {summary['status']}, with {summary['dropped_steps']} steps dropped")
