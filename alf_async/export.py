@@ -1,7 +1,9 @@
-"""Writes a run's experience as a Minari dataset, under $MINARI_DATASETS_PATH or ~/.minari/datasets.
+"""Exports a run's policy to a file that runs with torch alone, or its experience as a Minari dataset.
 
-usage: python -m alf_async.export --root_dir DIR --dataset_id ID [--best N] [--last N]
+usage: python -m alf_async.export --root_dir DIR --policy_file x.pt2 [--checkpoint_step N|best]
+       python -m alf_async.export --root_dir DIR --dataset_id ID [--best N] [--last N]
 
+A dataset goes under $MINARI_DATASETS_PATH or ~/.minari/datasets.
 Exit codes: 0 done; 1 it could not be written; 2 bad flags, run or id; 128+N stopped by signal N.
 """
 
@@ -16,24 +18,55 @@ from alf_async.core.errors import AlfError, ConfError
 def main() -> int:
     command = CommandLine(__doc__)
     command.text("root_dir", "The run's folder. The run may still be going on.", required=True)
-    command.text("dataset_id", "The new dataset's id, such as pendulum/good-v0.", required=True)
+    command.text("policy_file", "The .pt2 file for the greedy policy, with its data transformers.")
+    command.text("checkpoint_step", "The env step of the policy's checkpoint, or best. Default: the newest.")
+    command.text("dataset_id", "The new dataset's id, such as pendulum/good-v0.")
     command.count("best", "Keep only this many whole episodes, those with the highest returns.")
     command.count("last", "Keep only this many whole episodes, the newest. --best then picks among them.")
     flags = command.parse()
+    if not (flags.policy_file or flags.dataset_id):
+        command.refuse("Say what to export: --policy_file x.pt2 or --dataset_id pendulum/good-v0.")
+    for name, needed in [("checkpoint_step", "policy_file"), ("best", "dataset_id"), ("last", "dataset_id")]:
+        if flags[name].value and not flags[needed].value:
+            command.refuse(f"--{name} goes with --{needed}.")
+    if flags.policy_file and Path(flags.policy_file).suffix != ".pt2":
+        command.refuse(f"--policy_file is {flags.policy_file!r}. torch wants its name to end in .pt2.")
 
-    from alf_async.storage.minari_export import export_run
-
+    root_dir = Path(flags.root_dir).expanduser()
     try:
-        export = export_run(Path(flags.root_dir).expanduser(), flags.dataset_id, flags.best, flags.last)
+        if flags.policy_file:
+            _export_policy(root_dir, flags.checkpoint_step, Path(flags.policy_file).expanduser())
+        if flags.dataset_id:
+            _export_dataset(root_dir, flags.dataset_id, flags.best, flags.last)
     except AlfError as error:
         print(error, file=sys.stderr)
         return 2 if isinstance(error, ConfError) else 1
+    return 0
+
+
+def _export_policy(root_dir: Path, checkpoint_step: str | None, path: Path) -> None:
+    from alf_async.playing.policy_file import export_policy
+    from alf_async.playing.trained_run import TrainedRun
+
+    run = TrainedRun(root_dir, checkpoint_step)
+    export_policy(run, path)
+    print(
+        f"Wrote the policy of step {run.env_steps:,} to {path}. To act with it:\n"
+        f"  program = torch.export.load({str(path)!r})\n"
+        "  policy, state = program.module(), program.example_inputs[0][1]  # of a new episode\n"
+        "  action, state = policy(torch.as_tensor(observation), state)"
+    )
+
+
+def _export_dataset(root_dir: Path, dataset_id: str, best: int | None, last: int | None) -> None:
+    from alf_async.storage.minari_export import export_run
+
+    export = export_run(root_dir, dataset_id, best, last)
     print(
         f"Wrote {export.episodes:,} episodes ({export.cut_episodes:,} cut short) with {export.steps:,} steps "
         f"and a mean return of {export.mean_return:,.1f} to {export.folder}.\n"
-        f"To learn from them: --conf_param \"TrainerConfig.prior_data='{flags.dataset_id}'\""
+        f"To learn from them: --conf_param \"TrainerConfig.prior_data='{dataset_id}'\""
     )
-    return 0
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from alf_async.config import configurable
 from alf_async.core.validation import (
@@ -10,6 +10,7 @@ from alf_async.core.validation import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    Range,
     UnitFloat,
     check_fields,
 )
@@ -83,6 +84,8 @@ class TrainerConfig:
     save_experience: bool = True
     experience_budget_gb: PositiveFloat | None = None
     summary_interval: PositiveInt | None = None  # iterations; None writes about once a second
+    record_interval: NonNegativeInt = 0  # episodes; 0 records none
+    record_frame_rate: Annotated[float, Range(at_least=0.01, at_most=1000)] = 25.0  # Hz, at most
 
     # Evaluation
     evaluate: bool = False

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import json
 import logging
 import pickle
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 
 from alf_async.core.errors import ConfError, StorageError
+from alf_async.core.spaces import Space, decode_space, encode_space
 from alf_async.storage.background import BackgroundWriter
 from alf_async.storage.files import write_atomically, writing
 
@@ -42,6 +44,16 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     return state
 
 
+def encode_spaces(observation_space: Space, action_space: Space) -> dict[str, str]:
+    """The entry of a checkpoint from which a policy can be built without opening its env."""
+    return {"spaces_json": json.dumps([encode_space(observation_space), encode_space(action_space)])}
+
+
+def decode_spaces(checkpoint: dict[str, Any]) -> list[Space]:
+    """The observation space and the action space, or nothing if the checkpoint lacks that entry."""
+    return [decode_space(each) for each in json.loads(checkpoint.get("spaces_json", "[]"))]
+
+
 class Checkpoints:
     """The folder of a run's newest checkpoints, named by env step, and its best one."""
 
@@ -71,6 +83,24 @@ class Checkpoints:
                 "folder away to train a new policy on the stored experience."
             )
         return None
+
+    def read_chosen(self, choice: str | None) -> dict[str, Any]:
+        """By what a user typed: an env step, "best", or nothing for the newest."""
+        paths = {str(step): path for step, path in self.paths().items()}
+        if (self.folder / BEST).exists():
+            paths["best"] = self.folder / BEST
+        if choice is None and (newest := self.read_newest()):
+            return newest
+        if choice is None or not paths:
+            raise ConfError(f"There is no checkpoint in {self.folder}. Name the folder of a trained run.")
+        digits = choice.replace(",", "")  # as the log writes it, or with zeros as in a file's name
+        name = str(int(digits)) if digits.isdecimal() else choice
+        if name not in paths:
+            raise ConfError(f"{self.folder} has no checkpoint {choice!r}. Choose from: {', '.join(paths)}.")
+        try:
+            return read_checkpoint(paths[name])
+        except StorageError as error:
+            raise ConfError(f"{error}. Choose another from: {', '.join(paths)}.") from None
 
     def is_busy(self) -> bool:
         return self._writer.is_busy()

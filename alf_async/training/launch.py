@@ -13,6 +13,7 @@ from rich.console import Console
 from alf_async.core.errors import AlfError, ConfError
 from alf_async.core.seeds import seed_global_generators
 from alf_async.realtime.child_main import end_descendants
+from alf_async.recording.wrappers import open_recorded
 from alf_async.storage.run_folder import RunFolder, new_root_dir, open_holding, read_summary
 from alf_async.training.conf_checks import located
 from alf_async.training.core_split import CoreSplit
@@ -20,6 +21,7 @@ from alf_async.training.display import ConsoleLog, closing_summary, closing_warn
 from alf_async.training.ending import DONE, REFUSED, Ending
 from alf_async.training.evaluator import Evaluator, SameEnvEvaluator, SeparateEvaluator
 from alf_async.training.from_conf import RunConf, load_run_conf
+from alf_async.training.recording import recording_in_training
 from alf_async.training.run_state import RunState
 from alf_async.training.signals import Signals
 from alf_async.training.trainer import Trainer
@@ -105,6 +107,7 @@ class Launch:
         seed, evaluation_seed = np.random.SeedSequence([counters.seed, counters.env_steps]).generate_state(2)
         arguments = self._run_conf.unroller_arguments(counters.env_steps)
         arguments["env_factory"] = partial(open_holding, self._folder.env_lock, arguments["env_factory"])
+        recording = recording_in_training(self._run_conf, self._folder.path, counters.episodes)
         self._folder.wait_for_old_envs(config.unroll_step_timeout + 2 * config.unroll_stop_timeout)
         seed_global_generators(counters.seed)
         cores.limit_learner(self._run_conf.is_real_time)
@@ -112,7 +115,10 @@ class Launch:
         self._signals.on_stop = ask_all_to_stop
         kind = AsyncUnroller if config.async_unroll else SyncUnroller
         arguments.update(seed=int(seed), cores=cores.unrollers)
-        unroller = kind(**arguments)
+        recorded = (
+            {"env_factory": partial(open_recorded, recording, arguments["env_factory"])} if recording else {}
+        )
+        unroller = kind(**arguments | recorded)
         self._unrollers.append(unroller)
         evaluator: Evaluator | None = None
         if config.eval_on_same_env:

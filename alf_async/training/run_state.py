@@ -16,7 +16,7 @@ from alf_async.core.errors import ConfError, WeightsError
 from alf_async.core.layout import Layout, Rows
 from alf_async.core.nest import leaves_with_paths, path_name
 from alf_async.core.spaces import describe_spaces, differences
-from alf_async.storage.checkpoints import Checkpoints
+from alf_async.storage.checkpoints import Checkpoints, encode_spaces
 from alf_async.storage.experience import ExperienceWriter, StoredExperience
 from alf_async.storage.run_folder import read_summary
 from alf_async.training.agent import Agent
@@ -58,13 +58,14 @@ class RunState:
         """Refuses a conf that does not fit the stored run, and otherwise loads the checkpoint."""
         self._agent, self._learner = agent, learner
         self._spaces = describe_spaces(layout.observation_space, layout.action_space)
+        self._encoded_spaces = encode_spaces(layout.observation_space, layout.action_space)
         checkpoint, self._checkpoint = self._checkpoint, None
         self._require_same("spaces", self._experience.spaces or self._spaces, self._spaces)
         optimizers = agent.algorithm.optimizers
         if checkpoint is None:
             return
         self._require_same("spaces", checkpoint["spaces"], self._spaces)
-        self._require_same("networks", _shapes(checkpoint["agent"]), _shapes(agent.state_dict()))
+        self._require_same("networks", shapes(checkpoint["agent"]), shapes(agent.state_dict()))
         current = {name: optimizer.state_dict() for name, optimizer in optimizers.items()}
         self._require_same("optimizers", _sizes(checkpoint["optimizers"]), _sizes(current))
         agent.load_state_dict(checkpoint["agent"])
@@ -75,12 +76,8 @@ class RunState:
         _set_random_state(checkpoint["random"])
 
     def _require_same(self, what: str, stored: dict[str, str], current: dict[str, str]) -> None:
-        if lines := differences(stored, current, "the run", "the conf"):
-            raise ConfError(
-                f"The conf's {what} do not fit the run in {self._root_dir}:\n  "
-                + "\n  ".join(lines)
-                + "\nUse the conf that is saved there, or a new root_dir."
-            )
+        fix = "Use the conf that is saved there, or a new root_dir."
+        require_same(what, stored, current, self._root_dir, fix)
 
     def stored_rows(self) -> Iterator[Rows]:
         """As much experience as replay can hold, oldest first, in pieces."""
@@ -131,6 +128,7 @@ class RunState:
         state = {
             **learned,
             "spaces": self._spaces,
+            **self._encoded_spaces,
             "counters": dataclasses.asdict(counters),
             "learner": self._learner.state_dict(),
             "random": _random_state(),
@@ -138,7 +136,13 @@ class RunState:
         self.checkpoints.save(state, counters.env_steps, is_best)
 
 
-def _shapes(state_dict: dict[str, Any]) -> dict[str, str]:
+def require_same(what: str, stored: dict[str, str], now: dict[str, str], root_dir: Path, fix: str) -> None:
+    if lines := differences(stored, now, "the run", "the conf"):
+        listing = "\n  ".join(lines)
+        raise ConfError(f"The conf's {what} do not fit the run in {root_dir}:\n  {listing}\n{fix}")
+
+
+def shapes(state_dict: dict[str, Any]) -> dict[str, str]:
     return {key: str(list(getattr(value, "shape", ()))) for key, value in state_dict.items()}
 
 

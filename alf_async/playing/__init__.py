@@ -1,0 +1,1 @@
+"""Uses a trained policy: plays it in its env, or exports it."""

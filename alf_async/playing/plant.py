@@ -1,0 +1,73 @@
+"""Keeps play from driving a plant that is in use, or for longer than was asked."""
+
+import contextlib
+import fcntl
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from gymnasium.vector import VectorEnv
+
+from alf_async.core.errors import ConfError
+from alf_async.realtime.watchdog import Interrupted
+
+
+@contextlib.contextmanager
+def sole_use_of(root_dir: Path, env_lock: Path) -> Iterator[None]:
+    """Takes the trainer's own locks, which needs no right to write."""
+    descriptor = _lock(
+        root_dir,
+        f"A trainer or a player is using the env of {root_dir}, and a plant must have only one driver. Stop "
+        "it first. If the env is a simulator, copy conf_* and checkpoints to another folder and play that.",
+    )
+    try:
+        if env_lock.exists():  # an unroller outlives its killed parent, to stop the plant
+            busy = f"The last run in {root_dir} still has the env open. `fuser {env_lock}` names its process."
+            os.close(_lock(env_lock, busy))
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _lock(path: Path, refusal: str) -> int:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(descriptor)
+        raise ConfError(refusal) from None
+    return descriptor
+
+
+def open_for_episodes(count: int, env_factory: Callable[[], Any]) -> Any:
+    """A VectorEnv starts episodes by itself, so it is the player that has to stop one."""
+    env = env_factory()
+    return env if isinstance(env, VectorEnv) else _EpisodeLimit(env, count)
+
+
+class _EpisodeLimit:
+    """Ends the unroller in place of the reset after the last episode. The player would hear too late."""
+
+    def __init__(self, env: Any, count: int) -> None:
+        self.env, self._episodes_left, self._in_episode = env, count, False
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("observation_space", "action_space", "close"):
+            raise AttributeError(name)
+        return getattr(self.env, name)
+
+    def reset(self, **options: Any) -> Any:
+        if not self._episodes_left:
+            raise Interrupted  # which is no failure, and leads on to safe_stop() and close()
+        self._in_episode = True
+        return self.env.reset(**options)
+
+    def step(self, action: Any) -> Any:
+        result = self.env.step(action)
+        with contextlib.suppress(TypeError, ValueError):  # a malformed result is the unroller's to refuse
+            _, _, terminated, truncated, _ = result
+            if self._in_episode and (terminated or truncated):
+                self._in_episode = False
+                self._episodes_left -= 1
+        return result

@@ -1,0 +1,51 @@
+"""A run's conf and one of its checkpoints, read from its folder alone. Nothing there is changed."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+from alf_async.config import Conf
+from alf_async.core.errors import ConfError
+from alf_async.core.layout import Layout
+from alf_async.core.spaces import Space, describe_spaces
+from alf_async.storage.checkpoints import Checkpoints, decode_spaces
+from alf_async.storage.experience import StoredExperience
+from alf_async.training.agent import Agent, build_agent
+from alf_async.training.from_conf import RunConf
+from alf_async.training.run_state import require_same, shapes
+
+
+class TrainedRun:
+    """Loads the conf into this process, without training's checks: prior data and a GPU may be gone."""
+
+    def __init__(self, root_dir: Path, checkpoint_step: str | None, overrides: Sequence[str] = ()) -> None:
+        self.root_dir = root_dir
+        if not root_dir.is_dir():
+            raise ConfError(f"There is no folder {root_dir}. Name the folder of a run.")
+        saved = Conf.load_saved(root_dir)
+        self._checkpoint = Checkpoints(root_dir).read_chosen(checkpoint_step)
+        counters = self._checkpoint["counters"]
+        self.env_steps: int = counters["transitions"] + counters["dropped_steps"]
+        conf = dataclasses.replace(saved, overrides=(*saved.overrides, *overrides))
+        conf.apply()
+        self.run_conf = RunConf(conf)
+
+    def stored_layout(self) -> Layout:
+        """The spaces, without opening the env."""
+        if spaces := decode_spaces(self._checkpoint):
+            return Layout(*spaces)
+        if (experience := StoredExperience(self.root_dir)).paths:
+            return experience.layout()
+        raise ConfError(
+            f"Neither this checkpoint nor any experience in {self.root_dir} holds the env's spaces. Resume "
+            "the run for a few steps, which writes a checkpoint that does."
+        )
+
+    def agent(self, observation_space: Space, action_space: Space) -> Agent:
+        stored, fix = self._checkpoint, "Use the env and the settings that it was trained with."
+        spaces = describe_spaces(observation_space, action_space)
+        require_same("spaces", stored["spaces"], spaces, self.root_dir, fix)
+        agent = build_agent(self.run_conf.trainer, observation_space, action_space, 1)
+        require_same("networks", shapes(stored["agent"]), shapes(agent.state_dict()), self.root_dir, fix)
+        agent.load_state_dict(stored["agent"])
+        return agent.eval().requires_grad_(False)

@@ -1,0 +1,134 @@
+"""The process that encodes, writes and shows what is recorded. It imports no torch."""
+
+import contextlib
+import errno
+import os
+import pickle
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from alf_async.core.errors import ConfError, StorageError
+from alf_async.realtime.child_main import Parent
+from alf_async.realtime.cores import confine_to
+from alf_async.realtime.descriptors import wait_readable
+from alf_async.realtime.pacer import POLL_SECONDS
+from alf_async.realtime.tuning import lower_priority
+from alf_async.realtime.watchdog import HURRY, IDLE
+from alf_async.recording.episodes import Ending, EpisodeFolder
+from alf_async.recording.messages import Kind, Message, receive
+from alf_async.recording.settings import Recording
+from alf_async.recording.video import VIDEO_KINDS
+from alf_async.recording.window import Window
+
+READY = "ready"
+_NICE = 10
+_LAST_WORD_SECONDS = 0.5  # once it is to stop, it waits this long for what may still come
+
+
+def write(parent: Parent) -> None:
+    """The main function of the process."""
+    while (job := parent.channel.receive()) is None:
+        if parent.wants_stop():
+            return
+        wait_readable([parent.channel], POLL_SECONDS)
+    settings, ring = job
+    import av  # noqa: F401  (now, so that the first frames do not queue up behind it)
+
+    with _explained(settings), contextlib.closing(_Outputs(settings)) as outputs:
+        parent.watchdog.begin(IDLE)
+        parent.send(READY)
+        if settings.is_real_time:
+            lower_priority(_NICE)
+            with contextlib.suppress(ConfError):  # there may be no core to spare
+                confine_to(settings.cores)
+        heard_at = time.monotonic()
+        for message in receive(ring):
+            outputs.handle_events()
+            if message is None:
+                if parent.wants_stop() and time.monotonic() > heard_at + _LAST_WORD_SECONDS:
+                    return
+                time.sleep(POLL_SECONDS)  # being woken would cost each tick a little
+            elif message.kind == Kind.QUIT:
+                return
+            else:
+                outputs.take(message, hurry=parent.pulse.stop == HURRY)
+                heard_at = time.monotonic()
+
+
+@contextlib.contextmanager
+def _explained(settings: Recording) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, StorageError) as error:
+        cause = error if isinstance(error, OSError) else error.__context__
+        if not isinstance(cause, OSError):
+            raise
+        places = " or ".join(str(path) for path in (settings.folder, settings.file) if path)
+        reason = "the disk is full" if cause.errno in (errno.ENOSPC, errno.EDQUOT) else cause.strerror
+        raise StorageError(f"Cannot write to {places}: {reason}.") from None
+
+
+class _Outputs:
+    def __init__(self, settings: Recording) -> None:
+        self._settings = settings
+        self._window = None if settings.window_owner is None else Window(settings.window_owner)
+        self._video = None
+        if file := settings.file:
+            _require_writable(file)
+            self._video = VIDEO_KINDS[file.suffix.lower()](file, settings.frame_rate)
+        self._episode: EpisodeFolder | None = None
+        self._began_at = self._next_begins_at = 0.0  # seconds into the one video
+        self._skipped_frames = 0
+
+    def take(self, message: Message, hurry: bool) -> None:
+        if message.kind == Kind.BEGIN:
+            number, dtype = pickle.loads(message.data.data)
+            self._began_at, self._skipped_frames = self._next_begins_at, 0
+            if folder := self._settings.folder:
+                self._episode = EpisodeFolder(folder, number, dtype, self._settings.frame_rate)
+            if self._window:
+                self._window.name(f"alf_async: episode {number}")
+        elif message.kind == Kind.END:
+            ending, dropped_frames = pickle.loads(message.data.data)
+            self._finish_episode(ending, dropped_frames + self._skipped_frames)
+        elif message.kind == Kind.STEP:
+            if self._episode:
+                self._episode.add_step(message.data)
+        elif hurry:
+            self._skipped_frames += 1
+        else:
+            self._add_frame(message)
+
+    def _add_frame(self, frame: Message) -> None:
+        if self._window:
+            self._window.show(frame.data)
+        if self._episode:
+            self._episode.add_frame(frame.data, frame.seconds)
+        if self._video:
+            self._video.add(frame.data, self._began_at + frame.seconds)
+            self._next_begins_at = self._began_at + frame.seconds + 1 / self._settings.frame_rate
+
+    def _finish_episode(self, ending: Ending, dropped_frames: int | None) -> None:
+        episode, self._episode = self._episode, None
+        if episode:
+            episode.finish(ending, dropped_frames)
+
+    def handle_events(self) -> None:
+        if self._window:
+            self._window.handle_events()
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as each:
+            for output in filter(None, [self._window, self._video]):
+                each.callback(output.close)
+            self._finish_episode("cut", None)
+
+
+def _require_writable(file: Path) -> None:
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        if file.is_dir() or not os.access(file if file.exists() else file.parent, os.W_OK):
+            raise OSError(0, "it is a folder" if file.is_dir() else "it is not writable")
+    except OSError as error:
+        raise ConfError(f"Cannot record to {file}: {error.strerror}. Choose another file.") from None

@@ -1,0 +1,217 @@
+"""The commands, on a run whose folder has moved, and whose conf and prior data are gone."""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from fakes import Plant, PlantLog
+from films import ages, decode
+from runs import Runs
+
+from alf_async.core.errors import ConfError
+from alf_async.playing.plant import sole_use_of
+from alf_async.playing.trained_run import TrainedRun
+from alf_async.recording.episodes import read_episode
+from alf_async.storage.checkpoints import Checkpoints, encode, read_checkpoint
+from alf_async.storage.run_folder import RunFolder
+
+CONF = """
+import alf_async as alf
+from alf_async.algorithms import SacAlgorithm
+from alf_async.transformers import ObservationNormalizer
+from films import Screen
+from gymnasium import spaces
+
+class Rig(Screen):
+    action_space = spaces.Box(-2, 3, (1,))
+
+alf.config("create_environment", env_factory=Rig, env_kwargs={"episode": 8}, num_parallel_environments=2)
+alf.config("SacAlgorithm", actor_hidden_sizes=(8,), critic_hidden_sizes=(8,))
+alf.config(
+    "TrainerConfig", algorithm_ctor=SacAlgorithm, data_transformer_ctor=ObservationNormalizer,
+    unroll_step_interval=0.01, num_env_steps=80, initial_collect_steps=20, mini_batch_size=4, random_seed=1,
+    record_interval=2, record_frame_rate=1000,
+)
+"""
+GONE = [
+    "TrainerConfig.prior_data='gone'",
+    "TrainerConfig.device='cuda:7'",
+    "TrainerConfig.unroll_cores=[999]",
+]
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    runs = Runs(folder := tmp_path_factory.mktemp("trained"))
+    (conf := folder / "rig.py").write_text(CONF)
+    runs.command(f"--conf={conf}", f"--root_dir={runs.root_dir}").finish()
+    conf.unlink()
+    return runs.root_dir.rename(folder / "moved")
+
+
+def play(runs, root, *flags, **env):
+    log = runs.folder / "played.log"
+    overrides = [f"create_environment.env_kwargs={ {'log': str(log), 'episode': 8, **env} }", *GONE]
+    flags = [f"--root_dir={root}", *flags, *(f"--conf_param={each}" for each in overrides)]
+    run = runs.start([sys.executable, "-m", "alf_async.play", *flags])
+    run.log = PlantLog(log)
+    return run
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def printed_returns(run):
+    return [float(each) for each in re.findall(r"Episode \d+: return (\S+) in 8 steps", run.output)]
+
+
+@pytest.fixture(scope="module")
+def played(root, tmp_path_factory):
+    runs, before = Runs(tmp_path_factory.mktemp("played")), contents(root)
+    flags = [
+        "--num_episodes=3",
+        "--checkpoint_step=best",
+        "--window",
+        "--record_file=a.mp4",
+        "--record_dir=e",
+    ]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SDL_VIDEODRIVER", "dummy")
+        run = play(runs, root, *flags).finish()
+    assert contents(root) == before
+    return run, runs.folder
+
+
+def test_training_recorded_one_envs_episodes_as_its_experience_has_them(root):
+    rows = np.load(min(root.glob("experience/*.npy")))
+    rows = rows[(rows["source"] == 0) & (rows["step_type"] != 0)].reshape(5, 8)
+    recorded = [read_episode(folder) for folder in sorted(root.glob("episodes/*"))]
+    assert [facts["episode"] for facts, _ in recorded] == [1, 2, 4]
+    for facts, steps in recorded:
+        episode = rows[facts["episode"] - 1]
+        assert facts["return"] == episode["episode_return"][-1]
+        assert steps["action"].tolist() == episode["prev_action"].tolist()
+    assert ages(decode(min(root.glob("episodes/*/video.mp4")))[1])[-1] == 8
+
+
+def test_it_plays_exactly_its_episodes_at_the_trained_rate_and_stops_safely(played):
+    run, _ = played
+    calls = [event for event in run.log.events() if event != "render"]
+    assert calls == ["open", *(["reset"] + ["step"] * 8) * 3, "safe_stop", "close"]
+    run.log.assert_no_process_left()
+    returns = run.log.actions().reshape(3, 8).sum(1)
+    assert printed_returns(run) == pytest.approx(returns, rel=1e-4)
+    assert float(re.search(r"Mean return (\S+) over 3", run.output)[1]) == pytest.approx(returns.mean(), 1e-4)
+    assert "greedy, 100 Hz" in run.output
+    assert np.ptp(run.log.times()) > 0.15  # running free, it takes a few milliseconds
+
+
+def test_the_video_holds_all_episodes_and_each_has_its_folder(played):
+    run, folder = played
+    times, frames = decode(folder / "a.mp4")
+    episodes = sorted(folder.glob("e/*"))
+    assert ages(frames) == [age for episode in episodes for age in ages(decode(episode / "video.mp4")[1])]
+    assert ages(frames).count(8) == 3 and (np.diff(times) > 0).all()
+    assert [float(each.name.split("_")[-1]) for each in episodes] == pytest.approx(printed_returns(run), 0.01)
+
+
+def test_the_export_command_gives_the_actions_that_were_played(root, played, runs):
+    flags = [f"--root_dir={root}", "--policy_file=out/best.pt2", "--checkpoint_step=best"]
+    runs.start([sys.executable, "-m", "alf_async.export", *flags]).finish()
+    program = torch.export.load(runs.folder / "out/best.pt2")
+    policy, state, env = program.module(), program.example_inputs[0][1], Plant()
+    # The env's seed, as the unroller derives it.
+    seed = int(np.random.SeedSequence(1, spawn_key=(0, 0)).generate_state(2)[1] >> 1)
+    observation, _ = env.reset(seed=seed)
+    for expected in played[0].log.actions()[:8]:
+        action, state = policy(torch.as_tensor(observation), state)
+        assert action.item() == pytest.approx(expected, abs=1e-5)
+        observation, *_ = env.step(action.numpy())
+
+
+def test_ctrl_z_pauses_and_ctrl_c_stops_with_a_playable_clip(root, played, runs):
+    run = play(runs, root, "--sample", "--rate=200", "--record_file=a.gif", episode=10**6).wait_for_steps(10)
+    with pytest.raises(ConfError, match="Another trainer"):
+        RunFolder(root)
+    run.signal(signal.SIGTSTP).wait_for(lambda: "Suspended" in run.output, "the pause")
+    assert run.log.events()[-1] == "safe_stop"
+    run.wait_for(lambda: run.signal(signal.SIGCONT).log.events().count("reset") == 2, "a new episode")
+    run.wait_for_steps(run.steps + 3).signal(signal.SIGINT).finish(130)
+    run.log.assert_stopped_safely()
+    assert "sampling, 200 Hz" in run.output and run.output.count("Cut short") == 2
+    assert abs(run.log.actions()[:8] - played[0].log.actions()[:8]).max() > 0.05
+    assert len(decode(runs.folder / "a.gif")[1]) > 2
+
+
+def test_a_failing_env_is_stopped_and_the_episodes_before_are_reported(root, runs):
+    run = play(runs, root, "--rate=0", fault="raise@12").finish(1)
+    run.log.assert_stopped_safely()
+    assert len(printed_returns(run)) == 1 and "the gripper is too hot" in run.output
+
+
+def test_the_plant_of_a_live_run_is_not_opened(root):
+    folder = RunFolder(root)
+    with pytest.raises(ConfError, match="only one driver"), sole_use_of(root, folder.env_lock):
+        pass
+    folder.close()
+    with sole_use_of(root, folder.env_lock):
+        pass
+
+
+def test_checkpoints_are_chosen_by_step_and_bad_choices_list_them(root, tmp_path):
+    shutil.copytree(root, copy := tmp_path / "copy")
+    assert [TrainedRun(copy, step).env_steps for step in (None, "0", "00080")] == [80, 0, 80]
+    with pytest.raises(ConfError, match="Choose from: 0, 80, best"):
+        TrainedRun(copy, "7")
+    os.truncate(Checkpoints(copy).paths()[80], 100)
+    with pytest.raises(ConfError, match="damaged"):
+        TrainedRun(copy, "80")
+    assert TrainedRun(copy, None).env_steps == 0
+    shutil.rmtree(copy / "checkpoints")
+    for folder, words in [(copy, "no checkpoint"), (tmp_path, "no saved conf"), (copy / "x", "no folder")]:
+        with pytest.raises(ConfError, match=words):
+            TrainedRun(folder, None)
+
+
+def test_a_conf_that_does_not_fit_the_checkpoint_is_refused(root):
+    run = TrainedRun(root, None, ["SacAlgorithm.actor_hidden_sizes=(9,)"])
+    layout = run.stored_layout()
+    with pytest.raises(ConfError, match="networks do not fit"):
+        run.agent(layout.observation_space, layout.action_space)
+    with pytest.raises(ConfError, match="spaces do not fit"):
+        run.agent(layout.observation_space, Plant.action_space)
+
+
+def test_a_checkpoint_without_spaces_takes_those_of_the_experience(root, tmp_path):
+    shutil.copytree(root, copy := tmp_path / "copy")
+    state = read_checkpoint(path := copy / "checkpoints/best.pt")
+    del state["spaces_json"]
+    path.write_bytes(encode(state))
+    assert TrainedRun(copy, "best").stored_layout().action_space.high == 3
+    shutil.rmtree(copy / "experience")
+    assert TrainedRun(copy, None).stored_layout().action_space.high == 3
+    with pytest.raises(ConfError, match="Resume the run"):
+        TrainedRun(copy, "best").stored_layout()
+
+
+@pytest.mark.parametrize(
+    ("command", "flag", "words"),
+    [
+        ("play", "--record_file=a.avi", ".mp4 or .gif"),
+        ("play", "--rate=fast", "steps per second"),
+        ("export", "--policy_file=a.pt", ".pt2"),
+        ("export", "--checkpoint_step=3", "Say what to export"),
+    ],
+)
+def test_bad_flags_are_refused_without_torch(command, flag, words):
+    arguments = [sys.executable, "-X", "importtime", "-m", f"alf_async.{command}", "--root_dir=x", flag]
+    result = subprocess.run(arguments, capture_output=True, text=True)
+    assert result.returncode == 2 and words in result.stderr
+    assert not re.search(r"\| +torch$", result.stderr, re.MULTILINE)

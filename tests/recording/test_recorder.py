@@ -1,0 +1,190 @@
+"""Recording with a real writer process, around envs that the test steps."""
+
+import json
+import os
+import shutil
+import signal
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from fakes import Plant, is_running, wait_until
+from films import Screen, ages, decode
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
+
+from alf_async.core.errors import ConfError, StorageError
+from alf_async.envs.hooks import find_act_now, find_safe_stop
+from alf_async.recording.episodes import read_episode
+from alf_async.recording.settings import Recording
+from alf_async.recording.wrappers import open_recorded
+
+FIXTURE = Path(__file__).parents[1] / "fixtures/episode_000002_return_6"
+
+
+def settings(**changes):
+    plain = {"frame_rate": 25, "is_real_time": False, "patience": 60, "stop_patience": 60, "cores": [0]}
+    return Recording(**plain | changes)
+
+
+def drive(env, steps):
+    env.reset()
+    for step in range(1, steps + 1):
+        env.step(np.array([step], np.float32))
+
+
+def writer_of(env):
+    return psutil.Process(env._recorder._writer.pid)
+
+
+def names(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+def test_every_nth_episode_is_kept_and_a_later_launch_counts_on(tmp_path):
+    class Early(Screen):
+        def act_now(self, action):
+            self.sent = action
+
+    recording = settings(folder=tmp_path, interval=3)
+    env = open_recorded(recording, partial(Early, episode=4))
+    assert type(open_recorded(recording, Screen)) is Screen  # one env to a folder
+    assert find_safe_stop(env) == env.env.safe_stop
+    find_act_now(env)(7)
+    assert env.env.sent == 7
+    assert not any("libtorch" in part.path for part in writer_of(env).memory_maps())
+    for steps in (4, 4, 4, 4, 4, 2):
+        drive(env, steps)
+    env.close()
+    env = open_recorded(settings(folder=tmp_path, frame_rate=5), partial(Screen, episode=7, terminates=True))
+    drive(env, 7)
+    env.close()
+
+    kept = ["000001_return_10", "000003_return_10", "000006_return_3_cut", "000007_return_28"]
+    assert names(tmp_path) == [f"episode_{name}" for name in kept]
+    facts, steps = read_episode(folder := tmp_path / f"episode_{kept[1]}")
+    counts = {"episode": 3, "return": 10, "length": 4, "frames": 5, "dropped_frames": 0}
+    assert facts == {"version": 1, "ending": "truncated", **counts}
+    assert steps["action"][:, 0].tolist() == steps["reward"].tolist() == [1, 2, 3, 4]
+    times, frames = decode(folder / "video.mp4")
+    assert ages(frames) == [0, 1, 2, 3, 4]
+    assert times == pytest.approx([0, *steps["time"]]) == [0, 0.1, 0.2, 0.3, 0.4]
+    assert frames[:, :, -8:].mean(axis=(0, 1, 2)) == pytest.approx([255, 0, 0], abs=6)
+    assert ages(decode(tmp_path / f"episode_{kept[3]}/video.mp4")[1]) == [0, 2, 4, 6, 7]
+    assert read_episode(tmp_path / f"episode_{kept[3]}")[0]["ending"] == "terminated"
+
+
+def test_a_real_time_env_drops_frames_for_a_frozen_writer_but_no_step(tmp_path, caplog):
+    class Huge(Screen):
+        size = (1800, 3000)  # three fit the queue
+
+        def render(self):
+            return np.zeros((*self.size, 3), np.uint8)
+
+    recording = settings(folder=tmp_path, is_real_time=True, frame_rate=1e9, patience=1e6)
+    env = open_recorded(recording, partial(Huge, episode=30))
+    writer = writer_of(env)
+    wait_until(lambda: writer.nice() > os.nice(0) and writer.cpu_affinity() == [0], "it gives way")
+    writer.suspend()
+    drive(env, 30)
+    writer.resume()
+    env.close()
+    facts, steps = read_episode(tmp_path / "episode_000001_return_465.0")
+    assert (facts["frames"], facts["dropped_frames"]) == (3, 28)
+    assert steps["action"][:, 0].tolist() == list(range(1, 31))
+    assert "lacks 28 frames" in caplog.text
+
+
+def test_control_goes_on_without_a_killed_writer(tmp_path, log, caplog):
+    env = open_recorded(settings(folder=tmp_path / "episodes"), partial(Screen, log.path))
+    os.kill(pid := writer_of(env).pid, signal.SIGKILL)
+    wait_until(lambda: not is_running(pid), "it dies")
+    wait_until(lambda: drive(env, 10) or caplog.text, "that is noticed")
+    before = len(log.actions())
+    drive(env, 10)
+    env.close()
+    assert len(log.actions()) == before + 10 and log.events()[-1] == "close"
+    assert caplog.text.count("Recording has stopped") == 1 and "SIGKILL" in caplog.text
+
+
+def test_a_full_disk_is_raised_only_once_the_env_is_closed(tmp_path, log):
+    (file := tmp_path / "clip.gif").symlink_to("/dev/full")
+    env = open_recorded(settings(file=file, is_required=True), partial(Screen, log.path))
+    drive(env, 10)
+    drive(env, 10)
+    with pytest.raises(StorageError, match="the disk is full"):
+        env.close()
+    assert len(log.actions()) == 20 and log.events()[-1] == "close"
+
+
+def test_a_killed_env_leaves_its_episode_whole(runs, tmp_path):
+    script = f"""
+import os, pathlib, films
+from alf_async.recording.settings import Recording
+from alf_async.recording.wrappers import open_recorded
+if __name__ == "__main__":
+    env = open_recorded(Recording(25, False, 60, 60, [0], pathlib.Path({str(tmp_path / "e")!r})), films.Screen)
+    env.reset()
+    for _ in range(5):
+        env.step([2.0])
+    os.kill(os.getpid(), 9)
+"""
+    runs.script(script).finish(-9)
+    wait_until((folder := tmp_path / "e/episode_000001_return_10_cut").exists, "the writer finishes")
+    assert ages(decode(folder / "video.mp4")[1]) == [0, 1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_the_first_env_of_a_vector_env_is_recorded(tmp_path, mode):
+    makers = [partial(Screen, episode=3), partial(Screen, episode=2)]
+    recording = settings(folder=tmp_path, most_episodes=2)
+    env = open_recorded(recording, partial(SyncVectorEnv, makers, autoreset_mode=mode))
+    assert isinstance(env, VectorEnv)
+    env.reset()
+    for _ in range(9):
+        *_, ended, _ = env.step(np.array([[1], [5]], np.float32))
+        if mode == AutoresetMode.DISABLED and ended.any():
+            env.reset(options={"reset_mask": ended})
+    env.close()
+    assert names(tmp_path) == ["episode_000001_return_3", "episode_000002_return_3"]
+    shown = [0, 1, 2] if mode == AutoresetMode.SAME_STEP else [0, 1, 2, 3]
+    assert ages(decode(tmp_path / "episode_000002_return_3/video.mp4")[1]) == shown
+
+
+def test_an_env_without_a_picture_gives_steps_but_no_clip(tmp_path, log, caplog):
+    class Helped(Plant):
+        def step(self, action):
+            *result, _ = super().step(action)
+            return *result, {"intervene_action": [-9.0]} if self._age == 2 else {}
+
+    env = open_recorded(settings(folder=tmp_path / "episodes"), partial(Helped, episode=3))
+    drive(env, 3)
+    env.close()
+    assert names(folder := tmp_path / "episodes/episode_000001_return_6") == ["episode.json", "steps.npy"]
+    assert np.load(folder / "steps.npy")["action"][:, 0].tolist() == [1, -9, 3]
+    assert "recorded without video" in caplog.text
+
+    with pytest.raises(ConfError, match="gives no picture"):
+        open_recorded(settings(file=tmp_path / "a.mp4", is_required=True), partial(Plant, log.path))
+    assert log.events() == ["open", "safe_stop", "close"]
+
+
+def test_a_bad_place_is_refused_before_the_env_opens_or_else_warned_of(tmp_path, log, caplog):
+    (taken := tmp_path / "taken").touch()
+    for place in [{"folder": taken}, {"file": taken / "a.mp4"}]:
+        with pytest.raises(ConfError, match="Cannot record"):
+            open_recorded(settings(**place, is_required=True), partial(Screen, log.path))
+    assert log.events() == []
+    assert type(open_recorded(settings(folder=taken), Screen)) is Screen
+    assert "Going on without recording" in caplog.text
+
+
+def test_format_1_opens_and_a_newer_one_is_refused(tmp_path):
+    facts, steps = read_episode(FIXTURE)
+    assert (facts["return"], steps["action"].tolist()) == (6, [[1], [2], [3]])
+    assert ages(decode(FIXTURE / "video.mp4")[1]) == [0, 1, 2, 3]
+    shutil.copytree(FIXTURE, newer := tmp_path / "newer")
+    (newer / "episode.json").write_text(json.dumps(facts | {"version": 2}))
+    with pytest.raises(ConfError, match="Upgrade"):
+        read_episode(newer)

@@ -1,0 +1,35 @@
+import os
+import signal
+
+import numpy as np
+import pygame
+import pytest
+
+from alf_async.core.errors import ConfError
+from alf_async.recording.window import Window
+
+
+def test_it_shows_an_enlarged_frame_and_closing_it_interrupts_its_owner(monkeypatch):
+    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+    heard = []
+    before = signal.signal(signal.SIGINT, lambda number, _: heard.append(number))
+    window = Window(os.getpid())
+    try:
+        window.show(np.array([[[10], [200]]], np.uint8))
+        screen = pygame.display.get_surface()
+        assert screen.get_size() == (400, 200)
+        assert [screen.get_at((x, 100))[:3] for x in (50, 350)] == [(10,) * 3, (200,) * 3]
+        window.handle_events()
+        assert heard == []
+        pygame.event.post(pygame.event.Event(pygame.QUIT))
+        window.handle_events()
+    finally:
+        window.close()
+        signal.signal(signal.SIGINT, before)
+    assert heard == [signal.SIGINT]
+
+
+def test_without_a_display_it_is_refused(monkeypatch):
+    monkeypatch.setenv("SDL_VIDEODRIVER", "none such")
+    with pytest.raises(ConfError, match="no display"):
+        Window(os.getpid())
