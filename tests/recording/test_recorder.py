@@ -124,7 +124,8 @@ import os, pathlib, films
 from alf_async.recording.settings import Recording
 from alf_async.recording.wrappers import open_recorded
 if __name__ == "__main__":
-    env = open_recorded(Recording(25, False, 60, 60, [0], pathlib.Path({str(tmp_path / "e")!r})), films.Screen)
+    folder = pathlib.Path({str(tmp_path / "e")!r})
+    env = open_recorded(Recording(25, False, 60, 60, [0], folder), films.Screen)
     env.reset()
     for _ in range(5):
         env.step([2.0])
