@@ -13,10 +13,7 @@ def main(signals: Signals) -> int:
 
     command = CommandLine(__doc__)
     command.add_conf_flags()
-    command.texts(
-        "search",
-        "NAME=[a, b, ...] in gin's syntax, or NAME=uniform(a, b), log_uniform(a, b), integers(a, b).",
-    )
+    command.texts("search", "NAME=[a, b, ...], or NAME=uniform(a, b), log_uniform(a, b) or integers(a, b).")
     command.count("samples", "Draw this many settings at random. Default: the whole grid.")
     command.count("search_seed", "Another number draws other settings. Default: 0.", least=0)
     command.text("seeds", "For each setting: a count, as 3 for 1, 2 and 3, or a list, as [7, 8]. Default: 1.")

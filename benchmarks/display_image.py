@@ -1,11 +1,13 @@
 """Trains sac_pendulum in a pseudo-terminal, and draws what that shows late in the run as an SVG image."""
 
 import argparse
+import contextlib
 import io
 import os
 import pty
 import re
 import shlex
+import signal
 import sys
 import tempfile
 import termios
@@ -15,7 +17,7 @@ from rich.console import Console
 from rich.text import Text
 
 ROWS, COLUMNS = 24, 100
-MOMENT = 0.9  # of the way through the display's redraws
+MOMENT = 0.8  # of the way through the run's steps
 REDRAW = "\r\x1b[2K"  # rich begins each one by erasing its last line
 # rich's own template loads a font from the web.
 TEMPLATE = """<svg xmlns="http://www.w3.org/2000/svg" width="{width}" viewBox="0 0 {width} {height}">
@@ -31,7 +33,7 @@ text {{ font: {char_height}px "DejaVu Sans Mono", Menlo, Consolas, monospace }}
 
 
 def record(arguments: list[str]) -> str:
-    """All that Python writes to its terminal. It runs in an empty folder, so that it names no other."""
+    """What training writes to its terminal up to the moment. In an empty folder, it names no other."""
     with tempfile.TemporaryDirectory() as folder:
         pid, terminal = pty.fork()
         if not pid:
@@ -40,15 +42,27 @@ def record(arguments: list[str]) -> str:
             kept = {name: os.environ[name] for name in os.environ.keys() - {"NO_COLOR", "COLUMNS", "LINES"}}
             settings = {"TERM": "xterm-256color", "COLORTERM": "truecolor", "PYTHONUTF8": "1"}
             os.execve(sys.executable, [sys.executable, *arguments], kept | settings)
-        output = b""
-        try:
+        output, recording = b"", ""
+        with contextlib.suppress(OSError):  # how Linux says that the other side has closed
             while chunk := os.read(terminal, 65536):
                 output += chunk
-        except OSError:  # how Linux says that the other side has closed
-            pass
-        if os.waitpid(pid, 0)[1]:
-            sys.exit(f"The run failed:\n{screen(output.decode()).plain}")
-    return output.decode()
+                whole_redraws = output.decode(errors="replace").rpartition(REDRAW)[0]
+                if not recording and progress(whole_redraws.rpartition(REDRAW)[2]) >= MOMENT:
+                    recording = whole_redraws
+                    os.kill(pid, signal.SIGINT)
+        os.waitpid(pid, 0)
+    if not recording:
+        sys.exit(
+            f"{screen(output.decode()).plain}\n\nThe run ended before it showed {MOMENT:.0%} of its steps."
+        )
+    return recording
+
+
+def progress(redraw: str) -> float:
+    found = re.search(
+        r"steps +(\d+) of (\d+)", Text.from_ansi(redraw.replace("\r", "")).plain.replace(",", "")
+    )
+    return int(found[1]) / int(found[2]) if found else 0.0
 
 
 def screen(output: str) -> Text:
@@ -81,10 +95,7 @@ def main() -> None:
     arguments = ["-m", "alf_async.train", "--conf", "sac_pendulum"]
     arguments += [word for override in flags.conf_param for word in ("--conf_param", override)]
 
-    redraws = record(arguments).split(REDRAW)
-    if len(redraws) < 5:
-        sys.exit("The run was too short to show its progress. Give it more steps.")
-    shown = screen(REDRAW.join(redraws[: int(MOMENT * (len(redraws) - 1))]))
+    shown = screen(record(arguments))
     image = draw(Text.assemble(("$ ", "green"), f"python {shlex.join(arguments)}\n", shown))
     flags.output.parent.mkdir(parents=True, exist_ok=True)
     flags.output.write_text(image, encoding="utf-8")

@@ -8,8 +8,11 @@ from dataclasses import dataclass
 
 import gymnasium as gym
 
+from alf_async.algorithms.algorithm import Algorithm
+from alf_async.config.store import look_up
 from alf_async.core.errors import ConfError
 from alf_async.core.validation import nearest
+from alf_async.realtime.cores import usable_cores
 from alf_async.sweeping.plan import SEED, Trial
 from alf_async.sweeping.search import bindings
 from alf_async.sweeping.slots import Slot
@@ -25,6 +28,7 @@ class Needs:
     cores: int
     pins_cores: bool
     picks_gpu: bool
+    unused: list[str]  # searched parameters of an algorithm that it does not train
     texts: dict[str, str]  # of the conf's files, by path
 
 
@@ -41,23 +45,35 @@ def check_trial(conf: str, conf_params: Sequence[str], trial: Trial) -> Needs:
     try:
         with warnings.catch_warnings(action="ignore"):  # such as of an env that each load registers again
             run_conf = load_run_conf(conf, trial.overrides(conf_params))
-            if run_conf.environment.env_name:
+            # A Ray node may have an env that this machine lacks.
+            if run_conf.environment.env_name and not run_conf.trainer.unroll_ray_address:
                 _require_registered(run_conf.environment.env_name)
-        return _needs(run_conf)
+        return _needs(run_conf, trial)
     except ConfError as error:
         where = f"With {trial.label}: " if trial.setting else ""
         raise ConfError(f"{where}{error}\nNo run was started.") from None
 
 
+def check_effect(needs: Sequence[Needs]) -> list[str]:
+    """Returns warnings, not errors: the conf's algorithm may build another inside itself."""
+    counts = Counter(name for each in needs for name in each.unused)
+    return [
+        f"{name} is searched, but {count} of the {len(needs)} runs train another algorithm, on which it has "
+        "no effect. See TrainerConfig.algorithm_ctor."
+        for name, count in counts.items()
+    ]
+
+
 def check_sharing(needs: Sequence[Needs], slots: Sequence[Slot]) -> list[str]:
     """Returns warnings about running these trials side by side."""
-    if len(slots) < 2:
-        return []
-    if any(each.pins_cores for each in needs):
+    is_divided = any(set(slot.cores) != set(usable_cores()) for slot in slots)
+    if (is_divided or len(slots) > 1) and any(each.pins_cores for each in needs):
         raise ConfError(
             "TrainerConfig.unroll_cores would put parallel runs on the same cores. The sweep gives each its "
             "own, so add --conf_param TrainerConfig.unroll_cores=None, or use --max_parallel 1."
         )
+    if len(slots) < 2:
+        return []
     messages = []
     real_time = [each for each in needs if each.plant]
     if shared := [plant for plant, count in Counter(each.plant for each in real_time).items() if count > 1]:
@@ -74,21 +90,32 @@ def check_sharing(needs: Sequence[Needs], slots: Sequence[Slot]) -> list[str]:
     return messages
 
 
-def _needs(run_conf: RunConf) -> Needs:
+def _needs(run_conf: RunConf, trial: Trial) -> Needs:
     trainer, environment = run_conf.trainer, run_conf.environment
     goals = {"env_steps": trainer.num_env_steps, "iterations": trainer.num_iterations}
     if not any(goals.values()):
         raise ConfError("The run would never end. Set TrainerConfig.num_env_steps.")
     env = environment.env_name or getattr(environment.env_factory, "__name__", "the env")
     arguments = f" with {dict(sorted(environment.env_kwargs.items()))}" if environment.env_kwargs else ""
+    nodes = f" on {trainer.unroll_nodes}" if trainer.unroll_nodes else ""
+    unrolls_here = not trainer.unroll_ray_address
+    devices = [trainer.device, trainer.unroll_device] if unrolls_here else [trainer.device]
     return Needs(
         goals={figure: goal for figure, goal in goals.items() if goal},
-        plant=env + arguments if run_conf.is_real_time else None,
-        cores=1 + trainer.async_unroll * trainer.num_unrollers,
-        pins_cores=trainer.unroll_cores is not None,
-        picks_gpu=any(device.startswith("cuda:") for device in (trainer.device, trainer.unroll_device)),
+        plant=env + arguments + nodes if run_conf.is_real_time else None,
+        cores=1 + trainer.async_unroll * (trainer.num_unrollers if unrolls_here else 1),  # 1 for Ray
+        pins_cores=unrolls_here and trainer.unroll_cores is not None,
+        picks_gpu=any(device.startswith("cuda:") for device in devices),
+        unused=[name for name in trial.setting if _is_of_another_algorithm(name, trainer.algorithm_ctor)],
         texts=run_conf.conf.sources.texts,
     )
+
+
+def _is_of_another_algorithm(name: str, ctor: object) -> bool:
+    if "." not in name or not isinstance(ctor, type):  # a macro, or a function that may build any
+        return False
+    owner = look_up(name)[1].target
+    return isinstance(owner, type) and issubclass(owner, Algorithm) and not issubclass(ctor, owner)
 
 
 def _require_registered(env_name: str) -> None:

@@ -15,7 +15,7 @@ from rich.console import Console
 from alf_async.core.errors import AlfError, ConfError
 from alf_async.storage.run_folder import new_root_dir, read_summary
 from alf_async.sweeping import folder
-from alf_async.sweeping.checks import Needs, check_names, check_sharing, check_trial
+from alf_async.sweeping.checks import Needs, check_effect, check_names, check_sharing, check_trial
 from alf_async.sweeping.display import SweepDisplay
 from alf_async.sweeping.plan import Plan, lines_by_name, make_trials
 from alf_async.sweeping.results import closing_text
@@ -26,6 +26,8 @@ from alf_async.sweeping.slots import Slot, machine_slots
 from alf_async.training.ending import DONE, FAILED, REFUSED
 from alf_async.training.launch import log_to_console
 from alf_async.training.signals import Signals
+
+_QUICK_TO_CHECK = 200  # runs; each takes about 15 ms
 
 _logger = logging.getLogger("alf_async")
 
@@ -109,8 +111,9 @@ class Sweep:
             Run(plan, trial, needs, sweep_dir) for trial, needs in zip(plan.trials, self._needs, strict=True)
         ]
         to_do = [run.needs for run in runs if run.state != "done"]
-        slots = machine_slots(min(self._request.max_parallel, len(to_do))) if to_do else []
-        for warning in check_sharing(to_do, slots):
+        # The last runs of a resumed sweep get no more cores than those before them did.
+        slots = machine_slots(min(self._request.max_parallel, len(runs)))[: len(to_do)]
+        for warning in (*check_effect(self._needs), *check_sharing(to_do, slots)):
             _logger.warning("%s", warning)
         return runs, slots
 
@@ -146,6 +149,8 @@ def _make_plan(request: Request, earlier: Plan | None) -> tuple[Plan, list[Needs
     check_names(axes, request.conf_param)
     settings = draw(axes, request.samples, request.search_seed) if request.samples else grid(axes)
     trials = make_trials(settings, seeds, earlier.trials if earlier else [])
+    if len(trials) > _QUICK_TO_CHECK:
+        _logger.info("Checking the confs of %s runs.", f"{len(trials):,}")
     needs = [check_trial(request.conf, request.conf_param, trial) for trial in trials]
     plan = Plan(
         conf=request.conf,

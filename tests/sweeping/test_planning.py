@@ -1,6 +1,7 @@
 """All that a sweep decides before a run starts. No process is started here."""
 
 import fcntl
+import importlib.util
 import json
 import shlex
 import shutil
@@ -75,6 +76,34 @@ def test_a_mistake_in_any_trial_is_refused_before_anything_is_made(sweep, tmp_pa
     assert message in output
 
 
+def test_a_parameter_of_an_algorithm_that_is_not_trained_gets_a_warning(sweep, tmp_path):
+    search = ["TrainerConfig.algorithm_ctor=[@SacAlgorithm, @Td3Algorithm, @DqnAlgorithm]", GAMMAS]
+    code, output = sweep("sac_pendulum", tmp_path, search=search, dry_run=True)
+    assert (code, "SacAlgorithm.gamma is searched, but 4 of the 6 runs" in output) == (0, True)
+
+
+def test_a_macro_can_be_searched(sweep, tmp_path):
+    flags = {"conf_param": ["SacAlgorithm.gamma=%GAMMA"], "dry_run": True}
+    code, output = sweep("sac_pendulum", tmp_path, search=["GAMMA=[0.5, 0.9]"], **flags)
+    assert (code, len(commands(output)), "another algorithm" in output) == (0, 2, False)
+    assert "gamma must be" in sweep("sac_pendulum", tmp_path, search=["GAMMA=[0.5, 9]"], **flags)[1]
+
+
+def test_the_env_and_cores_of_a_ray_node_are_not_looked_for_here(sweep, tmp_path):
+    if not importlib.util.find_spec("ray"):
+        pytest.skip("needs the extra ray")
+    remote = [
+        "create_environment.env_name='only_on_the_robot:Arm-v0'",
+        "TrainerConfig.unroll_ray_address='127.0.0.1:1'",
+        "TrainerConfig.unroll_cores=[3]",
+    ]
+    search = ["TrainerConfig.unroll_nodes=['robot_a', 'robot_b']"]
+    code, output = sweep(
+        "sac_pendulum", tmp_path, conf_param=remote, search=search, max_parallel=2, dry_run=True
+    )
+    assert (code, len(commands(output)), "each open" in output) == (0, 2, False)
+
+
 def test_a_folder_that_is_no_sweeps_is_refused(sweep, stored):
     (stored / "sweep.json").unlink()
     for path, message in [
@@ -123,6 +152,14 @@ def test_a_wider_search_adds_runs_and_unfinished_ones_resume(resume, stored):
         "003-gamma=0.5-seed=2",
         "002-gamma=0.98-seed=2",
     ]
+
+
+def test_the_last_run_of_a_resumed_sweep_gets_the_same_share_of_cores(resume, stored, monkeypatch):
+    monkeypatch.setattr(slots, "usable_cores", lambda: [0, 1, 2, 3])
+    monkeypatch.setattr(slots, "_physical_core", lambda core: core)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    edit_summary(stored / "002-gamma=0.98-seed=2", status="stopped")
+    assert "1 at a time.\n# Slot 1: cores 0,1\n" in resume(max_parallel=2, dry_run=True)[1]
 
 
 @pytest.mark.parametrize(

@@ -147,3 +147,23 @@ def test_however_the_sweep_ends_its_run_stops_safely_and_saves(sweep, write_conf
     third.descriptor = -1
     assert third.process.wait(60) == 128 + signal.SIGHUP
     assert_stopped("SIGHUP", processes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cause", ["SIGINT", "SIGTERM"], ids=["Ctrl-Z", "kill"])
+def test_parallel_async_runs_all_stop_safely(write_conf, terminal, tmp_path, log, cause):
+    conf = write_conf(num_env_steps=10**6, unroll_step_interval=0.05, async_unroll=True)
+    root = tmp_path / "root"
+    started = terminal(f"--conf={conf}", f"--root_dir={root}", "--seeds=3", "--max_parallel=2")
+    started.wait_for("2 running, 1 waiting")
+    wait_until(lambda: len({pid for _, pid, *_ in log.entries("step")}) == 2, "both plants move")
+    if cause == "SIGINT":
+        os.write(started.descriptor, b"\x1a")
+    else:
+        started.process.terminate()
+    started.wait_for("0 of 3 runs done, 2 stopped, 1 waiting.\r\nTo resume")
+    assert started.process.wait(60) == 128 + signal.Signals[cause]
+    log.assert_stopped_safely()
+    summaries = [read_summary(run) for run in root.glob("0*")]
+    assert [(each["status"], each["cause"]) for each in summaries] == [("stopped", cause)] * 2
+    assert sum(each["env_steps"] for each in summaries) == len(log.times())

@@ -28,7 +28,7 @@ def make_runs(tmp_path):
     def make(*scripts, texts=None, picks_gpu=False):
         trials = make_trials([{"A.x": f"'[bold]{'long' * 20}{i}'"} for i in range(len(scripts))], [1], [])
         plan = Plan("conf", [], {}, [], None, 0, trials)
-        needs = Needs({"env_steps": 9}, None, 1, pins_cores=False, picks_gpu=picks_gpu, texts=texts or {})
+        needs = Needs({"env_steps": 9}, None, 1, False, picks_gpu=picks_gpu, unused=[], texts=texts or {})
         runs = [Run(plan, trial, needs, tmp_path) for trial in trials]
         for run, script in zip(runs, scripts, strict=True):
             run.command = [sys.executable, "-S", "-c", PREAMBLE + script, str(run.folder)]
