@@ -192,8 +192,10 @@ class Run:
 
     @property
     def mean_return(self) -> float | None:
-        stored, means = self.figure("mean_return"), self.rows.mean_returns.means
-        return float(means[-1]) if stored is None and len(means) else stored
+        known = [self.figure("mean_return"), self.rows.last_mean_return]
+        if self.is_open and self.rows.steps > (self.figure("env_steps") or 0):
+            known.reverse()
+        return next((mean for mean in known if mean is not None and math.isfinite(mean)), None)
 
     @cached_property
     def curve(self) -> Series:

@@ -110,7 +110,7 @@ def _draw_marks(run: Run, axes: Any) -> None:
 def lateness_distribution(run: Run, interval: float) -> Figure:
     figure, (left, right) = panels(2.9, columns=2)
     counts, edges = run.lateness.bars()
-    left.stairs(counts, edges, baseline=0.5, fill=True, color=SKY)
+    left.stairs(counts.clip(0.5), edges, baseline=0.5, fill=True, color=SKY)  # a log axis has no 0
     left.set_ylabel("Ticks (count, log scale)")
     later = counts[::-1].cumsum()[::-1] / counts.sum()
     _line(right, edges[:-1], 100 * later, color=BLUE)
@@ -176,7 +176,7 @@ def lag_and_queue(run: Run) -> Figure:
 
 
 def _missed_from(interval: float) -> str:
-    return f"Missed from {short_time(interval / 2)}"
+    return f"Missed if over {short_time(interval / 2)}"
 
 
 def _thinned(run: Run, series: Series) -> Stretches:

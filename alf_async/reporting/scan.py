@@ -29,6 +29,7 @@ class Scan:
         self.missed, self.drops, self.resets, self.pauses, self.restarts = (
             Stretches(total_steps) for _ in range(5)
         )
+        self.last_mean_return: float | None = None
         self.launches: list[int] = []  # the step at which each began
         self.spans: list[tuple[int, int]] = []  # of env steps, one for each segment
         # By the first source of each unroller:
@@ -145,6 +146,7 @@ class Scan:
         sums = np.convolve(returns, np.ones(RECENT_EPISODES))[numbers]
         self.returns.add(steps[ends], returns[numbers])
         self.mean_returns.add(steps[ends], sums / np.minimum(numbers + 1, RECENT_EPISODES))
+        self.last_mean_return = float(returns[-RECENT_EPISODES:].mean())
         self._recent_returns = returns[1 - RECENT_EPISODES :]
 
 

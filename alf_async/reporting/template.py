@@ -9,12 +9,12 @@ TEMPLATE = """\
 {% endif %}
 <p class="quiet">{{ section.text }}</p>
 {% if section.table %}
-<table>
+<div class="wide"><table>
 <tr>{% for cell in section.table[0] %}<th>{{ cell }}</th>{% endfor %}</tr>
 {% for row in section.table[1:] %}
 <tr>{% for cell in row %}<td>{{ cell }}</td>{% endfor %}</tr>
 {% endfor %}
-</table>
+</table></div>
 {% endif %}
 </section>
 {% endmacro %}
@@ -66,11 +66,14 @@ h1 { font-size: 24px; margin: 0 }
 h2, h3 { font-size: 18px; margin: 22px 0 0 }
 p { margin: 4px 0 10px }
 figure { margin: 4px 0 0 }
-svg { display: block; width: 100%; height: auto }
+/* On a narrow screen they scroll sideways, where shrinking would make them unreadable. */
+figure, .wide { overflow-x: auto }
+svg { display: block; width: 100%; min-width: 840px; height: auto }
 pre { margin: 0 0 12px; padding: 10px 14px; background: #f5f5f5; font-size: 13px; white-space: pre-wrap }
 table { width: 100%; margin: 10px 0; border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: 4px 10px; border-bottom: 1px solid #e4e4e4; text-align: right; white-space: nowrap }
-th:first-child, td:first-child { text-align: left; white-space: normal; overflow-wrap: anywhere }
+th:first-child, td:first-child { min-width: 9em; text-align: left; white-space: normal;
+  overflow-wrap: anywhere }
 dl { display: flex; flex-wrap: wrap; gap: 8px 44px; margin: 14px 0 }
 dd { margin: 0; font-size: 20px }
 dt, .quiet { color: #595959; font-size: 14px }
@@ -89,7 +92,7 @@ summary { cursor: pointer; font-weight: bold }
 {% if overview %}
 {{ show_section(overview, 2) }}
 <h2>Runs</h2>
-<table>
+<div class="wide"><table>
 <tr><th>Run</th><th>Group</th><th>Seed</th><th>Status</th><th>Env steps</th><th>Wall time</th><th>Return</th>
 <th>Clock</th></tr>
 {% for run in runs %}
@@ -100,7 +103,7 @@ summary { cursor: pointer; font-weight: bold }
 {{- {"held": "held", "missed": "did not hold", "unjudged": "-"}[run.verdict.outcome] -}}
 </td></tr>
 {% endfor %}
-</table>
+</table></div>
 <h2>Each run</h2>
 {% for run in runs %}
 <details><summary>{{ run.name }}</summary>

@@ -17,10 +17,12 @@ from selenium import webdriver
 from alf_async import report
 from alf_async.reporting import history, page
 
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning")  # users would see them
+
 MARKUP = "_<img src=x onerror=document.title=1>&amp; $\\frac{ $ {{7*7}}"
 OFFLINE = (
     "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
-    "--disable-component-update --disable-sync --no-proxy-server --window-size=1280,800"
+    "--disable-component-update --disable-sync --no-proxy-server"
 )
 NO_HOSTS = "--host-resolver-rules=MAP * ~NOTFOUND"
 # The labels of each figure that lie outside it, or would be under 11 pixels high.
@@ -41,8 +43,11 @@ class Browser:
     def open(self, path):
         self.driver.get(path.as_uri())
         self.run("document.querySelectorAll('details').forEach(each => each.open = true)")
-        assert self.run(UNREADABLE) == []
-        assert self.run("return document.documentElement.scrollWidth <= innerWidth")
+        for width in (400, 1280):  # a phone and a laptop
+            screen = {"width": width, "height": 800, "deviceScaleFactor": 1, "mobile": False}
+            self.driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
+            assert self.run(UNREADABLE) == []
+            assert self.run("return document.documentElement.scrollWidth") <= width
         assert self.texts("script, img, link, iframe, [src]") == []
         assert self.run("return performance.getEntriesByType('resource')") == []
         assert self.driver.get_log("browser") == []  # which would have whatever the content policy blocked
@@ -115,7 +120,7 @@ def test_a_run_in_progress_in_a_browser(real, browser):
     )
     for figure, labels in {
         "Learning curve": {"Env steps", "Wall time (s)", "Return (reward per episode)", "Episodes"},
-        "Timeline": {"Env steps", "Lateness (log scale)", "Missed from 10 ms", "Resumes: 0"},
+        "Timeline": {"Env steps", "Lateness (log scale)", "Missed if over 10 ms", "Resumes: 0"},
         "Lateness": {"Lateness (log scale)", "Ticks at least this late (%)", "10 ms"},
         "Where a tick's time goes": {"env.step", "Policy", "Share of a step's time (%)"},
         "Policy lag and queue fill": {"Policy lag (weight versions)", "Queue fill (% of capacity)"},

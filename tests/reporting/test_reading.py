@@ -206,6 +206,14 @@ def test_files_may_be_rotated_away_or_half_written_while_they_are_read(tmp_path,
     assert judge(run).headline == "The 100 Hz clock is holding."
 
 
+@pytest.mark.parametrize(("status", "mean_return"), [("running", 20), ("done", 10)])
+def test_the_return_of_an_open_run_is_that_of_its_newest_rows(tmp_path, status, mean_return):
+    plant = Plant().tick(10)
+    plant.pay = 3
+    folder = Folder(tmp_path).segment(plant.tick(10).take())
+    assert folder.summary(status=status, env_steps=15, mean_return=10).load().mean_return == mean_return
+
+
 def test_a_run_that_fell_silent_is_not_called_running(tmp_path):
     folder = trial(tmp_path, status="running")
     os.utime(tmp_path / "summary.json", (0, 0))
