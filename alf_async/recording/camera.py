@@ -60,7 +60,7 @@ class Camera:
         return _observed_picture(np.asarray(pick(observation, path)), space)
 
     def _render(self) -> Array:
-        frame = self._env.render()
+        frame: Any = self._env.render()
         picture = np.asarray(frame[0] if isinstance(self._env, VectorEnv) else frame)
         if picture.ndim not in (2, 3) or picture.dtype.kind not in "iuf" or not picture.size:
             raise TypeError(f"it returned {frame!r:.60}, which is no picture")

@@ -107,7 +107,7 @@ class Recorder:
             action = info[Takeover.KEY]
         self._row["time"], self._row["reward"] = seconds, np.ravel(reward)
         for path, column in self._action_columns:
-            column.flat = np.ravel(pick(action, path))
+            column.flat[:] = np.ravel(pick(action, path))
         self._sender.send(Kind.STEP, seconds, self._row.tobytes())
 
         if settings.at_plant_speed and not settings.is_real_time:

@@ -115,10 +115,10 @@ class Launch:
         self._signals.on_stop = ask_all_to_stop
         kind = AsyncUnroller if config.async_unroll else SyncUnroller
         arguments.update(seed=int(seed), cores=cores.unrollers)
-        recorded = (
-            {"env_factory": partial(open_recorded, recording, arguments["env_factory"])} if recording else {}
-        )
-        unroller = kind(**arguments | recorded)
+        training = arguments.copy()  # an evaluator's env is not recorded
+        if recording:
+            training["env_factory"] = partial(open_recorded, recording, arguments["env_factory"])
+        unroller = kind(**training)
         self._unrollers.append(unroller)
         evaluator: Evaluator | None = None
         if config.eval_on_same_env:
