@@ -26,6 +26,16 @@ class Cameras(Idle):
         frames = np.random.default_rng(0).integers(256, size=(13, 2, *_CAMERA.shape), dtype=np.uint8)
         self._observations = [{"front": front, "wrist": wrist} for front, wrist in frames]
 
+    # Each observation is a new dict, since TorchRL adds its own keys to the one that it gets.
+
+    def reset(self, **arguments: Any) -> tuple[dict, dict]:
+        observation, info = super().reset(**arguments)
+        return dict(observation), info
+
+    def step(self, action: np.ndarray) -> tuple:
+        observation, *rest = super().step(action)
+        return dict(observation), *rest
+
 
 class Stamped(gym.Wrapper):
     """Notes when each `step` is entered, and the end and return of each episode."""

@@ -1,6 +1,7 @@
 """Target 6: PPO on many CartPoles, from the command until the last 100 episodes average 475.
 
-A contender is stopped there, or at the time limit. Its steps a second are those up to that moment.
+A contender is stopped there, or at the time limit. Its steps a second are taken over the second half of its
+steps until then, which leaves out start-up and the random steps with which Sample Factory staggers its envs.
 """
 
 import time
@@ -45,7 +46,7 @@ def race(stage: Stage) -> Figures:
     steps = spanning(stage.times("steps"), first_step, solved or end)
     episodes = read_episodes(stage.folder)
     return stage.start_up() | {
-        "steps_per_second": rate(steps),
+        "steps_per_second": rate(steps[len(steps) // 2 :]),
         "goal_seconds": solved and solved - stage.began,
         "stopped_seconds": (solved or end) - stage.began,
         "steps": len(steps),
