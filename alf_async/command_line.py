@@ -24,7 +24,8 @@ class CommandLine:
         flags.DEFINE_boolean(name, False, help, flag_values=self._values)
 
     def texts(self, name: str, help: str) -> None:
-        flags.DEFINE_multi_string(name, [], f"{help} May be repeated.", flag_values=self._values)
+        flags.DEFINE_multi_string(name, [], help, flag_values=self._values)
+        self._values[name].help = f"{help} May be repeated."  # absl adds a line of its own
 
     def count(self, name: str, help: str, least: int = 1) -> None:
         flags.DEFINE_integer(name, None, help, lower_bound=least, flag_values=self._values)

@@ -1,0 +1,59 @@
+"""Runs that a release has written must open, whole, in every later one. Never write these fixtures again."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from alf_async.core.nest import leaves, map_nest
+from alf_async.playing.trained_run import TrainedRun
+from alf_async.storage.experience import StoredExperience
+from alf_async.training.learners import make_learner
+from alf_async.training.run_state import RunState
+
+RUNS = Path(__file__).parents[1] / "fixtures/runs_v1"
+# What the release that wrote each run found in it.
+EXPECTED = json.loads((RUNS / "expected.json").read_text())
+
+
+def reopen(root_dir):
+    run = TrainedRun(root_dir, None)
+    config, layout = run.run_conf.trainer, StoredExperience(root_dir).layout()
+    agent = run.agent(layout.observation_space, layout.action_space).requires_grad_(True)
+    learner = make_learner(agent, config, layout, num_sources=2, device="cpu", seed=0)
+    state = RunState(root_dir, config)
+    state.restore(agent, learner, layout)
+    [rows] = StoredExperience(root_dir).segments()
+    learner.restore(np.array(rows))
+    time_step = map_nest(lambda column: torch.tensor(np.array(column)), layout.time_step(rows[:3]))
+    with torch.no_grad():
+        actions = agent.policy.predict_step(time_step, agent.policy.initial_state(3)).output
+    moments = [each.state_dict()["state"] for each in agent.algorithm.optimizers.values()]
+    return {
+        "env_steps": state.counters.env_steps,
+        "updates": state.counters.updates,
+        "replay_steps": learner.replay_steps,
+        "rows": len(rows),
+        "sum_of_observations": float(rows["observation"].sum(dtype=np.float64)),
+        "sum_of_rewards": float(rows["reward"].sum(dtype=np.float64)),
+        "sum_of_moments": sum(float(each.abs().sum()) for each in leaves(tuple(moments))),
+        **{f"greedy_action_{index}": action.item() for index, action in enumerate(actions)},
+    }
+
+
+@pytest.mark.parametrize("name", ["sac", "td3", "dqn", "ppo"])
+def test_conf_checkpoint_and_experience_hold_what_they_did(name):
+    assert reopen(RUNS / name) == pytest.approx(EXPECTED[name], rel=1e-4, abs=1e-6)
+
+
+def test_a_stored_run_resumes(runs):
+    shutil.copytree(RUNS / "sac", runs.root_dir)
+    conf = runs.root_dir / "conf_001/sac.gin"
+    more = "--conf_param=TrainerConfig.num_env_steps=45"
+    summary = runs.command(f"--conf={conf}", f"--root_dir={runs.root_dir}", more).finish().summary
+    assert (summary["env_steps"], summary["replay_steps"]) == (45, 45)
+    assert summary["updates"] > EXPECTED["sac"]["updates"]
+    assert summary.keys() >= json.loads((RUNS / "sac/summary.json").read_text()).keys()
