@@ -1,4 +1,7 @@
-"""Trains sac_pendulum in a pseudo-terminal, and draws what that shows late in the run as an SVG image."""
+"""Trains sac_pendulum in a pseudo-terminal, and draws what that shows late in the run as an SVG image.
+
+`python benchmarks/display_image.py` rewrites the README's image in about a minute.
+"""
 
 import argparse
 import contextlib
