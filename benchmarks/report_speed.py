@@ -18,7 +18,7 @@ import numpy as np
 from gymnasium.spaces import Box
 from probes import describe_machine
 
-from alf_async.config import Conf
+from alf_async.config.conf import Conf
 from alf_async.config.sources import Sources
 from alf_async.core.layout import Layout, Rows
 from alf_async.core.steps import StepType

@@ -19,8 +19,8 @@ from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.errors import ConfError
 from alf_async.core.nest import Nest, map_nest
 from alf_async.core.validation import NonNegativeFloat, PositiveFloat, PositiveInt, UnitFloat
-from alf_async.networks import EncoderCtor, make_encoder
-from alf_async.networks.encoders import build_encoder
+from alf_async.networks import make_encoder
+from alf_async.networks.encoders import EncoderCtor, build_encoder
 from alf_async.networks.recurrent import Cell, Memory
 from alf_async.replay.batches import Rollout
 from alf_async.replay.minibatches import Minibatch, Windows

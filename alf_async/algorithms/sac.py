@@ -22,8 +22,8 @@ from alf_async.algorithms.optimization import (
 from alf_async.algorithms.sac_policies import CategoricalSacPolicy, GaussianSacPolicy, SacPolicy
 from alf_async.config import configurable
 from alf_async.core.validation import NonNegativeFloat, PositiveFloat, PositiveInt, Range, UnitFloat
-from alf_async.networks import EncoderCtor, StackedMlp, make_encoder
-from alf_async.networks.encoders import build_encoder
+from alf_async.networks import StackedMlp, make_encoder
+from alf_async.networks.encoders import EncoderCtor, build_encoder
 from alf_async.replay.batches import Batch
 
 

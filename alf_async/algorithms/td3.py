@@ -22,8 +22,8 @@ from alf_async.config import configurable
 from alf_async.core.nest import Nest
 from alf_async.core.steps import AlgStep, TimeStep
 from alf_async.core.validation import NonNegativeFloat, PositiveFloat, PositiveInt, UnitFloat
-from alf_async.networks import EncoderCtor, StackedMlp, make_encoder, mlp
-from alf_async.networks.encoders import build_encoder
+from alf_async.networks import StackedMlp, make_encoder, mlp
+from alf_async.networks.encoders import EncoderCtor, build_encoder
 from alf_async.replay.batches import Batch
 from alf_async.unroll.policy import Policy
 

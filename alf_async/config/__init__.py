@@ -5,20 +5,18 @@ import sys
 import types
 from typing import Any
 
-from alf_async.config.api import config, declare_scope, get_config_value, import_config, pre_config, where
-from alf_async.config.conf import Conf, load_conf
+from alf_async.config.api import config, declare_scope, get_config_value, import_config, pre_config
 from alf_async.config.decorator import configurable
+from alf_async.core.validation import Range
 
 __all__ = [
-    "Conf",
+    "Range",
     "config",
     "configurable",
     "declare_scope",
     "get_config_value",
     "import_config",
-    "load_conf",
     "pre_config",
-    "where",
 ]
 
 

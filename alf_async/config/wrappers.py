@@ -8,6 +8,8 @@ from alf_async.config.decorator import configurable
 from alf_async.core.validation import NonNegativeInt, PositiveFloat
 from alf_async.envs import delay, wall_clock
 
+__all__ = ["ActionDelay", "WallClock"]
+
 
 @configurable
 class WallClock(wall_clock.WallClock):

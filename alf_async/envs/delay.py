@@ -13,6 +13,8 @@ from alf_async.core.spaces import Space, bounds, space_nest
 from alf_async.core.validation import NonNegativeInt, checked
 from alf_async.envs.actions import checked_safe_action
 
+__all__ = ["ActionDelay"]
+
 
 def action_at_rest(space: Space, given: Nest | None, owner: str) -> Nest:
     """`given`, checked, or else the action nearest to zero."""

@@ -13,6 +13,8 @@ from alf_async.envs.delay import action_at_rest
 from alf_async.envs.hooks import find_safe_stop
 from alf_async.realtime.pacer import Clock
 
+__all__ = ["WallClock"]
+
 # In simulator steps. Time is rounded to the nearest step, but not at exactly one half, where a caller at
 # twice the simulator's rate would land.
 _ROUNDING = 0.47
@@ -38,7 +40,8 @@ class WallClock(gym.Wrapper[Any, Any, Any, Any]):
         env: gym.Env[Any, Any],
         dt: float | None = None,
         rest_action: Any = None,
-        clock: Clock | None = None,
+        *,
+        clock: Clock | None = None,  # internal: tests give a fake one
     ) -> None:
         super().__init__(env)
         if dt is None and not env.has_wrapper_attr("dt"):

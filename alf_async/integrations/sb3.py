@@ -30,6 +30,8 @@ from alf_async.unroll.async_unroller import AsyncUnroller
 
 __all__ = ["learn_in_real_time"]
 
+__all__ = ["learn_in_real_time"]
+
 Model = TypeVar("Model", bound=OffPolicyAlgorithm)
 
 

@@ -1,7 +1,7 @@
 """The parts that policies and critics are built from."""
 
-from alf_async.networks.encoders import EncoderCtor, make_encoder
+from alf_async.networks.encoders import make_encoder
 from alf_async.networks.images import ImageEncoder
 from alf_async.networks.layers import StackedMlp, mlp
 
-__all__ = ["EncoderCtor", "ImageEncoder", "StackedMlp", "make_encoder", "mlp"]
+__all__ = ["ImageEncoder", "StackedMlp", "make_encoder", "mlp"]

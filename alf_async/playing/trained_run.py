@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
-from alf_async.config import Conf
+from alf_async.config.conf import Conf
 from alf_async.core.errors import ConfError
 from alf_async.core.layout import Layout
 from alf_async.core.spaces import Space, describe_spaces

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from alf_async.algorithms.algorithm import Algorithm
-from alf_async.config import where
+from alf_async.config.api import where
 from alf_async.config.environment import EnvironmentConfig
 from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.errors import ConfError

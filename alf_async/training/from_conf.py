@@ -8,7 +8,7 @@ from typing import Any
 import alf_async.algorithms
 import alf_async.config.wrappers
 import alf_async.transformers  # noqa: F401  (these register the built-in configurables)
-from alf_async.config import Conf, load_conf
+from alf_async.config.conf import Conf, load_conf
 from alf_async.config.environment import EnvironmentConfig
 from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.errors import ConfError

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from alf_async.config import load_conf
+from alf_async.config.conf import load_conf
 from alf_async.core.errors import ConfError
 
 

@@ -4,7 +4,9 @@ import gin
 import pytest
 from config.toys import Kitchen, Oven, bake
 
-from alf_async.config import declare_scope, get_config_value, load_conf, sources, where
+from alf_async.config import declare_scope, get_config_value, sources
+from alf_async.config.api import where
+from alf_async.config.conf import load_conf
 
 
 def test_includes_resolve_against_the_including_file(write, tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ import gymnasium
 import pytest
 from config.toys import Kitchen
 
-from alf_async.config import Conf, load_conf
+from alf_async.config.conf import Conf, load_conf
 from alf_async.core.errors import ConfError, StorageError
 
 DEFINES_THINGS = """

@@ -7,7 +7,8 @@ import gin
 import pytest
 from config.toys import Kitchen, Oven, bake, count_guests, plain_toaster
 
-from alf_async.config import config, configurable, get_config_value, load_conf
+from alf_async.config import config, configurable, get_config_value
+from alf_async.config.conf import load_conf
 from alf_async.core.errors import ConfError
 
 

@@ -3,7 +3,7 @@ import os
 import pytest
 from config.toys import Kitchen
 
-from alf_async.config import load_conf
+from alf_async.config.conf import load_conf
 from alf_async.core.errors import ConfError
 
 BAD_LINES = [

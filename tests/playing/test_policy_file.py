@@ -11,7 +11,8 @@ from fake_policies import CountingAlgorithm, CountingPolicy
 from gymnasium import spaces
 
 from alf_async import AlgStep
-from alf_async.config import configurable, load_conf
+from alf_async.config import configurable
+from alf_async.config.conf import load_conf
 from alf_async.core.errors import AlfError
 from alf_async.core.nest import leaves, map_nest
 from alf_async.core.spaces import describe_spaces

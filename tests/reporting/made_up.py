@@ -9,7 +9,7 @@ from unittest import mock
 import numpy as np
 from replay.streams import LAYOUT
 
-from alf_async.config import Conf
+from alf_async.config.conf import Conf
 from alf_async.config.sources import Sources
 from alf_async.core.layout import join_rows
 from alf_async.core.steps import StepType

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from reporting.made_up import Folder, trial
 
-from alf_async.config import Conf
+from alf_async.config.conf import Conf
 from alf_async.config.sources import Sources
 from alf_async.reporting.comparison import as_csv
 from alf_async.reporting.groups import estimate, group_runs

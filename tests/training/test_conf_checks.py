@@ -3,7 +3,7 @@
 import pytest
 
 from alf_async import ConfError
-from alf_async.config import load_conf
+from alf_async.config.conf import load_conf
 from alf_async.config.environment import EnvironmentConfig
 from alf_async.training.from_conf import load_run_conf
 from alf_async.unroll.options import UnrollOptions

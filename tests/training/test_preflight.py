@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from replay.streams import LAYOUT
 
-from alf_async.config import load_conf
+from alf_async.config.conf import load_conf
 from alf_async.config.trainer_config import TrainerConfig
 from alf_async.envs.stand_in import open_stand_in
 from alf_async.realtime.pacer import Pacer

@@ -1,0 +1,116 @@
+"""The public API is what the docs list, and public_api.txt pins it.
+
+A release may add lines to that file, and never drop or change one. Run this file to print today's.
+"""
+
+import ast
+import dataclasses
+import importlib
+import inspect
+import re
+import subprocess
+import sys
+from inspect import Parameter
+from pathlib import Path
+
+from alf_async.config.environment import EnvironmentConfig
+from alf_async.config.trainer_config import TrainerConfig
+from alf_async.unroll.options import UnrollOptions
+
+ROOT = Path(__file__).parents[1]
+DOCS = "\n".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+COMMANDS = ("train", "check", "play", "export", "report", "sweep")
+MODULES = (
+    *("", ".algorithms", ".networks", ".transformers", ".config", ".config.wrappers"),
+    *(".envs.wall_clock", ".envs.delay", ".integrations.sb3"),
+)
+INTERNAL_OPTIONS = {"name", "greedy_episodes", "free_running_rows"}
+# Beside a constructor, and the fields of a record.
+MEMBERS = {
+    "AsyncUnroller": "from_conf update_parameter gather_transitions gather_unroll_results get_queue_size "
+    "stats pause resume finished stop close",
+    "UnrollResults": "columns",
+    "StepType": "FIRST MID LAST",
+    "Policy": "rollout_step predict_step initial_state recorded_state traceable",
+    "OffPolicyAlgorithm": "make_optimizers follow_schedule trainer_defaults update gamma",
+    "OnPolicyAlgorithm": "make_optimizers follow_schedule trainer_defaults learn",
+    "DataTransformer": "transform_observation transform_reward update_statistics history num_actions "
+    "traceable",
+}
+ONLY_RETURNED = {"UnrollResults", "StepType"}
+NAMELESS = {Parameter.POSITIONAL_ONLY: "/", Parameter.VAR_POSITIONAL: "*", Parameter.VAR_KEYWORD: "**"}
+
+
+def shown(default):
+    return getattr(default, "__name__", None) or repr(default)
+
+
+def arguments(name, function):
+    """A line for each, so that a new one is a new line."""
+    for position, parameter in enumerate(inspect.signature(function).parameters.values()):
+        place = f"#{position} " if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD else ""
+        word = NAMELESS.get(parameter.kind, parameter.name)
+        default = "" if parameter.default is parameter.empty else f" = {shown(parameter.default)}"
+        if parameter.name not in ("self", "clock"):  # only tests give a clock
+            yield f"{name}({place}{word}{default})"
+
+
+def python_names():
+    for suffix in MODULES:
+        module = importlib.import_module(f"alf_async{suffix}")
+        for name in module.__all__:
+            thing, path = getattr(module, name), f"alf_async{suffix}.{name}"
+            yield path
+            is_error = inspect.isclass(thing) and issubclass(thing, Exception)
+            if not (is_error or name in ONLY_RETURNED or inspect.ismodule(thing)):
+                yield from arguments(path, thing)
+            for member in MEMBERS.get(name, "").split():
+                value = getattr(thing, member)
+                yield f"{path}.{member}"
+                if inspect.isfunction(value) or inspect.ismethod(value):
+                    yield from arguments(f"{path}.{member}", value)
+
+
+def settings():
+    kinds = {"option": UnrollOptions, "TrainerConfig": TrainerConfig, "create_environment": EnvironmentConfig}
+    for name, kind in kinds.items():
+        for field in dataclasses.fields(kind):
+            default = field.default_factory() if field.default is dataclasses.MISSING else field.default
+            if not (kind is UnrollOptions and field.name in INTERNAL_OPTIONS):
+                yield f"{name}.{field.name} = {shown(default)}"
+
+
+def flags():
+    for command in COMMANDS:
+        text = subprocess.check_output([sys.executable, "-m", f"alf_async.{command}", "--help"], text=True)
+        yield from (f"{command} {flag}" for flag in re.findall(r"^  (--\w+)", text, re.MULTILINE))
+
+
+def public_api():
+    confs = [f"conf {path.stem}" for path in sorted((ROOT / "conf").iterdir()) if path.is_file()]
+    return [*python_names(), *settings(), *flags(), *confs]
+
+
+def test_it_is_as_pinned():
+    pinned, today = (ROOT / "tests/public_api.txt").read_text().splitlines(), public_api()
+    assert [line for line in pinned if line not in today] == [], "Programs that use these would break."
+    assert [line for line in today if line not in pinned] == [], "If these are to stay for good, pin them."
+
+
+def test_the_docs_name_all_that_is_pinned():
+    pinned = (ROOT / "tests/public_api.txt").read_text().splitlines()
+    names = {re.findall(r"[A-Za-z]\w*", line.split(" = ")[0])[-1] for line in pinned}
+    assert sorted(name for name in names if not re.search(rf"\b{name}\b", DOCS)) == []
+
+
+def test_the_options_are_listed_with_their_defaults():
+    table = (ROOT / "docs/api.md").read_text().split("### Options\n")[1].split("\n## ")[0]
+    rows = re.findall(r"^\| `(\w+)` \| `?(.+?)`? \|", table, re.MULTILINE)
+    fields = [field for field in dataclasses.fields(UnrollOptions) if field.name not in INTERNAL_OPTIONS]
+    assert {name: ast.literal_eval(default) for name, default in rows} == {
+        field.name: field.default for field in fields
+    }
+
+
+if __name__ == "__main__":
+    print(*public_api(), sep="\n")
