@@ -18,6 +18,7 @@ from alf_async.reporting.words import counted
 _COLORS = (drawing.BLUE, drawing.ORANGE, drawing.GREEN, drawing.RED, drawing.PINK, drawing.SKY, drawing.DARK)
 _LABEL_COLUMNS, _LABEL_LINES = 110, 3
 _LINE_INCHES = 0.22
+_NEARLY_ALL = 0.9  # of a curve's length
 
 
 def comparison(groups: list[Group]) -> Figure:
@@ -49,6 +50,9 @@ def comparison(groups: list[Group]) -> Figure:
 def _draw(axes: Any, places: Array, curve: Estimate, color: str | None) -> None:
     style = {"color": color} if color else {"color": "#c4c4c4", "linewidth": 1}
     is_whole = curve.runs == curve.runs.max(initial=0)
+    if is_whole.any() and np.ptp(places[is_whole]) >= _NEARLY_ALL * np.ptp(places):
+        # Seeds start and end moments apart, and the mean of the few in between would be a spike.
+        curve = curve._replace(mean=np.where(is_whole, curve.mean, np.nan))
     is_near_a_gap = ~(is_whole & np.roll(is_whole, 1) & np.roll(is_whole, -1))  # so that the lines join
     axes.plot(places, np.where(is_near_a_gap, curve.mean, np.nan), linestyle=":", **style)
     axes.plot(places, np.where(is_whole, curve.mean, np.nan), marker="o" * int(is_whole.sum() == 1), **style)

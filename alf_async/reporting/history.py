@@ -60,7 +60,9 @@ class History:
         for points in (self._points, self._evaluations):
             while points and points[-1].step > step:
                 points.pop()
-        seconds = self._points[-1].seconds if self._points else 0.0
+        last = self._points[-1] if self._points else _Point(0, 0.0, {})
+        # Steps that were stored after a killed launch's last event are taken to have gone at its mean speed.
+        seconds = last.seconds * (step / last.step if last.step else 1)
         self.launches = [*(earlier for earlier in self.launches if earlier <= step), step]
         self._points.append(_Point(step, seconds, {}))
         return seconds

@@ -67,7 +67,7 @@ def timeline(run: Run) -> Figure:
     else:
         speed = _thinned(run, run.history[SPEED])
         _line(top, speed.steps, speed.means, color=BLUE)
-        top.set(ylabel="Speed (env steps/s)", ylim=(0, None))
+        top.set(ylabel="Speed (env steps/s)", ylim=(0, 1.08 * speed.means.max(initial=1)))
     _draw_marks(run, lanes)
     _frame(run, top)
     top.set_xlabel("")
@@ -164,6 +164,9 @@ def lag_and_queue(run: Run) -> Figure:
     lag, fill = _thinned(run, run.history[POLICY_LAG]), _thinned(run, run.history[QUEUE_FILL])
     _line(left, lag.steps, lag.means, color=BLUE)
     _line(right, fill.steps, 100 * fill.highs, color=BLUE)
+    if len(drops := run.rows.drops.steps):  # the queue may fill and empty between two samples
+        across = right.get_xaxis_transform()
+        right.vlines(drops, 0, 1, transform=across, color=PINK, zorder=1, label="Dropped steps")
     for axes, label, highest in [
         (left, "Policy lag (weight versions)", lag.means.max(initial=1)),
         (right, "Queue fill (% of capacity)", 100 * fill.highs.max(initial=0.01)),

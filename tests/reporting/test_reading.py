@@ -172,6 +172,11 @@ def test_a_resume_forgets_what_a_kill_lost_and_the_time_between(tmp_path):
     assert run.seconds_at(np.array([25, 65])).tolist() == [0.5, 2.5]
 
 
+def test_steps_after_a_killed_launchs_last_event_took_time_too(tmp_path):
+    folder = Folder(tmp_path).launch(0, 100.0, [(50, 101.0, {})]).launch(75, 9000.0, [(100, 9003.0, {})])
+    assert folder.load().seconds_at(np.array([75, 100])).tolist() == [1.5, 4.5]
+
+
 def test_a_long_history_is_sampled_but_keeps_its_evaluations_and_its_end(tmp_path, monkeypatch):
     monkeypatch.setattr(history, "_MOST_POINTS", 10)
     points = [(step, step, {EVALUATION if step % 50 == 7 else MISSED: step}) for step in range(1, 200)]
