@@ -31,7 +31,8 @@ def read_plan(sweep_dir: Path) -> Plan | None:
     try:
         stored = dict(json.loads(path.read_bytes()))
         if (version := stored.pop("version")) == SWEEP_VERSION:
-            plan = Plan(**stored | {"trials": [Trial(**trial) for trial in stored["trials"]]})
+            stored["trials"] = [Trial(**trial) for trial in stored["trials"]]
+            plan = Plan(**stored)
             for part in (plan, *plan.trials):
                 check_fields(part)
             return plan
