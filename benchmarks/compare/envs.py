@@ -58,8 +58,8 @@ class Stamped(gym.Wrapper):
 class Paced(gym.Wrapper):
     """Gives a peer the clock that it lacks, by our own rules: absolute deadlines, sleep, spin, no bursts.
 
-    It waits inside `step`, so the peer's jitter is hidden whenever the peer is in time. The command sets the
-    interval, and changes it without a new start.
+    It waits inside `step`, so the peer's jitter is hidden whenever the peer is in time. The peer keeps its
+    own priority. The command sets the interval, and changes it without a new start.
     """
 
     def __init__(self, env: gym.Env) -> None:

@@ -59,6 +59,7 @@ class Stage:
                     process.wait(_STOP_SECONDS)
             finally:
                 _end({*family, *psutil.Process().children(recursive=True)})
+                _remove_shared_tensors(family)
 
     @property
     def is_done(self) -> bool:
@@ -133,3 +134,10 @@ def _end(processes: set[psutil.Process]) -> None:
             with contextlib.suppress(psutil.Error):
                 end(process)
         processes = {*psutil.wait_procs(processes, seconds)[1], *psutil.Process().children(recursive=True)}
+
+
+def _remove_shared_tensors(ended: list[psutil.Process]) -> None:
+    """Those that torch has named after these processes. Sample Factory leaves some when it is stopped."""
+    for process in ended:
+        for path in Path("/dev/shm").glob(f"torch_{process.pid}_*"):
+            path.unlink(missing_ok=True)

@@ -70,7 +70,8 @@ def figures_table(
     """A row for each case and contender. `cases` and `columns` give the labels of cases and of figures."""
     rows = []
     for case, label in cases.items():
-        for contender in (trial.contender for trial in trials if case in trial.cases):
+        contenders = [trial.contender for trial in trials if case in trial.cases]
+        for contender in sorted(contenders, key=list(NAMES).index):
             runs, failures = len(results.records(case, contender)), results.failures(case, contender)
             status = (
                 f"{runs - len(failures)}; {len(failures)} failed: {failures[0]}" if failures else f"{runs}"

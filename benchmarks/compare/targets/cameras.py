@@ -26,7 +26,7 @@ TRIALS = trials_for({_CASE: _WINDOW})
 def checks(results: Results) -> list[Check]:
     shortfall = 100 * abs(1 - results.median(_CASE, OURS, "steps_per_second") / _WINDOW.rate)
     return [
-        Check("Error of the rate, %", shortfall, "at most", 0.5),
+        Check("Error of the rate, %", round(shortfall, 3), "at most", 0.5),
         clock.late_check(results, _CASE, "50 Hz"),
     ]
 

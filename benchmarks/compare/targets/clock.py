@@ -14,8 +14,8 @@ _CURVE = (OURS, "empty_loop", "torchrl")
 _ALL = (OURS, "empty_loop", "busy_empty_loop", "torchrl", "queue")
 _JUDGED = ("5000hz", "1000hz")
 WINDOWS = {
-    f"{rate}hz": Window(f"{rate:,} Hz", "Idle", rate, seconds, _ALL if f"{rate}hz" in _JUDGED else _CURVE)
-    for rate, seconds in [(50, 4), (200, 3), (1000, 8), (2000, 2), (5000, 8), (10_000, 2)]
+    f"{rate}hz": Window(f"{rate:,} Hz", "Idle", rate, seconds, _ALL if rate == 5000 else _CURVE)
+    for rate, seconds in [(50, 4), (200, 3), (1000, 6), (2000, 2), (5000, 8), (10_000, 2)]
 }
 TRIALS = trials_for(WINDOWS)
 COLUMNS = {
