@@ -4,7 +4,6 @@ import dataclasses
 import logging
 import random
 import secrets
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ import torch
 
 from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.errors import ConfError, WeightsError
-from alf_async.core.layout import Layout, Rows
+from alf_async.core.layout import Layout
 from alf_async.core.nest import leaves_with_paths, path_name
 from alf_async.core.spaces import describe_spaces, differences
 from alf_async.storage.checkpoints import Checkpoints, encode_spaces
@@ -44,6 +43,7 @@ class RunState:
     def _recover_counters(self) -> Counters:
         stored = self._checkpoint["counters"] if self._checkpoint else {"seed": secrets.randbits(31)}
         counters = Counters(**stored)
+        self._checkpointed_episodes = counters.episodes
         if self._config.random_seed is not None:
             counters.seed = self._config.random_seed
         # After a hard kill, the experience and the summary are newer than the checkpoint.
@@ -79,11 +79,16 @@ class RunState:
         fix = "Use the conf that is saved there, or a new root_dir."
         require_same(what, stored, current, self._root_dir, fix)
 
-    def stored_rows(self) -> Iterator[Rows]:
-        """As much experience as replay can hold, oldest first, in pieces."""
+    def refill_replay(self) -> None:
+        """With as much experience as it can hold. Episodes that the checkpoint has not seen are counted."""
+        counters, episodes = self.counters, self._checkpointed_episodes
+        checkpointed_until = counters.last_episode_times.copy()
         for rows in self._experience.segments(self._learner.capacity):
             size = max(_RESTORE_CHUNK_BYTES // rows.itemsize, 1)
-            yield from (rows[start : start + size] for start in range(0, len(rows), size))
+            for start in range(0, len(rows), size):
+                self._learner.restore(piece := rows[start : start + size])
+                episodes += counters.note_episodes(piece, after=checkpointed_until)
+        counters.episodes = max(counters.episodes, episodes)
 
     def bytes_for_a_last_save(self, layout: Layout) -> int:
         """Roughly: the weights, two moments of each for Adam, and the rows that are not yet written."""

@@ -83,10 +83,7 @@ class Trainer:
         )
         state.restore(self._agent, self._learner, layout)
         self._experience = state.experience_writer(layout)
-        checkpointed_until = counters.last_episode_times.copy()
-        for rows in state.stored_rows():
-            self._learner.restore(rows)
-            counters.note_episodes(rows, after=checkpointed_until)
+        state.refill_replay()
 
         folder.begin(state.bytes_for_a_last_save(layout))
         run_conf.conf.save(folder.path)

@@ -27,7 +27,7 @@ def reopen(root_dir):
     state = RunState(root_dir, config)
     state.restore(agent, learner, layout)
     [rows] = StoredExperience(root_dir).segments()
-    learner.restore(np.array(rows))
+    state.refill_replay()
     time_step = map_nest(lambda column: torch.tensor(np.array(column)), layout.time_step(rows[:3]))
     with torch.no_grad():
         actions = agent.policy.predict_step(time_step, agent.policy.initial_state(3)).output

@@ -51,6 +51,8 @@ def test_after_a_kill_of_everything_and_a_damaged_checkpoint(runs):
     assert f"{newest.name} is damaged" in second.output
     assert (second.steps, second.summary["replay_steps"]) == (30, stored + 30)
     assert second.log.actions()[0] > 0
+    ends = sum((rows["step_type"] == 2).sum() for rows in StoredExperience(runs.root_dir).segments())
+    assert second.summary["episodes"] == ends
 
 
 def test_a_resume_waits_until_the_killed_runs_env_is_closed(runs):
