@@ -19,6 +19,7 @@ _CONTAINER_OPTIONS = {
 _ENCODER_OPTIONS = {"preset": "superfast", "tune": "zerolatency", "crf": "20", "threads": "1", "g": "50"}
 _SHORTEST_GIF_DELAY = 2  # hundredths of a second; browsers stretch a shorter one to ten
 _GIF_COLOURS = 255  # and one that is transparent
+_DRAWING_COLOURS = 4000  # smoothed edges bring a drawing this many
 
 
 def as_rgb(frame: Array) -> Array:
@@ -88,8 +89,8 @@ class Gif:
             box = ImageChops.difference(image, before).getbbox() or (0, 0, 1, 1)
             unchanged = (np.asarray(image.crop(box)) == np.asarray(before.crop(box))).all(axis=2)
         self._shown, part = np.asarray(image), image.crop(box)
-        # The first method keeps a drawing's few colours exact, and the second is fast on a photograph.
-        is_drawing = part.getcolors(_GIF_COLOURS) is not None
+        # The first method keeps a drawing's main colours exact, and the second is fast on a photograph.
+        is_drawing = part.getcolors(_DRAWING_COLOURS) is not None
         part = part.quantize(
             _GIF_COLOURS, Image.Quantize.MEDIANCUT if is_drawing else Image.Quantize.FASTOCTREE
         )

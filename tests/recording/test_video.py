@@ -38,6 +38,13 @@ def test_a_video_that_was_never_closed_plays(tmp_path, suffix):
     video.close()
 
 
+def test_a_drawing_with_smooth_edges_keeps_its_background(tmp_path, suffix):
+    drawing = np.full((1, 64, 64, 3), 255, np.uint8)
+    drawing[0, :6] = np.random.default_rng(0).integers(200, 256, (6, 64, 3))
+    write(path := tmp_path / f"a{suffix}", drawing, [0]).close()
+    assert decode(path)[1][0, 32:].min() >= (255 if suffix == ".gif" else 252)
+
+
 def test_many_colours_a_new_size_and_a_burst_of_frames(tmp_path, suffix):
     ramp = np.arange(0, 256, 4, dtype=np.uint8)
     colourful = np.stack(np.broadcast_arrays(ramp, ramp[:, None], np.uint8(90)), axis=2)
