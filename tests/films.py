@@ -1,6 +1,7 @@
 """An env whose pictures tell its step, and decoding of videos."""
 
 import av
+import gymnasium as gym
 import numpy as np
 from fakes import Plant
 from PIL import Image, ImageSequence
@@ -20,6 +21,9 @@ class Screen(Plant):
         frame = np.full((*self.size, 3), self._age * SHADE % 256, np.uint8)
         frame[:, self.size[1] // 2 :] = (255, 0, 0)
         return frame
+
+
+gym.register("Screen-v0", Screen)
 
 
 def decode(path):

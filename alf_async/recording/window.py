@@ -3,12 +3,14 @@
 import contextlib
 import os
 import signal
+import time
 
 from alf_async.core.errors import ConfError
 from alf_async.core.spaces import Array
 from alf_async.recording.video import as_rgb
 
 _SMALLEST_SIDE = 400  # pixels; smaller pictures are enlarged
+_LONGEST_FREEZE_SECONDS = 0.5
 
 
 class Window:
@@ -18,7 +20,7 @@ class Window:
         os.environ["PYGAME_HIDE_SUPPORT_PROMPT"] = "1"
         import pygame
 
-        self._pygame, self._owner = pygame, owner
+        self._pygame, self._owner, self._shown_at = pygame, owner, float("-inf")
         with contextlib.suppress(pygame.error):
             pygame.display.init()
         is_chosen = "SDL_VIDEODRIVER" in os.environ
@@ -30,7 +32,10 @@ class Window:
     def name(self, title: str) -> None:
         self._pygame.display.set_caption(title)
 
-    def show(self, frame: Array) -> None:
+    def show(self, frame: Array, is_stale: bool = False) -> None:
+        """Frames that have a newer one behind them are mostly skipped, so that a slow screen catches up."""
+        if is_stale and time.monotonic() < self._shown_at + _LONGEST_FREEZE_SECONDS:
+            return
         pygame, (height, width, _) = self._pygame, frame.shape
         picture = pygame.image.frombuffer(as_rgb(frame).tobytes(), (width, height), "RGB")
         if (screen := pygame.display.get_surface()) is None:
@@ -40,6 +45,7 @@ class Window:
         screen.fill("black")
         screen.blit(pygame.transform.scale(picture, place.size), place)
         pygame.display.flip()
+        self._shown_at = time.monotonic()
 
     def handle_events(self) -> None:
         if any(event.type == self._pygame.QUIT for event in self._pygame.event.get()):

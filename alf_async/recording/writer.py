@@ -52,7 +52,7 @@ def write(parent: Parent) -> None:
             elif message.kind == Kind.QUIT:
                 return
             else:
-                outputs.take(message, hurry=parent.pulse.stop == HURRY)
+                outputs.take(message, hurry=parent.pulse.stop == HURRY, bytes_waiting=ring.unread())
                 heard_at = time.monotonic()
 
 
@@ -81,7 +81,7 @@ class _Outputs:
         self._began_at = self._next_begins_at = 0.0  # seconds into the one video
         self._skipped_frames = 0
 
-    def take(self, message: Message, hurry: bool) -> None:
+    def take(self, message: Message, hurry: bool, bytes_waiting: int) -> None:
         if message.kind == Kind.BEGIN:
             number, dtype = pickle.loads(message.data.data)
             self._began_at, self._skipped_frames = self._next_begins_at, 0
@@ -98,11 +98,11 @@ class _Outputs:
         elif hurry:
             self._skipped_frames += 1
         else:
+            if self._window:
+                self._window.show(message.data, is_stale=bytes_waiting > message.data.nbytes)
             self._add_frame(message)
 
     def _add_frame(self, frame: Message) -> None:
-        if self._window:
-            self._window.show(frame.data)
         if self._episode:
             self._episode.add_frame(frame.data, frame.seconds)
         if self._video:

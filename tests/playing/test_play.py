@@ -101,6 +101,23 @@ def test_training_recorded_one_envs_episodes_as_its_experience_has_them(root):
     assert ages(decode(min(root.glob("episodes/*/video.mp4")))[1])[-1] == 8
 
 
+@pytest.mark.slow
+def test_of_many_env_processes_one_is_recorded_and_a_resume_counts_on(runs):
+    lines = [
+        "create_environment.env_name = 'films:Screen-v0'",
+        "create_environment.num_parallel_environments = 2",
+        "create_environment.env_processes = True",
+    ]
+    found = []
+    for steps in (100, 200):
+        settings = {"num_unrollers": 2, "num_env_steps": steps, "record_frame_rate": 1000}
+        runs.train(*lines, env={"episode": 5}, record_interval=1, **settings).finish()
+        found.append(sorted(runs.root_dir.glob("episodes/*")))
+    assert found[1][:5] == found[0]
+    assert [read_episode(folder)[0]["episode"] for folder in found[1]] == list(range(1, 11))
+    assert all(ages(decode(folder / "video.mp4")[1])[-1] == 5 for folder in found[1])
+
+
 def test_it_plays_exactly_its_episodes_at_the_trained_rate_and_stops_safely(played):
     run, _ = played
     calls = [event for event in run.log.events() if event != "render"]

@@ -1,6 +1,8 @@
 """An exported policy gives the actions that the unroller does."""
 
 import json
+import re
+import shutil
 from pathlib import Path
 
 import gymnasium as gym
@@ -23,6 +25,7 @@ from alf_async.storage.checkpoints import Checkpoints, encode_spaces
 from alf_async.training.from_conf import RunConf, create_algorithm
 from alf_async.unroll.sync_unroller import SyncUnroller
 
+FIXTURE = Path(__file__).parents[1] / "fixtures/policy_1.pt2"
 VECTOR, IMAGE = spaces.Box(-5, 5, (3,)), spaces.Box(0, 255, (12, 10, 3), np.uint8)
 NESTED = spaces.Dict(
     [("pose", VECTOR), ("eye", IMAGE), ("gear", spaces.Tuple([spaces.Discrete(3, start=1)]))]
@@ -165,7 +168,16 @@ def test_a_policy_that_would_act_differently_is_not_written(tmp_path, habit, wor
 
 def test_format_1_still_acts():
     files = {FACTS: ""}
-    program = torch.export.load(Path(__file__).parents[1] / "fixtures/policy_1.pt2", extra_files=files)
+    program = torch.export.load(FIXTURE, extra_files=files)
     action, _ = program.module()(torch.tensor([1.0, -2.0, 0.5]), program.example_inputs[0][1])
     assert json.loads(files[FACTS])["version"] == 1
     assert action.tolist() == pytest.approx([-0.98, 8.95075], abs=1e-4)
+
+
+def test_the_manuals_code_acts(tmp_path, monkeypatch, capsys):
+    [code] = re.findall(r"```python\n(.*?)```", (FIXTURE.parents[2] / "docs/play.md").read_text(), re.DOTALL)
+    shutil.copy(FIXTURE, tmp_path / "policy.pt2")
+    monkeypatch.chdir(tmp_path)
+    exec(code, names := {})
+    assert BOX.contains(names["action"].detach().numpy())
+    assert "grad_fn" not in capsys.readouterr().out

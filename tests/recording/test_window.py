@@ -1,3 +1,4 @@
+import contextlib
 import os
 import signal
 
@@ -27,6 +28,18 @@ def test_it_shows_an_enlarged_frame_and_closing_it_interrupts_its_owner(monkeypa
         window.close()
         signal.signal(signal.SIGINT, before)
     assert heard == [signal.SIGINT]
+
+
+@pytest.mark.parametrize(("longest_freeze", "expected"), [(1e9, [1, 1, 3]), (0, [1, 2, 3])])
+def test_a_stale_frame_is_shown_only_if_the_window_would_freeze(monkeypatch, longest_freeze, expected):
+    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+    monkeypatch.setattr("alf_async.recording.window._LONGEST_FREEZE_SECONDS", longest_freeze)
+    shown = []
+    with contextlib.closing(Window(os.getpid())) as window:
+        for shade, is_stale in [(1, True), (2, True), (3, False)]:
+            window.show(np.full((2, 2, 1), shade, np.uint8), is_stale)
+            shown.append(pygame.display.get_surface().get_at((0, 0))[0])
+    assert shown == expected
 
 
 def test_without_a_display_it_is_refused(monkeypatch):
