@@ -40,6 +40,8 @@ class Recorder:
         self._problem: str | None = None
         self._is_stalled = self._has_warned_of_drops = False
         self._frame_bytes, self._next_look = 0, 0.0
+        self._fastest_render = math.inf
+        self._has_warned_of_renders = False
         self._sender = Sender()
         self._writer = Child("the recording's writer", write, _START_SECONDS, capture_output=False)
         self._writer.channel.send((settings, self._sender.ring))
@@ -130,8 +132,11 @@ class Recorder:
         # A frame that would not fit is not rendered either.
         self._is_stalled = not self._sender.has_room_for(self._frame_bytes)
         if not self._is_stalled:
+            began = time.monotonic()
             if (frame := self._camera.take(observation)) is None:
                 return
+            if seconds:  # an episode's first frame is off the clock
+                self._fastest_render = min(self._fastest_render, time.monotonic() - began)
             self._frame_bytes = frame.nbytes
             if self._sender.send_frame(seconds, frame):
                 return
@@ -148,6 +153,19 @@ class Recorder:
                     "TrainerConfig.record_frame_rate, or render smaller pictures.",
                     *(self._number, self._dropped_frames),
                 )
+            self._warn_of_slow_renders()
+
+    def _warn_of_slow_renders(self) -> None:
+        if (
+            not self._has_warned_of_renders
+            and 0 < self._settings.step_interval < self._fastest_render < math.inf
+        ):
+            self._has_warned_of_renders = True
+            _logger.warning(
+                "env.render() takes at least %.3g ms, and the step interval is %.3g ms, so each frame upsets "
+                "the clock. Render faster, or lower TrainerConfig.record_frame_rate.",
+                *(self._fastest_render * 1e3, self._settings.step_interval * 1e3),
+            )
 
     def _look_at_writer(self) -> None:
         self._next_look = time.monotonic() + _LOOK_SECONDS

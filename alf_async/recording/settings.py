@@ -19,6 +19,7 @@ class Recording:
     file: Path | None = None  # gets all episodes as one video
     window_owner: int | None = None  # opens a window; closing it sends this process a Ctrl-C
 
+    step_interval: float = 0.0  # of a paced env, to warn of a render that does not fit in it
     interval: int = 1  # the first episode is recorded, and those whose number this divides
     episodes_before: int = 0
     most_episodes: int | None = None  # whole ones

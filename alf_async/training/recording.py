@@ -37,6 +37,7 @@ def recording_for(run_conf: RunConf, **wishes: Any) -> Recording:
         patience=config.unroll_step_timeout / 4,
         stop_patience=config.unroll_stop_timeout * 0.8,
         cores=cores,
+        step_interval=config.unroll_step_interval,
         **wishes,
     )
     try:

@@ -21,10 +21,11 @@ from alf_async.recording.settings import Recording
 from alf_async.recording.wrappers import open_recorded
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/episode_000002_return_6"
+CORES = psutil.Process().cpu_affinity()[:1]
 
 
 def settings(**changes):
-    plain = {"frame_rate": 25, "is_real_time": False, "patience": 60, "stop_patience": 60, "cores": [0]}
+    plain = {"frame_rate": 25, "is_real_time": False, "patience": 60, "stop_patience": 60, "cores": CORES}
     return Recording(**plain | changes)
 
 
@@ -82,10 +83,10 @@ def test_a_real_time_env_drops_frames_for_a_frozen_writer_but_no_step(tmp_path, 
         def render(self):
             return np.zeros((*self.size, 3), np.uint8)
 
-    recording = settings(folder=tmp_path, is_real_time=True, frame_rate=1e9, patience=1e6)
+    recording = settings(folder=tmp_path, is_real_time=True, frame_rate=1e9, patience=1e6, step_interval=60)
     env = open_recorded(recording, partial(Huge, episode=30))
     writer = writer_of(env)
-    wait_until(lambda: writer.nice() > os.nice(0) and writer.cpu_affinity() == [0], "it gives way")
+    wait_until(lambda: writer.nice() > os.nice(0) and writer.cpu_affinity() == CORES, "it gives way")
     writer.suspend()
     drive(env, 30)
     writer.resume()
@@ -93,7 +94,16 @@ def test_a_real_time_env_drops_frames_for_a_frozen_writer_but_no_step(tmp_path, 
     facts, steps = read_episode(tmp_path / "episode_000001_return_465.0")
     assert (facts["frames"], facts["dropped_frames"]) == (3, 28)
     assert steps["action"][:, 0].tolist() == list(range(1, 31))
-    assert "lacks 28 frames" in caplog.text
+    assert "lacks 28 frames" in caplog.text and "env.render()" not in caplog.text
+
+
+def test_a_render_that_does_not_fit_in_a_tick_is_named_once(tmp_path, caplog):
+    recording = settings(folder=tmp_path, is_real_time=True, frame_rate=1e9, step_interval=1e-9)
+    env = open_recorded(recording, partial(Screen, episode=2))
+    drive(env, 2)
+    drive(env, 2)
+    env.close()
+    assert caplog.text.count("env.render() takes at least") == 1
 
 
 def test_control_goes_on_without_a_killed_writer(tmp_path, log, caplog):
