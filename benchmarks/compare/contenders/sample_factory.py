@@ -29,8 +29,9 @@ def ensure_venv(venv: Path) -> bool:
         return True
     print(f"Installing Sample Factory in {venv}", flush=True)
     torch = f"torch=={version('torch').partition('+')[0]}"
-    install = [venv / "bin/python", "-m", "pip", "install", "--quiet", torch, _REQUIREMENT]
-    return not (subprocess.call([sys.executable, "-m", "venv", venv]) or subprocess.call(install))
+    install = [venv / "bin/python", "-m", "pip", "install", "--quiet", torch]
+    commands = [[sys.executable, "-m", "venv", venv], install, [*install, _REQUIREMENT]]
+    return not any(subprocess.call(each) for each in commands)
 
 
 def command(venv: Path, device: str, seed: int) -> list[str]:
