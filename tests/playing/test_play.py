@@ -58,7 +58,7 @@ def root(tmp_path_factory):
 def play(runs, root, *flags, **env):
     log = runs.folder / "played.log"
     overrides = [f"create_environment.env_kwargs={ {'log': str(log), 'episode': 8, **env} }", *GONE]
-    flags = [f"--root_dir={root}", *flags, *(f"--conf_param={each}" for each in overrides)]
+    flags = [f"--root_dir={root}", *(f"--conf_param={each}" for each in overrides), *flags]
     run = runs.start([sys.executable, "-m", "alf_async.play", *flags])
     run.log = PlantLog(log)
     return run
@@ -171,6 +171,18 @@ def test_a_failing_env_is_stopped_and_the_episodes_before_are_reported(root, run
     run = play(runs, root, "--rate=0", fault="raise@12").finish(1)
     run.log.assert_stopped_safely()
     assert len(printed_returns(run)) == 1 and "the gripper is too hot" in run.output
+
+
+@pytest.mark.slow
+def test_it_plays_and_records_on_a_ray_node(root, played, offline, runs):
+    pytest.importorskip("ray")
+    flags = ["--num_episodes=3", "--checkpoint_step=best", "--record_file=a.mp4"]
+    flags += [f"--conf_param=TrainerConfig.unroll_{each}" for each in ("nodes='rig'", "cores=None")]
+    run = play(runs, root, *flags).finish()
+    assert printed_returns(run) == printed_returns(played[0])
+    assert run.log.events().count("reset") == 3
+    run.log.assert_stopped_safely()
+    assert ages(decode(runs.folder / "a.mp4")[1]).count(8) == 3
 
 
 def test_the_plant_of_a_live_run_is_not_opened(root):
