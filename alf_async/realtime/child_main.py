@@ -67,12 +67,14 @@ class Parent:
         self.watchdog = Watchdog(self.pulse, self.report, self._abandon, self.is_gone)
 
     def is_gone(self) -> bool:
+        if (now := time.monotonic()) < self._next_look:  # a tick asks several times
+            return self._is_dying
+        self._next_look = now + _PARENT_LOOK_SECONDS
         # A pipe to the parent would stay open in any process that the parent had forked.
         if os.getppid() != self._pid:
             self._is_dying = True
-        elif self._parent_stat is not None and (now := time.monotonic()) > self._next_look:
+        elif self._parent_stat is not None:
             # A killed process stays our parent until its memory is freed, which can take seconds.
-            self._next_look = now + _PARENT_LOOK_SECONDS
             with contextlib.suppress(OSError):
                 flags = os.pread(self._parent_stat, 256, 0).rpartition(b")")[2].split()[6]
                 self._is_dying = self._is_dying or bool(int(flags) & _PF_EXITING)

@@ -55,15 +55,13 @@ class Value:
         raise UntraceableError("a tensor is used as a flag")
 
     def __add__(self, other: Any) -> "Value":
-        return elementwise(np.add, self.dtype, self, other)
+        return _unless_neutral(np.add, 0, self, other)
 
     def __sub__(self, other: Any) -> "Value":
         return elementwise(np.subtract, self.dtype, self, other)
 
     def __mul__(self, other: Any) -> "Value":
-        if isinstance(other, int | float) and other == 1:
-            return self
-        return elementwise(np.multiply, self.dtype, self, other)
+        return _unless_neutral(np.multiply, 1, self, other)
 
     def __truediv__(self, other: Any) -> "Value":
         return elementwise(np.divide, self.dtype, self, other)
@@ -110,6 +108,16 @@ def elementwise(function: Callable[..., Any], dtype: np.dtype[Any], *operands: A
             for value in values
         ),
     )
+
+
+def _unless_neutral(function: Callable[..., Any], neutral: int, first: Value, second: Any) -> Value:
+    """Leaves out adding 0 and multiplying by 1, as scaling actions to [-1, 1] does."""
+    operands = first, cast(second, first.dtype)
+    result = elementwise(function, first.dtype, *operands)
+    for kept, other in (operands, operands[::-1]):
+        if other.stage is Stage.CONSTANT and (other.example == neutral).all() and kept.shape == result.shape:
+            return kept
+    return result
 
 
 @dataclass(frozen=True, eq=False)

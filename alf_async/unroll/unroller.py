@@ -27,6 +27,7 @@ from alf_async.unroll.timing import RecentTiming, TimingStats
 
 _logger = logging.getLogger("alf_async")
 _DROP_WARNING_SECONDS = 10
+_FRESH_SECONDS = 0.02  # of a look at the actors, which costs as much as sending a small network
 
 
 class Unroller(abc.ABC):
@@ -41,6 +42,7 @@ class Unroller(abc.ABC):
         self._held: list[Rows] = []  # taken by a gather that was interrupted, or has yet to return
         self._timing = RecentTiming()
         self._drops_warned, self._warned_at = 0, -math.inf
+        self._polled_at = -math.inf
         self._lifetime = Lifetime(self.ask_to_stop, self._close_quietly)
 
     @abc.abstractmethod
@@ -166,7 +168,8 @@ class Unroller(abc.ABC):
                 "With swap_between_episodes the weights wait for an episode's end. Leave `wait` out."
             )
         with self._lock:
-            self._poll()
+            if time.monotonic() > self._polled_at + _FRESH_SECONDS:
+                self._poll()
             self._raise_error()
             version = self._version + 1
             weights = self._links[0].send_weights(source, version)
@@ -295,6 +298,7 @@ class Unroller(abc.ABC):
     def _poll(self) -> bool:
         """True when all actors have ended. One that fails ends the others."""
         with self._lock:
+            self._polled_at = time.monotonic()
             for link in self._links:
                 link.poll()
             if self._stopping or self._error:

@@ -76,15 +76,14 @@ class WeightsPacker:
     def __init__(self, layout: WeightsLayout) -> None:
         self._layout = layout
         self._keys = {key for entry in layout.entries for key in entry.keys}
-        self._slots: dict[int, _SlotViews] = {}  # by address; each keeps its slot's memory alive
+        self._slots: dict[int, _SlotViews] = {}  # by the slot's id, which each keeps in use
 
     def pack(self, source: Any, slot: Slot) -> None:
         """`source` is an algorithm, a module or a state_dict. After a WeightsError the slot is unusable."""
         named = self._find_tensors(source)
-        address = slot.ctypes.data
-        if address not in self._slots:
-            self._slots[address] = _SlotViews(self._layout, slot)
-        views = self._slots[address]
+        if id(slot) not in self._slots:
+            self._slots[id(slot)] = _SlotViews(self._layout, slot)
+        views = self._slots[id(slot)]
         with torch.no_grad():
             views.fill([_fitting_tensor(entry, named) for entry in self._layout.entries])
         views.check_finite()
@@ -161,7 +160,7 @@ class _SlotViews:
     """A slot seen as tensors, made once because that costs more than copying a small network."""
 
     def __init__(self, layout: WeightsLayout, slot: Slot) -> None:
-        self._layout = layout
+        self._layout, self._slot = layout, slot
         self._block = layout.block(slot)
         self._views = layout.views(self._block)
         self._float_runs = []

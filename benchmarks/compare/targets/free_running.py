@@ -20,7 +20,7 @@ WINDOWS = {
         our_settings={"SacAlgorithm.actor_hidden_sizes": (64, 64)},
     ),
     "with_sac": Window(
-        "256x256, only ours learns", "Idle", rate=0, seconds=3, contenders=(OURS, "plain_loop")
+        "256x256, only ours learns", "Idle", rate=0, seconds=10, contenders=(OURS, "plain_loop")
     ),
 }
 TRIALS = trials_for(WINDOWS)
