@@ -1,6 +1,7 @@
 """One launch of a run, from the conf to the exit code."""
 
 import contextlib
+import importlib
 import logging
 from collections.abc import Sequence
 from functools import partial
@@ -50,6 +51,14 @@ def log_to_console() -> Console:
     logging.basicConfig(level=logging.INFO, handlers=[handler], format="%(message)s", force=True)
     logging.captureWarnings(True)
     return handler.console
+
+
+class _OverlappingUnroller(AsyncUnroller):
+    """The first optimizer takes a second to import torch's compiler. That is done while the child starts."""
+
+    def _finish_start(self) -> None:
+        importlib.import_module("torch._dynamo")
+        super()._finish_start()
 
 
 class Launch:
@@ -113,7 +122,7 @@ class Launch:
         cores.limit_learner(self._run_conf.is_real_time)
 
         self._signals.on_stop = ask_all_to_stop
-        kind = AsyncUnroller if config.async_unroll else SyncUnroller
+        kind = _OverlappingUnroller if config.async_unroll else SyncUnroller
         arguments.update(seed=int(seed), cores=cores.unrollers)
         training = arguments.copy()  # an evaluator's env is not recorded
         if recording:
