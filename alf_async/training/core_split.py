@@ -27,9 +27,12 @@ class CoreSplit:
             self.unrollers, reserved = config.unroll_cores, cores[-1:]
         self.learner = [core for core in cores if core not in reserved] or cores[:1]
 
-    def limit_learner(self, is_real_time: bool) -> None:
-        config = self._config
+    def limit_threads(self) -> None:
         threadpoolctl.threadpool_limits(1, "blas")  # NumPy's threads would spin for work that never comes
-        torch.set_num_threads(config.learner_threads or min(len(self.learner), _MOST_THREADS))
+        torch.set_num_threads(self._config.learner_threads or min(len(self.learner), _MOST_THREADS))
+
+    def confine_learner(self, is_real_time: bool) -> None:
+        """Once the unrollers have started, or they would do their imports on the learner's cores."""
+        config = self._config
         if config.async_unroll and (is_real_time or config.unroll_cores):
             confine_to(self.learner)

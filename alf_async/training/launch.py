@@ -119,7 +119,7 @@ class Launch:
         recording = recording_in_training(self._run_conf, self._folder.path, counters.episodes)
         self._folder.wait_for_old_envs(config.unroll_step_timeout + 2 * config.unroll_stop_timeout)
         seed_global_generators(counters.seed)
-        cores.limit_learner(self._run_conf.is_real_time)
+        cores.limit_threads()
 
         self._signals.on_stop = ask_all_to_stop
         kind = _OverlappingUnroller if config.async_unroll else SyncUnroller
@@ -129,6 +129,7 @@ class Launch:
             training["env_factory"] = partial(open_recorded, recording, arguments["env_factory"])
         unroller = kind(**training)
         self._unrollers.append(unroller)
+        cores.confine_learner(self._run_conf.is_real_time)
         evaluator: Evaluator | None = None
         if config.eval_on_same_env:
             evaluator = SameEnvEvaluator(unroller, config.num_eval_episodes)
