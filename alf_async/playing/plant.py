@@ -14,20 +14,23 @@ from alf_async.realtime.watchdog import Interrupted
 
 
 @contextlib.contextmanager
-def sole_use_of(root_dir: Path, env_lock: Path) -> Iterator[None]:
-    """Takes the trainer's own locks, which needs no right to write."""
-    descriptor = _lock(
-        root_dir,
-        f"A trainer or a player is using the env of {root_dir}, and a plant must have only one driver. Stop "
-        "it first. If the env is a simulator, copy conf_* and checkpoints to another folder and play that.",
-    )
-    try:
+def sole_use_of(root_dir: Path, env_lock: Path, is_real_time: bool) -> Iterator[None]:
+    """Takes the locks of the trainer and of its sweep, which needs no right to write."""
+    drivers = {root_dir: "A trainer"}
+    if is_real_time and os.path.exists((above := root_dir.resolve().parent) / "sweep.json"):
+        drivers[above] = "A sweep"  # its other runs drive the same plant
+    with contextlib.ExitStack() as held:
+        for folder, driver in drivers.items():
+            busy = (
+                f"{driver} or a player is using the env of {folder}, and a plant must have only one driver. "
+                "Stop it first. If the env is a simulator, copy the run's conf_* and checkpoints to another "
+                "folder and play that."
+            )
+            held.callback(os.close, _lock(folder, busy))
         if env_lock.exists():  # an unroller outlives its killed parent, to stop the plant
             busy = f"The last run in {root_dir} still has the env open. `fuser {env_lock}` names its process."
             os.close(_lock(env_lock, busy))
         yield
-    finally:
-        os.close(descriptor)
 
 
 def _lock(path: Path, refusal: str) -> int:

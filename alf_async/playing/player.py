@@ -63,8 +63,9 @@ class Player:
             with ending.attempt():
                 request = self._request
                 run = TrainedRun(request.root_dir, request.checkpoint_step, request.overrides)
+                is_real_time = run.run_conf.is_real_time  # as trained, whatever --rate makes of it
                 arguments = self._unroller_arguments(run)
-                held.enter_context(sole_use_of(request.root_dir, self._env_lock))
+                held.enter_context(sole_use_of(request.root_dir, self._env_lock, is_real_time))
                 self._signals.on_stop = ask_all_to_stop
                 unroller = AsyncUnroller(**arguments)
                 self._play(run, unroller)
@@ -88,7 +89,13 @@ class Player:
         if request.rate is not None:
             if run_conf.environment.has_own_clock:
                 raise ConfError("This env has its own clock, which sets the rate. Leave --rate out.")
-            changes["unroll_step_interval"] = 1 / request.rate if request.rate else 0.0
+            changes["unroll_step_interval"] = interval = 1 / request.rate if request.rate else 0.0
+            if config.unroll_max_action_change is not None and interval < config.unroll_step_interval:
+                _logger.warning(
+                    "TrainerConfig.unroll_max_action_change is a limit for each step, so above the trained "
+                    "%s Hz the action may change faster than it could in training.",
+                    f"{1 / config.unroll_step_interval:,.6g}",
+                )
         run_conf.trainer = dataclasses.replace(config, **changes)
 
         arguments = run_conf.unroller_arguments()

@@ -22,6 +22,8 @@ class TrainedRun:
         self.root_dir = root_dir
         if not root_dir.is_dir():
             raise ConfError(f"There is no folder {root_dir}. Name the folder of a run.")
+        if (root_dir / "sweep.json").exists():
+            raise ConfError(f"{root_dir} holds a sweep. Name the folder of one of the runs in it.")
         saved = Conf.load_saved(root_dir)
         self._checkpoint = Checkpoints(root_dir).read_chosen(checkpoint_step)
         counters = self._checkpoint["counters"]

@@ -20,6 +20,7 @@ from alf_async.playing.trained_run import TrainedRun
 from alf_async.recording.episodes import read_episode
 from alf_async.storage.checkpoints import Checkpoints, encode, read_checkpoint
 from alf_async.storage.run_folder import RunFolder
+from alf_async.sweeping.folder import locked
 
 CONF = """
 import alf_async as alf
@@ -187,11 +188,28 @@ def test_it_plays_and_records_on_a_ray_node(root, played, offline, runs):
 
 def test_the_plant_of_a_live_run_is_not_opened(root):
     folder = RunFolder(root)
-    with pytest.raises(ConfError, match="only one driver"), sole_use_of(root, folder.env_lock):
+    with pytest.raises(ConfError, match="only one driver"), sole_use_of(root, folder.env_lock, False):
         pass
     folder.close()
-    with sole_use_of(root, folder.env_lock):
+    with sole_use_of(root, folder.env_lock, False):
         pass
+
+
+def test_a_finished_run_is_not_played_while_its_sweep_drives_the_plant(root, runs):
+    sweep = runs.folder / "sweep"
+    shutil.copytree(root, finished := sweep / "001-seed=1")
+    (sweep / "sweep.json").write_text("{}")
+    with locked(sweep):
+        run = play(runs, finished, "--rate=0", "--conf_param=TrainerConfig.unroll_max_action_change=1.0")
+        assert "A sweep or a player is using" in run.finish(2).output
+        assert not (runs.folder / "played.log").exists()
+        with sole_use_of(finished, finished / ".env_lock", is_real_time=False):
+            pass
+    assert "above the trained 100 Hz the action may change faster" in run.output
+    with sole_use_of(finished, finished / ".env_lock", True), pytest.raises(ConfError), locked(sweep):
+        pass
+    with pytest.raises(ConfError, match="one of the runs in it"):
+        TrainedRun(sweep, None)
 
 
 def test_checkpoints_are_chosen_by_step_and_bad_choices_list_them(root, tmp_path):
