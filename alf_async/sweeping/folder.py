@@ -6,6 +6,7 @@ import fcntl
 import json
 import logging
 import os
+import shlex
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -61,7 +62,7 @@ def locked(sweep_dir: Path) -> Iterator[None]:
             stack.enter_context(_holding(sweep_dir))
         except BlockingIOError:
             raise ConfError(
-                f"Another sweep or run is using {sweep_dir}. Stop it, or choose another root_dir."
+                f"Another sweep, a run or a player is using {sweep_dir}. Stop it, or choose another root_dir."
             ) from None
         except OSError as error:
             reason = "it is a file" if os.path.isfile(sweep_dir) else error.strerror
@@ -82,6 +83,11 @@ def is_in_use(run_dir: Path) -> bool:
     return False
 
 
+def still_in_use(run_dir: Path) -> str:
+    command = shlex.join(["fuser", str(run_dir), str(run_dir / ".env_lock")])
+    return f"A process is still using {run_dir}. Stop it; `{command}` names it."
+
+
 def wait_for_old_runs(sweep_dir: Path, plan: Plan) -> None:
     """Those of a killed sweep may still be stopping the plant that the next run will open."""
     give_up_at = time.monotonic() + CLOSING_SECONDS
@@ -89,10 +95,7 @@ def wait_for_old_runs(sweep_dir: Path, plan: Plan) -> None:
         _logger.info("Waiting for %s to stop.", run_dir.name)
         while is_in_use(run_dir):
             if time.monotonic() > give_up_at:
-                raise ConfError(
-                    f"A process is still using {run_dir}. Stop it; `fuser {run_dir} {run_dir}/.env_lock` "
-                    "names it."
-                )
+                raise ConfError(still_in_use(run_dir))
             time.sleep(0.1)
 
 

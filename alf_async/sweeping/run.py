@@ -13,7 +13,7 @@ from alf_async.realtime.cores import confine_to, usable_cores
 from alf_async.storage.files import writing
 from alf_async.storage.run_folder import read_summary
 from alf_async.sweeping.checks import Needs
-from alf_async.sweeping.folder import CLOSING_SECONDS, is_in_use
+from alf_async.sweeping.folder import CLOSING_SECONDS, is_in_use, still_in_use
 from alf_async.sweeping.plan import Plan, Trial, lines_by_name
 from alf_async.sweeping.slots import Slot
 
@@ -40,6 +40,7 @@ class Run:
         self.state: State = "done" if is_complete and self.summary.get("status") == "done" else "waiting"
         self.cause = ""  # of a failure
         self.slot: Slot | None = None
+        self.holds_plant = False  # although it has ended
         self._process: subprocess.Popen[bytes] | None = None
         self._unsent_stops = {False: True, True: True}  # by whether it is to hurry
         self._ended_at: float | None = None
@@ -96,10 +97,15 @@ class Run:
         self._process.stdin.close()
         # The unroller of a killed trainer may still be stopping the plant that the next run will open.
         self._ended_at = self._ended_at or time.monotonic()
-        if is_in_use(self.folder) and time.monotonic() < self._ended_at + CLOSING_SECONDS:
-            return
+        if is_in_use(self.folder):
+            if time.monotonic() < self._ended_at + CLOSING_SECONDS:
+                return
+            self.holds_plant = self.needs.plant is not None
         has_failed = self.has_reported and self.summary.get("status") == "failed"
-        if code == 0:
+        if self.holds_plant:
+            self.state = "failed"
+            self.cause = f"Its env is still open, so no run takes its place. {still_in_use(self.folder)}"
+        elif code == 0:
             self.state = "done"
         elif code in _STOPPED_CODES and not has_failed:
             self.state = "stopped"

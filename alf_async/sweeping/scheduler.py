@@ -25,7 +25,7 @@ class Scheduler:
         self._signals.on_stop = self._stop_all
         try:
             while self._running or self._may_start():
-                while self._free and self._may_start():
+                while self._may_start():
                     self._start(self._waiting.popleft(), display)
                 if self._signals.received:
                     self._stop_all(hurry=False)  # for a run that was being started when the signal came
@@ -37,7 +37,7 @@ class Scheduler:
             display.hide()
 
     def _may_start(self) -> bool:
-        return bool(self._waiting) and not self._signals.received
+        return bool(self._waiting and self._free) and not self._signals.received
 
     def _start(self, run: Run, display: SweepDisplay) -> None:
         run.start(self._free[0])
@@ -49,7 +49,9 @@ class Scheduler:
         for run in list(self._running):
             run.poll()
             if run.state != "running":
-                self._free.append(self._running.pop(run))
+                slot = self._running.pop(run)
+                if not run.holds_plant:  # or the next run would be its second driver
+                    self._free.append(slot)
                 display.announce(run)
 
     def _stop_all(self, hurry: bool) -> None:

@@ -1,5 +1,6 @@
 """The scheduler and the display, on small scripts that stand in for trainers and so start at once."""
 
+import fcntl
 import io
 import json
 import logging
@@ -25,10 +26,10 @@ PREAMBLE = "import fcntl, os, signal, sys, time; os.chdir(sys.argv[1]); now = ti
 
 @pytest.fixture
 def make_runs(tmp_path):
-    def make(*scripts, texts=None, picks_gpu=False):
+    def make(*scripts, texts=None, picks_gpu=False, plant=None):
         trials = make_trials([{"A.x": f"'[bold]{'long' * 20}{i}'"} for i in range(len(scripts))], [1], [])
         plan = Plan("conf", [], {}, [], None, 0, trials)
-        needs = Needs({"env_steps": 9}, None, 1, False, picks_gpu=picks_gpu, unused=[], texts=texts or {})
+        needs = Needs({"env_steps": 9}, plant, 1, False, picks_gpu=picks_gpu, unused=[], texts=texts or {})
         runs = [Run(plan, trial, needs, tmp_path) for trial in trials]
         for run, script in zip(runs, scripts, strict=True):
             run.command = [sys.executable, "-S", "-c", PREAMBLE + script, str(run.folder)]
@@ -80,6 +81,17 @@ def test_the_next_run_waits_for_an_env_that_has_outlived_its_trainer(make_runs):
     runs = make_runs(orphan, "print(now())")
     schedule(runs, parallel=1)
     assert float(runs[0].log.read_text()) < float(runs[1].log.read_text())
+
+
+@pytest.mark.parametrize(("plant", "states"), [("robot", ["failed", "waiting"]), (None, ["done", "done"])])
+def test_no_run_opens_a_plant_that_the_one_before_never_closes(make_runs, monkeypatch, plant, states):
+    monkeypatch.setattr("alf_async.sweeping.run.CLOSING_SECONDS", 0)
+    runs = make_runs("", "", plant=plant)
+    runs[0].folder.mkdir()
+    with (runs[0].folder / ".env_lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_SH)
+        assert schedule(runs, parallel=1) == states
+    assert ("fuser" in runs[0].cause, runs[1].log.exists()) == (bool(plant), not plant)
 
 
 def test_no_run_starts_on_a_conf_that_was_edited_meanwhile(make_runs, tmp_path):
