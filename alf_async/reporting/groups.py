@@ -11,6 +11,7 @@ import numpy as np
 from alf_async.core.spaces import Array
 from alf_async.reporting.run import Run
 from alf_async.reporting.words import printable
+from alf_async.training.ranking import ReturnName, ranking_figure
 
 Axis = Literal["env_steps", "seconds"]
 AXES: tuple[Axis, ...] = ("env_steps", "seconds")
@@ -32,10 +33,12 @@ class Group:
     label: str
     runs: list[Run]
 
-    @property
-    def final_return(self) -> tuple[float, float] | None:
-        """The mean and the margin, of the runs that have finished an episode."""
-        if not (returns := [run.mean_return for run in self.runs if run.mean_return is not None]):
+    def final(self, figure: ReturnName) -> tuple[float, float] | None:
+        """The mean and the margin, of the runs that count and have that figure."""
+        known = (
+            run.mean_return if figure == "mean_return" else run.figure(figure) for run in _counted(self.runs)
+        )
+        if not (returns := [value for value in known if value is not None]):
             return None
         final = estimate(np.array(returns)[:, None])
         return float(final.mean[0]), float(final.margin[0])
@@ -75,7 +78,7 @@ def _student_t(degrees: int) -> float:
 
 
 def group_runs(runs: list[Run]) -> list[Group]:
-    """The highest final return first. Runs that saved no conf, as after a failed start, are in no group."""
+    """The best first, as in a sweep. Runs that saved no conf, as after a failed start, are in no group."""
     alike: dict[object, list[Run]] = {}
     for run in runs:
         if run.conf:
@@ -84,7 +87,17 @@ def group_runs(runs: list[Run]) -> list[Group]:
             alike[run] = [run]
     known = [members[0] for members in alike.values() if members[0].conf]
     groups = [Group(printable(_label(members[0], known)), members) for members in alike.values()]
-    return sorted(groups, key=lambda group: -(group.final_return or [-math.inf])[0])
+    figure = ranked_by(groups)
+    return sorted(groups, key=lambda group: -(group.final(figure) or [-math.inf])[0])
+
+
+def ranked_by(groups: list[Group]) -> ReturnName:
+    return ranking_figure(run.summary for run in _counted([run for group in groups for run in group.runs]))
+
+
+def _counted(runs: list[Run]) -> list[Run]:
+    """Those that are done, if any is: one that was cut short would drag its setting down."""
+    return [run for run in runs if run.status == "done"] or runs
 
 
 def _label(run: Run, all_groups: list[Run]) -> str:

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from alf_async.reporting import run_figures
 from alf_async.reporting.comparison import comparison
 from alf_async.reporting.drawing import as_svg
-from alf_async.reporting.groups import INTERVAL, Group
+from alf_async.reporting.groups import INTERVAL, Group, ranked_by
 from alf_async.reporting.history import EVALUATION, QUEUE_FILL
 from alf_async.reporting.run import Run
 from alf_async.reporting.settings import conf_files
@@ -19,6 +19,7 @@ from alf_async.reporting.template import TEMPLATE
 from alf_async.reporting.verdict import judge
 from alf_async.reporting.words import counted, number, printable, short_time
 from alf_async.training.display import duration
+from alf_async.training.ranking import ReturnName
 
 MOST_RUNS_DRAWN = 6  # each takes about a second and 300 kB
 
@@ -44,22 +45,31 @@ def render_page(runs: list[Run], groups: list[Group]) -> str:
 
 
 def _overview(groups: list[Group]) -> Section:
-    table = [["Group", "Runs", "Final return", "Clock held in"]]
+    columns: dict[str, ReturnName] = {"Final return": "mean_return"}
+    if is_evaluated := ranked_by(groups) == "eval_return":
+        columns = {"Last evaluation": "eval_return", **columns}
+    table = [["Group", "Runs", *columns, "Clock held in"]]
     for rank, group in enumerate(groups, 1):
-        mean, margin = group.final_return or (None, math.nan)
-        final = number(mean) + ("" if math.isnan(margin) else f" ± {number(margin, 3)}")
+        finals = [_with_margin(group.final(figure)) for figure in columns.values()]
         outcomes = [judge(run).outcome for run in group.runs]
         judged = len(outcomes) - outcomes.count("unjudged")
         held = f"{outcomes.count('held')} of {judged}" if judged else "-"
         unfinished = sum(run.status != "done" for run in group.runs)
         size = f"{len(group.runs)}" + (f" ({unfinished} not done)" if unfinished else "")
-        table.append([f"{rank}. {group.label}", size, final, held])
+        table.append([f"{rank}. {group.label}", size, *finals, held])
     text = (
         "Runs that differ only in their seed form a group, labelled by what sets it apart. The final return "
-        f"is the mean over its runs of their last 10 episodes, with the {INTERVAL}."
+        f"is the mean over its runs of their last 10 episodes, with the {INTERVAL}. Once some of a group's "
+        "runs are done, only those count in the table. Groups are ranked by their "
+        f"{'last greedy evaluation' if is_evaluated else 'final return'}."
     )
-    has_curve = any(group.final_return for group in groups)
+    has_curve = any(len(run.curve.steps) for group in groups for run in group.runs)
     return Section("Learning curves", text, comparison(groups) if has_curve else None, table)
+
+
+def _with_margin(final: tuple[float, float] | None) -> str:
+    mean, margin = final or (None, math.nan)
+    return number(mean) + ("" if math.isnan(margin) else f" ± {number(margin, 3)}")
 
 
 def _describe(run: Run, rank: int | None, is_drawn: bool) -> dict[str, Any]:

@@ -98,13 +98,17 @@ def tally(runs: Sequence[Run]) -> str:
     return ", ".join([f"{counts['done']} of {len(runs)} runs done", *others]) + "."
 
 
+def rounded(value: float) -> str:
+    return f"{value:,.1f}" if abs(value) >= 10 else f"{value:.3g}"
+
+
 def _cells(run: Run) -> dict[str, str]:
     """Empty where a figure is unknown or does not apply."""
     summary, slot = run.summary, run.slot if run.state == "running" else None
     mean_return, seconds_left = summary.get("mean_return"), summary.get("seconds_left")
     return {
         "steps": f"{summary['env_steps']:,}" if "env_steps" in summary else "",
-        "return": "" if mean_return is None else f"{mean_return:,.1f}",
+        "return": "" if mean_return is None else rounded(mean_return),
         "missed": f"{summary['missed_ticks']:,}" if summary.get("rate_asked") else "",
         "left": duration(seconds_left) if slot and seconds_left is not None else "",
         "GPU": (slot.gpu or "")[:12] if slot else "",

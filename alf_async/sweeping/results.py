@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from alf_async.sweeping.display import tally
+from alf_async.sweeping.display import rounded, tally
 from alf_async.sweeping.run import Run
+from alf_async.training.ranking import ranking_figure
 
 _FIGURES = {
     "eval_return": "the last evaluation's return",
@@ -48,24 +49,18 @@ def closing_text(runs: Sequence[Run], sweep_dir: Path) -> str:
 
 def _ranking(runs: Sequence[Run]) -> list[str]:
     done = [run for run in runs if run.state == "done"]
-    figure = (
-        "eval_return" if all(run.summary.get("eval_return") is not None for run in done) else "mean_return"
-    )
+    figure = ranking_figure(run.summary for run in done)
     ranked = standings(runs, figure)
     if not ranked:
         return ["There is no ranking, since no finished run has ended an episode."] if done else []
     rows = [("rank", "mean", "std", "seeds", "#", "setting")]
     for rank, (number, label, returns, seeds) in enumerate(ranked, 1):
-        mean = _rounded(statistics.fmean(returns))
-        deviation = _rounded(statistics.stdev(returns)) if len(returns) > 1 else "-"
+        mean = rounded(statistics.fmean(returns))
+        deviation = rounded(statistics.stdev(returns)) if len(returns) > 1 else "-"
         rows.append((str(rank), mean, deviation, f"{len(returns)} of {seeds}", str(number), label))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join([*map(str.rjust, row[:-1], widths), row[-1]]) for row in rows]
     return [f"Settings by {_FIGURES[figure]}, over the seeds that are done:", *lines]
-
-
-def _rounded(value: float) -> str:
-    return f"{value:,.1f}" if abs(value) >= 10 else f"{value:.3g}"
 
 
 def _failures(runs: Sequence[Run]) -> list[str]:

@@ -46,6 +46,14 @@ def test_seeds_are_grouped_and_groups_are_named_by_what_differs(tmp_path):
     ]
 
 
+@pytest.mark.parametrize(("evaluation", "order"), [(1, ["x=1", "x=2"]), (None, ["x=2", "x=1"])])
+def test_groups_are_ranked_as_in_a_sweep(tmp_path, evaluation, order):
+    trial(tmp_path / "a", "A.x=1", pay=1, eval_return=50)
+    trial(tmp_path / "b", "A.x=2", pay=2, eval_return=evaluation)
+    trial(tmp_path / "cut_short", "A.x=2", pay=-9, status="stopped")
+    assert [label for label, _ in labels(tmp_path)] == order
+
+
 def test_different_confs_go_by_their_names(tmp_path):
     trial(tmp_path / "a", "Sac.gamma=0.9", "Td3.gamma=1", name="sac.gin", pay=3)
     trial(tmp_path / "b", "Sac.gamma=0.5", "Td3.gamma=2", name="sac.gin", pay=2)
