@@ -13,6 +13,7 @@ from pathlib import Path
 
 from alf_async.command_line import CommandLine
 from alf_async.core.errors import AlfError, ConfError
+from alf_async.storage.output_file import require_writable
 
 
 def main() -> int:
@@ -45,6 +46,7 @@ def main() -> int:
 
 
 def _export_policy(root_dir: Path, checkpoint_step: str | None, path: Path) -> None:
+    require_writable(path)  # before the wait for torch
     from alf_async.playing.policy_file import export_policy
     from alf_async.playing.trained_run import TrainedRun
 

@@ -2,11 +2,9 @@
 
 import contextlib
 import errno
-import os
 import pickle
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
 from alf_async.core.errors import ConfError, StorageError
 from alf_async.realtime.child_main import Parent
@@ -20,6 +18,7 @@ from alf_async.recording.messages import Kind, Message, receive
 from alf_async.recording.settings import Recording
 from alf_async.recording.video import VIDEO_KINDS
 from alf_async.recording.window import Window
+from alf_async.storage.output_file import require_writable
 
 READY = "ready"
 _NICE = 10
@@ -75,7 +74,8 @@ class _Outputs:
         self._window = None if settings.window_owner is None else Window(settings.window_owner)
         self._video = None
         if file := settings.file:
-            _require_writable(file)
+            require_writable(file)
+            file.parent.mkdir(parents=True, exist_ok=True)
             self._video = VIDEO_KINDS[file.suffix.lower()](file, settings.frame_rate)
         self._episode: EpisodeFolder | None = None
         self._began_at = self._next_begins_at = 0.0  # seconds into the one video
@@ -123,12 +123,3 @@ class _Outputs:
             for output in filter(None, [self._window, self._video]):
                 each.callback(output.close)
             self._finish_episode("cut", None)
-
-
-def _require_writable(file: Path) -> None:
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        if file.is_dir() or not os.access(file if file.exists() else file.parent, os.W_OK):
-            raise OSError(0, "it is a folder" if file.is_dir() else "it is not writable")
-    except OSError as error:
-        raise ConfError(f"Cannot record to {file}: {error.strerror}. Choose another file.") from None

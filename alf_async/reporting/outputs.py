@@ -1,6 +1,5 @@
 """From folders to files."""
 
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from alf_async.reporting.run import load_runs
 from alf_async.reporting.verdict import judge
 from alf_async.reporting.words import counted
 from alf_async.storage.files import write_atomically, writing
+from alf_async.storage.output_file import require_writable
 
 
 def write_report(folders: Sequence[Path], outputs: Mapping[str, Path]) -> str:
@@ -39,8 +39,6 @@ def write_report(folders: Sequence[Path], outputs: Mapping[str, Path]) -> str:
 
 def _check_output(kind: str, path: Path) -> None:
     """The suffix also keeps a slip of the hand from overwriting a file of a run."""
-    if path.suffix.lower() != f".{kind}" or os.path.isdir(path):
+    if path.suffix.lower() != f".{kind}":
         raise ConfError(f"{path} cannot be the {kind.upper()} file. Name a file that ends in .{kind}.")
-    folder = next(parent for parent in path.absolute().parents if os.path.exists(parent))
-    if not (folder.is_dir() and os.access(folder, os.W_OK)):
-        raise ConfError(f"Cannot write {path}: {folder} is no folder that you may write to. Choose another.")
+    require_writable(path)

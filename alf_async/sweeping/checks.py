@@ -5,6 +5,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import gymnasium as gym
 
@@ -17,6 +18,7 @@ from alf_async.sweeping.plan import SEED, Trial
 from alf_async.sweeping.search import bindings
 from alf_async.sweeping.slots import Slot
 from alf_async.training.from_conf import RunConf, load_run_conf
+from alf_async.training.recording import recording_in_training
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ def check_trial(conf: str, conf_params: Sequence[str], trial: Trial) -> Needs:
     try:
         with warnings.catch_warnings(action="ignore"):  # such as of an env that each load registers again
             run_conf = load_run_conf(conf, trial.overrides(conf_params))
+            recording_in_training(run_conf, Path(), 0)  # which needs an extra
             # A Ray node may have an env that this machine lacks.
             if run_conf.environment.env_name and not run_conf.trainer.unroll_ray_address:
                 _require_registered(run_conf.environment.env_name)

@@ -254,6 +254,7 @@ def test_a_checkpoint_without_spaces_takes_those_of_the_experience(root, tmp_pat
         ("play", "--record_file=a.avi", ".mp4 or .gif"),
         ("play", "--rate=fast", "steps per second"),
         ("export", "--policy_file=a.pt", ".pt2"),
+        ("export", f"--policy_file={__file__}/a.pt2", "is no folder that you may write to"),
         ("export", "--checkpoint_step=3", "Say what to export"),
     ],
 )

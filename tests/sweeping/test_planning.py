@@ -5,6 +5,7 @@ import importlib.util
 import json
 import shlex
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -74,6 +75,14 @@ def test_a_mistake_in_any_trial_is_refused_before_anything_is_made(sweep, tmp_pa
     code, output = sweep("sac_pendulum", tmp_path / "root", **flags)
     assert (code, list(tmp_path.iterdir())) == (2, [])
     assert message in output
+
+
+def test_recording_without_its_extra_is_refused_before_any_run(sweep, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "av", None)
+    code, output = sweep(
+        "sac_pendulum", tmp_path, conf_param=["TrainerConfig.record_interval=5"], dry_run=True
+    )
+    assert code == 2 and 'pip install ".[viz]"' in output
 
 
 def test_a_parameter_of_an_algorithm_that_is_not_trained_gets_a_warning(sweep, tmp_path):
