@@ -1,7 +1,6 @@
 """Keeps play from driving a plant that is in use, or for longer than was asked."""
 
 import contextlib
-import fcntl
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -11,6 +10,7 @@ from gymnasium.vector import VectorEnv
 
 from alf_async.core.errors import ConfError
 from alf_async.realtime.watchdog import Interrupted
+from alf_async.storage.locks import is_locked, take_lock
 
 
 @contextlib.contextmanager
@@ -21,26 +21,18 @@ def sole_use_of(root_dir: Path, env_lock: Path, is_real_time: bool) -> Iterator[
         drivers[above] = "A sweep"  # its other runs drive the same plant
     with contextlib.ExitStack() as held:
         for folder, driver in drivers.items():
-            busy = (
-                f"{driver} or a player is using the env of {folder}, and a plant must have only one driver. "
-                "Stop it first. If the env is a simulator, copy the run's conf_* and checkpoints to another "
-                "folder and play that."
+            if (lock := take_lock(folder)) is None:
+                raise ConfError(
+                    f"{driver} or a player is using the env of {folder}, and a plant must have only one "
+                    "driver. Stop it first. If the env is a simulator, copy the run's conf_* and checkpoints "
+                    "to another folder and play that."
+                )
+            held.callback(os.close, lock)
+        if is_locked(env_lock):  # an unroller outlives its killed parent, to stop the plant
+            raise ConfError(
+                f"The last run in {root_dir} still has the env open. `fuser {env_lock}` names its process."
             )
-            held.callback(os.close, _lock(folder, busy))
-        if env_lock.exists():  # an unroller outlives its killed parent, to stop the plant
-            busy = f"The last run in {root_dir} still has the env open. `fuser {env_lock}` names its process."
-            os.close(_lock(env_lock, busy))
         yield
-
-
-def _lock(path: Path, refusal: str) -> int:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        os.close(descriptor)
-        raise ConfError(refusal) from None
-    return descriptor
 
 
 def open_for_episodes(count: int, env_factory: Callable[[], Any]) -> Any:

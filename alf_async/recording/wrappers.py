@@ -17,6 +17,7 @@ from alf_async.envs.hooks import find_safe_stop
 from alf_async.recording.episodes import highest_number
 from alf_async.recording.recorder import Recorder
 from alf_async.recording.settings import Recording
+from alf_async.storage.locks import take_folder
 
 _logger = logging.getLogger("alf_async")
 
@@ -62,18 +63,9 @@ def _start_recorder(settings: Recording, undo: contextlib.ExitStack) -> Recorder
 
 
 def _claim(folder: Path, undo: contextlib.ExitStack) -> bool:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        if not os.access(folder, os.W_OK):
-            raise PermissionError(0, "it is not writable")
-        lock = os.open(folder, os.O_RDONLY)
-        undo.callback(os.close, lock)
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
+    if (lock := take_folder(folder, "for recording")) is None:
         return False
-    except OSError as error:
-        reason = "it is a file" if folder.is_file() else error.strerror
-        raise ConfError(f"Cannot record into {folder}: {reason}. Choose another folder.") from None
+    undo.callback(os.close, lock)
     undo.callback(fcntl.flock, lock, fcntl.LOCK_UN)  # also for any process that the env has forked
     undo.callback(_remove_if_empty, folder)
     return True

@@ -71,7 +71,8 @@ def _free_folder(dataset_id: str) -> Path:
         parse_dataset_id(dataset_id)
     except (ValueError, TypeError):
         raise ConfError(
-            f"{dataset_id!r} is not a Minari id. Write name-v0 or namespace/name-v0, as in pendulum/good-v0."
+            f"{dataset_id!r} is not a Minari id. Write name-v0 or namespace/name-v0, as in pendulum/good-v0, "
+            "with letters, digits, - and _. A namespace has at least two."
         ) from None
     if (folder := local_folder(dataset_id)).exists():
         raise ConfError(f"{folder} exists. Raise the id's version, or run: minari delete {dataset_id}")

@@ -13,6 +13,7 @@ from typing import Any
 
 from alf_async.core.errors import ConfError
 from alf_async.storage.files import PARTIAL_SUFFIX, write_atomically, writing
+from alf_async.storage.locks import is_locked, take_folder
 
 SUMMARY_VERSION = 1
 _RESERVE_BYTES = 2_000_000
@@ -23,42 +24,9 @@ def new_root_dir(conf_name: str) -> Path:
     name = f"{conf_name}-{time.strftime('%Y%m%d-%H%M%S')}"
     for attempt in range(1, 1000):
         path = Path("runs", name if attempt == 1 else f"{name}-{attempt}")
-        try:
-            path.mkdir(parents=True)
-        except FileExistsError:
-            continue
-        except OSError:
-            break
-        return path
-    raise ConfError(f"Cannot make {path.absolute()}. Give a folder that you can write to as --root_dir.")
-
-
-def read_summary(root_dir: Path) -> dict[str, Any]:
-    """Empty if there is none to be read."""
-    try:
-        return dict(json.loads((root_dir / "summary.json").read_bytes()))
-    except (OSError, ValueError, TypeError):
-        return {}
-
-
-class RunFolder:
-    """Locks the folder, but leaves it untouched until `begin`: the run may yet be refused."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.begun = False
-        self._reserve, self.env_lock = path / ".reserve", path.absolute() / ".env_lock"
-        try:
-            path.mkdir(parents=True, exist_ok=True)
-            if not os.access(path, os.W_OK):
-                raise PermissionError(0, "it is not writable")
-            self._lock = os.open(path, os.O_RDONLY)
-        except OSError as error:
-            reason = "it is a file" if path.is_file() else error.strerror
-            raise ConfError(f"Cannot use {path} as root_dir: {reason}. Choose another folder.") from None
-        if not _try_lock(self._lock):
-            os.close(self._lock)
+        if (lock := take_folder(path, "as root_dir")) is None:
             raise ConfError(f"Another trainer is running in {path}. Stop it, or choose another root_dir.")
+        self._lock = lock
         # The lock would live on in any process that an env forks, even after this one is killed.
         os.register_at_fork(after_in_child=self._close_lock)
         # Holds records until it has a target, and from then on passes each one straight through.
@@ -68,8 +36,8 @@ class RunFolder:
     def wait_for_old_envs(self, seconds: float) -> None:
         """The unroller of a killed trainer may still be stopping the plant, and must be left to finish."""
         give_up_at, said = time.monotonic() + seconds, False
-        with writing(self.env_lock), self.env_lock.open("a") as file:
-            while not _try_lock(file.fileno()):
+        with writing(self.env_lock), self.env_lock.open("a"):  # which makes it
+            while is_locked(self.env_lock):
                 if time.monotonic() > give_up_at:
                     raise ConfError(
                         f"A process of the last run in {self.path} still has the env open. "
@@ -124,14 +92,6 @@ def open_holding(env_lock: Path, env_factory: Callable[[], Any]) -> Any:
     with contextlib.suppress(FileNotFoundError, PermissionError):  # on a Ray node, its resource is the lock
         fcntl.flock(os.open(env_lock, os.O_RDONLY), fcntl.LOCK_SH)
     return env_factory()
-
-
-def _try_lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
 
 
 class _LogFile(logging.FileHandler):

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import fcntl
 import json
 import logging
 import os
@@ -14,6 +13,7 @@ from pathlib import Path
 from alf_async.core.errors import ConfError
 from alf_async.core.validation import check_fields
 from alf_async.storage.files import write_atomically
+from alf_async.storage.locks import is_locked, take_folder
 from alf_async.sweeping.plan import Plan, Trial
 
 SWEEP_VERSION = 1
@@ -54,33 +54,19 @@ def write_plan(sweep_dir: Path, plan: Plan) -> None:
 @contextlib.contextmanager
 def locked(sweep_dir: Path) -> Iterator[None]:
     """Makes the folder if need be. The lock is the one that a trainer takes, so that is kept out too."""
-    with contextlib.ExitStack() as stack:
-        try:
-            sweep_dir.mkdir(parents=True, exist_ok=True)
-            if not os.access(sweep_dir, os.W_OK):
-                raise PermissionError(0, "it is not writable")
-            stack.enter_context(_holding(sweep_dir))
-        except BlockingIOError:
-            raise ConfError(
-                f"Another sweep, a run or a player is using {sweep_dir}. Stop it, or choose another root_dir."
-            ) from None
-        except OSError as error:
-            reason = "it is a file" if os.path.isfile(sweep_dir) else error.strerror
-            raise ConfError(f"Cannot use {sweep_dir} as root_dir: {reason}. Choose another folder.") from None
+    if (lock := take_folder(sweep_dir, "as root_dir")) is None:
+        raise ConfError(
+            f"Another sweep, a run or a player is using {sweep_dir}. Stop it, or choose another root_dir."
+        )
+    try:
         yield
+    finally:
+        os.close(lock)
 
 
 def is_in_use(run_dir: Path) -> bool:
     """By a trainer, or by an unroller that has outlived its trainer and still has the env open."""
-    for path in (run_dir, run_dir / ".env_lock"):
-        try:
-            with _holding(path):
-                pass
-        except BlockingIOError:
-            return True
-        except OSError:  # it is not there, or the run itself will say what is wrong with it
-            pass
-    return False
+    return is_locked(run_dir) or is_locked(run_dir / ".env_lock")
 
 
 def still_in_use(run_dir: Path) -> str:
@@ -97,13 +83,3 @@ def wait_for_old_runs(sweep_dir: Path, plan: Plan) -> None:
             if time.monotonic() > give_up_at:
                 raise ConfError(still_in_use(run_dir))
             time.sleep(0.1)
-
-
-@contextlib.contextmanager
-def _holding(path: Path) -> Iterator[None]:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        yield
-    finally:
-        os.close(descriptor)

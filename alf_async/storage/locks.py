@@ -1,0 +1,40 @@
+"""Locks on folders and files, which keep two commands off one run or plant. A kill releases them."""
+
+import fcntl
+import os
+from pathlib import Path
+
+from alf_async.core.errors import ConfError
+
+
+def take_lock(path: Path) -> int | None:
+    """A descriptor that holds the lock until it is closed, or None if another has it."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(descriptor)
+        return None
+    return descriptor
+
+
+def is_locked(path: Path) -> bool:
+    try:
+        descriptor = take_lock(path)
+    except OSError:  # it is not there, or whoever uses it next will say what is wrong with it
+        return False
+    if descriptor is not None:
+        os.close(descriptor)
+    return descriptor is None
+
+
+def take_folder(folder: Path, purpose: str) -> int | None:
+    """As `take_lock`, for a folder to write to. It is made if need be."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if not os.access(folder, os.W_OK):
+            raise PermissionError(0, "it is not writable")
+        return take_lock(folder)
+    except OSError as error:
+        reason = "it is a file" if os.path.isfile(folder) else error.strerror
+        raise ConfError(f"Cannot use {folder} {purpose}: {reason}. Choose another folder.") from None
