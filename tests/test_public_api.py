@@ -13,6 +13,10 @@ import sys
 from inspect import Parameter
 from pathlib import Path
 
+import gymnasium as gym
+from torch import nn
+
+import alf_async
 from alf_async.config.environment import EnvironmentConfig
 from alf_async.config.trainer_config import TrainerConfig
 from alf_async.unroll.options import UnrollOptions
@@ -32,12 +36,17 @@ MEMBERS = {
     "UnrollResults": "columns",
     "StepType": "FIRST MID LAST",
     "Policy": "rollout_step predict_step initial_state recorded_state traceable",
-    "OffPolicyAlgorithm": "make_optimizers follow_schedule trainer_defaults update gamma",
-    "OnPolicyAlgorithm": "make_optimizers follow_schedule trainer_defaults learn",
+    "OffPolicyAlgorithm": "make_optimizers optimizers follow_schedule trainer_defaults update gamma",
+    "OnPolicyAlgorithm": "make_optimizers optimizers follow_schedule trainer_defaults learn",
     "DataTransformer": "transform_observation transform_reward update_statistics history num_actions "
     "traceable",
 }
-ONLY_RETURNED = {"UnrollResults", "StepType"}
+# Those that only an instance has.
+ATTRIBUTES = {
+    "AsyncUnroller": "observation_space action_space num_envs backend fallback_reason",
+    "Policy": "iteration env_steps",
+}
+WITHOUT_ARGUMENTS = {"UnrollResults", "StepType", "OffPolicyAlgorithm", "OnPolicyAlgorithm"}
 NAMELESS = {Parameter.POSITIONAL_ONLY: "/", Parameter.VAR_POSITIONAL: "*", Parameter.VAR_KEYWORD: "**"}
 
 
@@ -60,15 +69,26 @@ def python_names():
         module = importlib.import_module(f"alf_async{suffix}")
         for name in module.__all__:
             thing, path = getattr(module, name), f"alf_async{suffix}.{name}"
+            if suffix and thing is getattr(alf_async, name, None):
+                continue  # the docs give only its shorter name
             yield path
             is_error = inspect.isclass(thing) and issubclass(thing, Exception)
-            if not (is_error or name in ONLY_RETURNED or inspect.ismodule(thing)):
+            if not (is_error or name in WITHOUT_ARGUMENTS or inspect.ismodule(thing)):
                 yield from arguments(path, thing)
             for member in MEMBERS.get(name, "").split():
                 value = getattr(thing, member)
                 yield f"{path}.{member}"
                 if inspect.isfunction(value) or inspect.ismethod(value):
                     yield from arguments(f"{path}.{member}", value)
+
+
+def attributes():
+    with alf_async.AsyncUnroller(lambda: gym.make("Pendulum-v1"), lambda: nn.Linear(3, 1)) as unroller:
+        for thing in (unroller, alf_async.Policy()):
+            name = type(thing).__name__
+            yield from (
+                f"alf_async.{name}.{each}" for each in ATTRIBUTES[name].split() if hasattr(thing, each)
+            )
 
 
 def settings():
@@ -88,7 +108,7 @@ def flags():
 
 def public_api():
     confs = [f"conf {path.stem}" for path in sorted((ROOT / "conf").iterdir()) if path.is_file()]
-    return [*python_names(), *settings(), *flags(), *confs]
+    return [*python_names(), *attributes(), *settings(), *flags(), *confs]
 
 
 def test_it_is_as_pinned():
@@ -101,6 +121,16 @@ def test_the_docs_name_all_that_is_pinned():
     pinned = (ROOT / "tests/public_api.txt").read_text().splitlines()
     names = {re.findall(r"[A-Za-z]\w*", line.split(" = ")[0])[-1] for line in pinned}
     assert sorted(name for name in names if not re.search(rf"\b{name}\b", DOCS)) == []
+
+
+def test_the_docs_examples_and_confs_import_only_what_is_pinned():
+    pinned = (ROOT / "tests/public_api.txt").read_text().splitlines()
+    files = [ROOT / "README.md", *ROOT.glob("examples/*.py"), *ROOT.glob("conf/*.py")]
+    text = "\n".join([DOCS, *(path.read_text() for path in files)])
+    imports = re.findall(r"^from (alf_async[\w.]*) import ([\w, ]+)", text, re.MULTILINE)
+    used = {f"{module}.{name}" for module, names in imports for name in re.findall(r"\w+", names)}
+    used |= {f"alf_async.{name}" for name in re.findall(r"\balf\.(\w+)\(", text)}
+    assert used and sorted(used - {*pinned}) == []
 
 
 def test_the_options_are_listed_with_their_defaults():
