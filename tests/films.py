@@ -1,5 +1,7 @@
 """An env whose pictures tell its step, and decoding of videos."""
 
+import json
+
 import av
 import gymnasium as gym
 import numpy as np
@@ -41,3 +43,8 @@ def decode(path):
 def ages(frames):
     """The step that each of a Screen's frames shows."""
     return (frames[:, :, :8].mean(axis=(1, 2, 3)) / SHADE).round().astype(int).tolist()
+
+
+def read_episode(folder):
+    """As docs/storage.md tells users to: with nothing of ours."""
+    return json.loads((folder / "episode.json").read_text()), np.load(folder / "steps.npy")

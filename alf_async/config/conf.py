@@ -14,7 +14,7 @@ from alf_async.config.loader import LOADER
 from alf_async.config.sources import Sources, decode, find
 from alf_async.core.errors import ConfError, StorageError
 
-_FORMAT = 1
+VERSION = 1
 _MANIFEST = "manifest.json"
 _OVERRIDES = "overrides.txt"
 
@@ -85,7 +85,7 @@ class Conf:
                 name = f"{len(files)}_{name}"
             copies[path], files[name] = name, text
         manifest = {
-            "format": _FORMAT,
+            "version": VERSION,
             "path": self.path,
             "overrides": self.overrides,
             "copies": copies,
@@ -110,7 +110,7 @@ def _write(path: Path, text: str) -> None:
 def _read(folder: Path) -> Conf:
     try:
         manifest = json.loads((folder / _MANIFEST).read_bytes())
-        if manifest["format"] == _FORMAT:
+        if manifest["version"] == VERSION:
             texts = {path: decode((folder / name).read_bytes()) for path, name in manifest["copies"].items()}
             sources = Sources(texts, manifest["includes"], manifest["modules"])
             return Conf(manifest["path"], tuple(manifest["overrides"]), sources)
@@ -120,5 +120,5 @@ def _read(folder: Path) -> Conf:
             " Restore that folder, or name the conf's file."
         ) from None
     raise ConfError(
-        f"{folder} has format {manifest['format']!r}, and this version reads {_FORMAT}. Upgrade alf_async."
+        f"{folder} has format {manifest['version']!r}, and this version reads {VERSION}. Upgrade alf_async."
     )

@@ -9,7 +9,6 @@ from alf_async.core.errors import ConfError
 from alf_async.core.layout import Layout
 from alf_async.core.spaces import Space, describe_spaces
 from alf_async.storage.checkpoints import Checkpoints, decode_spaces
-from alf_async.storage.experience import StoredExperience
 from alf_async.training.agent import Agent, build_agent
 from alf_async.training.from_conf import RunConf
 from alf_async.training.run_state import require_same, shapes
@@ -34,14 +33,7 @@ class TrainedRun:
 
     def stored_layout(self) -> Layout:
         """The spaces, without opening the env."""
-        if spaces := decode_spaces(self._checkpoint):
-            return Layout(*spaces)
-        if (experience := StoredExperience(self.root_dir)).paths:
-            return experience.layout()
-        raise ConfError(
-            f"Neither this checkpoint nor any experience in {self.root_dir} holds the env's spaces. Resume "
-            "the run for a few steps, which writes a checkpoint that does."
-        )
+        return Layout(*decode_spaces(self._checkpoint))
 
     def agent(self, observation_space: Space, action_space: Space) -> Agent:
         stored, fix = self._checkpoint, "Use the env and the settings that it was trained with."

@@ -1,20 +1,17 @@
 """A recorded episode on disk: a folder with video.mp4, steps.npy and episode.json."""
 
 import json
-import os
 import re
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from alf_async.core.errors import ConfError
-from alf_async.core.layout import Rows
 from alf_async.core.nest import leaves_with_paths, path_name
 from alf_async.core.spaces import Array, Space, space_specs
 from alf_async.recording.video import Mp4
 from alf_async.storage.files import write_atomically
-from alf_async.storage.segments import SegmentWriter, read_segment
+from alf_async.storage.segments import SegmentWriter
 
 VERSION = 1
 Ending: TypeAlias = Literal["terminated", "truncated", "cut"]
@@ -29,21 +26,6 @@ def step_dtype(action_space: Space) -> np.dtype[np.void]:
 def highest_number(folder: Path) -> int:
     matches = (re.match(r"episode_(\d+)", path.name) for path in folder.iterdir())
     return max((int(match[1]) for match in matches if match), default=0)
-
-
-def read_episode(folder: str | os.PathLike[str]) -> tuple[dict[str, Any], Rows]:
-    """What episode.json holds, and the rows of steps.npy."""
-    path = Path(folder, "episode.json")
-    try:
-        facts = json.loads(path.read_bytes())
-        version = facts["version"]
-    except (OSError, ValueError, LookupError, TypeError) as error:
-        raise ConfError(
-            f"{path} cannot be read ({error}). Name the folder of one recorded episode."
-        ) from None
-    if version > VERSION:
-        raise ConfError(f"{folder} has format {version}, from a newer alf_async. Upgrade to open it.")
-    return facts, read_segment(path.with_name("steps.npy"))
 
 
 class EpisodeFolder:

@@ -50,8 +50,8 @@ def encode_spaces(observation_space: Space, action_space: Space) -> dict[str, st
 
 
 def decode_spaces(checkpoint: dict[str, Any]) -> list[Space]:
-    """The observation space and the action space, or nothing if the checkpoint lacks that entry."""
-    return [decode_space(each) for each in json.loads(checkpoint.get("spaces_json", "[]"))]
+    """The observation space and the action space."""
+    return [decode_space(each) for each in json.loads(checkpoint["spaces_json"])]
 
 
 class Checkpoints:

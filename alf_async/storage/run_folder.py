@@ -24,6 +24,31 @@ def new_root_dir(conf_name: str) -> Path:
     name = f"{conf_name}-{time.strftime('%Y%m%d-%H%M%S')}"
     for attempt in range(1, 1000):
         path = Path("runs", name if attempt == 1 else f"{name}-{attempt}")
+        try:
+            path.mkdir(parents=True)
+        except FileExistsError:
+            continue
+        except OSError:
+            break
+        return path
+    raise ConfError(f"Cannot make {path.absolute()}. Give a folder that you can write to as --root_dir.")
+
+
+def read_summary(root_dir: Path) -> dict[str, Any]:
+    """Empty if there is none to be read."""
+    try:
+        return dict(json.loads((root_dir / "summary.json").read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
+class RunFolder:
+    """Locks the folder, but leaves it untouched until `begin`: the run may yet be refused."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.begun = False
+        self._reserve, self.env_lock = path / ".reserve", path.absolute() / ".env_lock"
         if (lock := take_folder(path, "as root_dir")) is None:
             raise ConfError(f"Another trainer is running in {path}. Stop it, or choose another root_dir.")
         self._lock = lock

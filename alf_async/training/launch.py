@@ -127,6 +127,8 @@ class Launch:
         training = arguments.copy()  # an evaluator's env is not recorded
         if recording:
             training["env_factory"] = partial(open_recorded, recording, arguments["env_factory"])
+        if config.unroll_nodes and not config.unroll_ray_address:  # a local Ray stays on the learner's cores
+            cores.confine_learner(self._run_conf.is_real_time)
         unroller = kind(**training)
         self._unrollers.append(unroller)
         cores.confine_learner(self._run_conf.is_real_time)

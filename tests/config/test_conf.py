@@ -125,7 +125,7 @@ def test_a_failed_save_leaves_nothing(composed, tmp_path, monkeypatch):
     assert not list((tmp_path / "run").iterdir())
 
 
-@pytest.mark.parametrize(("manifest", "said"), [("{", "damaged"), (json.dumps({"format": 99}), "Upgrade")])
+@pytest.mark.parametrize(("manifest", "said"), [("{", "damaged"), (json.dumps({"version": 99}), "Upgrade")])
 def test_a_saved_conf_that_cannot_be_read_is_explained(composed, tmp_path, manifest, said):
     with pytest.raises(ConfError, match="holds no saved conf"):
         Conf.load_saved(tmp_path / "run")

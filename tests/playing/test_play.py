@@ -11,14 +11,13 @@ import numpy as np
 import pytest
 import torch
 from fakes import Plant, PlantLog
-from films import ages, decode
+from films import ages, decode, read_episode
 from runs import Runs
 
 from alf_async.core.errors import ConfError
 from alf_async.playing.plant import sole_use_of
 from alf_async.playing.trained_run import TrainedRun
-from alf_async.recording.episodes import read_episode
-from alf_async.storage.checkpoints import Checkpoints, encode, read_checkpoint
+from alf_async.storage.checkpoints import Checkpoints
 from alf_async.storage.run_folder import RunFolder
 from alf_async.sweeping.folder import locked
 
@@ -236,16 +235,9 @@ def test_a_conf_that_does_not_fit_the_checkpoint_is_refused(root):
         run.agent(layout.observation_space, Plant.action_space)
 
 
-def test_a_checkpoint_without_spaces_takes_those_of_the_experience(root, tmp_path):
-    shutil.copytree(root, copy := tmp_path / "copy")
-    state = read_checkpoint(path := copy / "checkpoints/best.pt")
-    del state["spaces_json"]
-    path.write_bytes(encode(state))
+def test_the_spaces_need_no_experience(root, tmp_path):
+    shutil.copytree(root, copy := tmp_path / "copy", ignore=shutil.ignore_patterns("experience"))
     assert TrainedRun(copy, "best").stored_layout().action_space.high == 3
-    shutil.rmtree(copy / "experience")
-    assert TrainedRun(copy, None).stored_layout().action_space.high == 3
-    with pytest.raises(ConfError, match="Resume the run"):
-        TrainedRun(copy, "best").stored_layout()
 
 
 @pytest.mark.parametrize(

@@ -33,8 +33,8 @@ class Job(NamedTuple):
 
 
 JOBS = {
-    "1x": Job("Idle", 40_000, 30_000, 2000),
-    "10x": Job("Idle", 400_000, 300_000, 20_000),
+    "1x": Job("Idle", 80_000, 60_000, 4000),
+    "10x": Job("Idle", 800_000, 600_000, 40_000),
     "camera_memory": Job("Cameras", 2000, 2000, 32),
 }
 _TIMED, _WEIGHED = ("1x", "10x"), ("10x", "camera_memory")
