@@ -99,6 +99,17 @@ class Lab(contextlib.ExitStack):
         finally:
             self._aim(plugged=True)
 
+    @contextlib.contextmanager
+    def slowed(self, megabits: int) -> Iterator[None]:
+        """Limits what the robot can send in a second. It needs the command `tc`, which comes with `ip`."""
+        queue = [*self._enter[ROBOT], "tc", "qdisc"]
+        limit = f"add dev cable root tbf rate {megabits}mbit burst 32kb latency 100ms"
+        subprocess.run([*queue, *limit.split()], check=True)
+        try:
+            yield
+        finally:
+            subprocess.run([*queue, "del", "dev", "cable", "root"], check=True)
+
     def traffic(self) -> tuple[int, int]:
         """Bytes so far from the robot, and to it."""
         lines = Path("/proc/thread-self/net/dev").read_text().splitlines()

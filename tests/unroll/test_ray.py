@@ -3,10 +3,13 @@
 import os
 import signal
 import sys
+import tempfile
+import threading
 import time
 from functools import partial
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import psutil
 import pytest
@@ -111,6 +114,71 @@ def test_the_plant_stops_safely_when_ray_ends_the_actor(lab, log):
             gather_until(unroller, lambda: unroller.finished)
     wait_until(lambda: "close" in log.events(), "the plant is closed")
     log.assert_stopped_safely()
+
+
+@pytest.mark.slow
+def test_camera_frames_cross_a_slow_link(lab):
+    def open_camera():
+        space = gym.spaces.Box(-np.inf, np.inf, (100_000,), np.float32)
+        return gym.wrappers.TransformObservation(Plant(), lambda seen: np.full(space.shape, seen[0]), space)
+
+    with lab.slowed(megabits=20), on_the_robot(open_camera, max_env_steps=8) as unroller:
+        unroller.update_parameter(Constant(1))
+        frames = unroller.gather_transitions(8).next_observation
+    assert frames[:, -1].tolist() == list(range(1, 9))
+
+
+@pytest.mark.slow
+def test_a_resume_that_is_not_answered_is_not_shown_as_a_pause(lab, log):
+    with on_the_robot(partial(Plant, log.path), step_interval=0.01, link_timeout=30) as unroller:
+        unroller.update_parameter(Constant(1), wait=True)
+        unroller.pause()
+        relay = psutil.Process(log.entries("open")[0][1]).parent()
+        [plant] = [child for child in relay.children() if child.pid in log.pids()]
+        plant.suspend()  # so that the node goes on answering "paused" after it has heard of the resume
+        try:
+            unroller.ask_to_pause(False)
+            wait_until(lambda: not unroller.is_paused, "the pause is over", seconds=5)
+        finally:
+            plant.resume()
+
+
+@pytest.mark.slow
+def test_the_plant_stops_safely_on_ray_kill(lab, log):
+    def arm_in_the_relay(factory, events):
+        import ray
+
+        def kill(actor):
+            wait_until(lambda: events().count("step") > 5, "the plant moves")
+            ray.kill(actor)
+
+        threading.Thread(target=kill, args=[ray.get_runtime_context().current_actor], daemon=True).start()
+        return factory
+
+    class Doomed(partial):
+        def __reduce__(self):
+            return arm_in_the_relay, (partial(Plant, log.path), log.events)
+
+    with on_the_robot(Doomed(Plant), step_interval=0.01) as unroller:
+        unroller.update_parameter(Constant(1))
+        with pytest.raises(UnrollerError, match=r"(?s)'robot_a' is lost.*ray\.kill"):
+            gather_until(unroller, lambda: unroller.finished)
+    wait_until(lambda: "close" in log.events(), "the plant is closed")
+    log.assert_stopped_safely()
+
+
+@pytest.mark.slow
+def test_a_cluster_of_our_own_leaves_no_files(offline, monkeypatch):
+    with tempfile.TemporaryDirectory() as folder:  # tmp_path is too long for Ray's sockets
+        monkeypatch.setenv("RAY_TMPDIR", folder)
+        with AsyncUnroller(Plant, Constant, nodes="robot_a"):
+            assert list(Path(folder).glob("ray/session_2*"))
+        assert not list(Path(folder).glob("ray/session_2*"))
+
+
+def test_a_resource_of_rays_own_is_refused(offline):
+    with pytest.raises(ConfError, match="'GPU', which is no custom resource"):
+        AsyncUnroller(Plant, Constant, nodes="GPU")
 
 
 @pytest.mark.slow

@@ -4,10 +4,12 @@ import collections
 import logging
 import os
 import secrets
+import shutil
 import signal
 import socket
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from alf_async.core.errors import ConfError, option_name
@@ -25,19 +27,27 @@ _ACTORS_ENVIRONMENT = {
 _BUILT_IN_RESOURCES = ("CPU", "GPU", "memory", "object_store_memory", "node:", "accelerator_type:")
 
 
-def connect(address: str | None, nodes: Sequence[str]) -> None:
-    """Without an address, starts a cluster on this machine that has the resources `nodes`."""
+def connect(address: str | None, nodes: Sequence[str]) -> Path | None:
+    """Without an address, starts a cluster here that has the resources `nodes`, and returns its folder."""
+    for node in nodes:
+        if node in ("", "CPU", "GPU", "memory", "object_store_memory"):
+            raise ConfError(
+                f"{option_name('nodes')} has {node!r}, which is no custom resource. Choose a name of your "
+                """own, as in `ray start --resources='{"robot_a": 1}'`."""
+            )
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     on_sigterm = signal.getsignal(signal.SIGTERM)
     settings = {"logging_level": logging.ERROR, "log_to_driver": False}
+    folder = None
     if address:
         _join(address, settings)
     else:
-        _start(collections.Counter(nodes), settings)
+        folder = _start(collections.Counter(nodes), settings)
     signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own exits at once
+    return folder
 
 
-def _start(resources: dict[str, int], settings: dict[str, Any]) -> None:
+def _start(resources: dict[str, int], settings: dict[str, Any]) -> Path:
     os.environ |= {  # Ray reads these when it is imported
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
@@ -48,7 +58,7 @@ def _start(resources: dict[str, int], settings: dict[str, Any]) -> None:
 
     # Even with the dashboard and usage statistics off, this server asks the clouds' metadata addresses.
     ray._private.node.Node.start_api_server = lambda *_, **__: None
-    ray.init(
+    context = ray.init(
         "local",
         resources=resources,
         num_cpus=0,  # for each, Ray would start a worker that nothing uses
@@ -56,6 +66,7 @@ def _start(resources: dict[str, int], settings: dict[str, Any]) -> None:
         object_store_memory=_OBJECT_STORE_BYTES,
         **settings,
     )
+    return Path(context["session_dir"])
 
 
 def _join(address: str, settings: dict[str, Any]) -> None:
@@ -111,8 +122,10 @@ def explain_if_missing(node: str) -> str | None:
     )
 
 
-def leave() -> None:
-    """Also ends a cluster that `connect` started."""
+def leave(folder: Path | None) -> None:
+    """Also ends a cluster that `connect` started, and removes its `folder` of sockets and logs."""
     import ray
 
     ray.shutdown()
+    if folder:
+        shutil.rmtree(folder, ignore_errors=True)

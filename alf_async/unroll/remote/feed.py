@@ -43,6 +43,7 @@ class Feed:
         self._index, self._pickled_job, self._options = index, pickled_job, options
         self._status, self._tell, self._is_orphaned = status, tell, is_orphaned
         self._node, self._name = options.node_names[index], options.unroller_name(index)
+        self._host: Any = None
         self._opened: Opened | None = None
         self._numbers = itertools.count()
         self._weights: tuple[int, bytes] | None = None  # those on their way
@@ -50,8 +51,8 @@ class Feed:
 
     def run(self) -> None:
         error: AlfError | None = None
-        self._host = cluster.place_host(self._node)
         try:
+            self._host = cluster.place_host(self._node)
             self._start()
             error = self._carry()
         except ray.exceptions.RayTaskError as failure:
@@ -60,8 +61,11 @@ class Feed:
             error = self._lost(f"Ray says: {failure}")
         except Exception as failure:
             error = failure if isinstance(failure, AlfError) else explain(failure, "relaying")
-        ray.kill(self._host)  # an unroller that still runs sees its parent go, and stops safely
-        self._tell(News(self._index, [], error=error, ended=True))
+        try:
+            if self._host is not None:
+                ray.kill(self._host)  # an unroller that still runs sees its parent go, and stops safely
+        finally:  # the gateway waits for this
+            self._tell(News(self._index, [], error=error, ended=True))
 
     # Starting
 
@@ -147,10 +151,11 @@ class Feed:
                 mentioned = True
                 self._log(logging.WARNING, f"The {self._name} does not answer. It keeps its steps meanwhile.")
             try:
-                call = call or self._host.exchange.remote(number, bytes(self._status), room)
-                report: Report = ray.get(call, timeout=_LOOK_SECONDS)
-            except ray.exceptions.GetTimeoutError:
-                continue
+                call = call or self._host.exchange.remote(number, self._wishes(), room)
+                # A `get` that times out gives up the transfer of a large answer, and the next starts anew.
+                if not ray.wait([call], timeout=_LOOK_SECONDS)[0]:
+                    continue
+                report: Report = ray.get(call, timeout=patience)
             except ray.exceptions.ActorUnavailableError:  # whether it ran is unknown, and does not matter
                 call = None
                 time.sleep(_LOOK_SECONDS)
@@ -159,6 +164,12 @@ class Feed:
                 self._log(logging.INFO, f"The {self._name} answers again, after {silence:.1f} s.")
             return report
         raise self._lost(f"It has not answered for {silence:.0f} s.")
+
+    def _wishes(self) -> bytes:
+        wishes = RemoteStatus.from_buffer_copy(self._status)
+        if not wishes.pause_wanted:  # from here on the plant may move, though no answer may ever say so
+            self._status.paused = False
+        return bytes(wishes)
 
     def _publish(self, report: Report) -> None:
         if report.log:
@@ -174,8 +185,8 @@ class Feed:
         if report.rows:
             self._ring.push(memoryview(report.rows))
         status = Status.from_buffer_copy(report.status)
-        # Whoever sees a pause may count on having the rows before it.
-        status.paused = status.paused and not report.has_more_rows
+        # Whoever sees a pause may count on having the rows before it, and on no resume being under way.
+        status.paused = status.paused and status.pause_wanted and not report.has_more_rows
         for name in UNROLLERS_FIGURES:
             setattr(self._status, name, getattr(status, name))
 

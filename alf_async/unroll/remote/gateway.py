@@ -30,11 +30,11 @@ def run_gateway(options: UnrollOptions, pickled_jobs: Sequence[bytes], parent: P
     assert parent.shared is not None
     watchdog, statuses = parent.watchdog, statuses_in(parent.shared)
     watchdog.begin(Activity(b"connecting to Ray", options.start_timeout, "start_timeout", stopping=0))
-    cluster.connect(options.ray_address, options.node_names)
+    folder = cluster.connect(options.ray_address, options.node_names)
     from alf_async.unroll.remote.feed import Feed  # it imports Ray, which `connect` has to do first
 
     leaving = Activity(b"leaving Ray", options.start_timeout, "start_timeout", stopping=options.stop_timeout)
-    watchdog.shutdown_steps = lambda: [(leaving, cluster.leave)]
+    watchdog.shutdown_steps = lambda: [(leaving, lambda: cluster.leave(folder))]
     news: queue.SimpleQueue[News] = queue.SimpleQueue()
     for index, (job, status) in enumerate(zip(pickled_jobs, statuses, strict=True)):
         feed = Feed(index, job, options, status, news.put, parent.is_gone)
