@@ -31,6 +31,7 @@ class Pulse(ctypes.Structure):
     stop: int
     _fields_ = (
         ("deadline", ctypes.c_double),  # monotonic time by which the activity must end
+        ("lease", ctypes.c_double),  # monotonic time at which it stops unless its parent renews this; or 0
         ("activity", ctypes.c_char * 64),
         ("stop", ctypes.c_int32),  # 0, STOP or HURRY; anyone may raise it
         ("engaged", ctypes.c_bool),  # from here on, killing the process would skip shutdown steps
@@ -138,7 +139,7 @@ class Watchdog:
         entry, expired = self._entry, False
         stopping = hurried = 0.0  # seconds that this entry has been seen so
         while not self._finished.wait(CHECK_SECONDS):
-            if self._orphaned():
+            if self._orphaned() or 0 < self.pulse.lease < time.monotonic():
                 self.pulse.ask_to_stop()
             if self._last_resort is not None and time.monotonic() > self._armed_at + _REARM_SECONDS:
                 self.set_last_resort(self._last_resort)

@@ -55,6 +55,10 @@ class ProcessLink(Link):
         if not self.ended:
             self._child.ask_to_stop(hurry)
 
+    def lease(self, until: float) -> None:
+        """The actor stops by itself at that monotonic time, even if this process is frozen."""
+        self._child.pulse.lease = until
+
     def poll(self) -> None:
         if self.ended:
             return

@@ -181,7 +181,7 @@ def test_an_env_without_a_picture_gives_steps_but_no_clip(tmp_path, log, caplog)
 def test_a_bad_place_is_refused_before_the_env_opens_or_else_warned_of(tmp_path, log, caplog):
     (taken := tmp_path / "taken").touch()
     for place in [{"folder": taken}, {"file": taken / "a.mp4"}]:
-        with pytest.raises(ConfError, match=r"Cannot (record into|write) .*taken"):
+        with pytest.raises(ConfError, match=r"Cannot (use|write) .*taken"):
             open_recorded(settings(**place, is_required=True), partial(Screen, log.path))
     assert log.events() == []
     assert type(open_recorded(settings(folder=taken), Screen)) is Screen

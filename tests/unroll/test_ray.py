@@ -144,6 +144,21 @@ def test_a_resume_that_is_not_answered_is_not_shown_as_a_pause(lab, log):
 
 
 @pytest.mark.slow
+def test_the_plant_stops_while_the_relay_is_frozen(lab, log):
+    with on_the_robot(partial(Plant, log.path), step_interval=0.01, link_timeout=2) as unroller:
+        unroller.update_parameter(Constant(1))
+        unroller.gather_transitions(20)
+        (relay := psutil.Process(log.entries("open")[0][1]).parent()).suspend()
+        try:
+            wait_until(lambda: "close" in log.events(), "the plant is closed", seconds=8)
+        finally:
+            relay.resume()
+        with pytest.raises(UnrollerError, match="heard nothing from the trainer"):
+            gather_until(unroller, lambda: unroller.finished)
+    log.assert_stopped_safely()
+
+
+@pytest.mark.slow
 def test_the_plant_stops_safely_on_ray_kill(lab, log):
     def arm_in_the_relay(factory, events):
         import ray

@@ -63,13 +63,15 @@ class Relay:
                 self._link.send_packed(np.frombuffer(weights, np.uint8), version)
 
     def _obey(self, wishes: RemoteStatus) -> None:
+        self._look_for_silence()  # first, in case it was this process that was frozen
         for name in TRAINERS_WISHES:
             setattr(self._link.status, name, getattr(wishes, name))
         if wishes.stop:
             self._stopping = True
             self._link.ask_to_stop(hurry=wishes.stop >= HURRY)
         if wishes.beats != self._beats:
-            self._beats, self._heard_at = wishes.beats, time.monotonic()
+            self._beats = wishes.beats
+            self._hear()
 
     def _report(self, room: int) -> Report:
         link, opened = self._link, None
@@ -95,11 +97,21 @@ class Relay:
             time.sleep(_WATCH_SECONDS)
             with self._lock:
                 link.poll()
-                # Silence is harmless while nothing moves, as when the trainer is suspended by Ctrl-Z.
-                if self._stopping or link.status.paused or not link.status.posted_version:
-                    self._heard_at = time.monotonic()
-                elif time.monotonic() > self._heard_at + self._patience - _REACTION_SECONDS:
-                    self._stop_for_silence()
+                self._look_for_silence()
+
+    def _hear(self) -> None:
+        self._heard_at = time.monotonic()
+        if self._link.status.posted_version:
+            self._link.lease(self._heard_at + self._patience)
+
+    def _look_for_silence(self) -> None:
+        status = self._link.status
+        if self._stopping or not status.posted_version:
+            self._hear()
+        elif time.monotonic() > self._heard_at + self._patience - _REACTION_SECONDS:
+            self._stop_for_silence()
+        elif status.paused:  # silence is harmless while nothing moves, as when the trainer has had Ctrl-Z
+            self._hear()
 
     def _stop_for_silence(self) -> None:
         self._stopping = True
