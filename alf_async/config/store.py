@@ -220,7 +220,7 @@ class Store:
         used = self._used_macros | {macro.name for macro in self._written(Macro)}
         for name, macro in self._macros.items():
             if name not in used:
-                fix = _nearest_setting(name) or nearest(name, used) or f" Use it as %{name}, or remove it."
+                fix = _nearest_setting_or_macro(name, used) or f" Use it as %{name}, or remove it."
                 raise LocatedError(
                     f"{macro.origin}: {name!r} has no dot, so it defines a macro, and nothing uses it.{fix}"
                 )
@@ -262,9 +262,10 @@ def _missing_arguments(scoped_name: str) -> list[str]:
     ]
 
 
-def _nearest_setting(word: str) -> str:
-    """Suggest the `Configurable.parameter` that a name without a dot was meant to be."""
+def _nearest_setting_or_macro(word: str, macros: set[str]) -> str:
+    """Suggest the `Configurable.parameter` or the macro that a name without a dot was meant to be."""
     settings = [(name, f"{entry.name}.{name}") for entry in registry.entries() for name in entry.parameters]
+    settings += [(name, name) for name in macros]  # last, so that a macro wins where only the case differs
     hint = nearest(word.rpartition("/")[2], [name for name, _ in settings])
     meant = [repr(setting) for name, setting in settings if repr(name) in hint]
     return f" Did you mean {' or '.join(meant)}?" if meant else ""
