@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 from fakes import PlantLog
 from hypothesis import settings
@@ -7,6 +9,11 @@ from benchmarks.ray_lab import NoNamespaces, only_loopback
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
+
+# `nohup` and `&` start pytest with these ignored, and the runs that the tests signal would inherit that.
+for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP):
+    if signal.getsignal(number) is signal.SIG_IGN:
+        signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
 
 
 @pytest.fixture
