@@ -43,6 +43,8 @@ class StackedLinear(nn.Module):
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         if self.training and onednn.suits(inputs, self.weight):
             return onednn.Affine.apply(inputs, self.weight, self.bias)
+        if self.weight.shape[2] == 1 and inputs.is_cpu:  # MKL is slow at products with one column
+            return (inputs * self.weight.mT).sum(2, keepdim=True) + self.bias
         return torch.baddbmm(self.bias, inputs, self.weight)
 
 

@@ -9,15 +9,16 @@ def test_an_mlp_without_hidden_layers_is_linear():
     assert [layer.weight.shape for layer in mlp(3, (), 2)] == [(2, 3)]
 
 
+@pytest.mark.parametrize("size", [1, 2])
 @pytest.mark.parametrize("layer_norm", [False, True])
-def test_each_member_of_a_stack_is_a_network_of_its_own(layer_norm):
+def test_each_member_of_a_stack_is_a_network_of_its_own(layer_norm, size):
     torch.manual_seed(0)
-    stack = StackedMlp(3, 4, (8,), 2, layer_norm=layer_norm)
+    stack = StackedMlp(3, 4, (8,), size, layer_norm=layer_norm)
     for parameter in stack.parameters():
         nn.init.normal_(parameter)
     inputs = torch.randn(5, 4)
     for member, outputs in enumerate(stack(inputs)):
-        alone = nn.Sequential(nn.Linear(4, 8), *[nn.LayerNorm(8)] * layer_norm, nn.ReLU(), nn.Linear(8, 2))
+        alone = nn.Sequential(nn.Linear(4, 8), *[nn.LayerNorm(8)] * layer_norm, nn.ReLU(), nn.Linear(8, size))
         for own, stacked in zip(alone.parameters(), stack.parameters(), strict=True):
             own.data = stacked[member].T.reshape(own.shape)
         torch.testing.assert_close(outputs, alone(inputs))
