@@ -45,7 +45,8 @@ def look_up(name: str) -> tuple[Key, registry.Entry]:
     scope, _, unscoped = name.rpartition("/")
     configurable, _, parameter = unscoped.rpartition(".")
     if not configurable:
-        raise ConfError(f"{name!r} needs the form 'Configurable.parameter'.{_nearest_setting(parameter)}")
+        fix = _nearest_setting_or_macro(parameter, macros=set())
+        raise ConfError(f"{name!r} needs the form 'Configurable.parameter'.{fix}")
     entry = registry.find(configurable)
     entry.annotation(parameter)
     return Key(scope, entry.selector, parameter), entry

@@ -77,6 +77,7 @@ def test_a_bad_override_is_named_and_explained(write, refusal, line, said):
         ("N = -1\nKitchen.guests = %N", 2, "main.gin:1"),
         ("A = %B\nB = %A\nKitchen.guests = %A", 2, "%A -> %B -> %A"),
         ("RATE = 1\nRAT = 2\nKitchen.minutes = %RATE", 2, "Did you mean 'RATE'?"),
+        ("GUESTS = 1\nGUEST = 2\nKitchen.minutes = %GUESTS", 2, "Did you mean 'GUESTS'?"),
         ("Kitchen.oven_ctor = @warm/Oven\nwram/Oven.fan = True", 2, "Did you mean 'warm'?"),
         ("Kitchen:\n    guests = 1\n    vegan = 1", 3, "Write True"),
         ("Kitchen:\n    guests = 1\n  vegan = True", 3, "indentation"),
