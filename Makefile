@@ -7,7 +7,7 @@ run: .venv/installed
 	$(BIN)/python -m alf_async.train --conf conf/sac_pendulum.gin
 
 test: .venv/installed-dev
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -153,6 +153,7 @@ def test_the_export_command_gives_the_actions_that_were_played(root, played, run
         observation, *_ = env.step(action.numpy())
 
 
+@pytest.mark.slow
 def test_ctrl_z_pauses_and_ctrl_c_stops_with_a_playable_clip(root, played, runs):
     run = play(runs, root, "--sample", "--rate=200", "--record_file=a.gif", episode=10**6).wait_for_steps(10)
     with pytest.raises(ConfError, match="Another trainer"):

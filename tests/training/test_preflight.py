@@ -171,6 +171,7 @@ def test_a_rate_that_holds_exits_with_0_after_moving_the_env_no_faster(check):
     run.log.assert_stopped_safely()
 
 
+@pytest.mark.slow
 def test_a_rate_that_does_not_hold_exits_with_1_and_a_stand_in_spares_the_env(check):
     safe_action = "create_environment.safe_action = [0.0]"
     run = check(["--seconds=0.3", "--stand_in"], safe_action, unroll_step_interval=1e-6).finish(1)

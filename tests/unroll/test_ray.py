@@ -54,6 +54,7 @@ def gather_until(unroller, condition):
     return parts
 
 
+@pytest.mark.slow
 def test_a_short_cut_loses_nothing_and_a_long_one_stops_only_that_plant(lab, tmp_path, caplog):
     folder, limit = str(tmp_path), 5
 
