@@ -50,7 +50,7 @@ def test_a_killed_script_that_has_forked_and_started_the_unroller_from_a_thread(
     run.process.wait()
     killed = time.monotonic()
     wait_until(lambda: "close" in run.log.events(), "the env is closed")
-    assert (run.log.times() > killed).sum() <= 1
+    assert (run.log.times() > killed).sum() <= 11  # it looks for its parent once in ten ticks
     run.log.assert_stopped_safely()
     os.killpg(run.process.pid, signal.SIGKILL)
 
