@@ -36,7 +36,8 @@ MEMBERS = {
     "UnrollResults": "columns",
     "StepType": "FIRST MID LAST",
     "Policy": "rollout_step predict_step initial_state recorded_state traceable",
-    "OffPolicyAlgorithm": "make_optimizers optimizers follow_schedule trainer_defaults update gamma",
+    "OffPolicyAlgorithm": "make_optimizers optimizers follow_schedule trainer_defaults update gamma "
+    "compiled_methods",
     "OnPolicyAlgorithm": "make_optimizers optimizers follow_schedule trainer_defaults learn",
     "DataTransformer": "transform_observation transform_reward update_statistics history num_actions "
     "traceable",

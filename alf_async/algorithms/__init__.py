@@ -5,6 +5,7 @@ from alf_async.algorithms.dqn import DqnAlgorithm
 from alf_async.algorithms.ppo import PpoAlgorithm
 from alf_async.algorithms.sac import SacAlgorithm
 from alf_async.algorithms.td3 import Td3Algorithm
+from alf_async.algorithms.xqc import XqcAlgorithm
 from alf_async.replay.batches import Batch, Rollout
 
 __all__ = [
@@ -19,4 +20,5 @@ __all__ = [
     "Task",
     "Td3Algorithm",
     "Update",
+    "XqcAlgorithm",
 ]

@@ -19,7 +19,7 @@ _LOWEST_LOG_PROBABILITY = -1e3  # the padding's 0 * -inf would be NaN
 
 def refuse_action_space(algorithm: str, space: Space) -> NoReturn:
     if isinstance(space, spaces.Box):
-        fix = "Use SacAlgorithm, Td3Algorithm or PpoAlgorithm."
+        fix = "Use XqcAlgorithm, SacAlgorithm, Td3Algorithm or PpoAlgorithm."
     elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         fix = "Use DqnAlgorithm, SacAlgorithm or PpoAlgorithm."
     elif isinstance(space, spaces.MultiBinary | spaces.Dict | spaces.Tuple):

@@ -10,6 +10,7 @@ from torch import nn
 
 from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.errors import ConfError
+from alf_async.core.nest import Nest
 from alf_async.core.spaces import Space
 from alf_async.replay.batches import Batch, Rollout
 from alf_async.unroll.policy import Policy
@@ -26,6 +27,7 @@ class Task:
     action_space: Space
     num_unrollers: int = 1
     envs_per_unroller: int = 1  # so `time_step.env_id // envs_per_unroller` is an env's unroller
+    step_interval: float = 0.0  # seconds; 0 if the env is not paced
 
 
 class Progress(NamedTuple):
@@ -67,10 +69,25 @@ class Update(NamedTuple):
     td_error: torch.Tensor | None = None  # [batch]; prioritised replay needs it
 
 
+class NewSteps(NamedTuple):
+    """One-step transitions in the order in which they came, after the data transformers."""
+
+    observation: Nest
+    reward: torch.Tensor
+    discount: torch.Tensor  # 0 after termination, else 1
+    source: torch.Tensor  # which env
+
+
 class OffPolicyAlgorithm(Algorithm):
     """Learns from batches sampled from replay."""
 
     gamma: float = 0.99
+
+    # The parts of `update` that are pure tensor code, from nests of tensors to nests of tensors.
+    compiled_methods: ClassVar[tuple[str, ...]] = ()
+
+    def observe(self, steps: NewSteps) -> None:
+        """Sees each step once, for running statistics."""
 
     def update(self, batch: Batch) -> Update:
         """Takes one gradient step."""

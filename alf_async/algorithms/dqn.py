@@ -84,6 +84,7 @@ class DqnAlgorithm(OffPolicyAlgorithm):
 
     policy: DqnPolicy
     trainer_defaults: ClassVar[Mapping[str, Any]] = {"mini_batch_size": 64, "mini_batch_length": 4}
+    compiled_methods = ("_update_network",)
 
     def __init__(
         self,
@@ -143,6 +144,12 @@ class DqnAlgorithm(OffPolicyAlgorithm):
         )
 
     def update(self, batch: Batch) -> Update:
+        update = self._update_network(batch)
+        if self.updates.advance(self._target_update_period):
+            self.target.follow(self.policy.network, self._tau)
+        return update
+
+    def _update_network(self, batch: Batch) -> Update:
         network = self.policy.network
         value = network.actions.value_of(network(batch.observation), network.actions.from_env(batch.action))
         target = self._value_target(batch)
@@ -152,8 +159,6 @@ class DqnAlgorithm(OffPolicyAlgorithm):
             losses = nn.functional.huber_loss(value, target, reduction="none", delta=self._huber_delta)
         loss = (losses * batch.weight).mean()
         descend(loss, self.optimizers["q"])
-        if self.updates.advance(self._target_update_period):
-            self.target.follow(network, self._tau)
 
         value = value.detach()
         metrics = {"loss": loss.detach(), "value": value.mean(), "epsilon": self.policy.epsilon.clone()}

@@ -96,8 +96,8 @@ class Target(nn.Module):
         super().__init__()
         self.network = copy.deepcopy(network).requires_grad_(False)
 
-    def forward(self, inputs: Any) -> torch.Tensor:
-        return self.network(inputs)
+    def forward(self, *inputs: Any) -> torch.Tensor:
+        return self.network(*inputs)
 
     @torch.no_grad()
     def follow(self, network: nn.Module, tau: float) -> None:

@@ -10,6 +10,7 @@ from torch import nn
 
 from alf_async.algorithms.actions import BoxActions, DiscreteActions, refuse_action_space
 from alf_async.algorithms.algorithm import Metrics, OffPolicyAlgorithm, Progress, Task, Update
+from alf_async.algorithms.noise import NoiseColor
 from alf_async.algorithms.optimization import (
     Target,
     Tau,
@@ -21,6 +22,7 @@ from alf_async.algorithms.optimization import (
 )
 from alf_async.algorithms.sac_policies import CategoricalSacPolicy, GaussianSacPolicy, SacPolicy
 from alf_async.config import configurable
+from alf_async.core.errors import ConfError
 from alf_async.core.validation import NonNegativeFloat, PositiveFloat, PositiveInt, Range, UnitFloat
 from alf_async.networks import StackedMlp, make_encoder
 from alf_async.networks.encoders import EncoderCtor, build_encoder
@@ -32,6 +34,7 @@ class SacAlgorithm(OffPolicyAlgorithm):
     """For Box, Discrete and MultiDiscrete actions. docs/algorithms.md explains the settings."""
 
     policy: SacPolicy
+    compiled_methods = ("_update_critics", "_update_actor")
 
     def __init__(
         self,
@@ -52,14 +55,17 @@ class SacAlgorithm(OffPolicyAlgorithm):
         initial_temperature: PositiveFloat = 0.2,
         temperature_learning_rate: NonNegativeFloat = 1e-3,
         target_entropy: float | None = None,
+        noise_color: NoiseColor = "white",
         unbounded_action_range: PositiveFloat = 1.0,
     ) -> None:
         super().__init__()
         space, encoder = task.action_space, build_encoder(encoder_ctor, task.observation_space)
         if isinstance(space, spaces.Box):
             actions = BoxActions(space, unbounded_action_range)
-            self.policy = GaussianSacPolicy(encoder, actor_hidden_sizes, actions)
+            self.policy = GaussianSacPolicy(encoder, actor_hidden_sizes, actions, noise_color)
         elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+            if noise_color != "white":
+                raise ConfError(f"SacAlgorithm.noise_color is for Box actions, not for {space}. Unset it.")
             self.policy = CategoricalSacPolicy(encoder, actor_hidden_sizes, DiscreteActions(space))
         else:
             refuse_action_space("SacAlgorithm", space)
@@ -105,34 +111,37 @@ class SacAlgorithm(OffPolicyAlgorithm):
             decay_learning_rate(optimizer, self._learning_rate, self._final_learning_rate, progress.fraction)
 
     def update(self, batch: Batch) -> Update:
-        temperature = self.log_temperature.detach().exp()
+        update, features = self._update_critics(batch)
+        if self.updates.advance(self._actor_update_period):
+            return update._replace(metrics={**update.metrics, **self._update_actor(features)})
+        return update
+
+    def _update_critics(self, batch: Batch) -> tuple[Update, torch.Tensor]:
         features = self.policy.encoder(batch.observation)
         values = self.policy.action_values(self.critics, features, batch.action)
-        errors = values - self._value_target(batch, temperature)
+        errors = values - self._value_target(batch)
         critic_loss = (errors.square() * batch.weight).mean()
         descend(critic_loss, self.optimizers["critic"])
         self.target_critics.follow(self.critics, self._tau)
         self.target_encoder.follow(self.policy.encoder, self._tau)
 
         metrics = {"critic_loss": critic_loss.detach(), "value": values.detach().mean()}
-        if self.updates.advance(self._actor_update_period):
-            metrics |= self._update_actor(features.detach(), temperature)
-        return Update(metrics, errors.detach().abs().mean(0))
+        return Update(metrics, errors.detach().abs().mean(0)), features.detach()
 
     @torch.no_grad()
-    def _value_target(self, batch: Batch, temperature: torch.Tensor) -> torch.Tensor:
+    def _value_target(self, batch: Batch) -> torch.Tensor:
         outputs = self.policy.actor(self.policy.encoder(batch.next_observation))
         features = self.target_encoder(batch.next_observation)
         values, entropy = self.policy.expected_values(self.target_critics, features, outputs)
         if len(values) > self._num_target_critics:
             values = values[torch.randperm(len(values), device=values.device)[: self._num_target_critics]]
-        return batch.reward + batch.discount * (values.amin(0) + temperature * entropy)
+        return batch.reward + batch.discount * (values.amin(0) + self.log_temperature.exp() * entropy)
 
-    def _update_actor(self, features: torch.Tensor, temperature: torch.Tensor) -> Metrics:
+    def _update_actor(self, features: torch.Tensor) -> Metrics:
         with frozen(self.critics):
             values, entropy = self.policy.expected_values(self.critics, features, self.policy.actor(features))
         value = values.mean(0) if self._actor_uses_mean else values.min(0).values
-        entropy = entropy.mean()
+        temperature, entropy = self.log_temperature.detach().exp(), entropy.mean()
         actor_loss = -(value.mean() + temperature * entropy)
         temperature_loss = self.log_temperature * (entropy.detach() - self._target_entropy)
         descend(actor_loss + temperature_loss, self.optimizers["actor"], self.optimizers["temperature"])

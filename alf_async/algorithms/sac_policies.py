@@ -1,13 +1,14 @@
 """SAC's policies for continuous and discrete actions, and how each one reads the critics."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import torch
 from torch import nn
 
 from alf_async.algorithms.actions import BoxActions, DiscreteActions
+from alf_async.algorithms.noise import NoiseColor, make_noise
 from alf_async.core.nest import Nest
 from alf_async.core.steps import AlgStep, TimeStep
 from alf_async.networks import mlp
@@ -16,6 +17,9 @@ from alf_async.unroll.policy import Policy
 _LOG_STD_RANGE = (-10.0, 2.0)
 # Of a random policy's entropy. With two actions, the better one is then taken 95% of the time.
 _DISCRETE_ENTROPY_SHARE = 0.3
+
+# From the input's size, the hidden sizes and the output's size to a network.
+ActorCtor: TypeAlias = Callable[[int, Sequence[int], int], Any]
 
 
 class SacPolicy(Policy):
@@ -29,10 +33,12 @@ class SacPolicy(Policy):
     # Multiplies the actor's outputs. It is 0 during warm-up, which spreads actions over the whole space.
     trained: torch.Tensor
 
-    def __init__(self, encoder: Any, hidden_sizes: Sequence[int], output_size: int) -> None:
+    def __init__(
+        self, encoder: Any, hidden_sizes: Sequence[int], output_size: int, actor_ctor: ActorCtor = mlp
+    ) -> None:
         super().__init__()
         self.encoder = encoder
-        self.actor = mlp(encoder.output_size, hidden_sizes, output_size)
+        self.actor = actor_ctor(encoder.output_size, hidden_sizes, output_size)
         self.register_buffer("trained", torch.tensor(1.0))
 
     def action_values(self, critics: nn.Module, features: torch.Tensor, action: torch.Tensor) -> torch.Tensor:
@@ -49,21 +55,38 @@ class SacPolicy(Policy):
 class GaussianSacPolicy(SacPolicy):
     """A Gaussian squashed by tanh. Expectations are estimated from one differentiable sample."""
 
-    def __init__(self, encoder: Any, hidden_sizes: Sequence[int], actions: BoxActions) -> None:
-        super().__init__(encoder, hidden_sizes, 2 * actions.size)
+    def __init__(
+        self,
+        encoder: Any,
+        hidden_sizes: Sequence[int],
+        actions: BoxActions,
+        noise_color: NoiseColor,
+        actor_ctor: ActorCtor = mlp,
+    ) -> None:
+        super().__init__(encoder, hidden_sizes, 2 * actions.size, actor_ctor)
         self.actions = actions
+        self.noise = make_noise(noise_color, actions.size)
         self.critic_input_size = encoder.output_size + actions.size
         self.critic_output_size = 1
         self.default_target_entropy = -actions.size
 
+    def initial_state(self, batch_size: int) -> Nest:
+        return self.noise.initial_state(batch_size)
+
+    def recorded_state(self, state: Nest) -> Nest:
+        return ()
+
     def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
         mean, log_std = self._gaussian(self.actor(self.encoder(time_step.observation)) * self.trained)
-        sample = torch.addcmul(mean, log_std.exp(), torch.randn_like(mean))
-        return AlgStep(self.actions.to_env(sample.tanh()))
+        noise, state = self.noise(mean, time_step, state)
+        return AlgStep(self.actions.to_env(self.squash(torch.addcmul(mean, log_std.exp(), noise))), state)
 
     def predict_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
         mean = self.actor(self.encoder(time_step.observation))[:, : self.actions.size]
-        return AlgStep(self.actions.to_env(mean.tanh()))
+        return AlgStep(self.actions.to_env(self.squash(mean)), state)
+
+    def squash(self, sample: torch.Tensor) -> torch.Tensor:
+        return sample.tanh()
 
     def action_values(self, critics: nn.Module, features: torch.Tensor, action: torch.Tensor) -> torch.Tensor:
         return critics(torch.cat([features, self.actions.from_env(action)], dim=1)).squeeze(2)
@@ -71,12 +94,17 @@ class GaussianSacPolicy(SacPolicy):
     def expected_values(
         self, critics: nn.Module, features: torch.Tensor, outputs: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
+        action, entropy = self.sample(outputs)
+        return critics(torch.cat([features, action], dim=1)).squeeze(2), entropy
+
+    def sample(self, outputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """A differentiable action [batch, size] in [-1, 1], and an estimate [batch] of the entropy."""
         mean, log_std = self._gaussian(outputs)
         sample = torch.addcmul(mean, log_std.exp(), torch.randn_like(mean))
         # The Gaussian's entropy plus log(1 - tanh(x)^2), as 2 (log 2 + x - softplus(2 x)) to stay finite.
         entropy = log_std.add(sample - nn.functional.softplus(2 * sample), alpha=2).sum(1)
         entropy = entropy + self.actions.size * (math.log(2 * math.pi * math.e) / 2 + 2 * math.log(2))
-        return critics(torch.cat([features, sample.tanh()], dim=1)).squeeze(2), entropy
+        return self.squash(sample), entropy
 
     def _gaussian(self, outputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         return outputs[:, : self.actions.size], outputs[:, self.actions.size :].clamp(*_LOG_STD_RANGE)

@@ -8,7 +8,8 @@ from gymnasium import spaces
 from torch import nn
 
 from alf_async.algorithms.actions import BoxActions, refuse_action_space
-from alf_async.algorithms.algorithm import OffPolicyAlgorithm, Progress, Task, Update
+from alf_async.algorithms.algorithm import Metrics, OffPolicyAlgorithm, Progress, Task, Update
+from alf_async.algorithms.noise import NoiseColor, make_noise
 from alf_async.algorithms.optimization import (
     Target,
     Tau,
@@ -38,23 +39,37 @@ class Td3Policy(Policy):
     traceable = True
     warming_up: torch.Tensor
 
-    def __init__(self, encoder: Any, hidden_sizes: Sequence[int], actions: BoxActions, noise: float) -> None:
+    def __init__(
+        self,
+        encoder: Any,
+        hidden_sizes: Sequence[int],
+        actions: BoxActions,
+        noise: float,
+        noise_color: NoiseColor,
+    ) -> None:
         super().__init__()
         self.encoder = encoder
         self.actor = mlp(encoder.output_size, hidden_sizes, actions.size)
         self.actions = actions
-        self._noise = noise
+        self.noise = make_noise(noise_color, actions.size)
+        self._noise_scale = noise
         self.register_buffer("warming_up", torch.tensor(False))
+
+    def initial_state(self, batch_size: int) -> Nest:
+        return self.noise.initial_state(batch_size)
+
+    def recorded_state(self, state: Nest) -> Nest:
+        return ()
 
     def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
         action = self.actor(self.encoder(time_step.observation)).tanh()
-        noise = torch.randn_like(action)
+        noise, state = self.noise(action, time_step, state)
         # The tanh of standard noise covers [-1, 1] almost evenly.
-        action = torch.where(self.warming_up, noise.tanh(), action + noise * self._noise)
-        return AlgStep(self.actions.to_env(action))
+        action = torch.where(self.warming_up, noise.tanh(), action + noise * self._noise_scale)
+        return AlgStep(self.actions.to_env(action), state)
 
     def predict_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
-        return AlgStep(self.actions.to_env(self.actor(self.encoder(time_step.observation)).tanh()))
+        return AlgStep(self.actions.to_env(self.actor(self.encoder(time_step.observation)).tanh()), state)
 
 
 @configurable
@@ -65,6 +80,7 @@ class Td3Algorithm(OffPolicyAlgorithm):
     """
 
     policy: Td3Policy
+    compiled_methods = ("_update_critics", "_update_actor")
 
     def __init__(
         self,
@@ -80,6 +96,7 @@ class Td3Algorithm(OffPolicyAlgorithm):
         target_noise: NonNegativeFloat | None = None,
         target_noise_clip: NonNegativeFloat = 0.5,
         exploration_noise: NonNegativeFloat = 0.1,
+        noise_color: NoiseColor = "white",
         gamma: UnitFloat = 0.99,
         learning_rate: PositiveFloat = 3e-4,
         final_learning_rate: NonNegativeFloat | None = None,
@@ -91,7 +108,7 @@ class Td3Algorithm(OffPolicyAlgorithm):
             refuse_action_space("Td3Algorithm", task.action_space)
         actions = BoxActions(task.action_space, unbounded_action_range)
         encoder = build_encoder(encoder_ctor, task.observation_space)
-        self.policy = Td3Policy(encoder, actor_hidden_sizes, actions, exploration_noise)
+        self.policy = Td3Policy(encoder, actor_hidden_sizes, actions, exploration_noise, noise_color)
         count = num_critics or (1 if ddpg else 2)
         self.critics = StackedMlp(
             count, encoder.output_size + actions.size, critic_hidden_sizes, 1, critic_layer_norm
@@ -123,6 +140,12 @@ class Td3Algorithm(OffPolicyAlgorithm):
             decay_learning_rate(optimizer, self._learning_rate, self._final_learning_rate, progress.fraction)
 
     def update(self, batch: Batch) -> Update:
+        update, features = self._update_critics(batch)
+        if self.updates.advance(self._actor_update_period):
+            return update._replace(metrics={**update.metrics, **self._update_actor(features)})
+        return update
+
+    def _update_critics(self, batch: Batch) -> tuple[Update, torch.Tensor]:
         features = self.policy.encoder(batch.observation)
         values = _values(self.critics, features, self.policy.actions.from_env(batch.action))
         errors = values - self._value_target(batch)
@@ -130,20 +153,18 @@ class Td3Algorithm(OffPolicyAlgorithm):
         descend(critic_loss, self.optimizers["critic"])
 
         metrics = {"critic_loss": critic_loss.detach(), "value": values.detach().mean()}
-        if self.updates.advance(self._actor_update_period):
-            actor_loss = self._actor_loss(features.detach())
-            descend(actor_loss, self.optimizers["actor"])
-            self.target_encoder.follow(self.policy.encoder, self._tau)
-            self.target_actor.follow(self.policy.actor, self._tau)
-            self.target_critics.follow(self.critics, self._tau)
-            metrics["actor_loss"] = actor_loss.detach()
-        return Update(metrics, errors.detach().abs().mean(0))
+        return Update(metrics, errors.detach().abs().mean(0)), features.detach()
 
-    def _actor_loss(self, features: torch.Tensor) -> torch.Tensor:
+    def _update_actor(self, features: torch.Tensor) -> Metrics:
         outputs = self.policy.actor(features)
         with frozen(self.critics):
             value = _values(self.critics, features, outputs.tanh())[0]
-        return nn.functional.softshrink(outputs, _SATURATION).square().mean() - value.mean()
+        actor_loss = nn.functional.softshrink(outputs, _SATURATION).square().mean() - value.mean()
+        descend(actor_loss, self.optimizers["actor"])
+        self.target_encoder.follow(self.policy.encoder, self._tau)
+        self.target_actor.follow(self.policy.actor, self._tau)
+        self.target_critics.follow(self.critics, self._tau)
+        return {"actor_loss": actor_loss.detach()}
 
     @torch.no_grad()
     def _value_target(self, batch: Batch) -> torch.Tensor:

@@ -75,6 +75,7 @@ class TrainerConfig:
     priority_replay: bool | None = None
     priority_replay_alpha: NonNegativeFloat = 0.6
     priority_replay_beta: UnitFloat = 0.4
+    compile_updates: bool | Literal["auto"] = "auto"
     prior_data: str | Sequence[str] = ()  # runs' folders and Minari datasets
     prior_data_share: UnitFloat = 0.5  # of each batch
 

@@ -34,15 +34,17 @@ class Linear(nn.Linear):
 class StackedLinear(nn.Module):
     """`count` independent linear layers in one matrix product: [count, batch, in] to [count, batch, out]."""
 
-    def __init__(self, count: int, input_size: int, output_size: int) -> None:
+    def __init__(self, count: int, input_size: int, output_size: int, bias: bool = True) -> None:
         super().__init__()
         bound = max(input_size, 1) ** -0.5  # as nn.Linear has it
         self.weight = nn.Parameter(torch.empty(count, input_size, output_size).uniform_(-bound, bound))
-        self.bias = nn.Parameter(torch.empty(count, 1, output_size).uniform_(-bound, bound))
+        self.bias = nn.Parameter(torch.empty(count, 1, output_size).uniform_(-bound, bound)) if bias else None
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         if self.training and onednn.suits(inputs, self.weight):
             return onednn.Affine.apply(inputs, self.weight, self.bias)
+        if self.bias is None:
+            return torch.bmm(inputs, self.weight)
         if self.weight.shape[2] == 1 and inputs.is_cpu:  # MKL is slow at products with one column
             return (inputs * self.weight.mT).sum(2, keepdim=True) + self.bias
         return torch.baddbmm(self.bias, inputs, self.weight)

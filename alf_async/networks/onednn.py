@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 _SMALLEST_SIDE = 128  # below this, the call costs more than it saves
+_SMALLEST_WEIGHT = 128 * 256  # elements, likewise
 
 
 @functools.cache
@@ -28,6 +29,7 @@ def suits(inputs: torch.Tensor, weight: torch.Tensor) -> bool:
     return (
         inputs.ndim == weight.ndim
         and min(inputs.shape[-2], *weight.shape[-2:]) >= _SMALLEST_SIDE
+        and weight.shape[-2] * weight.shape[-1] >= _SMALLEST_WEIGHT
         and inputs.is_cpu
         and inputs.dtype == weight.dtype == torch.float32
         and _is_faster_here()
@@ -42,10 +44,7 @@ class Affine(torch.autograd.Function):
         ctx: Any, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
     ) -> torch.Tensor:
         ctx.save_for_backward(inputs, weight)
-        if inputs.ndim == 2:
-            return _affine(inputs, weight, bias)
-        biases = [None] * len(inputs) if bias is None else bias.squeeze(1)
-        return torch.stack([_affine(*member) for member in zip(inputs, weight, biases, strict=True)])
+        return torch.ops.alf_async.affine.default(inputs, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
@@ -59,6 +58,15 @@ class Affine(torch.autograd.Function):
 
 
 def _affine(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    if inputs.ndim == 3:
+        biases = [None] * len(inputs) if bias is None else bias.squeeze(1)
+        return torch.stack([_affine(*member) for member in zip(inputs, weight, biases, strict=True)])
     if not weight.T.is_contiguous():  # oneDNN is fast only on dense rows or dense columns
         weight = weight.contiguous()
     return torch.ops.mkldnn._linear_pointwise(inputs, weight.T, bias, "none", [], "")
+
+
+# An operator of our own, because torch's compiler takes oneDNN's only with weights that never change.
+torch.library.define("alf_async::affine", "(Tensor inputs, Tensor weight, Tensor? bias) -> Tensor")
+torch.library.impl("alf_async::affine", "cpu", _affine)
+torch.library.register_fake("alf_async::affine", lambda inputs, weight, bias: inputs @ weight)

@@ -1,6 +1,7 @@
 """Proportional prioritised replay (Schaul et al. 2016)."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -57,8 +58,10 @@ class PriorityRing(Ring):
 
     EXTRA_BYTES_PER_ROW = 5
 
-    def __init__(self, layout: Layout, capacity: int, history: int, alpha: float) -> None:
-        super().__init__(layout, capacity, history)
+    def __init__(
+        self, layout: Layout, capacity: int, history: int, alpha: float, extras: Sequence[str] = ()
+    ) -> None:
+        super().__init__(layout, capacity, history, extras)
         self._alpha = alpha
         self._tree = SumTree(capacity)
         self._highest = 1.0  # what a new transition gets, so that it is soon drawn

@@ -58,7 +58,13 @@ def build_agent(
     transformers = TransformerChain(
         observation_space, ctors if isinstance(ctors, Sequence) else [ctors], action_space
     )
-    task = Task(transformers.observation_space, action_space, config.num_unrollers, envs_per_unroller)
+    task = Task(
+        transformers.observation_space,
+        action_space,
+        config.num_unrollers,
+        envs_per_unroller,
+        config.unroll_step_interval,
+    )
     algorithm = config.algorithm_ctor(task)
     name = type(algorithm).__name__
     if not isinstance(algorithm, OffPolicyAlgorithm | OnPolicyAlgorithm):

@@ -16,6 +16,7 @@ from alf_async.core.seeds import seed_global_generators
 from alf_async.realtime.child_main import end_descendants
 from alf_async.recording.wrappers import open_recorded
 from alf_async.storage.run_folder import RunFolder, new_root_dir, open_holding, read_summary
+from alf_async.training.compiling import compiled_updates
 from alf_async.training.conf_checks import located
 from alf_async.training.core_split import CoreSplit
 from alf_async.training.display import ConsoleLog, closing_summary, closing_warnings
@@ -67,6 +68,7 @@ class Launch:
         self._state: RunState | None = None
         self._trainer: Trainer | None = None
         self._unrollers: list[Unroller] = []  # training's, then any evaluator's
+        self._helpers = contextlib.ExitStack()
         self._ending = Ending(signals)
 
     def run(self) -> int:
@@ -81,6 +83,7 @@ class Launch:
 
     def _end(self) -> int:
         ask_all_to_stop(hurry=False)
+        self._helpers.close()
         figures = self._trainer.finish(self._ending) if self._trainer else None
         for unroller in self._unrollers:
             with self._ending.attempt():
@@ -142,6 +145,9 @@ class Launch:
         trainer = Trainer(
             self._run_conf, self._folder, state, unroller, evaluator, self._signals, self._console
         )
+        if updates := compiled_updates(config, trainer.agent.algorithm):
+            trainer.update_listeners.append(updates.advance)
+            self._helpers.callback(updates.close)
 
         interval = config.unroll_step_interval
         _logger.info(

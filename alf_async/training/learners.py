@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from alf_async.algorithms.algorithm import Metrics, OffPolicyAlgorithm, OnPolicyAlgorithm
+from alf_async.algorithms.algorithm import Metrics, NewSteps, OffPolicyAlgorithm, OnPolicyAlgorithm
 from alf_async.algorithms.checks import checked_steps, checked_update
 from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.errors import ConfError
@@ -119,8 +119,11 @@ class OffPolicyLearner(Learner):
         self._steps = config.mini_batch_length - 1
         self._updates = config.num_updates_per_train_iter
 
+        self._is_observed = type(self._algorithm).observe is not OffPolicyAlgorithm.observe
+        self._extras = ("source",) if self._is_observed else ()
+
         history = agent.transformers.history
-        row_bytes = Ring.bytes_per_row(layout, history)
+        row_bytes = Ring.bytes_per_row(layout, history, self._extras)
         if config.priority_replay:
             row_bytes += PriorityRing.EXTRA_BYTES_PER_ROW
         # First, so that replay is sized by the memory that is left.
@@ -130,11 +133,20 @@ class OffPolicyLearner(Learner):
         self._ring = self._new_ring(layout, self.capacity)
 
     def _new_ring(self, layout: Layout, capacity: int) -> Ring:
+        history = self._transformers.history
         if self._config.priority_replay:
-            return PriorityRing(
-                layout, capacity, self._transformers.history, self._config.priority_replay_alpha
+            return PriorityRing(layout, capacity, history, self._config.priority_replay_alpha, self._extras)
+        return Ring(layout, capacity, history, self._extras)
+
+    def _update_statistics(self, ring: Ring, slots: Slots) -> None:
+        super()._update_statistics(ring, slots)
+        if self._is_observed and len(slots):
+            later = ring.successor(slots)
+            reward, discount, source = (
+                self._tensors(ring.column(name, later)) for name in NewSteps._fields[1:]
             )
-        return Ring(layout, capacity, self._transformers.history)
+            reward = self._transformers.transform_reward(reward)
+            self._algorithm.observe(NewSteps(self._observation(ring, slots), reward, discount, source))
 
     def _load_prior(self, layout: Layout, row_bytes: int) -> Ring:
         """On a resume the checkpoint then replaces the statistics, so each step still counts once."""

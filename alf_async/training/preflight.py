@@ -91,6 +91,7 @@ def brief_settings(run_conf: RunConf, seconds: float) -> TrainerConfig:
     soon = max(int(seconds / 10 / interval) if interval else 0, _FEWEST_STEPS)
     changes: dict[str, Any] = {"num_env_steps": 0, "num_iterations": 0}
     changes |= {"evaluate": False, "eval_on_same_env": False}
+    changes["compile_updates"] = False  # the check would be over before the compiler is
     if run_conf.is_real_time:
         changes["unroll_length"] = min(unroll_length, soon)
     if not is_on_policy(config):

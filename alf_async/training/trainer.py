@@ -75,13 +75,13 @@ class Trainer:
         self.device = find_device(config.device, "TrainerConfig.device")
         torch.manual_seed(counters.seed % 2**64)
         envs_per_unroller = unroller.num_envs // config.num_unrollers
-        self._agent = build_agent(config, layout.observation_space, layout.action_space, envs_per_unroller)
-        self._agent.to(self.device)
-        self._config = config = with_defaults(config, self._agent.algorithm)
+        self.agent = build_agent(config, layout.observation_space, layout.action_space, envs_per_unroller)
+        self.agent.to(self.device)
+        self._config = config = with_defaults(config, self.agent.algorithm)
         self._learner = make_learner(
-            self._agent, config, layout, unroller.num_envs, self.device, counters.seed
+            self.agent, config, layout, unroller.num_envs, self.device, counters.seed
         )
-        state.restore(self._agent, self._learner, layout)
+        state.restore(self.agent, self._learner, layout)
         self._experience = state.experience_writer(layout)
         state.refill_replay()
 
@@ -98,9 +98,11 @@ class Trainer:
         self._unspent_rows = 0  # gathered, and not yet counted towards an iteration
         self._linker = Linker()
         self._version = 0
+        self._has_unsent_weights = self._may_send_weights = False
         self.pauses = Pauses(unroller, self._display, signals)
         self._evaluate_at = counters.iterations + config.eval_interval
         self.row_listeners: list[Callable[[Rows], None]] = []
+        self.update_listeners: list[Callable[[float], None]] = []  # given the share of the run that is done
         if isinstance(evaluator, SameEnvEvaluator):
             self.row_listeners.append(evaluator.watch)
         self._at_launch = copy.copy(counters)
@@ -125,6 +127,7 @@ class Trainer:
             if self._unspent_rows >= self._rows_per_iteration:
                 self._unspent_rows -= self._rows_per_iteration
                 self._iterate()
+            self._send_weights_if_due()
             self._attend_to_duties()
         self._stop_and_drain()
         if isinstance(self._evaluator, SeparateEvaluator) and not self._signals.received:
@@ -160,6 +163,7 @@ class Trainer:
         counters.transitions += int(np.count_nonzero(self._linker.link(rows) != NO_ROW))
         counters.episodes += counters.note_episodes(rows)
         self._unspent_rows += len(rows)
+        self._may_send_weights = True
         self._monitor.add(rows)
         for listener in self.row_listeners:
             listener(rows)
@@ -169,19 +173,19 @@ class Trainer:
         config, counters = self._config, self._counters
         if self._can_learn():
             self._learn()
-        elif not self._rows_per_iteration or isinstance(self._agent.algorithm, OnPolicyAlgorithm):
+        elif not self._rows_per_iteration or isinstance(self.agent.algorithm, OnPolicyAlgorithm):
             return  # only a whole unroll of the warm-up counts without learning, as in ALF
         counters.iterations += 1
         self._follow_schedule()
-        if counters.iterations % config.unroll_parameter_update_period == 0:
-            self._send_weights()
+        self._has_unsent_weights |= counters.iterations % config.unroll_parameter_update_period == 0
+        self._send_weights_if_due()
         if config.summary_interval and counters.iterations % config.summary_interval == 0:
             self._write_events(self._monitor.figures())
         if self._evaluator and self._evaluator.is_busy:  # the interval counts from an evaluation's end
             self._evaluate_at = counters.iterations + config.eval_interval
         elif self._evaluator and counters.iterations >= self._evaluate_at:
             self._evaluate_at = counters.iterations + config.eval_interval
-            self._evaluator.start(self._agent, counters.env_steps)
+            self._evaluator.start(self.agent, counters.env_steps)
 
     def _learn(self) -> None:
         updates = self._learner.train(self._version)
@@ -192,21 +196,30 @@ class Trainer:
                 return
             self._monitor.metrics = metrics
             self._counters.updates += 1
+            for listener in self.update_listeners:
+                listener(self.agent.progress.fraction)
             self._attend_to_duties(mid_iteration=True)
 
     def _follow_schedule(self) -> None:
         counters = self._counters
         progress = Progress(counters.env_steps, counters.updates, fraction_done(self._config, counters))
-        self._agent.set_progress(counters.iterations, progress)
+        self.agent.set_progress(counters.iterations, progress)
 
     def _send_weights(self) -> None:
-        self._version = self._unroller.update_parameter(self._agent.policy)
+        self._version = self._unroller.update_parameter(self.agent.policy)
+        self._has_unsent_weights = self._may_send_weights = False
+
+    def _send_weights_if_due(self) -> None:
+        """Once for each step that has come, since the policy acts no more often. A pause gets a few too."""
+        if self._has_unsent_weights and self._may_send_weights:
+            self._send_weights()
 
     def _attend_to_duties(self, mid_iteration: bool = False) -> None:
         if self._signals.suspend_wanted:
             self.pauses.suspend(self._store)
         if not self._storing.is_due():
             return
+        self._may_send_weights = True
         self.pauses.announce()
         self._store(take=mid_iteration and self._takes_all)
         if self._evaluator:
@@ -239,7 +252,7 @@ class Trainer:
     def _evaluate_at_the_end(self, evaluator: Evaluator) -> None:
         self._state.save()  # evaluation may be long, and whoever kills it must lose nothing
         _logger.info("Evaluating the final policy.")
-        evaluator.start(self._agent, self._counters.env_steps)
+        evaluator.start(self.agent, self._counters.env_steps)
         while evaluator.is_busy and not self._signals.received:
             self._poll_evaluator(evaluator, _GATHER_SECONDS)
 

@@ -5,7 +5,7 @@ from gymnasium import spaces
 from gymnasium.vector.utils import concatenate, create_empty_array
 
 from alf_async.algorithms import DqnAlgorithm, Task
-from alf_async.core.nest import map_nest
+from alf_async.core.nest import leaves, map_nest
 from alf_async.core.steps import TimeStep
 from alf_async.replay.batches import Batch
 
@@ -14,7 +14,9 @@ VECTOR = spaces.Box(-1, 1, (3,))
 
 def build(ctor, action_space, observation_space=VECTOR, unrollers=(1, 1), hidden=(16,), **settings):
     torch.manual_seed(0)
-    names = ["hidden_sizes"] if ctor is DqnAlgorithm else ["actor_hidden_sizes", "critic_hidden_sizes"]
+    names = (
+        ["hidden_sizes"] if issubclass(ctor, DqnAlgorithm) else ["actor_hidden_sizes", "critic_hidden_sizes"]
+    )
     task = Task(observation_space, action_space, *unrollers)
     return ctor(task, **{**dict.fromkeys(names, hidden), **settings})
 
@@ -39,7 +41,20 @@ def random_batch(action_space, observation_space=VECTOR, size=6, device="cpu"):
 
 
 def time_step(observation, env_id=None):
-    return TimeStep(None, None, None, observation, None, env_id, {})
+    return TimeStep(
+        torch.zeros_like(env_id) if env_id is not None else torch.tensor([0]),
+        None,
+        None,
+        observation,
+        None,
+        env_id,
+        {},
+    )
+
+
+def act(method, step):
+    """The action of a policy's `rollout_step` or `predict_step` at an episode's start."""
+    return method(step, method.__self__.initial_state(len(leaves(step.observation)[0]))).output.detach()
 
 
 def set_outputs(network, outputs):

@@ -1,4 +1,4 @@
-"""What SAC, TD3 and DQN all promise."""
+"""What XQC, SAC, TD3 and DQN all promise."""
 
 import copy
 import io
@@ -6,13 +6,13 @@ import io
 import numpy as np
 import pytest
 import torch
-from algorithms.off_policy_support import VECTOR, build, random_batch, sample, time_step, weights
+from algorithms.off_policy_support import VECTOR, act, build, random_batch, sample, time_step, weights
 from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from replay.devices import require_device
 
-from alf_async.algorithms import DqnAlgorithm, Progress, SacAlgorithm, Td3Algorithm
+from alf_async.algorithms import DqnAlgorithm, Progress, SacAlgorithm, Td3Algorithm, XqcAlgorithm
 from alf_async.algorithms.actions import BoxActions
 from alf_async.core.errors import ConfError
 
@@ -38,10 +38,11 @@ DISCRETES = [
     UNEVEN,
 ]
 PAIRS = [
-    *((ctor, space) for ctor in (SacAlgorithm, Td3Algorithm) for space in BOXES),
+    *((ctor, space) for ctor in (XqcAlgorithm, SacAlgorithm, Td3Algorithm) for space in BOXES),
     *((ctor, space) for ctor in (SacAlgorithm, DqnAlgorithm) for space in DISCRETES),
 ]
 KINDS = [
+    (XqcAlgorithm, PARTLY_FIXED, {}),
     (SacAlgorithm, PARTLY_FIXED, {"num_critics": 3, "critic_dropout": 0.1, "actor_update_period": 2}),
     (SacAlgorithm, UNEVEN, {"critic_layer_norm": True}),
     (Td3Algorithm, PARTLY_FIXED, {}),
@@ -59,8 +60,8 @@ def test_actions_are_legal_before_and_after_learning(ctor, space):
     step = time_step(sample(VECTOR, 40) * torch.logspace(0, 6, 40)[:, None])
     for updates in (0, 1):
         algorithm.follow_schedule(Progress(10**6, updates, 1.0))
-        for act in (algorithm.policy.rollout_step, algorithm.policy.predict_step):
-            actions = act(step, ()).output.detach().numpy()
+        for method in (algorithm.policy.rollout_step, algorithm.policy.predict_step):
+            actions = act(method, step).numpy()
             assert actions.dtype == space.dtype
             assert all(space.contains(np.asarray(action)) for action in actions)
         update = algorithm.update(random_batch(space)._replace(action=torch.tensor(actions[:6])))
@@ -95,7 +96,9 @@ class TestOnABandit:
         assert greedy.flatten().tolist() == pytest.approx(best, abs=0.3)
 
 
-@pytest.mark.parametrize(("ctor", "space", "options"), KINDS, ids=["sac", "discrete-sac", "td3", "dqn"])
+@pytest.mark.parametrize(
+    ("ctor", "space", "options"), KINDS, ids=["xqc", "sac", "discrete-sac", "td3", "dqn"]
+)
 class TestEachKind:
     def test_a_checkpoint_resumes_exactly(self, ctor, space, options):
         first, second = (build(ctor, space, CAMERA_AND_MORE, **options) for _ in range(2))
@@ -125,7 +128,7 @@ class TestEachKind:
     def test_the_learning_rate_falls_over_the_run(self, ctor, space, options):
         algorithm = build(ctor, space, learning_rate=0.5, final_learning_rate=0.1, **options)
         for fraction, expected in [(0, 0.5), (0.25, 0.4), (1.01, 0.1)]:
-            algorithm.follow_schedule(Progress(1, 1, fraction))
+            algorithm.follow_schedule(Progress(0, 1, fraction))
             for name in algorithm.optimizers.keys() - {"temperature"}:
                 assert algorithm.optimizers[name].param_groups[0]["lr"] == pytest.approx(expected)
 
@@ -138,7 +141,7 @@ class TestEachKind:
         update = algorithm.update(batch)
         with torch.no_grad():
             step = time_step(batch.observation, torch.arange(6, dtype=torch.int32).to(device))
-            action = algorithm.policy.rollout_step(step, ()).output
+            action = act(algorithm.policy.rollout_step, step)
         for tensor in (action, update.td_error, *update.metrics.values()):
             assert tensor.device.type == device
             assert tensor.cpu().isfinite().all()
@@ -149,6 +152,7 @@ class TestEachKind:
     [
         (DqnAlgorithm, BOX, "DqnAlgorithm .* Box.*SacAlgorithm"),
         (Td3Algorithm, spaces.Discrete(2), "Td3Algorithm .* Discrete.*DqnAlgorithm"),
+        (XqcAlgorithm, spaces.Discrete(2), "XqcAlgorithm .* Discrete.*DqnAlgorithm"),
         (SacAlgorithm, spaces.MultiBinary(2), "MultiBinary.*PpoAlgorithm"),
         (SacAlgorithm, spaces.Dict(arm=BOX), "Dict.*PpoAlgorithm"),
         (SacAlgorithm, spaces.Text(3), "Text.*Wrap the env"),
@@ -160,7 +164,7 @@ def test_refuses_an_action_space_and_says_what_takes_it(ctor, space, message):
         build(ctor, space)
 
 
-@pytest.mark.parametrize("ctor", [SacAlgorithm, Td3Algorithm])
+@pytest.mark.parametrize("ctor", [XqcAlgorithm, SacAlgorithm, Td3Algorithm])
 def test_missing_bounds_get_a_working_range_and_one_warning(ctor, caplog):
     space = spaces.Box(np.float32([-np.inf, 5, -FLOAT_MAX, -9]), np.float32([np.inf, np.inf, 1, 9]))
     algorithm = build(ctor, space, unbounded_action_range=3)

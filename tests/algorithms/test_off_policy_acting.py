@@ -7,7 +7,7 @@ import pytest
 from algorithms.off_policy_support import VECTOR, build, random_batch, sample
 from gymnasium import spaces
 
-from alf_async.algorithms import DqnAlgorithm, SacAlgorithm, Td3Algorithm
+from alf_async.algorithms import DqnAlgorithm, SacAlgorithm, Td3Algorithm, XqcAlgorithm
 from alf_async.core.layout import Layout
 from alf_async.core.nest import map_nest
 from alf_async.unroll.inference import Inference
@@ -39,7 +39,7 @@ def inference(algorithm, observation_space, action_space, greedy, traceable=True
 @pytest.mark.parametrize(
     ("ctor", "space"),
     [
-        *((ctor, space) for ctor in (SacAlgorithm, Td3Algorithm) for space in BOXES),
+        *((ctor, space) for ctor in (XqcAlgorithm, SacAlgorithm, Td3Algorithm) for space in BOXES),
         *((ctor, space) for ctor in (SacAlgorithm, DqnAlgorithm) for space in DISCRETES),
     ],
 )

@@ -6,14 +6,26 @@ import gin
 import numpy as np
 import pytest
 import torch
-from algorithms.off_policy_support import random_batch, time_step, weights
+from algorithms.off_policy_support import act, random_batch, time_step, weights
 
 from alf_async.config import get_config_value
 from alf_async.training.from_conf import create_algorithm, load_run_conf
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "custom_algorithm.py"
-NEEDS = {"sac_inverted_pendulum": ["mujoco", "imageio"], "dqn_atari": ["ale_py", "cv2"]}
-PLAIN = ["sac_pendulum", "droq_pendulum", "td3_pendulum", "dqn_cart_pole", "apex_cart_pole", "dqn_catch"]
+NEEDS = {
+    "xqc_half_cheetah": ["mujoco", "imageio"],
+    "sac_inverted_pendulum": ["mujoco", "imageio"],
+    "dqn_atari": ["ale_py", "cv2"],
+}
+PLAIN = [
+    "xqc_pendulum",
+    "sac_pendulum",
+    "droq_pendulum",
+    "td3_pendulum",
+    "dqn_cart_pole",
+    "apex_cart_pole",
+    "dqn_catch",
+]
 
 
 @pytest.fixture(autouse=True)
@@ -32,9 +44,8 @@ def test_acts_and_updates(conf):
     before = weights(agent.algorithm.policy)
     agent.algorithm.update(batch)
     assert not weights(agent.algorithm.policy).equal(before)
-    with torch.no_grad():
-        step = agent.algorithm.policy.rollout_step(time_step(batch.observation, torch.arange(6) % 3), ())
-    assert all(env.action_space.contains(np.asarray(action)) for action in step.output.numpy())
+    actions = act(agent.algorithm.policy.rollout_step, time_step(batch.observation, torch.arange(6) % 3))
+    assert all(env.action_space.contains(np.asarray(action)) for action in actions.numpy())
 
 
 def test_the_gin_and_python_pendulum_confs_are_the_same():

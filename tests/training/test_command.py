@@ -166,3 +166,13 @@ def test_enter_pauses_the_plant_while_the_learner_goes_on(runs):
     assert run.summary["dropped_steps"] == 0
     os.close(keyboard)
     os.close(terminal)
+
+
+def test_weights_are_sent_no_more_often_than_the_plant_steps(runs):
+    run = runs.train(unroll_step_interval=0.05, initial_collect_steps=2, num_env_steps=30).finish()
+    versions = np.concatenate(
+        [np.load(path)["policy_version"] for path in sorted(run.root_dir.glob("experience/*.npy"))]
+    )
+    assert run.summary["updates"] > 100
+    assert 10 < versions.max() <= 30 + run.summary["seconds"] / 0.2 + 2
+    assert len(set(run.log.actions())) > 10

@@ -1,0 +1,207 @@
+"""XQC (Palenicek et al. 2025): soft actor-critic with normalised, categorical critics, sized for one core."""
+
+import math
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import torch
+from gymnasium import spaces
+from torch import nn
+
+from alf_async.algorithms.actions import BoxActions, refuse_action_space
+from alf_async.algorithms.algorithm import Metrics, NewSteps, OffPolicyAlgorithm, Progress, Task, Update
+from alf_async.algorithms.noise import NoiseColor
+from alf_async.algorithms.optimization import (
+    Target,
+    Tau,
+    UpdateCounter,
+    adam,
+    decay_learning_rate,
+    descend,
+    frozen,
+)
+from alf_async.algorithms.sac_policies import GaussianSacPolicy
+from alf_async.algorithms.scales import RewardScale, StandardizedEncoder
+from alf_async.config import configurable
+from alf_async.core.validation import NonNegativeFloat, PositiveFloat, PositiveInt, Range, UnitFloat
+from alf_async.networks import make_encoder
+from alf_async.networks.encoders import EncoderCtor
+from alf_async.networks.normalized import BatchNormCritics, LayerNormActor
+from alf_async.replay.batches import Batch
+
+_LARGEST_VALUE = 5.0  # in units of the reward's scale
+_ENDLESS_DECAY_STEPS = 100_000  # the learning rate of a run without an end falls over these
+_REACH_STEPS, _REACH_FRACTION = 4000, 1 / 3  # the whole range of actions is open after the sooner of these
+
+# What follows the plant's rate is fixed in seconds, within limits in steps.
+_UNPACED_INTERVAL = 0.02
+_HORIZON_SECONDS, _GAMMAS = 2.0, (0.98, 0.995)
+_RETURN_SECONDS, _RETURN_STEPS = 0.04, (1, 5)
+_WARM_UP_SECONDS, _WARM_UP_STEPS = 10.0, (400, 1000)
+
+
+def _defaults_for(interval: float) -> dict[str, Any]:
+    """TrainerConfig's settings for a plant with this many seconds between steps."""
+    return {
+        "initial_collect_steps": round(_within(_WARM_UP_SECONDS / interval, *_WARM_UP_STEPS)),
+        "mini_batch_size": 128,
+        "mini_batch_length": 1 + round(_within(_RETURN_SECONDS / interval, *_RETURN_STEPS)),
+        "num_updates_per_train_iter": 2,
+        "max_updates_per_env_step": 8.0,  # a slow plant's few steps are not learned by heart
+    }
+
+
+def _within(value: float, least: float, most: float) -> float:
+    return min(max(value, least), most)
+
+
+class XqcPolicy(GaussianSacPolicy):
+    """Its actions begin near the middle of their range, which spares the plant and keeps a robot upright."""
+
+    reach: torch.Tensor  # the share of the range that is open
+
+    def __init__(
+        self,
+        encoder: Any,
+        hidden_sizes: Sequence[int],
+        actions: BoxActions,
+        noise_color: NoiseColor,
+        reach: float,
+    ) -> None:
+        super().__init__(encoder, hidden_sizes, actions, noise_color, LayerNormActor)
+        self.register_buffer("reach", torch.tensor(float(reach)))
+
+    def squash(self, sample: torch.Tensor) -> torch.Tensor:
+        return sample.tanh() * self.reach
+
+
+@configurable
+class XqcAlgorithm(OffPolicyAlgorithm):
+    """For Box actions. docs/algorithms.md explains the settings, and where they depart from the paper."""
+
+    policy: XqcPolicy
+    bins: torch.Tensor  # [num_bins]: the values to which the critics give probabilities
+    compiled_methods = ("_update_critics", "_update_actor")
+    trainer_defaults = _defaults_for(_UNPACED_INTERVAL)  # until the rate is known
+
+    def __init__(
+        self,
+        task: Task,
+        *,
+        encoder_ctor: EncoderCtor = make_encoder,
+        actor_hidden_sizes: Sequence[PositiveInt] = (128, 128),
+        critic_hidden_sizes: Sequence[PositiveInt] = (128, 128),
+        num_bins: Annotated[int, Range(at_least=2)] = 64,
+        gamma: UnitFloat | None = None,
+        learning_rate: PositiveFloat = 1e-3,
+        final_learning_rate: NonNegativeFloat | None = 2e-4,
+        target_update_tau: Tau = 0.01,
+        actor_update_period: PositiveInt = 2,
+        initial_temperature: PositiveFloat = 0.01,
+        target_entropy: float | None = None,
+        noise_color: NoiseColor = "pink",
+        initial_reach: Annotated[float, Range(above=0, at_most=1)] = 0.3,
+        unbounded_action_range: PositiveFloat = 1.0,
+    ) -> None:
+        super().__init__()
+        if not isinstance(task.action_space, spaces.Box):
+            refuse_action_space("XqcAlgorithm", task.action_space)
+        interval = task.step_interval or _UNPACED_INTERVAL
+        self.trainer_defaults = _defaults_for(interval)  # type: ignore[misc]
+        self.gamma = _within(1 - interval / _HORIZON_SECONDS, *_GAMMAS) if gamma is None else gamma
+
+        actions = BoxActions(task.action_space, unbounded_action_range)
+        encoder = StandardizedEncoder(task.observation_space, encoder_ctor)
+        self.policy = XqcPolicy(encoder, actor_hidden_sizes, actions, noise_color, initial_reach)
+        self.critics = BatchNormCritics(2, self.policy.critic_input_size, critic_hidden_sizes, num_bins)
+        self.target_critics = Target(self.critics)
+        self.reward_scale = RewardScale(self.gamma)
+        self.log_temperature = nn.Parameter(torch.tensor(math.log(initial_temperature)))
+        self.updates = UpdateCounter()
+        bins = torch.linspace(-_LARGEST_VALUE, _LARGEST_VALUE, num_bins)
+        self.register_buffer("bins", bins, persistent=False)
+
+        self._initial_reach = initial_reach
+        self._learning_rate, self._final_learning_rate = learning_rate, final_learning_rate
+        self._tau = target_update_tau
+        self._actor_update_period = actor_update_period
+        self._target_entropy = -actions.size / 2 if target_entropy is None else target_entropy
+
+    def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:
+        self.policy.actions.warn_if_unbounded("XqcAlgorithm")  # here, so that only the learner says it
+        return {
+            "critic": adam(
+                [*self.critics.parameters(), *self.policy.encoder.parameters()], self._learning_rate
+            ),
+            "actor": adam([*self.policy.actor.parameters(), self.log_temperature], self._learning_rate),
+        }
+
+    def follow_schedule(self, progress: Progress) -> None:
+        self.policy.trained.fill_(progress.updates > 0)
+        opened = min(max(progress.env_steps / _REACH_STEPS, progress.fraction / _REACH_FRACTION), 1)
+        # It never closes again, as it would when a run is made longer.
+        self.policy.reach.clamp_(min=self._initial_reach + (1 - self._initial_reach) * opened)
+        fraction = progress.fraction or progress.env_steps / _ENDLESS_DECAY_STEPS
+        for optimizer in self.optimizers.values():
+            decay_learning_rate(optimizer, self._learning_rate, self._final_learning_rate, fraction)
+
+    def observe(self, steps: NewSteps) -> None:
+        self.policy.encoder.observe(steps.observation)
+        self.reward_scale.observe(steps.reward, steps.discount, steps.source)
+
+    def update(self, batch: Batch) -> Update:
+        update, features = self._update_critics(batch)
+        if self.updates.advance(self._actor_update_period):
+            return update._replace(metrics={**update.metrics, **self._update_actor(features)})
+        return update
+
+    def _update_critics(self, batch: Batch) -> tuple[Update, torch.Tensor]:
+        features = self.policy.encoder(batch.observation)
+        pairs = torch.cat([features, self.policy.actions.from_env(batch.action)], dim=1)
+        with torch.no_grad():
+            next_features = self.policy.encoder(batch.next_observation)
+            next_action, entropy = self.policy.sample(self.policy.actor(next_features))
+            next_pairs = torch.cat([next_features, next_action], dim=1)
+            # Both batches pass through both networks, so that all normalise by the same mixture.
+            next_probabilities = _lower(self.target_critics(next_pairs, pairs).softmax(2), self.bins)
+            bonus = self.log_temperature.exp() * entropy
+            reward, discount = self.reward_scale(batch.reward)[:, None], batch.discount[:, None]
+            target = project(reward + discount * (self.bins + bonus[:, None]), next_probabilities)
+
+        log_probabilities = self.critics(pairs, next_pairs).log_softmax(2)
+        loss = -((target * log_probabilities).sum(2) * batch.weight).mean()
+        descend(loss, self.optimizers["critic"])
+        self.critics.rescale_weights()
+        self.target_critics.follow(self.critics, self._tau)
+
+        values = (log_probabilities.detach().exp() * self.bins).sum(2)
+        errors = (values - (target * self.bins).sum(1)).abs().mean(0)
+        return Update({"critic_loss": loss.detach(), "value": values.mean()}, errors), features.detach()
+
+    def _update_actor(self, features: torch.Tensor) -> Metrics:
+        action, entropy = self.policy.sample(self.policy.actor(features))
+        with frozen(self.critics):
+            values = (self.critics(torch.cat([features, action], dim=1)).softmax(2) * self.bins).sum(2)
+        temperature, entropy = self.log_temperature.detach().exp(), entropy.mean()
+        actor_loss = -(values.min(0).values.mean() + temperature * entropy)
+        temperature_loss = self.log_temperature * (entropy.detach() - self._target_entropy)
+        descend(actor_loss + temperature_loss, self.optimizers["actor"])
+        self.policy.actor.rescale_weights()
+        return {"actor_loss": actor_loss.detach(), "entropy": entropy.detach(), "temperature": temperature}
+
+
+def _lower(probabilities: torch.Tensor, bins: torch.Tensor) -> torch.Tensor:
+    """Of two distributions [2, batch, bins], that with the lower mean."""
+    means = (probabilities * bins).sum(2, keepdim=True)
+    is_lower = (means[0] <= means[1]).float()
+    return is_lower * probabilities[0] + (1 - is_lower) * probabilities[1]
+
+
+def project(values: torch.Tensor, probabilities: torch.Tensor) -> torch.Tensor:
+    """Shares the probability of each value between the two nearest bins. All are [batch, bins]."""
+    last = values.shape[1] - 1
+    position = ((values / _LARGEST_VALUE + 1) * (last / 2)).clamp(0, last)
+    below = position.long().clamp(0, last - 1)  # also that of a NaN, which then shows in the weights
+    above_share = (position - below) * probabilities
+    projected = torch.zeros_like(probabilities).scatter_add(1, below, probabilities - above_share)
+    return projected.scatter_add(1, below + 1, above_share)

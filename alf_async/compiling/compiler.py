@@ -1,0 +1,80 @@
+"""The trainer's handle on the compiler's process, which is slow and may be killed at any time."""
+
+import contextlib
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import cloudpickle
+import psutil
+
+from alf_async.compiling.state import NotCompilableError, UpdateState
+from alf_async.core.nest import Nest
+
+
+class Job(NamedTuple):
+    state: UpdateState
+    arguments: dict[str, Nest]  # an example for each method
+    threads: int
+    cache: Path
+    only_cached: bool
+
+
+class Built(NamedTuple):
+    path: Path
+    used: list[int]  # as in Trace
+    result: Nest
+
+
+def cache_folder() -> Path:
+    """The user's own, and never a run's folder: what lies here is machine code."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "alf_async" / "updates"
+
+
+class Compiler:
+    """It inherits the learner's cores, so it takes its time from the learner and not from an unroller."""
+
+    def __init__(self, job: Job, gives_way: bool) -> None:
+        try:
+            pickled = cloudpickle.dumps(job)
+        except Exception as error:
+            raise NotCompilableError(f"the algorithm cannot be copied to the compiler: {error}") from None
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._file.write(pickled)
+        self._file.seek(0)
+        descriptor = self._file.fileno()
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "alf_async.compiling.build", str(descriptor), str(os.getpid())],
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            pass_fds=[descriptor],
+            process_group=0,  # out of reach of Ctrl-C, and one group with the C++ compiler
+        )
+        if gives_way:
+            psutil.Process(self._process.pid).nice(19)
+
+    def poll(self) -> dict[str, Built] | None:
+        """None while it is at work."""
+        if (code := self._process.poll()) is None:
+            return None
+        if code:
+            raise NotCompilableError(f"the compiler's process ended with code {code}")
+        # The other process moved the offset, which this one's buffer does not know.
+        answer = pickle.loads(os.pread(self._file.fileno(), 1 << 20, 0))
+        if isinstance(answer, str):
+            raise NotCompilableError(answer)
+        return answer
+
+    def close(self) -> None:
+        if self._process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+        self._file.close()

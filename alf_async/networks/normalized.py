@@ -1,0 +1,83 @@
+"""Networks whose units keep weights of length 1, so that the learning rate alone sets how fast they turn."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import nn
+
+from alf_async.networks.layers import Linear, StackedLinear
+
+_MOMENTUM = 0.01
+_EPSILON = 1e-5
+
+
+class StackedBatchNorm(nn.Module):
+    """Batch norm of [count, batch, size], with statistics, a gain and a bias for each member."""
+
+    mean: torch.Tensor
+    variance: torch.Tensor
+
+    def __init__(self, count: int, size: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(count, 1, size))
+        self.bias = nn.Parameter(torch.zeros(count, 1, size))
+        self.register_buffer("mean", torch.zeros(count, 1, size))
+        self.register_buffer("variance", torch.ones(count, 1, size))
+
+    def forward(self, inputs: torch.Tensor, batch_statistics: bool) -> torch.Tensor:
+        mean = inputs.mean(1, keepdim=True) if batch_statistics else self.mean
+        centred = inputs - mean
+        variance = centred.square().mean(1, keepdim=True) if batch_statistics else self.variance
+        if batch_statistics:
+            self.mean.lerp_(mean.detach(), _MOMENTUM)
+            self.variance.lerp_(variance.detach(), _MOMENTUM)
+        return torch.addcmul(self.bias, centred, self.weight * (variance + _EPSILON).rsqrt())
+
+
+class BatchNormCritics(nn.Module):
+    """`count` networks on one input: [batch, input_size] to [count, batch, output_size]."""
+
+    def __init__(self, count: int, input_size: int, hidden_sizes: Sequence[int], output_size: int) -> None:
+        super().__init__()
+        self._count = count
+        sizes = [input_size, *hidden_sizes]
+        self.hidden = nn.ModuleList(StackedLinear(count, *pair, bias=False) for pair in pairwise(sizes))
+        self.norms = nn.ModuleList(StackedBatchNorm(count, size) for size in hidden_sizes)
+        self.head = StackedLinear(count, sizes[-1], output_size)
+        self.rescale_weights()
+
+    def forward(self, inputs: torch.Tensor, companions: torch.Tensor | None = None) -> torch.Tensor:
+        """With `companions` it normalises by the statistics of both batches, and else by running ones."""
+        units = inputs if companions is None else torch.cat([inputs, companions])
+        units = units.expand(self._count, -1, -1)
+        for linear, norm in zip(self.hidden, self.norms, strict=True):
+            units = norm(linear(units), companions is not None).relu()
+        return self.head(units[:, : len(inputs)])
+
+    def rescale_weights(self) -> None:
+        for weight in self.hidden.parameters():
+            _rescale(weight)
+
+
+class LayerNormActor(nn.Sequential):
+    """Its layer norm needs no batch, so it acts on one observation just as it learned on many."""
+
+    def __init__(self, input_size: int, hidden_sizes: Sequence[int], output_size: int) -> None:
+        sizes = [input_size, *hidden_sizes]
+        layers: list[nn.Module] = []
+        for inputs, outputs in pairwise(sizes):
+            layers += [Linear(inputs, outputs), nn.LayerNorm(outputs), nn.ReLU()]
+        super().__init__(*layers, Linear(sizes[-1], output_size))
+        self.rescale_weights()
+
+    def rescale_weights(self) -> None:
+        for layer in list(self)[:-1]:
+            if isinstance(layer, Linear):
+                _rescale(layer.weight)
+
+
+@torch.no_grad()
+def _rescale(weight: torch.Tensor) -> None:
+    """A unit's inputs lie along axis 1, in [out, in] as in [count, in, out]."""
+    weight.mul_((weight.square().sum(1, keepdim=True) + 1e-12).rsqrt())

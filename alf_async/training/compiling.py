@@ -1,0 +1,23 @@
+"""Gives a run compiled updates, as TrainerConfig.compile_updates asks."""
+
+import logging
+
+from alf_async.algorithms.algorithm import Algorithm, OffPolicyAlgorithm
+from alf_async.compiling.updates import CompiledUpdates
+from alf_async.config.trainer_config import TrainerConfig
+
+_logger = logging.getLogger("alf_async")
+
+
+def compiled_updates(config: TrainerConfig, algorithm: Algorithm) -> CompiledUpdates | None:
+    mode = config.compile_updates
+    # The moment of the switch depends on timing and changes the rounding, and such a run repeats exactly.
+    is_repeatable = config.random_seed is not None and not config.async_unroll
+    if mode is False or (mode == "auto" and is_repeatable):
+        return None
+    if isinstance(algorithm, OffPolicyAlgorithm) and algorithm.compiled_methods:
+        return CompiledUpdates(algorithm, is_forced=mode is True, gives_way=not config.async_unroll)
+    if mode is True:
+        name = type(algorithm).__name__
+        _logger.warning("Updates are not compiled, because %s has no compiled_methods.", name)
+    return None

@@ -1,0 +1,142 @@
+import numpy as np
+import pytest
+import torch
+from algorithms.off_policy_support import VECTOR, act, build, random_batch, time_step
+from gymnasium import spaces
+from hypothesis import given
+from hypothesis import strategies as st
+
+from alf_async.algorithms import Progress, SacAlgorithm, Task, Td3Algorithm, XqcAlgorithm
+from alf_async.algorithms.algorithm import NewSteps
+from alf_async.algorithms.scales import RewardScale
+from alf_async.algorithms.xqc import project
+from alf_async.core.errors import ConfError
+from alf_async.core.steps import StepType
+
+BOX = spaces.Box(10, 14, (1,))
+
+
+def observe(algorithm, batch):
+    ended = torch.zeros_like(batch.reward)
+    algorithm.observe(NewSteps(batch.observation, batch.reward, ended, ended.int()))
+
+
+@given(st.lists(st.tuples(st.floats(-9, 9), st.floats(0.01, 1)), min_size=2, max_size=9))
+def test_the_projection_keeps_the_total_and_the_mean(pairs):
+    values, weights = torch.tensor(pairs).T[:, None]
+    probabilities = weights / weights.sum()
+    projected = project(values, probabilities)
+    assert projected.min() >= -1e-6 and float(projected.sum()) == pytest.approx(1, abs=1e-5)
+    mean = (projected * torch.linspace(-5, 5, len(pairs))).sum()
+    assert float(mean) == pytest.approx(float((values.clamp(-5, 5) * probabilities).sum()), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("unit", "rewarded"), [(1e-9, 1), (1e9, 1), (1, 0.1)], ids=["tiny", "huge", "sparse"]
+)
+def test_learns_to_follow_a_cue_in_any_units_beside_constants(unit, rewarded):
+    algorithm = build(XqcAlgorithm, BOX, hidden=(32, 32), learning_rate=0.005, initial_reach=1)
+    batch = random_batch(BOX, size=200)
+    cue = torch.arange(200) % 2 * 2.0 - 1
+    observation = torch.stack([cue + 5, 0 * cue, 0 * cue + 0.7], dim=1) * unit
+    reward = (((batch.action.flatten() - 12) * cue + 2) / 4 - (1 - rewarded)).relu() * unit
+    batch = batch._replace(
+        observation=observation, next_observation=observation, reward=reward, discount=0 * cue
+    )
+    observe(algorithm, batch)
+    for _ in range(200):
+        algorithm.update(batch)
+    assert algorithm.policy.encoder(observation)[:2].flatten().tolist() == pytest.approx(
+        [-1, 0, 0, 1, 0, 0], abs=1e-3
+    )
+    assert act(algorithm.policy.predict_step, time_step(observation[:2])).flatten().tolist() == pytest.approx(
+        [10, 14], abs=0.5
+    )
+
+
+def test_rewards_of_zero_leave_everything_finite():
+    algorithm, batch = build(XqcAlgorithm, BOX), random_batch(BOX)._replace(reward=torch.zeros(6))
+    observe(algorithm, batch)
+    algorithm.update(batch)
+    assert all(value.isfinite().all() for value in algorithm.state_dict().values())
+
+
+def test_each_envs_value_fits_the_critics_range_and_termination_cuts_it():
+    source = torch.arange(4000) % 4
+    reward = (source == 0).float()
+    endless, ending = RewardScale(0.99), RewardScale(0.99)
+    endless.observe(reward, torch.ones(4000), source)
+    ending.observe(reward, torch.zeros(4000), source)
+    assert 2 < float(endless(torch.tensor(100.0))) <= 4
+    assert 2 < float(ending(torch.tensor(1.0))) <= 4
+
+
+def test_hidden_units_keep_weights_of_length_one():
+    algorithm = build(XqcAlgorithm, BOX, learning_rate=0.1)
+    algorithm.update(random_batch(BOX))
+    for weight in (algorithm.critics.hidden[0].weight, algorithm.policy.actor[0].weight):
+        assert weight.detach().norm(dim=1).flatten().tolist() == pytest.approx(
+            [1] * (weight.numel() // weight.shape[1])
+        )
+
+
+@pytest.mark.parametrize(
+    ("interval", "gamma", "steps", "warm_up"),
+    [
+        (1, 0.98, 1, 400),
+        (0.05, 0.98, 1, 400),
+        (0, 0.99, 2, 500),
+        (0.008, 0.995, 5, 1000),
+        (1e-4, 0.995, 5, 1000),
+    ],
+)
+def test_the_defaults_follow_the_rate(interval, gamma, steps, warm_up):
+    algorithm = XqcAlgorithm(Task(VECTOR, BOX, step_interval=interval))
+    defaults = algorithm.trainer_defaults
+    assert (algorithm.gamma, defaults["mini_batch_length"] - 1, defaults["initial_collect_steps"]) == (
+        gamma,
+        steps,
+        warm_up,
+    )
+
+
+def test_the_range_of_actions_opens_and_never_closes():
+    algorithm, step = build(XqcAlgorithm, BOX), time_step(torch.zeros(5000, 3))
+    for steps, fraction, reach in [
+        (0, 0, 0.3),
+        (2000, 0, 0.65),
+        (2000, 0.25, 0.825),
+        (2001, 0.01, 0.825),
+        (4000, 0, 1),
+    ]:
+        algorithm.follow_schedule(Progress(steps, 0, fraction))
+        widest = (act(algorithm.policy.rollout_step, step) - 12).abs().max() / 2
+        assert reach - 0.01 < widest <= reach + 1e-6
+
+
+def warm_up_actions(algorithm, steps=200, envs=500):
+    algorithm.follow_schedule(Progress(10**6, 0, 1))
+    policy, actions = algorithm.policy, []
+    state = policy.initial_state(envs)
+    for index in range(steps):
+        step_type = torch.full([envs], StepType.MID if index % 100 else StepType.FIRST)
+        with torch.no_grad():
+            action, state, _ = policy.rollout_step(
+                time_step(torch.zeros(envs, 3))._replace(step_type=step_type), state
+            )
+        actions.append(action.flatten().numpy())
+    assert policy.recorded_state(state) == ()
+    return np.array(actions)
+
+
+@pytest.mark.parametrize("ctor", [XqcAlgorithm, SacAlgorithm, Td3Algorithm])
+def test_pink_noise_goes_as_far_as_white_in_steps_under_half_as_large(ctor):
+    pink, white = (warm_up_actions(build(ctor, BOX, noise_color=color)) for color in ("pink", "white"))
+    assert np.abs(np.diff(pink, axis=0)).mean() < 0.5 * np.abs(np.diff(white, axis=0)).mean()
+    assert [pink[0].std(), pink[50].std()] == pytest.approx([white.std()] * 2, rel=0.1)
+    assert np.corrcoef(pink[98], pink[99])[0, 1] > 0.7 > 0.15 > abs(np.corrcoef(pink[99], pink[100])[0, 1])
+
+
+def test_discrete_actions_have_no_pink_noise():
+    with pytest.raises(ConfError, match="noise_color is for Box actions"):
+        build(SacAlgorithm, spaces.Discrete(2), noise_color="pink")
