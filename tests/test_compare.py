@@ -29,10 +29,14 @@ def results_of(target, folder, runs):
 
 
 def update_rates(folder, ours, sb3):
-    runs = {"ours": ours, "sb3": sb3}
-    return results_of(
-        updates.TARGET, folder, {("sac", who): [{"updates_per_second": x} for x in runs[who]] for who in runs}
-    )
+    """At width 256. The target's other cases hold."""
+    steady = {"p99_error_us": 1, "late_percent": 0}
+    runs = {
+        (case, trial.contender): [steady] for trial in updates.TRIALS for case in trial.cases if "hz" in case
+    }
+    rates = {("sac", "ours"): ours, ("sac", "sb3"): sb3, ("sac_64", "ours"): [5], ("sac_64", "sb3"): [1]}
+    runs |= {key: [{"updates_per_second": x} for x in each] for key, each in rates.items()}
+    return results_of(updates.TARGET, folder, runs)
 
 
 def test_steadiness_of_known_periods():
@@ -78,7 +82,7 @@ def test_spread_over_runs():
 
 @pytest.mark.parametrize(
     ("ours", "sb3", "verdict"),
-    [([131, 1, 140], [100, 90, 900], "holds"), ([129, 1, 999], [100], "missed"), ([131], [], "not measured")],
+    [([171, 1, 180], [100, 90, 900], "holds"), ([169, 1, 999], [100], "missed"), ([171], [], "not measured")],
 )
 def test_medians_decide_a_verdict(tmp_path, ours, sb3, verdict):
     assert updates.TARGET.verdict(update_rates(tmp_path, ours, sb3)) == verdict
@@ -118,7 +122,7 @@ def test_writing_again_replaces_the_tables_and_keeps_the_prose(tmp_path):
     update_rates(tmp_path, [150, 130, 140], [100])
     report.write_page(TARGETS, tmp_path, page)
     text = page.read_text()
-    assert "| SAC | alf_async | 140 (130 to 150) | 3 |" in text
+    assert "| Width 256, batch 256 | alf_async | 140 (130 to 150) | 3 |" in text
     assert text.startswith("Before\n") and "\nAfter\n" in text and "stale" not in text
     report.write_page(TARGETS, tmp_path, page)
     assert page.read_text() == text

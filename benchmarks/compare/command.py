@@ -25,7 +25,7 @@ from compare.stage import Settings, Stage, TrialFailed
 from compare.target import Target, Trial
 from compare.targets import TARGETS
 
-_NEEDED = {"torchrl": "torchrl", "sb3": "stable_baselines3"}
+_NEEDED = {"torchrl": "torchrl", "sb3": "stable_baselines3", "rltools": "rltools"}
 
 
 def positive(text: str) -> float:

@@ -42,12 +42,12 @@ class Stage:
         self._process: subprocess.Popen | None = None
 
     @contextlib.contextmanager
-    def running(self, command: list[str]) -> Iterator[None]:
+    def running(self, command: list[str], variables: dict[str, str] | None = None) -> Iterator[None]:
         """Whatever happens, every descendant of this process is ended afterwards."""
         if sys.platform == "linux":  # orphans then come to this process, where they can be found
             ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         self.began = time.monotonic()
-        variables = {FOLDER_VARIABLE: str(self.folder), **_NO_TELEMETRY}
+        variables = {FOLDER_VARIABLE: str(self.folder), **_NO_TELEMETRY, **(variables or {})}
         self._process = process = probes.start(command, self._log, variables)
         try:
             yield
@@ -60,6 +60,10 @@ class Stage:
             finally:
                 _end({*family, *psutil.Process().children(recursive=True)})
                 _remove_shared_tensors(family)
+
+    @property
+    def output(self) -> str:
+        return self._log.read_text(errors="replace")
 
     @property
     def is_done(self) -> bool:
@@ -76,7 +80,7 @@ class Stage:
             if condition():
                 return
             if code is not None:
-                last_line = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
+                last_line = self.output.strip().rpartition("\n")[2]
                 print(f"  {last_line[:200]}", file=sys.stderr)
                 raise TrialFailed(f"exited with code {code} before {what}")
             if time.monotonic() > deadline:

@@ -8,6 +8,7 @@ NAMES = {
     "torchrl": "TorchRL",
     "queue": "Queue unroller",
     "sb3": "Stable-Baselines3",
+    "rltools": "RLtools",
     "sample_factory": "Sample Factory",
     "plain_loop": "Plain torch loop",
     "empty_loop": "Empty loop",
@@ -17,10 +18,11 @@ PACKAGES = {
     OURS: "alf_async",
     "torchrl": "torchrl",
     "sb3": "stable_baselines3",
+    "rltools": "rltools",
     "sample_factory": "sample_factory",
 }
 
-_MODULES = {"torchrl": "torchrl_collector", "queue": "queue_unroller"}
+_MODULES = {"torchrl": "torchrl_collector", "queue": "queue_unroller", "rltools": "rltools_sac"}
 
 
 def peer_command(peer: str, env: str, device: str) -> list[str]:

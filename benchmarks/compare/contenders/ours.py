@@ -1,6 +1,7 @@
 """alf_async, through the train command, with its checks, saved experience and summaries on as by default.
 
-Beyond what a case is about, only the warm-up is shortened. Weights are sent after every update.
+Beyond what a case is about, the warm-up is shortened, and updates stay eager so that no compiler starts in
+the middle of a measurement.
 """
 
 import contextlib
@@ -18,16 +19,19 @@ NO_LEARNER = {"initial_collect_steps": 10**12}
 
 
 @contextlib.contextmanager
-def training(stage: Stage, conf: Path, env: str, settings: dict[str, Any]) -> Iterator[None]:
+def training(
+    stage: Stage, conf: Path, env: str, settings: dict[str, Any], variables: dict[str, str] | None = None
+) -> Iterator[None]:
     """A run that fails or drops a step gives no figures, so leave this block before yielding them."""
     root_dir = stage.folder / "run"
     common = {
         "device": stage.settings.device,
         "random_seed": stage.seed,
+        "compile_updates": False,
         "create_environment.env_name": "compare.envs:Stamped-v0",
         "create_environment.env_kwargs": {"name": env},
     }
-    with stage.running(probes.train_command(str(conf), root_dir, common | settings)):
+    with stage.running(probes.train_command(str(conf), root_dir, common | settings), variables):
         yield
     summary = probes.read_summary(root_dir)
     if summary["status"] not in ("done", "stopped") or summary["dropped_steps"]:

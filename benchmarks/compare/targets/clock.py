@@ -35,9 +35,12 @@ def late_check(results: Results, case: str, label: str) -> Check:
 
 
 def checks(results: Results) -> list[Check]:
+    return steadiness_checks(results, {case: WINDOWS[case].label for case in _JUDGED})
+
+
+def steadiness_checks(results: Results, cases: dict[str, str]) -> list[Check]:
     found = []
-    for case in _JUDGED:
-        label = WINDOWS[case].label
+    for case, label in cases.items():
         ours, floor = (results.median(case, each, "p99_error_us") for each in (OURS, "empty_loop"))
         what = f"p99 error at {label}, µs (50, or twice the empty loop's)"
         found += [

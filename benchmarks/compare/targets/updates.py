@@ -1,24 +1,51 @@
-"""Target 5: SAC's updates a second on one thread, with 256x256 networks, two critics and batches of 256.
+"""Target 5: SAC's compiled updates a second on one thread, and the clock beside them.
 
-Ours runs beside a 100 Hz unroller. Stable-Baselines3 has the machine to itself.
+Ours runs beside an unroller. The peers have the machine to themselves.
 """
 
 from compare.contenders import OURS
 from compare.results import Results
 from compare.target import Check, Target, figures_table, ratio_check
+from compare.targets import clock
 from compare.targets.windows import Window, labels, trials_for
 
-_CASE, _UPDATES = "sac", "updates_per_second"
-_WINDOWS = {_CASE: Window("SAC", "Idle", 100, 5, (OURS, "sb3"), our_settings={"learner_threads": 1})}
-TRIALS = trials_for(_WINDOWS)
+_UPDATES = "updates_per_second"
+_TIMES_SB3 = {"sac_64": 5.0, "sac": 1.7}
+
+
+def _sac(width: int, batch: int) -> Window:
+    settings = {"learner_threads": 1, "mini_batch_size": batch}
+    settings |= {f"SacAlgorithm.{part}_hidden_sizes": (width, width) for part in ("actor", "critic")}
+    label, contenders = f"Width {width}, batch {batch}", (OURS, "sb3", "rltools")
+    sizes = (str(width), str(batch))
+    return Window(
+        label, "Idle", 100, 4, contenders, our_settings=settings, updates="compiled", peer_flags=sizes
+    )
+
+
+_SIZES = {"sac_64": _sac(64, 100), "sac": _sac(256, 256)}
+_CLOCKS = {
+    f"{rate}hz_{updates}": Window(
+        f"{rate:,} Hz, {updates}", "Idle", rate, 6, (OURS, "empty_loop"), updates=updates
+    )
+    for rate, updates in [(1000, "compiled"), (5000, "compiled"), (1000, "compiling")]
+}
+TRIALS = trials_for(_SIZES) + trials_for(_CLOCKS)
 
 
 def checks(results: Results) -> list[Check]:
-    return [ratio_check(results, "Updates/s, times Stable-Baselines3's", _CASE, "sb3", _UPDATES, 1.3)]
+    speeds = [
+        ratio_check(results, f"{_SIZES[case].label}: times Stable-Baselines3's", case, "sb3", _UPDATES, least)
+        for case, least in _TIMES_SB3.items()
+    ]
+    return speeds + clock.steadiness_checks(results, labels(_CLOCKS))
 
 
 def tables(results: Results) -> list[str]:
-    return [figures_table(results, TRIALS, labels(_WINDOWS), {_UPDATES: "Updates/s"})]
+    return [
+        figures_table(results, TRIALS, labels(_SIZES), {_UPDATES: "Updates/s"}),
+        figures_table(results, TRIALS, labels(_CLOCKS), clock.COLUMNS),
+    ]
 
 
-TARGET = Target("updates", "SAC's updates beside a 100 Hz unroller", TRIALS, checks, tables)
+TARGET = Target("updates", "Compiled updates", TRIALS, checks, tables)

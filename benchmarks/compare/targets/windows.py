@@ -1,16 +1,19 @@
 """The kind of trial that most targets use: start a contender on one env, let it warm up, and watch it."""
 
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from compare.contenders import OURS, empty_loop, ours, peer_command
 from compare.figures import Figures
 from compare.stage import Stage
 from compare.stamps import shared_interval
 from compare.target import Trial
+
+_COMPILER_START_SECONDS = 3  # its imports
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,8 @@ class Window:
     learns: bool = True
     our_conf: Path = ours.SAC
     our_settings: Mapping[str, Any] = field(default_factory=dict)
+    updates: Literal["eager", "compiled", "compiling"] = "eager"  # ours, during the window
+    peer_flags: Sequence[str] = ()
 
     @property
     def interval(self) -> float:
@@ -35,11 +40,13 @@ def labels(windows: Mapping[str, Window]) -> dict[str, str]:
 
 def trials_for(windows: Mapping[str, Window]) -> list[Trial]:
     """A peer's clock is in the env, so one start serves it for all rates. All others start for each."""
-    trials: dict[tuple[str, str], Trial] = {}
+    trials: dict[tuple[str, ...], Trial] = {}
     for case, window in windows.items():
         for contender in window.contenders:
             measure = _MEASURES.get(contender, _measure_peer)
-            key = (contender, window.env if measure is _measure_peer else case)
+            key = (
+                (contender, window.env, *window.peer_flags) if measure is _measure_peer else (contender, case)
+            )
             trials.setdefault(key, Trial(contender, [], partial(measure, windows))).cases.append(case)
     return list(trials.values())
 
@@ -49,10 +56,14 @@ def _measure_ours(
 ) -> Iterator[Figures]:
     [window] = (windows[case] for case in cases)
     settings = {"unroll_step_interval": window.interval, **window.our_settings}
-    with ours.training(
-        stage, window.our_conf, window.env, settings | ({} if window.learns else ours.NO_LEARNER)
-    ):
+    settings |= {"compile_updates": window.updates != "eager"} | ({} if window.learns else ours.NO_LEARNER)
+    empty_cache = {"XDG_CACHE_HOME": str(stage.folder)} if window.updates == "compiling" else {}
+    with ours.training(stage, window.our_conf, window.env, settings, empty_cache):
         stage.warm_up(window.learns)
+        if window.updates == "compiled":
+            stage.wait_for(lambda: "Updates are compiled" in stage.output, "compiled updates", 0.5, 120)
+        elif window.updates == "compiling":
+            time.sleep(_COMPILER_START_SECONDS)
         figures = stage.watch(window.seconds, window.interval)
     yield figures
 
@@ -61,7 +72,7 @@ def _measure_peer(
     windows: Mapping[str, Window], stage: Stage, peer: str, cases: Sequence[str]
 ) -> Iterator[Figures]:
     first = windows[cases[0]]
-    with stage.running(peer_command(peer, first.env, stage.settings.device)):
+    with stage.running([*peer_command(peer, first.env, stage.settings.device), *first.peer_flags]):
         stage.warm_up(first.learns and peer != "plain_loop")
         for window in (windows[case] for case in cases):
             shared_interval(stage.folder)[0] = window.interval
