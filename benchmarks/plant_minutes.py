@@ -39,8 +39,8 @@ TASKS = {
     "Hopper-v5": Task(0.008, 50_000, 1500),
     "Walker2d-v5": Task(0.008, 50_000, 1200),
     "Pendulum-v1": Task(0.05, 1600, -250),
-    "Reacher-v5": Task(0.02, 4000),
-    "InvertedPendulum-v5": Task(0.04, 2000),
+    "Reacher-v5": Task(0.02, 3000),
+    "InvertedPendulum-v5": Task(0.04, 1500),
 }
 SEEDS = {"xqc": (1, 2, 3), "sac": (1,)}
 

@@ -86,7 +86,7 @@ class OffPolicyAlgorithm(Algorithm):
     # The parts of `update` that are pure tensor code, from nests of tensors to nests of tensors.
     compiled_methods: ClassVar[tuple[str, ...]] = ()
 
-    def observe(self, steps: NewSteps) -> None:
+    def observe_new_steps(self, steps: NewSteps) -> None:
         """Sees each step once, for running statistics."""
 
     def update(self, batch: Batch) -> Update:

@@ -31,7 +31,7 @@ from alf_async.replay.batches import Batch
 
 _LARGEST_VALUE = 5.0  # in units of the reward's scale
 _ENDLESS_DECAY_STEPS = 100_000  # the learning rate of a run without an end falls over these
-_REACH_STEPS, _REACH_FRACTION = 4000, 1 / 3  # the whole range of actions is open after the sooner of these
+_REACH_STEPS, _REACH_FRACTION = 4000, 1 / 3  # the range of actions opens over the shorter of these
 
 # What follows the plant's rate is fixed in seconds, within limits in steps.
 _UNPACED_INTERVAL = 0.02
@@ -81,6 +81,7 @@ class XqcAlgorithm(OffPolicyAlgorithm):
 
     policy: XqcPolicy
     bins: torch.Tensor  # [num_bins]: the values to which the critics give probabilities
+    warm_up_steps: torch.Tensor  # the env steps at the first update
     compiled_methods = ("_update_critics", "_update_actor")
     trainer_defaults = _defaults_for(_UNPACED_INTERVAL)  # until the rate is known
 
@@ -120,6 +121,7 @@ class XqcAlgorithm(OffPolicyAlgorithm):
         self.updates = UpdateCounter()
         bins = torch.linspace(-_LARGEST_VALUE, _LARGEST_VALUE, num_bins)
         self.register_buffer("bins", bins, persistent=False)
+        self.register_buffer("warm_up_steps", torch.tensor(2**62))
 
         self._initial_reach = initial_reach
         self._learning_rate, self._final_learning_rate = learning_rate, final_learning_rate
@@ -138,14 +140,20 @@ class XqcAlgorithm(OffPolicyAlgorithm):
 
     def follow_schedule(self, progress: Progress) -> None:
         self.policy.trained.fill_(progress.updates > 0)
-        opened = min(max(progress.env_steps / _REACH_STEPS, progress.fraction / _REACH_FRACTION), 1)
-        # It never closes again, as it would when a run is made longer.
-        self.policy.reach.clamp_(min=self._initial_reach + (1 - self._initial_reach) * opened)
+        if progress.updates:
+            self._open_range(progress)
         fraction = progress.fraction or progress.env_steps / _ENDLESS_DECAY_STEPS
         for optimizer in self.optimizers.values():
             decay_learning_rate(optimizer, self._learning_rate, self._final_learning_rate, fraction)
 
-    def observe(self, steps: NewSteps) -> None:
+    def _open_range(self, progress: Progress) -> None:
+        run_steps = progress.env_steps / progress.fraction if progress.fraction else math.inf
+        length = _within(_REACH_FRACTION * run_steps, 1, _REACH_STEPS)
+        opened = (progress.env_steps - self.warm_up_steps.clamp_(max=progress.env_steps)) / length
+        reach = (self._initial_reach + (1 - self._initial_reach) * opened).clamp(max=1)
+        self.policy.reach.clamp_(min=reach)  # it never closes, as it would when a run is made longer
+
+    def observe_new_steps(self, steps: NewSteps) -> None:
         self.policy.encoder.observe(steps.observation)
         self.reward_scale.observe(steps.reward, steps.discount, steps.source)
 

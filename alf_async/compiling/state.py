@@ -2,16 +2,18 @@
 
 import contextlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from numbers import Number
 from typing import Any
 
+import numpy as np
 import torch
 
-from alf_async.algorithms.algorithm import Algorithm
+from alf_async.algorithms.algorithm import OffPolicyAlgorithm
 from alf_async.algorithms.optimization import UpdateCounter
 
-_NO_OPTIONS = ("params", "lr")
+_BOOKKEEPING = {*vars(torch.nn.Module()), "optimizers"} - {"training"}
+_DEEPEST = 4  # levels of containers and objects, which may refer to themselves
 
 
 class NotCompilableError(Exception):
@@ -21,7 +23,7 @@ class NotCompilableError(Exception):
 class UpdateState:
     """A compiled graph works in place on these very tensors, so checkpoints need not know of it."""
 
-    def __init__(self, algorithm: Algorithm) -> None:
+    def __init__(self, algorithm: OffPolicyAlgorithm) -> None:
         self.algorithm = algorithm
         self._groups = [group for each in algorithm.optimizers.values() for group in each.param_groups]
         self._rate_values = [float(group["lr"]) for group in self._groups]
@@ -30,26 +32,7 @@ class UpdateState:
             for rate, group in zip(self._rate_values, self._groups, strict=True)
         ]
         self.tensors = self._find_tensors()
-        # torch's layers and ours keep what changes in tensors, so only the others need watching.
-        watched = [
-            module
-            for module in algorithm.modules()
-            if module is algorithm or not type(module).__module__.startswith(("torch.", "alf_async."))
-        ]
-        self._values = [
-            (module, name, value)
-            for module in watched
-            for name, value in [*vars(module).items(), *module.named_buffers(recurse=False)]
-            if isinstance(value, Number | str | torch.Tensor | None)
-        ]
-        self._containers = [
-            value
-            for module in watched
-            for value in vars(module).values()
-            if isinstance(value, list | dict | set | deque)
-        ]
-        self._weights = list(algorithm.parameters())
-        self._switches = self._read_switches()
+        self._built_in = self._describe()
 
     def _find_tensors(self) -> list[torch.Tensor]:
         algorithm = self.algorithm
@@ -59,24 +42,24 @@ class UpdateState:
             found += [value for state in optimizer.state.values() for value in state.values()]
         return list({id(value): value for value in found if torch.is_tensor(value)}.values())
 
-    def _read_switches(self) -> list[Any]:
-        options = [value for group in self._groups for key, value in group.items() if key not in _NO_OPTIONS]
-        return [options, [weight.requires_grad for weight in self._weights], list(map(len, self._containers))]
+    def _describe(self) -> dict[tuple[str, str], Any]:
+        """What a graph has built in: plain values, and where each tensor lies. By place and by name."""
+        facts: dict[tuple[str, str], Any] = {}
+        for place, module in self.algorithm.named_modules():
+            members = {**module._parameters, **module._buffers, "forward": len(module._forward_hooks)}
+            # Our own layers keep what a graph reads in tensors, and counters and the like beside them.
+            if module is self.algorithm or not type(module).__module__.startswith("alf_async."):
+                members |= {name: value for name, value in vars(module).items() if name not in _BOOKKEEPING}
+            for name in members.keys() - self.algorithm.compiled_methods:
+                facts[place, f"{type(module).__name__}.{name}"] = _fingerprint(members[name])
+        for name, optimizer in self.algorithm.optimizers.items():
+            options = [{**group, "lr": None} for group in optimizer.param_groups]
+            facts["", f"the optimizer {name!r}"] = _fingerprint([options, list(optimizer.state.values())])
+        return facts
 
     def require_unchanged(self) -> None:
-        """A graph has plain values built in, and knows a tensor by its memory."""
-        for module, name, before in self._values:
-            now = getattr(module, name, None)
-            if now is not before and (torch.is_tensor(now) or torch.is_tensor(before) or now != before):
-                raise NotCompilableError(
-                    f"{type(module).__name__}.{name} is given new values during training. Keep it in a "
-                    "buffer, and change that in place"
-                )
-        if self._read_switches() != self._switches:
-            raise NotCompilableError(
-                "a module's list or dict, a weight's requires_grad or an optimizer's option changes during "
-                "training"
-            )
+        """It takes about a millisecond."""
+        _require_same(self._built_in, self._describe())
 
     def read_rates(self) -> None:
         """Copies the optimizers' learning rates, which schedules set as floats, into their tensors."""
@@ -90,7 +73,7 @@ class UpdateState:
         """In here the optimizers take their rates from tensors, so that a graph can follow a schedule."""
         counters = [module for module in self.algorithm.modules() if isinstance(module, UpdateCounter)]
         counts = [counter.count for counter in counters]
-        before = [group.copy() for group in self._groups]
+        facts, before = self._describe(), [group.copy() for group in self._groups]
         for group, rate in zip(self._groups, self._rates, strict=True):
             group.update(lr=rate, capturable=rate.is_cuda)
         try:
@@ -98,6 +81,30 @@ class UpdateState:
         finally:
             for group, original in zip(self._groups, before, strict=True):
                 group.update(original)
-        self.require_unchanged()
+        _require_same(facts, self._describe())
         if counts != [counter.count for counter in counters]:
             raise NotCompilableError("a compiled method counts updates. Count them in the one that calls it")
+
+
+def _require_same(before: dict[tuple[str, str], Any], now: dict[tuple[str, str], Any]) -> None:
+    for place, name in before | now:
+        if before.get((place, name)) != now.get((place, name)):
+            raise NotCompilableError(
+                f"{name} is changed or replaced during training. Keep what changes in a buffer or a weight, "
+                "and change that in place"
+            )
+
+
+def _fingerprint(value: Any, depth: int = _DEEPEST) -> Any:
+    if torch.is_tensor(value):
+        return value.data_ptr(), value.requires_grad
+    if isinstance(value, Number | str | None):
+        return [value]  # in a list, a NaN equals itself
+    if isinstance(value, np.ndarray):
+        return hash(value.tobytes())
+    if callable(value) or not depth:
+        return type(value)
+    if isinstance(value, list | tuple | set | deque):
+        return [_fingerprint(part, depth - 1) for part in value]
+    parts = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
+    return [_fingerprint(part, depth - 1) for part in parts.values()]

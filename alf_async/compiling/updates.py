@@ -15,6 +15,7 @@ from alf_async.compiling.state import NotCompilableError, UpdateState
 from alf_async.core.nest import Nest, leaves, map_nest
 
 _MOST_WATCHED_UPDATES = 200  # a method that has not been called by then stays as it is
+_CHECK_SECONDS = 0.25  # between looks at what the graphs have built in
 
 # For 'auto'. Building takes the learner's core for about 40 s, and looking in the cache for about 6 s.
 _MEASURING_SECONDS = 2.0
@@ -36,6 +37,7 @@ class CompiledUpdates:
         self._updates, self._busy_seconds = 0, 0.0
         self._began: tuple[float, float] | None = None  # the time and the run's fraction at the first update
         self._step = self._watch
+        self._check_at = 0.0
         self.is_compiled = False
         for method in algorithm.compiled_methods:
             setattr(algorithm, method, partial(self._call_eagerly, method))
@@ -107,7 +109,9 @@ class CompiledUpdates:
         self._state.require_unchanged()
         for method, graph in graphs.items():
             setattr(
-                self._algorithm, method, partial(self._call, method, graph, _form(self._arguments[method]))
+                self._algorithm,
+                method,
+                partial(self._call, method, graph, _form(leaves(self._arguments[method]))),
             )
         self._step, self.is_compiled = _do_nothing, bool(graphs)
         if graphs:
@@ -123,8 +127,10 @@ class CompiledUpdates:
     def _call(self, method: str, graph: Graph, form: list[Any], *arguments: Any) -> Any:
         tensors = leaves(arguments)
         try:
-            self._state.require_unchanged()
-            if _form(tuple(tensors)) != form:  # machine code would read past the end of a smaller batch
+            if monotonic() >= self._check_at:
+                self._check_at = monotonic() + _CHECK_SECONDS
+                self._state.require_unchanged()
+            if _form(tensors) != form:  # machine code would read past the end of a smaller batch
                 raise NotCompilableError(f"the arguments of {method} change their shapes")
         except NotCompilableError as error:
             self._give_up(error)
@@ -146,8 +152,8 @@ class CompiledUpdates:
         self._compiler = None
 
 
-def _form(tensors: Nest) -> list[Any]:
-    return [(tensor.shape, tensor.dtype) for tensor in leaves(tensors)]
+def _form(tensors: list[torch.Tensor]) -> list[Any]:
+    return [(tensor.shape, tensor.dtype) for tensor in tensors]
 
 
 def _do_nothing(fraction: float) -> None:

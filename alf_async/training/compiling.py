@@ -1,6 +1,7 @@
 """Gives a run compiled updates, as TrainerConfig.compile_updates asks."""
 
 import logging
+from itertools import takewhile
 
 from alf_async.algorithms.algorithm import Algorithm, OffPolicyAlgorithm
 from alf_async.compiling.updates import CompiledUpdates
@@ -9,15 +10,27 @@ from alf_async.config.trainer_config import TrainerConfig
 _logger = logging.getLogger("alf_async")
 
 
-def compiled_updates(config: TrainerConfig, algorithm: Algorithm) -> CompiledUpdates | None:
+def compiled_updates(
+    config: TrainerConfig, algorithm: Algorithm, is_real_time: bool
+) -> CompiledUpdates | None:
     mode = config.compile_updates
     # The moment of the switch depends on timing and changes the rounding, and such a run repeats exactly.
     is_repeatable = config.random_seed is not None and not config.async_unroll
-    if mode is False or (mode == "auto" and is_repeatable):
+    if mode is False or (mode == "auto" and (is_repeatable or _has_unvouched_code(type(algorithm)))):
         return None
     if isinstance(algorithm, OffPolicyAlgorithm) and algorithm.compiled_methods:
-        return CompiledUpdates(algorithm, is_forced=mode is True, gives_way=not config.async_unroll)
+        return CompiledUpdates(
+            algorithm, is_forced=mode is True, gives_way=is_real_time and not config.async_unroll
+        )
     if mode is True:
         name = type(algorithm).__name__
         _logger.warning("Updates are not compiled, because %s has no compiled_methods.", name)
     return None
+
+
+def _has_unvouched_code(kind: type) -> bool:
+    """Whether a subclass adds methods without declaring `compiled_methods` itself."""
+    subclasses = takewhile(lambda each: "compiled_methods" not in vars(each), kind.__mro__)
+    return any(
+        callable(member) and name != "__init__" for each in subclasses for name, member in vars(each).items()
+    )

@@ -145,7 +145,7 @@ class Launch:
         trainer = Trainer(
             self._run_conf, self._folder, state, unroller, evaluator, self._signals, self._console
         )
-        if updates := compiled_updates(config, trainer.agent.algorithm):
+        if updates := compiled_updates(config, trainer.agent.algorithm, self._run_conf.is_real_time):
             trainer.update_listeners.append(updates.advance)
             self._helpers.callback(updates.close)
 

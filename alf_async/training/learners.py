@@ -119,7 +119,9 @@ class OffPolicyLearner(Learner):
         self._steps = config.mini_batch_length - 1
         self._updates = config.num_updates_per_train_iter
 
-        self._is_observed = type(self._algorithm).observe is not OffPolicyAlgorithm.observe
+        self._is_observed = (
+            type(self._algorithm).observe_new_steps is not OffPolicyAlgorithm.observe_new_steps
+        )
         self._extras = ("source",) if self._is_observed else ()
 
         history = agent.transformers.history
@@ -146,7 +148,9 @@ class OffPolicyLearner(Learner):
                 self._tensors(ring.column(name, later)) for name in NewSteps._fields[1:]
             )
             reward = self._transformers.transform_reward(reward)
-            self._algorithm.observe(NewSteps(self._observation(ring, slots), reward, discount, source))
+            self._algorithm.observe_new_steps(
+                NewSteps(self._observation(ring, slots), reward, discount, source)
+            )
 
     def _load_prior(self, layout: Layout, row_bytes: int) -> Ring:
         """On a resume the checkpoint then replaces the statistics, so each step still counts once."""

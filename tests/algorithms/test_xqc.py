@@ -18,7 +18,7 @@ BOX = spaces.Box(10, 14, (1,))
 
 def observe(algorithm, batch):
     ended = torch.zeros_like(batch.reward)
-    algorithm.observe(NewSteps(batch.observation, batch.reward, ended, ended.int()))
+    algorithm.observe_new_steps(NewSteps(batch.observation, batch.reward, ended, ended.int()))
 
 
 @given(st.lists(st.tuples(st.floats(-9, 9), st.floats(0.01, 1)), min_size=2, max_size=9))
@@ -102,14 +102,16 @@ def test_the_defaults_follow_the_rate(interval, gamma, steps, warm_up):
 
 def test_the_range_of_actions_opens_and_never_closes():
     algorithm, step = build(XqcAlgorithm, BOX), time_step(torch.zeros(5000, 3))
-    for steps, fraction, reach in [
-        (0, 0, 0.3),
-        (2000, 0, 0.65),
-        (2000, 0.25, 0.825),
-        (2001, 0.01, 0.825),
-        (4000, 0, 1),
+    for progress, reach in [
+        ((900, 0, 0.9), 0.3),
+        ((1000, 2, 0.1), 0.3),
+        ((3000, 9, 0), 0.65),
+        ((3000, 9, 0.375), 0.825),
+        ((3001, 9, 0.01), 0.825),
+        ((6000, 9, 0), 1),
     ]:
-        algorithm.follow_schedule(Progress(steps, 0, fraction))
+        algorithm.follow_schedule(Progress(*progress))
+        algorithm.policy.trained.zero_()
         widest = (act(algorithm.policy.rollout_step, step) - 12).abs().max() / 2
         assert reach - 0.01 < widest <= reach + 1e-6
 

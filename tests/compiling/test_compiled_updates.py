@@ -168,9 +168,9 @@ class Habit(nn.Module):
 @pytest.mark.parametrize(
     ("habit", "reason"),
     [
-        ("counts", "Habit.calls is given new values"),
-        ("remembers", "list or dict"),
-        ("rebinds", "Habit.mean is given new values"),
+        ("counts", "Habit.calls is changed"),
+        ("remembers", "Habit.seen is changed"),
+        ("rebinds", "Habit.mean is changed"),
         ("flips", "random numbers outside torch"),
         ("jitters", "same constants"),
     ],
@@ -196,13 +196,21 @@ def assert_goes_on_eagerly(updates, algorithm, batch, caplog, reason):
     [
         (lambda algorithm: setattr(algorithm, "_double", False), "_double"),
         (lambda algorithm: algorithm.eval(), "training"),
-        (lambda algorithm: next(algorithm.parameters()).requires_grad_(False), "requires_grad"),
-        (lambda algorithm: algorithm.optimizers["q"].param_groups[0].update(eps=0.1), "option"),
+        (lambda algorithm: next(algorithm.parameters()).requires_grad_(False), "Linear.weight"),
+        (lambda algorithm: algorithm.optimizers["q"].param_groups[0].update(eps=0.1), "optimizer 'q'"),
+        (lambda algorithm: algorithm.optimizers["q"].state.clear(), "optimizer 'q'"),
+        (
+            lambda algorithm: setattr(algorithm.target, "network", copy.deepcopy(algorithm.policy.network)),
+            "is changed",
+        ),
+        (lambda algorithm: setattr(algorithm.policy.epsilon, "data", torch.tensor(0.5)), "epsilon"),
+        (lambda algorithm: algorithm.notes["gains"].fill(2), "notes"),
         (None, "shapes"),
     ],
 )
 def test_a_later_change_ends_the_use_of_a_graph(only_traced, caplog, change, reason):
     algorithm, batch = make("dqn")
+    algorithm.notes = {"gains": np.ones(2)}
     updates = compile_now(algorithm, batch)
     assert updates.is_compiled
     if change:
@@ -258,11 +266,24 @@ def test_auto_compiles_where_it_pays(
 
 def test_a_seeded_sync_run_stays_eager_unless_it_asks():
     def compiles(**settings):
-        return compiled_updates(TrainerConfig(**settings), make("dqn")[0]) is not None
+        return compiled_updates(TrainerConfig(**settings), make("dqn")[0], False) is not None
 
     assert compiles() and compiles(random_seed=1, async_unroll=True)
     assert compiles(random_seed=1, compile_updates=True)
     assert not compiles(random_seed=1) and not compiles(compile_updates=False)
+
+
+def test_a_subclass_with_code_of_its_own_stays_eager_unless_it_asks():
+    class Scheduled(DqnAlgorithm):
+        def follow_schedule(self, progress):
+            pass
+
+    class Vouched(Scheduled):
+        compiled_methods = DqnAlgorithm.compiled_methods
+
+    assert compiled_updates(TrainerConfig(), build(Scheduled, CHOICES), False) is None
+    assert compiled_updates(TrainerConfig(), build(Vouched, CHOICES), False)
+    assert compiled_updates(TrainerConfig(compile_updates=True), build(Scheduled, CHOICES), False)
 
 
 def test_an_algorithm_without_compiled_methods_is_told_so(runs):
