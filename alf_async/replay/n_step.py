@@ -20,6 +20,10 @@ class Paths(NamedTuple):
 
 def follow(ring: Ring, starts: Slots, steps: int, gamma: float) -> Paths:
     """Walks from each start until `steps` are done, the episode ends or the next row is missing."""
+    if steps == 1:  # beside a compiled update, the general walk would take 5% of the time
+        second = ring.successor(starts)
+        rewards, discount = ring.column("reward", second)[None], ring.column("discount", second)
+        return Paths(second, second, rewards, np.ones_like(rewards), np.float32(gamma) * discount)
     slots = np.empty((steps + 1, len(starts)), np.intp)
     slots[0] = starts
     for step in range(steps):

@@ -35,7 +35,7 @@ def test_dropout_acts_only_while_training():
 @pytest.mark.skipif(not onednn.is_available(), reason="needs oneDNN")
 @pytest.mark.parametrize(
     "build",
-    [lambda: mlp(130, (140, 150), 160, nn.Tanh), lambda: StackedMlp(2, 130, (140,), 160)],
+    [lambda: mlp(130, (260, 150), 240, nn.Tanh), lambda: StackedMlp(2, 130, (260,), 160)],
     ids=["alone", "stacked"],
 )
 def test_onednn_agrees_with_torch_to_the_second_derivative(build, monkeypatch):
