@@ -42,7 +42,7 @@ TASKS = {
     "Reacher-v5": Task(0.02, 3000),
     "InvertedPendulum-v5": Task(0.04, 1500),
 }
-SEEDS = {"xqc": (1, 2, 3), "sac": (1,)}
+LEARNERS = ("xqc", "sac")
 
 
 def run(env_name: str, learner: str, seed: int, output: Path) -> dict[str, Any]:
@@ -99,15 +99,20 @@ def tables(results: dict[str, dict[str, list[dict[str, Any]]]]) -> str:
     for lines in (returns, changes):
         lines.append("|---" * (lines[0].count("|") - 1) + "|")
     for env_name, learners in results.items():
-        task, xqc, [sac] = TASKS[env_name], learners["xqc"], learners["sac"]
+        task, xqc, sac = TASKS[env_name], learners["xqc"], learners["sac"]
+        sac_return = f"{median(sac, 'eval_return'):,.0f}" if sac else "not run"
         each = ["; ".join(f"{run[name]:,.0f}" for run in xqc) for name in ("eval_return", "missed_ticks")]
         returns.append(
             f"| {env_name} | {1 / task.interval:g} | {task.steps * task.interval / 60:.1f} "
             f"| {median(xqc, 'eval_return'):,.0f} | {each[0]} | {median(xqc, 'updates') / task.steps:.1f} "
-            f"| {each[1]} | {sac['eval_return']:,.0f} |"
+            f"| {each[1]} | {sac_return} |"
         )
-        pairs = zip(np.median([run["changes"] for run in xqc], axis=0), sac["changes"], strict=True)
-        changes.append(f"| {env_name} | {' | '.join(f'{value:.2f}' for pair in pairs for value in pair)} |")
+        cells = [
+            f"{np.median([run['changes'][window] for run in runs]):.2f}" if runs else "not run"
+            for window in range(2)
+            for runs in (xqc, sac)
+        ]
+        changes.append(f"| {env_name} | {' | '.join(cells)} |")
     return "\n".join([*returns, "", *changes])
 
 
@@ -118,19 +123,20 @@ def median(runs: list[dict[str, Any]], name: str) -> float:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", metavar="TASK", help=f"of {', '.join(TASKS)}; default: all")
-    parser.add_argument("--only", choices=list(SEEDS), help="make this learner's runs, and no tables")
+    parser.add_argument("--seeds", type=int, default=3, help="of XQC (default: 3); SAC gets one")
+    parser.add_argument("--only", choices=LEARNERS, help="make only this learner's missing runs")
     parser.add_argument("--output", type=Path, default=Path("runs/plant_minutes"))
     parser.add_argument("--plot", type=Path, help="an image of the curves; needs matplotlib")
     flags = parser.parse_args()
-    results = {
-        env_name: {
-            learner: [run(env_name, learner, seed, flags.output) for seed in SEEDS[learner]]
-            for learner in ([flags.only] if flags.only else SEEDS)
-        }
-        for env_name in flags.tasks or TASKS
-    }
-    if flags.only:
-        return 0
+
+    def runs(env_name: str, learner: str) -> list[dict[str, Any]]:
+        """With those that are complete already, whatever the flags ask for."""
+        wanted = (flags.seeds if learner == "xqc" else 1) if flags.only in (None, learner) else 0
+        complete = len(list(flags.output.glob(f"{env_name}-{learner}-*/benchmark.json")))
+        return [run(env_name, learner, seed, flags.output) for seed in range(1, max(wanted, complete) + 1)]
+
+    results = {name: {learner: runs(name, learner) for learner in LEARNERS} for name in flags.tasks or TASKS}
+    results = {name: learners for name, learners in results.items() if learners["xqc"]}
     print(f"{describe_machine()}\n\n{tables(results)}")
     if flags.plot:
         plot(results, flags.plot)

@@ -2,9 +2,9 @@
 
 import sys
 
+import gymnasium as gym
 from rltools import SAC
 
-from compare.envs import stamped_env
 from compare.stamps import own_stamps
 
 if __name__ == "__main__":
@@ -12,11 +12,12 @@ if __name__ == "__main__":
     sizes = {f"{part}_HIDDEN_DIM": int(width) for part in ("ACTOR", "CRITIC")}
     sizes |= {f"{part}_BATCH_SIZE": int(batch) for part in ("ACTOR", "CRITIC")}
     module = SAC(
-        lambda: stamped_env(name),
+        lambda: gym.make(
+            "compare.envs:Stamped-v0", max_episode_steps=1000, disable_env_checker=True, name=name
+        ),
         enable_evaluation=False,
         interface_name=f"compare_{width}_{batch}",
         STEP_LIMIT=200_000,
-        EPISODE_STEP_LIMIT=1000,
         **sizes,
     )
     state = module.State(0)
