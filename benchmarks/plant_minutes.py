@@ -123,7 +123,7 @@ def median(runs: list[dict[str, Any]], name: str) -> float:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", metavar="TASK", help=f"of {', '.join(TASKS)}; default: all")
-    parser.add_argument("--seeds", type=int, default=3, help="of XQC (default: 3); SAC gets one")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3], help="of XQC; SAC gets seed 1")
     parser.add_argument("--only", choices=LEARNERS, help="make only this learner's missing runs")
     parser.add_argument("--output", type=Path, default=Path("runs/plant_minutes"))
     parser.add_argument("--plot", type=Path, help="an image of the curves; needs matplotlib")
@@ -131,9 +131,10 @@ def main() -> int:
 
     def runs(env_name: str, learner: str) -> list[dict[str, Any]]:
         """With those that are complete already, whatever the flags ask for."""
-        wanted = (flags.seeds if learner == "xqc" else 1) if flags.only in (None, learner) else 0
-        complete = len(list(flags.output.glob(f"{env_name}-{learner}-*/benchmark.json")))
-        return [run(env_name, learner, seed, flags.output) for seed in range(1, max(wanted, complete) + 1)]
+        wanted = (flags.seeds if learner == "xqc" else [1]) if flags.only in (None, learner) else []
+        records = flags.output.glob(f"{env_name}-{learner}-*/benchmark.json")
+        complete = [int(record.parent.name.rpartition("-")[2]) for record in records]
+        return [run(env_name, learner, seed, flags.output) for seed in sorted({*wanted, *complete})]
 
     results = {name: {learner: runs(name, learner) for learner in LEARNERS} for name in flags.tasks or TASKS}
     results = {name: learners for name, learners in results.items() if learners["xqc"]}
