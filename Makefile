@@ -1,13 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint
+.PHONY: run test test-quick lint docs
 
 run: .venv/installed
 	$(BIN)/python -m alf_async.train --conf conf/sac_pendulum.gin
 
 test: .venv/installed-dev
 	$(BIN)/python -m pytest -n 2 --dist worksteal
+
+test-quick: .venv/installed-dev
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow and not system"
+
+docs: .venv/installed
+	$(BIN)/python docs/option_tables.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

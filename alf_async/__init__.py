@@ -7,14 +7,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from alf_async.async_unroller import AsyncUnroller
     from alf_async.config import config, configurable, get_config_value, import_config, pre_config
     from alf_async.core.errors import AlfError, ConfError, UnrollerError, WeightsError
     from alf_async.core.results import UnrollResults
     from alf_async.core.steps import AlgStep, StepType, TimeStep, UnrollResult
     from alf_async.core.transitions import Transitions
+    from alf_async.policy.policy import Policy
     from alf_async.training.from_conf import create_algorithm
-    from alf_async.unroll.async_unroller import AsyncUnroller
-    from alf_async.unroll.policy import Policy
     from alf_async.unroll.timing import TimingStats
 
 _MODULES = {
@@ -24,8 +24,8 @@ _MODULES = {
     "core.steps": ("AlgStep", "StepType", "TimeStep", "UnrollResult"),
     "core.transitions": ("Transitions",),
     "training.from_conf": ("create_algorithm",),
-    "unroll.async_unroller": ("AsyncUnroller",),
-    "unroll.policy": ("Policy",),
+    "async_unroller": ("AsyncUnroller",),
+    "policy.policy": ("Policy",),
     "unroll.timing": ("TimingStats",),
 }
 

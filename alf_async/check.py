@@ -18,7 +18,7 @@ def main(signals: Signals) -> int:
     command.switch("stand_in", "Neither reset nor step the env: step a stand-in that has its spaces.")
     flags = command.parse()
 
-    from alf_async.training.preflight import preflight  # after the flags, since it waits for torch
+    from alf_async.checking.preflight import preflight  # after the flags, since it waits for torch
 
     return preflight(flags.conf, flags.conf_param, flags.seconds, flags.stand_in, signals)
 

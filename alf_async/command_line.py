@@ -1,10 +1,27 @@
 """Flags for the commands, on absl, with exit code 2 for bad ones."""
 
 import math
+import signal
 import sys
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from absl import flags
+
+from alf_async.core.errors import AlfError, ConfError
+
+
+def run_to_exit(main: Callable[[], None]) -> NoReturn:
+    """For a command that drives no plant. A signal unwinds it, so that no part of a file is left."""
+    for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if stop != signal.SIGHUP or signal.getsignal(stop) != signal.SIG_IGN:
+            signal.signal(stop, lambda number, _: sys.exit(128 + number))
+    try:
+        main()
+    except AlfError as error:
+        print(error, file=sys.stderr)
+        sys.exit(2 if isinstance(error, ConfError) else 1)
+    sys.exit(0)
 
 
 class CommandLine:

@@ -7,16 +7,13 @@ A dataset goes under $MINARI_DATASETS_PATH or ~/.minari/datasets.
 Exit codes: 0 done; 1 it could not be written; 2 bad flags, run or id; 128+N stopped by signal N.
 """
 
-import signal
-import sys
 from pathlib import Path
 
-from alf_async.command_line import CommandLine
-from alf_async.core.errors import AlfError, ConfError
+from alf_async.command_line import CommandLine, run_to_exit
 from alf_async.storage.output_file import require_writable
 
 
-def main() -> int:
+def main() -> None:
     command = CommandLine(__doc__)
     command.text("root_dir", "The run's folder. The run may still be going on.", required=True)
     command.text("policy_file", "The .pt2 file for the greedy policy, with its data transformers.")
@@ -34,15 +31,10 @@ def main() -> int:
         command.refuse(f"--policy_file is {flags.policy_file!r}. torch wants its name to end in .pt2.")
 
     root_dir = Path(flags.root_dir).expanduser()
-    try:
-        if flags.policy_file:
-            _export_policy(root_dir, flags.checkpoint_step, Path(flags.policy_file).expanduser())
-        if flags.dataset_id:
-            _export_dataset(root_dir, flags.dataset_id, flags.best, flags.last)
-    except AlfError as error:
-        print(error, file=sys.stderr)
-        return 2 if isinstance(error, ConfError) else 1
-    return 0
+    if flags.policy_file:
+        _export_policy(root_dir, flags.checkpoint_step, Path(flags.policy_file).expanduser())
+    if flags.dataset_id:
+        _export_dataset(root_dir, flags.dataset_id, flags.best, flags.last)
 
 
 def _export_policy(root_dir: Path, checkpoint_step: str | None, path: Path) -> None:
@@ -72,7 +64,4 @@ def _export_dataset(root_dir: Path, dataset_id: str, best: int | None, last: int
 
 
 if __name__ == "__main__":
-    for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if stop != signal.SIGHUP or signal.getsignal(stop) != signal.SIG_IGN:
-            signal.signal(stop, lambda number, _: sys.exit(128 + number))  # unwinds, so no part is left
-    raise SystemExit(main())
+    run_to_exit(main)

@@ -7,16 +7,13 @@ A DIR is a run, which may still be going on, or a folder of runs, such as a swee
 Exit codes: 0 done; 1 a file could not be written; 2 bad flags or folder; 128+N stopped by signal N.
 """
 
-import signal
-import sys
 from pathlib import Path
 
-from alf_async.command_line import CommandLine
-from alf_async.core.errors import AlfError, ConfError
+from alf_async.command_line import CommandLine, run_to_exit
 from alf_async.core.extras import require_extra
 
 
-def main() -> int:
+def main() -> None:
     command = CommandLine(__doc__, takes_arguments=True)
     command.text("out", "The page, an .html file. Default: report.html.")
     command.text("png", "Also draw the learning curves in this .png file.")
@@ -24,26 +21,14 @@ def main() -> int:
     flags = command.parse()
     if not command.arguments or not all(command.arguments):
         command.refuse("Name a run's folder, or a folder of runs.")
-    try:
-        for module in ("matplotlib", "jinja2"):
-            require_extra("viz", module)
-    except ImportError as error:
-        print(error, file=sys.stderr)
-        return 2
+    require_extra("viz", "matplotlib", "jinja2")
 
     from alf_async.reporting.outputs import write_report
 
     folders = [Path(argument).expanduser() for argument in command.arguments]
     names = {"html": flags.out or "report.html", "png": flags.png, "csv": flags.csv}
-    try:
-        print(write_report(folders, {kind: Path(name).expanduser() for kind, name in names.items() if name}))
-    except AlfError as error:
-        print(error, file=sys.stderr)
-        return 2 if isinstance(error, ConfError) else 1
-    return 0
+    print(write_report(folders, {kind: Path(name).expanduser() for kind, name in names.items() if name}))
 
 
 if __name__ == "__main__":
-    for stop in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(stop, lambda number, _: sys.exit(128 + number))
-    raise SystemExit(main())
+    run_to_exit(main)

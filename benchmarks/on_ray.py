@@ -18,10 +18,12 @@ from typing import Any
 import numpy as np
 import psutil
 from probes import HERE, describe_machine, read_summary, start_training, step_times, train
-from ray_lab import Lab, only_loopback
 
 from alf_async.core.steps import StepType
 from alf_async.storage.experience import StoredExperience
+
+sys.path.append(str(HERE.parent / "tests"))
+from ray_lab import Lab, only_loopback
 
 INTERVAL, STEPS, CUT_SECONDS, LINK_TIMEOUT = 0.01, 3000, 3, 10.0
 ON_THE_ROBOT = {"unroll_nodes": "robot_a", "unroll_ray_address": Lab.address}

@@ -19,7 +19,7 @@ from gymnasium.spaces import Box
 from probes import describe_machine
 
 from alf_async.config.conf import Conf
-from alf_async.config.sources import Sources
+from alf_async.config.texts import ConfTexts
 from alf_async.core.layout import Layout, Rows
 from alf_async.core.steps import StepType
 from alf_async.reporting import history
@@ -49,7 +49,7 @@ def episode_rows(layout: Layout, number: int, mean_return: float, random: np.ran
 def make_run(root_dir: Path, steps: int, observation_size: int) -> None:
     random, layout = np.random.default_rng(0), Layout(Box(-1, 1, (observation_size,)), Box(-1, 1, (6,)))
     folder = RunFolder(root_dir)
-    Conf("made_up.gin", (), Sources({"made_up.gin": f"TrainerConfig.num_env_steps = {steps}\n"})).save(
+    Conf("made_up.gin", (), ConfTexts({"made_up.gin": f"TrainerConfig.num_env_steps = {steps}\n"})).save(
         root_dir
     )
     experience = ExperienceWriter(StoredExperience(root_dir), layout, budget=10**15, rows_to_fit=steps)

@@ -3,9 +3,8 @@ import signal
 import pytest
 from fakes import PlantLog
 from hypothesis import settings
+from ray_lab import NoNamespaces, only_loopback
 from runs import Runs
-
-from benchmarks.ray_lab import NoNamespaces, only_loopback
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
@@ -14,6 +13,13 @@ settings.load_profile("repeatable")
 for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP):
     if signal.getsignal(number) is signal.SIG_IGN:
         signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"runs", "offline", "lab"} & {*item.fixturenames}:
+            item.add_marker("system")
 
 
 @pytest.fixture(scope="session", autouse=True)

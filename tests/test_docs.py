@@ -10,6 +10,8 @@ from fakes import Plant
 from alf_async.config.environment import EnvironmentConfig
 from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.layout import Layout
+from alf_async.unroll.tick import State
+from docs.option_tables import with_tables
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -30,6 +32,13 @@ def test_every_conf_name_is_documented():
     assert names_in_tables((ROOT / "docs/conf_names.md").read_text()) == settings
 
 
+@pytest.mark.parametrize("name", ["api.md", "conf_names.md"])
+def test_the_tables_of_options_are_up_to_date(name):
+    page = (ROOT / "docs" / name).read_text()
+    assert with_tables(page) == page, "Run `make docs`."
+    assert with_tables(page.replace("`10.0`", "`11.0`")) == page
+
+
 def test_every_column_is_documented():
     layout = Layout(Plant.observation_space, Plant.action_space)
     table = (ROOT / "docs/storage.md").read_text().split("### Columns")[1]
@@ -44,6 +53,13 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+
+
+def test_the_architecture_names_real_files_and_draws_every_state():
+    page = (ROOT / "docs/architecture.md").read_text()
+    for name in re.findall(r"`([\w/]+\.py)`", page):
+        assert (ROOT / "alf_async" / name).exists() or (ROOT / name).exists(), name
+    assert set(re.findall(r"--> ([A-Z]+)", page)) == {state.name for state in State}
 
 
 def test_the_readmes_code_runs(runs):

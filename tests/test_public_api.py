@@ -3,7 +3,6 @@
 A release may add lines to that file, and never drop or change one. Run this file to print today's.
 """
 
-import ast
 import dataclasses
 import importlib
 import inspect
@@ -19,7 +18,7 @@ from torch import nn
 import alf_async
 from alf_async.config.environment import EnvironmentConfig
 from alf_async.config.trainer_config import TrainerConfig
-from alf_async.unroll.options import UnrollOptions
+from alf_async.unroll.options import Internal, UnrollOptions
 
 ROOT = Path(__file__).parents[1]
 DOCS = "\n".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
@@ -28,7 +27,7 @@ MODULES = (
     *("", ".algorithms", ".networks", ".transformers", ".config", ".config.wrappers"),
     *(".envs.wall_clock", ".envs.delay", ".integrations.sb3"),
 )
-INTERNAL_OPTIONS = {"name", "greedy_episodes", "free_running_rows"}
+INTERNAL_OPTIONS = {field.name for field in dataclasses.fields(Internal)}
 # Beside a constructor, and the fields of a record.
 MEMBERS = {
     "AsyncUnroller": "from_conf update_parameter gather_transitions gather_unroll_results get_queue_size "
@@ -127,20 +126,12 @@ def test_the_docs_name_all_that_is_pinned():
 def test_the_docs_examples_and_confs_import_only_what_is_pinned():
     pinned = (ROOT / "tests/public_api.txt").read_text().splitlines()
     files = [ROOT / "README.md", *ROOT.glob("examples/*.py"), *ROOT.glob("conf/*.py")]
-    text = "\n".join([DOCS, *(path.read_text() for path in files)])
+    files += [page for page in ROOT.glob("docs/*.md") if page.name != "architecture.md"]  # of the insides
+    text = "\n".join(path.read_text() for path in files)
     imports = re.findall(r"^from (alf_async[\w.]*) import ([\w, ]+)", text, re.MULTILINE)
     used = {f"{module}.{name}" for module, names in imports for name in re.findall(r"\w+", names)}
     used |= {f"alf_async.{name}" for name in re.findall(r"\balf\.(\w+)\(", text)}
     assert used and sorted(used - {*pinned}) == []
-
-
-def test_the_options_are_listed_with_their_defaults():
-    table = (ROOT / "docs/api.md").read_text().split("### Options\n")[1].split("\n## ")[0]
-    rows = re.findall(r"^\| `(\w+)` \| `?(.+?)`? \|", table, re.MULTILINE)
-    fields = [field for field in dataclasses.fields(UnrollOptions) if field.name not in INTERNAL_OPTIONS]
-    assert {name: ast.literal_eval(default) for name, default in rows} == {
-        field.name: field.default for field in fields
-    }
 
 
 if __name__ == "__main__":

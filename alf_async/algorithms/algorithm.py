@@ -12,8 +12,8 @@ from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.errors import ConfError
 from alf_async.core.nest import Nest
 from alf_async.core.spaces import Space
+from alf_async.policy.policy import Policy
 from alf_async.replay.batches import Batch, Rollout
-from alf_async.unroll.policy import Policy
 
 # Scalar tensors, left on their device: the trainer reads them only when it writes a summary.
 Metrics: TypeAlias = Mapping[str, torch.Tensor]

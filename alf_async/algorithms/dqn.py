@@ -16,8 +16,8 @@ from alf_async.core.steps import AlgStep, TimeStep
 from alf_async.core.validation import NonNegativeFloat, PositiveFloat, PositiveInt, UnitFloat
 from alf_async.networks import make_encoder, mlp
 from alf_async.networks.encoders import EncoderCtor, build_encoder
+from alf_async.policy.policy import Policy
 from alf_async.replay.batches import Batch
-from alf_async.unroll.policy import Policy
 
 # By default epsilon falls over this share of the run, or over these steps of a run without an end.
 _DECAY_FRACTION = 0.2

@@ -16,8 +16,8 @@ from alf_async.core.spaces import Space, space_nest
 from alf_async.core.steps import AlgStep, TimeStep
 from alf_async.networks.layers import mlp
 from alf_async.networks.recurrent import Memory
+from alf_async.policy.policy import Policy
 from alf_async.transformers.normalizers import RunningMoments
-from alf_async.unroll.policy import Policy
 
 _LOG_SQRT_2_PI = 0.5 * math.log(2 * math.pi)
 _MIN_LOG_STD = -5.0

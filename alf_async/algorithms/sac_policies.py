@@ -12,7 +12,7 @@ from alf_async.algorithms.noise import NoiseColor, make_noise
 from alf_async.core.nest import Nest
 from alf_async.core.steps import AlgStep, TimeStep
 from alf_async.networks import mlp
-from alf_async.unroll.policy import Policy
+from alf_async.policy.policy import Policy
 
 _LOG_STD_RANGE = (-10.0, 2.0)
 # Of a random policy's entropy. With two actions, the better one is then taken 95% of the time.

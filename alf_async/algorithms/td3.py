@@ -25,8 +25,8 @@ from alf_async.core.steps import AlgStep, TimeStep
 from alf_async.core.validation import NonNegativeFloat, PositiveFloat, PositiveInt, UnitFloat
 from alf_async.networks import StackedMlp, make_encoder, mlp
 from alf_async.networks.encoders import EncoderCtor, build_encoder
+from alf_async.policy.policy import Policy
 from alf_async.replay.batches import Batch
-from alf_async.unroll.policy import Policy
 
 # The actor pays for outputs beyond this, where tanh is 0.995. Further out its gradient vanishes, and an actor
 # that followed an early critic to the wrong bound would stay there.

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from alf_async.config.loader import LOADER
-from alf_async.config.sources import Sources, decode, find
+from alf_async.config.texts import ConfTexts, decode, find
 from alf_async.core.errors import ConfError, StorageError
 
 VERSION = 1
@@ -23,9 +23,9 @@ def load_conf(file_or_name: str | os.PathLike[str], overrides: Iterable[str] = (
     """Replace all bindings with those of a conf file or shipped conf, and of overrides in gin syntax."""
     path = find(os.fspath(file_or_name), Path.cwd())
     overrides = (overrides,) if isinstance(overrides, str) else tuple(overrides)
-    sources = Sources()
-    LOADER.load(path, overrides, sources)
-    return Conf(path, overrides, copy.deepcopy(sources))
+    kept = ConfTexts()
+    LOADER.load(path, overrides, kept)
+    return Conf(path, overrides, copy.deepcopy(kept))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Conf:
 
     path: str
     overrides: tuple[str, ...]
-    sources: Sources = dataclasses.field(repr=False, hash=False)
+    kept: ConfTexts = dataclasses.field(repr=False, hash=False)
 
     @property
     def name(self) -> str:
@@ -42,7 +42,7 @@ class Conf:
 
     def apply(self) -> None:
         """Replace all bindings with this conf's, whatever has happened to its files since."""
-        LOADER.load(self.path, self.overrides, copy.deepcopy(self.sources))
+        LOADER.load(self.path, self.overrides, copy.deepcopy(self.kept))
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
         """Write readable copies to the next `folder/conf_NNN`, unless the newest has them. Return that."""
@@ -79,7 +79,7 @@ class Conf:
     def _files(self) -> dict[str, str]:
         files = {_OVERRIDES: "".join(f"{override}\n" for override in self.overrides), _MANIFEST: ""}
         copies = {}
-        for path, text in self.sources.texts.items():
+        for path, text in self.kept.texts.items():
             name = Path(path).name
             while name.lower() in map(str.lower, files):
                 name = f"{len(files)}_{name}"
@@ -89,8 +89,8 @@ class Conf:
             "path": self.path,
             "overrides": self.overrides,
             "copies": copies,
-            "includes": self.sources.includes,
-            "modules": self.sources.modules,
+            "includes": self.kept.includes,
+            "modules": self.kept.modules,
         }
         return files | {_MANIFEST: json.dumps(manifest, indent=2) + "\n"}
 
@@ -112,8 +112,8 @@ def _read(folder: Path) -> Conf:
         manifest = json.loads((folder / _MANIFEST).read_bytes())
         if manifest["version"] == VERSION:
             texts = {path: decode((folder / name).read_bytes()) for path, name in manifest["copies"].items()}
-            sources = Sources(texts, manifest["includes"], manifest["modules"])
-            return Conf(manifest["path"], tuple(manifest["overrides"]), sources)
+            kept = ConfTexts(texts, manifest["includes"], manifest["modules"])
+            return Conf(manifest["path"], tuple(manifest["overrides"]), kept)
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise ConfError(
             f"The conf saved in {folder} is damaged ({type(error).__name__}: {error})."

@@ -1,6 +1,5 @@
 """The env's settings, which confs know as `create_environment`."""
 
-import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,28 +7,35 @@ from typing import Any
 import gymnasium as gym
 
 from alf_async.config.decorator import configurable
+from alf_async.config.unroll_settings import option_values, with_unroll_settings
 from alf_async.core.errors import ConfError
-from alf_async.core.validation import NonNegativeInt, PositiveInt, check_fields
-from alf_async.envs.hooks import find_safe_stop
+from alf_async.core.validation import check_fields
+from alf_async.plant.hooks import stop_and_close
+from alf_async.unroll.options import Envs
+
+_ENV_NAME = "create_environment.env_name"
 
 
 @configurable("create_environment")
 @dataclass(frozen=True)
+@with_unroll_settings("create_environment")
 class EnvironmentConfig:
-    """docs/conf_names.md explains each setting."""
-
     env_name: str | None = None
+    """A gymnasium id. `module:Env-v0` imports the module first."""
     env_factory: Callable[..., Any] | None = None
+    """In place of `env_name`: a function or class that makes an env, or a `VectorEnv` of any kind."""
     env_kwargs: Mapping[str, Any] | None = None
+    """Arguments for either."""
     wrappers: Sequence[Callable[..., Any]] = ()
-    num_parallel_environments: PositiveInt = 1
-    env_processes: bool = False
-    info_keys: Sequence[str] | Mapping[str, Sequence[NonNegativeInt]] = ()
-    safe_action: Any = None
-    has_own_clock: bool = False
+    """Functions from env to env, innermost first."""
 
     def __post_init__(self) -> None:
         check_fields(self)
+
+    @property
+    def unroll(self) -> Envs:
+        """The settings that are options of the unroller."""
+        return Envs(**option_values(self, Envs))
 
     def open(self) -> Any:
         """Makes one env, with its wrappers."""
@@ -39,9 +45,7 @@ class EnvironmentConfig:
             for wrapper in self.wrappers:
                 env = wrapper(env)
         except BaseException:
-            with contextlib.closing(env):
-                if safe_stop := find_safe_stop(env):
-                    safe_stop()
+            stop_and_close(env)
             raise
         return env
 
@@ -50,14 +54,16 @@ def _make(name: str, arguments: Mapping[str, Any]) -> gym.Env[Any, Any]:
     module, _, plain_name = name.rpartition(":")
     if ":" in module or module.endswith(".py") or not gym.envs.registration.ENV_ID_RE.fullmatch(plain_name):
         raise ConfError(
-            f"env_name {name!r} is not an env id. Write 'Env-v0', or 'package.module:Env-v0' to import it."
+            f"env_name {name!r} is not an env id. Write 'Env-v0', or 'package.module:Env-v0' to import it.",
+            setting=_ENV_NAME,
         )
     try:
         # Every result is checked anyway, and gymnasium's checker warns of habits that do no harm here.
         return gym.make(name, **{"disable_env_checker": True, **arguments})
     except (gym.error.UnregisteredEnv, gym.error.DeprecatedEnv) as error:
         raise ConfError(
-            f"{error}\nCheck env_name. If a module registers {plain_name!r}, write 'module:{plain_name}'."
+            f"{error}\nCheck env_name. If a module registers {plain_name!r}, write 'module:{plain_name}'.",
+            setting=_ENV_NAME,
         ) from None
     except (gym.error.DependencyNotInstalled, ModuleNotFoundError) as error:
         raise ConfError(f"The env {name!r} needs something that is not installed: {error}") from None
@@ -66,4 +72,7 @@ def _make(name: str, arguments: Mapping[str, Any]) -> gym.Env[Any, Any]:
         call = (error.__context__ or error).__traceback__
         if call is None or call.tb_next:
             raise
-        raise ConfError(f"create_environment.env_kwargs do not fit {name!r}: {error}") from None
+        raise ConfError(
+            f"create_environment.env_kwargs do not fit {name!r}: {error}",
+            setting="create_environment.env_kwargs",
+        ) from None

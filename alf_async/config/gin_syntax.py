@@ -2,7 +2,6 @@
 
 import re
 import tokenize
-import unicodedata
 from collections.abc import Callable
 from typing import Any
 
@@ -15,29 +14,16 @@ from alf_async.config.values import Macro, Reference
 _STRING_OR_COMMENT = re.compile(
     r"""(?s:'{3}.*?'{3}|"{3}.*?"{3})|'(?:\\.|[^'\\\n])*'|"(?:\\.|[^"\\\n])*"|\#.*""", re.VERBOSE
 )
-_NUMBER = r"-?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
-_KEYWORDS = {
-    **dict.fromkeys(("true", "yes", "on"), "True"),
-    **dict.fromkeys(("false", "no", "off"), "False"),
-    **dict.fromkeys(("none", "null", "nil"), "None"),
-}
+_KEYWORDS = {"true": "True", "false": "False", "none": "None", "null": "None"}
 # Patterns in a line whose strings are emptied and whose comment is gone. The first that matches explains it.
 _MISTAKES = {
-    r"^\s*(//|;|/\*|--)|\s//\s*[A-Za-z]": "Comments start with #.",
+    r"[^\x00-\x7f]": "Retype what is not ASCII outside the strings, such as curly quotes or a long dash.",
     r"^\s*include\b(?!\s*''\s*$)": "Write an include as: include 'base.gin'",
-    r"^\s*(import|from)\b": "Write one import a line, as: import my_module",
-    r"^\s*%": "Define a macro without the %, as in: RATE = 0.01",
-    r"^\s*[\w./]+\s*:\s*[^\s=]": "Write = between a name and its value.",
     r"^\s*[\w.]+\(": "This looks like Python. Give a Python conf the suffix .py.",
-    r"==|:=": "Write a single = between a name and its value.",
     r"=\s*$": "The value is missing. It must start on the line of the =.",
-    r";": "Write one setting a line, with no semicolon.",
     r"@[\w./]+\(\s*[^\s)]": "A reference takes no arguments. Set each on a line of its own: Name.x = 1",
-    r"=\s*-?\d+([,\s]\d+)+\s*$": "Write one number as 0.5 or 100_000, and several in brackets: [64, 64]",
     r"=[^\[({]*,\s*$": "Remove the comma at the end of the line.",
-    r"(?<![\w.])(?<![eE][-+])0+[1-9]": "Write the number without leading zeros.",
-    r"(?i)[=,:\[(]\s*-?(\w+\.)?(inf|infinity|nan)\b": "gin has no inf or nan. Write a finite number.",
-    r"=\s*-\s*[%@]": "gin does no arithmetic, so it cannot negate this. Write the value itself.",
+    r"=\s*(-\s*[%@]|(-?[\d.]+(e-?\d+)?|%\w+)\s*[-+*/])": "gin does no arithmetic. Write the result.",
 }
 
 
@@ -53,22 +39,6 @@ def parse(text: str, origin: Callable[[int], str], in_shell: bool = False) -> li
         line = text.split("\n")[line_number - 1].strip()
         quoted = "" if in_shell else f"\n    {line}"
         raise LocatedError(f"{origin(line_number)}: {fix}{quoted}") from None
-
-
-def odd_character(line: str) -> str | None:
-    """Explain a character outside strings and comments that word processors and web pages bring in."""
-    for character in _code(line):
-        if character.isascii() or character.isalnum():
-            continue
-        name = unicodedata.name(character, "character").lower()
-        if "quotation" in name or "accent" in name or "prime" in name:
-            return f"Replace the curly quotes ({character}) with straight ones: ' or \"."
-        if unicodedata.category(character) == "Zs":
-            return f"Replace the {name} (U+{ord(character):04X}) with an ordinary space."
-        if "minus" in name or unicodedata.category(character) == "Pd":
-            return f"Replace the {name} ({character}) with an ordinary -."
-        return f"Remove or retype the {name} (U+{ord(character):04X})."
-    return None
 
 
 class _Delegate(config_parser.ParserDelegate):  # type: ignore[misc]
@@ -116,10 +86,6 @@ def _diagnose(text: str, error: Exception, start: int, in_shell: bool) -> tuple[
     number = min(getattr(error, "lineno", None) or start, len(lines))
     if isinstance(error, IndentationError):
         return number, "The indentation matches no line above. Start each setting at the margin."
-    if isinstance(error, TypeError):
-        return number, "A list or dict cannot be a dict's key. Use a string, number or tuple."
-    if fix := odd_character(lines[number - 1]):
-        return number, fix
     code = _code(lines[number - 1])
     if re.search("['\"]", code.replace("''", "")):
         return number, "A quote is never closed. Close it on the same line."
@@ -129,34 +95,25 @@ def _diagnose(text: str, error: Exception, start: int, in_shell: bool) -> tuple[
             closing
         ):
             return start, f"The {opening} is never closed. Add the {closing}."
-    if "unicodeescape" in str(error):
-        return number, "A backslash starts an escape in a string. Write / between folders."
     for pattern, fix in _MISTAKES.items():
         if re.search(pattern, code):
             return number, fix
-    reason = error.msg if isinstance(error, SyntaxError) else "The statement is incomplete."
-    if fix := _value_mistake(code, reason, in_shell):
-        return number, fix
+    reason = error.msg if isinstance(error, SyntaxError) else "The value is incomplete or impossible."
+    value = code.partition("=")[2].strip()
+    if found := re.search(r"Failed to parse token '-?([A-Za-z_]\w*)'", reason) or re.match(
+        r"(\.*[/~])", value
+    ):
+        return number, _bare_word_fix(found[1], value, in_shell)
     return number, f"{reason.splitlines()[0]} A setting reads: Configurable.parameter = value"
 
 
-def _value_mistake(code: str, reason: str, in_shell: bool) -> str | None:
-    value = code.partition("=")[2].strip()
-    word = found[1] if (found := re.search(r"Failed to parse token '-?(\w+)'", reason)) else None
-    if word and word.lower() in _KEYWORDS:
+def _bare_word_fix(word: str, value: str, in_shell: bool) -> str:
+    if word.lower() in _KEYWORDS:
         return f"Write {_KEYWORDS[word.lower()]} in place of {word}."
-    if word and any(word == entry.name for entry in registry.entries()):
+    if any(word == entry.name for entry in registry.entries()):
         return f"Write @{word} to refer to the configurable."
-    if word and f"{word}(" in code:
+    if f"{word}(" in value:
         return f"gin cannot call {word}(). Write the result, or use a .py conf."
-    if word or re.match(r"[~/]|\.+/", value):
-        word = value if re.fullmatch(r"[^\[({]+", value) else word
-        shell = " The shell removes quotes, so put the whole override in double ones." if in_shell else ""
-        return f"Put quotes around a string: '{word}'. A reference starts with @ and a macro with %.{shell}"
-    if (ratio := re.fullmatch(rf"({_NUMBER})\s*/\s*({_NUMBER})", value)) and float(ratio[2]):
-        return f"gin does no arithmetic. Write {float(ratio[1]) / float(ratio[2])!r}, or use a .py conf."
-    if re.search(r"[\w)\]]\s*(\*\*?|[/+^]|(?<!\d[eE])-)\s*[\d(%\[]", code.partition("=")[2] or code):
-        return "gin does no arithmetic. Write the result, or use a .py conf."
-    if number := re.fullmatch(rf"({_NUMBER})\s*[A-Za-z%]+", value):
-        return f"Write the number alone, with no unit or suffix after {number[1]}."
-    return None
+    word = value if re.fullmatch(r"[^\[({]+", value) else word
+    shell = " The shell removes quotes, so put the whole override in double ones." if in_shell else ""
+    return f"Put quotes around a string: '{word}'. A reference starts with @ and a macro with %.{shell}"

@@ -12,8 +12,8 @@ from gin import config_parser
 
 from alf_async.config import gin_syntax, python_files, registry
 from alf_async.config.errors import located
-from alf_async.config.sources import Sources
 from alf_async.config.store import STORE, Binding, Priority
+from alf_async.config.texts import ConfTexts
 from alf_async.core.errors import ConfError
 
 
@@ -21,20 +21,20 @@ class Loader:
     """Loads one conf at a time, and undoes what the last one did to this process."""
 
     def __init__(self) -> None:
-        self._sources = Sources()
+        self._kept = ConfTexts()
         self._open_files: list[str] = []  # outermost first
         self._modules: dict[str, types.ModuleType] = {}  # Python confs, by path
         self._import_folders: list[str] = []
 
-    def load(self, path: str, overrides: Sequence[str], sources: Sources) -> None:
-        """Replace the conf in force. `sources` gains whatever had to be read from the disk."""
+    def load(self, path: str, overrides: Sequence[str], kept: ConfTexts) -> None:
+        """Replace the conf in force. `kept` gains whatever had to be read from the disk."""
         if self._open_files:
             raise ConfError("A conf cannot load another in its place. Use alf.import_config to include it.")
         self._clear()
-        self._sources = sources
+        self._kept = kept
         STORE.loading = True
         try:
-            with python_files.importing_from(sources):
+            with python_files.importing_from(kept):
                 self._allow_imports_beside(path)
                 # Overrides go first, so that a Python conf computes from their values.
                 for override in overrides:
@@ -49,7 +49,7 @@ class Loader:
 
     def include(self, written: str, including: str) -> types.ModuleType:
         """Apply the file that `including` names. The module of a .gin file is empty."""
-        path = self._sources.included_path(written, including)
+        path = self._kept.included_path(written, including)
         if path in self._open_files:
             cycle = " -> ".join([*self._open_files[self._open_files.index(path) :], path])
             raise ConfError(f"These confs include each other in a cycle: {cycle}. Remove one include.")
@@ -66,18 +66,18 @@ class Loader:
         while STORE.loading and frame and frame.f_code is not Loader.load.__code__:
             path = frame.f_code.co_filename
             is_import = frame.f_code.co_name == "<module>" and path not in self._modules
-            if is_import and (path in self._sources.texts or os.path.isfile(path)):
-                self._sources.text(path)
-                self._sources.modules[frame.f_globals["__name__"]] = path
+            if is_import and (path in self._kept.texts or os.path.isfile(path)):
+                self._kept.text(path)
+                self._kept.modules[frame.f_globals["__name__"]] = path
             frame = frame.f_back
 
     def _clear(self) -> None:
         gin.clear_config()
         STORE.reset()
-        for name in [*(module.__name__ for module in self._modules.values()), *self._sources.modules]:
+        for name in [*(module.__name__ for module in self._modules.values()), *self._kept.modules]:
             python_files.forget_module(name)
         sys.path[:] = [folder for folder in sys.path if folder not in self._import_folders]
-        self._sources, self._modules, self._import_folders = Sources(), {}, []
+        self._kept, self._modules, self._import_folders = ConfTexts(), {}, []
 
     def _allow_imports_beside(self, path: str) -> None:
         folder = os.path.dirname(path)
@@ -90,13 +90,13 @@ class Loader:
     def _apply_file(self, path: str) -> types.ModuleType:
         if path in self._modules:
             return self._modules[path]
-        text = self._sources.text(path)
+        text = self._kept.text(path)
         self._allow_imports_beside(path)
         self._open_files.append(path)
         try:
             if path.lower().endswith(".py"):
                 module = self._modules[path] = python_files.new_module(path)
-                with python_files.explained(f"{path}:1", self._sources.texts):
+                with python_files.explained(f"{path}:1", self._kept.texts):
                     python_files.run(module, path, text)
                 return module
             self._apply_gin(text, lambda line: f"{path}:{line}", Priority.NORMAL)
@@ -128,7 +128,7 @@ class Loader:
             raise ConfError(
                 "Dynamic registration is not supported. Remove this line and use @alf.configurable."
             )
-        with python_files.explained(origin, self._sources.texts):
+        with python_files.explained(origin, self._kept.texts):
             importlib.import_module(module)
 
 

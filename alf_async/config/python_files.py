@@ -20,8 +20,7 @@ import cloudpickle
 
 from alf_async.config import registry
 from alf_async.config.errors import LocatedError
-from alf_async.config.gin_syntax import odd_character
-from alf_async.config.sources import Sources
+from alf_async.config.texts import ConfTexts
 from alf_async.core.errors import AlfError
 from alf_async.core.validation import nearest
 
@@ -76,9 +75,9 @@ def explained(origin: str, conf_paths: Container[str]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def importing_from(sources: Sources) -> Iterator[None]:
+def importing_from(kept: ConfTexts) -> Iterator[None]:
     """Let `import` take the modules that made bindings from their kept texts."""
-    finder = _KeptModules(sources)
+    finder = _KeptModules(kept)
     sys.meta_path.insert(0, finder)
     try:
         yield
@@ -87,13 +86,13 @@ def importing_from(sources: Sources) -> Iterator[None]:
 
 
 class _KeptModules(importlib.abc.MetaPathFinder):
-    def __init__(self, sources: Sources) -> None:
-        self._sources = sources
+    def __init__(self, kept: ConfTexts) -> None:
+        self._kept = kept
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> importlib.machinery.ModuleSpec | None:
-        if (file := self._sources.modules.get(name)) is None:
+        if (file := self._kept.modules.get(name)) is None:
             return None
-        loader = _TextLoader(name, file, self._sources.text(file))
+        loader = _TextLoader(name, file, self._kept.text(file))
         return importlib.util.spec_from_file_location(name, file, loader=loader)
 
 
@@ -116,22 +115,14 @@ def _describe(error: BaseException, frame: types.FrameType) -> str:
     if isinstance(error, AlfError):
         return str(error)
     if isinstance(error, SyntaxError):
-        line = linecache.getline(error.filename or "", error.lineno or 1)
-        return f"{type(error).__name__}: {error.msg}. {odd_character(line) or ''}".rstrip()
+        return f"{type(error).__name__}: {error.msg}."
     fix = ""
-    if isinstance(error, NameError) and error.name:
-        if any(entry.name == error.name for entry in registry.entries()):
-            fix = f" Import it, or set its parameters with alf.config({error.name!r}, ...)."
-        elif error.name == "alf":
-            fix = " Start the conf with: import alf_async as alf"
-        else:
-            fix = nearest(error.name, [*vars(builtins), *frame.f_globals, *frame.f_locals])
-    elif isinstance(error, AttributeError) and error.name:
-        fix = nearest(error.name, dir(error.obj))
+    if isinstance(error, NameError) and error.name == "alf":
+        fix = " Start the conf with: import alf_async as alf"
+    elif isinstance(error, NameError) and error.name:
+        fix = nearest(error.name, [*vars(builtins), *frame.f_globals, *frame.f_locals])
     elif isinstance(error, ModuleNotFoundError):
         fix = " Install it, or put it beside the conf."
-    elif isinstance(error, ImportError) and (found := re.match(r"cannot import name '(\w+)'", str(error))):
-        fix = nearest(found[1], dir(sys.modules.get(error.name or "")))
     return f"{type(error).__name__}: {error}{'.' if fix else ''}{fix}"
 
 

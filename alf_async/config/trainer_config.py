@@ -1,98 +1,117 @@
-"""The trainer's settings. docs/conf_names.md explains each one."""
+"""The trainer's settings. Times are in seconds. `make docs` writes the docs' tables from the docstrings."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Annotated, Any, Literal
 
 from alf_async.config import configurable
-from alf_async.core.validation import (
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    Range,
-    UnitFloat,
-    check_fields,
-)
-from alf_async.unroll.options import LinkTimeout, RealTimePriority
+from alf_async.config.unroll_settings import option_values, with_unroll_settings
+from alf_async.core import validation
+from alf_async.core.validation import NonNegativeInt, PositiveFloat, PositiveInt, Range, UnitFloat
+from alf_async.unroll.options import TrainerOptions
+
+
+@dataclass(frozen=True)
+class TheRun:
+    algorithm_ctor: Callable[..., Any] | None = None
+    """`XqcAlgorithm`, `SacAlgorithm`, `Td3Algorithm`, `DqnAlgorithm`, `PpoAlgorithm` or your own."""
+    data_transformer_ctor: Callable[..., Any] | Sequence[Callable[..., Any]] | None = None
+    """One data transformer, or a list."""
+    num_env_steps: NonNegativeInt = 0
+    """The run stops at this many steps, resumes included, rounded up to a batch of envs. 0 is no limit."""
+    num_iterations: NonNegativeInt = 0
+    """The run stops at this many iterations of gathering and learning. 0 is no limit."""
+    random_seed: NonNegativeInt | None = None
+    """Each env gets its own seed from it, anew at each resume. summary.json has the one drawn by default."""
+    device: str = "auto"
+    """The learner's. `'auto'` is CUDA if there is one, and otherwise the CPU."""
+    learner_threads: PositiveInt | None = None
+    """torch's threads in the trainer. By default one for each of its cores, and at most 8."""
+
+
+@dataclass(frozen=True)
+class Gathering:
+    async_unroll: bool = False
+    """Unroll in spawned processes. Nothing else differs between a sync and an async conf."""
+    unroll_length: NonNegativeInt | None = None
+    """Steps of each env for each iteration, where a reset counts as one. The default is 16 for PPO, and
+    otherwise 0, which takes what is there, or one step in sync mode."""
+    max_unroll_length: NonNegativeInt = 0
+    """The most steps of each env that an `unroll_length` of 0 takes in a free-running run. 0 is no limit."""
+    unroll_parameter_update_period: PositiveInt = 1
+    """Iterations between sendings of the weights."""
+
+
+@dataclass(frozen=True)
+class Learning:
+    initial_collect_steps: NonNegativeInt | None = None
+    """Steps of all envs before the first update; usually 1000. On-policy: the fewest in a rollout."""
+    mini_batch_size: PositiveInt | None = None
+    """Samples for each gradient step; usually 256."""
+    mini_batch_length: PositiveInt | None = None
+    """Off-policy: n + 1 for n-step returns; usually 2. Recurrent PPO: the window."""
+    num_updates_per_train_iter: PositiveInt | None = None
+    """Gradient steps for each iteration; usually 1. On-policy: passes over the rollout."""
+    max_updates_per_env_step: PositiveFloat | None = None
+    """The learner rests above this ratio, and never slows the env. Usually there is no limit."""
+    max_policy_lag: NonNegativeInt | None = None
+    """On-policy: steps that are more versions old are not learned from. It is 4 for PPO."""
+    replay_buffer_length: PositiveInt | None = None
+    """Rows of each env. The default is 1,000,000 of all envs together, and shrinks to fit memory."""
+    priority_replay: bool | None = None
+    """Sample by TD error; usually False."""
+    priority_replay_alpha: validation.NonNegativeFloat = 0.6
+    """The exponent of the priorities."""
+    priority_replay_beta: UnitFloat = 0.4
+    """The exponent of the importance weights. It rises to 1 over the run."""
+    compile_updates: bool | Literal["auto"] = "auto"
+    """True, False or `'auto'`: whether to [compile the updates](algorithms.md#compiled-updates)."""
+    prior_data: str | Sequence[str] = ()
+    """Earlier runs or Minari datasets to [learn from too](prior_data.md)."""
+    prior_data_share: UnitFloat = 0.5
+    """Their share of each batch."""
+
+
+@dataclass(frozen=True)
+class Keeping:
+    checkpoint_interval: PositiveFloat = 60.0
+    """Time between checkpoints. There is also one at the start and at every exit."""
+    num_checkpoints: PositiveInt = 3
+    """How many are kept, besides the best."""
+    save_experience: bool = True
+    """Turn it off for a simulator. A resume then starts with empty replay."""
+    experience_budget_gb: PositiveFloat | None = None
+    """Beyond it the oldest experience is deleted, with a warning. By default 10, or replay's size if more."""
+    summary_interval: PositiveInt | None = None
+    """Iterations between TensorBoard summaries. By default there is one each second."""
+    record_interval: NonNegativeInt = 0
+    """Unless 0, one env's first episode is [recorded](play.md#record-episodes), and each multiple of it."""
+    record_frame_rate: Annotated[float, Range(at_least=0.01, at_most=1000)] = 25.0
+    """The most frames for each second of video, in training and in play."""
+
+
+@dataclass(frozen=True)
+class Evaluating:
+    evaluate: bool = False
+    """Plays the greedy policy now and then, and at the end, unpaced on a second env. It is for simulators."""
+    eval_interval: PositiveInt = 1000
+    """Iterations from the end of one evaluation to the start of the next."""
+    num_eval_episodes: PositiveInt = 10
+    """Episodes of each. One of 100,000 steps ends the evaluation, with a warning."""
+    eval_on_same_env: bool = False
+    """For one robot: the training env plays them, paced, between its episodes, and not at the end. Their
+    steps count and are stored, but stay out of `mean_return`."""
 
 
 @configurable
 @dataclass(frozen=True)
-class TrainerConfig:
-    """Times are in seconds. Under "Learning", None stands for the algorithm's own default."""
-
-    algorithm_ctor: Callable[..., Any] | None = None
-    data_transformer_ctor: Callable[..., Any] | Sequence[Callable[..., Any]] | None = None
-    random_seed: NonNegativeInt | None = None
-    device: str = "auto"
-    learner_threads: PositiveInt | None = None
-
-    # When the run ends; 0 sets no limit
-    num_env_steps: NonNegativeInt = 0
-    num_iterations: NonNegativeInt = 0
-
-    # Unrolling
-    async_unroll: bool = False
-    num_unrollers: PositiveInt = 1
-    unroll_step_interval: NonNegativeFloat = 0.0
-    unroll_queue_size: PositiveInt | None = None
-    unroll_on_full_queue: Literal["drop", "wait", "fail"] | None = None
-    unroll_parameter_update_period: PositiveInt = 1
-    unroll_device: str = "cpu"
-    max_unroll_length: NonNegativeInt = 0
-    unroll_max_action_change: Any = None
-    unroll_swap_between_episodes: bool = False
-
-    # Real-time tuning
-    unroll_cores: Sequence[NonNegativeInt] | None = None
-    unroll_priority: RealTimePriority | None = None
-    unroll_lock_memory: bool = False
-    unroll_spin_time: NonNegativeFloat | None = None
-
-    # Faults
-    unroll_step_timeout: PositiveFloat = 10.0
-    unroll_reset_timeout: PositiveFloat = 120.0
-    unroll_start_timeout: PositiveFloat = 120.0
-    unroll_stop_timeout: PositiveFloat = 10.0
-    unroll_max_restarts: NonNegativeInt = 0
-
-    # Unrollers on Ray nodes
-    unroll_nodes: str | Sequence[str] = ()
-    unroll_ray_address: str | None = None
-    unroll_link_timeout: LinkTimeout = 10.0
-    unroll_on_lost_node: Literal["fail", "continue"] = "fail"
-
-    # Learning
-    unroll_length: NonNegativeInt | None = None  # steps of each env per iteration
-    initial_collect_steps: NonNegativeInt | None = None  # of all envs together
-    mini_batch_size: PositiveInt | None = None
-    mini_batch_length: PositiveInt | None = None  # off-policy: n + 1 for n-step returns
-    num_updates_per_train_iter: PositiveInt | None = None  # on-policy: passes over the rollout
-    max_updates_per_env_step: PositiveFloat | None = None
-    max_policy_lag: NonNegativeInt | None = None  # on-policy: older steps are not learned from
-    replay_buffer_length: PositiveInt | None = None  # rows of each env
-    priority_replay: bool | None = None
-    priority_replay_alpha: NonNegativeFloat = 0.6
-    priority_replay_beta: UnitFloat = 0.4
-    compile_updates: bool | Literal["auto"] = "auto"
-    prior_data: str | Sequence[str] = ()  # runs' folders and Minari datasets
-    prior_data_share: UnitFloat = 0.5  # of each batch
-
-    # What is kept
-    checkpoint_interval: PositiveFloat = 60.0
-    num_checkpoints: PositiveInt = 3
-    save_experience: bool = True
-    experience_budget_gb: PositiveFloat | None = None
-    summary_interval: PositiveInt | None = None  # iterations; None writes about once a second
-    record_interval: NonNegativeInt = 0  # episodes; 0 records none
-    record_frame_rate: Annotated[float, Range(at_least=0.01, at_most=1000)] = 25.0  # Hz, at most
-
-    # Evaluation
-    evaluate: bool = False
-    eval_interval: PositiveInt = 1000  # iterations
-    num_eval_episodes: PositiveInt = 10
-    eval_on_same_env: bool = False
-
+@with_unroll_settings("TrainerConfig")
+class TrainerConfig(TheRun, Gathering, Learning, Keeping, Evaluating):
     def __post_init__(self) -> None:
-        check_fields(self)
+        validation.check_fields(self)
+
+    @cached_property
+    def unroll(self) -> TrainerOptions:
+        """The settings that are options of the unroller: `unroll.cores` is `unroll_cores`."""
+        return TrainerOptions(**option_values(self, TrainerOptions))

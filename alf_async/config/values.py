@@ -16,6 +16,9 @@ class Macro:
 
     name: str
 
+    def __repr__(self) -> str:
+        return f"%{self.name}"
+
 
 @dataclasses.dataclass(frozen=True)
 class Reference:
@@ -23,6 +26,9 @@ class Reference:
 
     scoped_name: str
     is_call: bool
+
+    def __repr__(self) -> str:
+        return f"@{self.scoped_name}{'()' * self.is_call}"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

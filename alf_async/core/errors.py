@@ -1,17 +1,25 @@
 """The errors whose message tells the user all that is needed, so commands print them without a traceback."""
 
-
-def option_name(name: str) -> str:
-    """For messages that reach both users of the plain API and users of confs."""
-    return f"{name} (TrainerConfig.unroll_{name} in a conf)"
+import copy
+from typing import Self
 
 
 class AlfError(Exception):
     """Base of this package's errors."""
 
+    def reworded(self, message: str) -> Self:
+        error = copy.copy(self)
+        error.args = (message,)
+        return error
+
 
 class ConfError(AlfError, ValueError):
     """A setting, space or folder that cannot work. Commands exit with code 2."""
+
+    def __init__(self, *args: object, setting: str | None = None) -> None:
+        """`setting` is the option, or the conf's `Name.parameter`, at whose line a command points."""
+        super().__init__(*args)
+        self.setting = setting
 
 
 class UnrollerError(AlfError, RuntimeError):

@@ -2,10 +2,16 @@
 
 import importlib.util
 
+from alf_async.core.errors import ConfError
 
-def require_extra(extra: str, module: str) -> None:
-    """Raises an ImportError with the install command if `module`, which `extra` brings, is missing."""
-    if importlib.util.find_spec(module) is None:
-        raise ModuleNotFoundError(
-            f'This needs {module}. In your clone of alf_async, run: pip install ".[{extra}]"', name=module
-        )
+
+class MissingExtra(ConfError, ModuleNotFoundError):
+    """An import fails with it, and a command refuses to start."""
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    for module in modules:
+        if importlib.util.find_spec(module) is None:
+            raise MissingExtra(
+                f'This needs {module}. In your clone of alf_async, run: pip install ".[{extra}]"'
+            )

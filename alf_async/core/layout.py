@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from alf_async.core.errors import ConfError
 from alf_async.core.nest import Nest, leaves_with_paths, map_with_path, path_name
-from alf_async.core.spaces import Space, space_specs
+from alf_async.core.spaces import Space, bounds, space_nest, space_specs
 from alf_async.core.steps import TimeStep
 
 Rows: TypeAlias = NDArray[np.void]  # a structured array with a Layout's dtype
@@ -72,6 +72,14 @@ class Layout:
 
     def empty(self, count: int = 0) -> Rows:
         return np.zeros(count, self.dtype)
+
+    def example(self, count: int) -> Rows:
+        """Rows whose observations and actions are in their spaces, to try a policy on."""
+        rows = self.empty(count)
+        for group, space in [("observation", self.observation_space), ("prev_action", self.action_space)]:
+            for path, leaf in leaves_with_paths(space_nest(space)):
+                rows[path_name(group, path)] = np.clip(0, *bounds(leaf))
+        return rows
 
     def view(self, rows: Rows, group: str) -> Nest:
         """The columns of one group (a key of `specs`) as a nest of views into `rows`."""

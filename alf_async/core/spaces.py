@@ -124,3 +124,10 @@ def decode_space(encoded: dict[str, Any]) -> Space:
     if kind == "MultiDiscrete":
         return spaces.MultiDiscrete(high - low + 1, dtype, start=low)
     return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape)
+
+
+def require_same_spaces(first: Any, other: Any) -> None:
+    """Each has an `observation_space` and an `action_space`."""
+    old, new = (describe_spaces(env.observation_space, env.action_space) for env in (first, other))
+    if lines := differences(old, new, "the first env", "another"):
+        raise ConfError("All envs must have the same spaces, and these differ:\n" + "\n".join(lines))

@@ -25,7 +25,7 @@ def continues(earlier: Rows, later: Rows) -> NDArray[np.bool_]:
     )
 
 
-class Linker:
+class PredecessorFinder:
     """Finds each row's predecessor in a stream that mixes sources. Rows are numbered from 0 as they come."""
 
     _KEY = np.dtype([(name, np.int64) for name in ("source", "sequence", "step_type", "number")])
@@ -39,7 +39,7 @@ class Linker:
         """The numbers of the rows that a later row may still continue."""
         return self._newest["number"]
 
-    def link(self, rows: Rows) -> NDArray[np.int64]:
+    def find(self, rows: Rows) -> NDArray[np.int64]:
         """The number of the row that each of `rows` continues, or NO_ROW."""
         if not len(rows):
             return np.zeros(0, np.int64)
@@ -74,24 +74,24 @@ class TransitionPairer:
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
-        self._linker = Linker()
+        self._finder = PredecessorFinder()
         self._kept = layout.empty()
         self._kept_numbers = np.zeros(0, np.int64)
 
     def pair(self, rows: Rows) -> tuple[Rows, Rows]:
         """The rows before and after each transition that `rows` completes."""
-        numbers = np.append(self._kept_numbers, self._linker.count + np.arange(len(rows)))
+        numbers = np.append(self._kept_numbers, self._finder.count + np.arange(len(rows)))
         pool = join_rows([self._kept, rows])
-        predecessors = self._linker.link(rows)
+        predecessors = self._finder.find(rows)
         linked = predecessors != NO_ROW
-        self._kept_numbers = np.sort(self._linker.open_ends)
+        self._kept_numbers = np.sort(self._finder.open_ends)
         self._kept = pool.take(numbers.searchsorted(self._kept_numbers))
         return pool.take(numbers.searchsorted(predecessors[linked])), rows.compress(linked)
 
     def counter(self) -> Callable[[Rows], int]:
         """A function that counts the transitions in the rows to come, without using them up."""
-        linker = copy.copy(self._linker)
-        return lambda rows: int((linker.link(rows) != NO_ROW).sum())
+        finder = copy.copy(self._finder)
+        return lambda rows: int((finder.find(rows) != NO_ROW).sum())
 
     def transitions(self, rows: Rows) -> Transitions:
         before, after = self.pair(rows)

@@ -7,6 +7,7 @@ import inspect
 import math
 import numbers
 import os
+import re
 import reprlib
 import sys
 import types
@@ -284,14 +285,8 @@ def _hint(value: Any, annotation: Any) -> str:
         return nearest(value, [choice for choice in _arguments(annotation) if isinstance(choice, str)])
     if kind in (Callable, type):
         return f" Drop the quotes: write @{value.lstrip('@')} in gin syntax, or the object itself in Python."
-    if value.startswith(("%", "@")):
-        return f" Write {value} without quotes."
-    word = value.strip().capitalize()
-    if (kind is bool and word in ("True", "False")) or (kind is types.NoneType and word == "None"):
-        return f" Write {word}, without quotes."
-    if kind in (int, float) and value.strip(" +-.")[:1].isdigit():
-        return " Write the number without quotes."
-    return ""
+    is_meant_bare = re.fullmatch(r"True|False|None|[%@].*|[-+.]*\d.*", value)
+    return f" Write {value}, without quotes." if is_meant_bare else ""
 
 
 def _fits(value: Any, annotation: Any) -> bool:

@@ -1,1 +1,1 @@
-"""Turns gymnasium envs, as people write them, into checked rows."""
+"""The envs and wrappers that come with the package."""

@@ -11,7 +11,7 @@ from alf_async.core.errors import ConfError
 from alf_async.core.nest import Nest, map_nest
 from alf_async.core.spaces import Space, bounds, space_nest
 from alf_async.core.validation import NonNegativeInt, checked
-from alf_async.envs.actions import checked_safe_action
+from alf_async.plant.actions import checked_safe_action
 
 __all__ = ["ActionDelay"]
 

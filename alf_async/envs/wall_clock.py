@@ -10,7 +10,7 @@ import gymnasium as gym
 from alf_async.core.errors import ConfError
 from alf_async.core.validation import PositiveFloat, checked
 from alf_async.envs.delay import action_at_rest
-from alf_async.envs.hooks import find_safe_stop
+from alf_async.plant.hooks import find_stop_hooks
 from alf_async.realtime.pacer import Clock
 
 __all__ = ["WallClock"]
@@ -95,7 +95,7 @@ class WallClock(gym.Wrapper[Any, Any, Any, Any]):
         try:
             self.act_now(self._rest_action)
         finally:
-            if stop := find_safe_stop(self.env):
+            for stop in find_stop_hooks(self.env):
                 stop()
 
     def render(self) -> Any:

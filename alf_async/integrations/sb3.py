@@ -19,16 +19,14 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import MaybeCallback
 
+from alf_async.async_unroller import AsyncUnroller
 from alf_async.core.errors import ConfError
 from alf_async.core.spaces import Space
 from alf_async.core.validation import NonNegativeInt, checked
-from alf_async.integrations.sb3_acting import ActingPolicy, acting_policy_factory
+from alf_async.integrations.sb3_acting import Sb3Policy, acting_policy_factory
 from alf_async.integrations.sb3_checks import built_model, check_model, check_options
 from alf_async.integrations.sb3_hooks import LearnHooks
 from alf_async.realtime.cores import usable_cores
-from alf_async.unroll.async_unroller import AsyncUnroller
-
-__all__ = ["learn_in_real_time"]
 
 __all__ = ["learn_in_real_time"]
 
@@ -90,7 +88,7 @@ def _build_acting_policy(
     action_space: Space,
     *,
     num_envs: int,
-) -> ActingPolicy:
+) -> Sb3Policy:
     # A verbose model would greet the user twice.
     with contextlib.redirect_stdout(io.StringIO()), _keeping_generators():
         model = built_model(make_model, observation_space, action_space)

@@ -13,10 +13,10 @@ from alf_async.core.nest import Nest, map_nest
 from alf_async.core.spaces import Space
 from alf_async.core.steps import AlgStep, StepType, TimeStep
 from alf_async.integrations.sb3_checks import check_env
-from alf_async.unroll.policy import Policy
+from alf_async.policy.policy import Policy
 
 
-class ActingPolicy(Policy):
+class Sb3Policy(Policy):
     """Explores in one env as the model does under `learn`."""
 
     random_share: torch.Tensor  # the chance of a uniform action: 1 before learning_starts, then DQN's epsilon
@@ -40,15 +40,15 @@ class ActingPolicy(Policy):
         return AlgStep(action)
 
 
-def acting_policy_factory(model: OffPolicyAlgorithm) -> Callable[..., ActingPolicy]:
+def acting_policy_factory(model: OffPolicyAlgorithm) -> Callable[..., Sb3Policy]:
     """Holds no reference to the model, whose env and replay buffer must not travel to the unroller."""
     policy_class, keywords, noise = model.policy_class, model.policy_kwargs, model.action_noise
     observation_space, action_space = model.observation_space, model.action_space
 
-    def build(env_observations: Space, env_actions: Space, *, num_envs: int) -> ActingPolicy:
+    def build(env_observations: Space, env_actions: Space, *, num_envs: int) -> Sb3Policy:
         check_env(env_observations, env_actions, num_envs, (observation_space, action_space))
         # Else every run that continues one saved model would draw the same random actions.
         action_space.seed(np.random.randint(2**31))
-        return ActingPolicy(policy_class(observation_space, action_space, lambda _: 0.0, **keywords), noise)
+        return Sb3Policy(policy_class(observation_space, action_space, lambda _: 0.0, **keywords), noise)
 
     return build

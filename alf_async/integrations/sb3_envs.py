@@ -14,7 +14,7 @@ from alf_async.core.nest import map_nest
 from alf_async.core.spaces import Array, Space
 from alf_async.core.steps import StepType
 from alf_async.core.transitions import TransitionPairer
-from alf_async.unroll.unroller import Unroller
+from alf_async.unroll.group import UnrollerGroup
 
 
 def _out_of_reach(*_: Any, **__: Any) -> NoReturn:
@@ -50,7 +50,7 @@ class RecordedEnv(DummyVecEnv):
     It is a DummyVecEnv because EvalCallback warns of a training env of any other class.
     """
 
-    def __init__(self, unroller: Unroller) -> None:
+    def __init__(self, unroller: UnrollerGroup) -> None:
         super().__init__([lambda: SpacesOnlyEnv(unroller.observation_space, unroller.action_space)])
         self.unroller = unroller
         self.waiting: deque[RecordedStep] = deque()

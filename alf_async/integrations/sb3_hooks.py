@@ -17,9 +17,9 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import RolloutReturn, TrainFreq, TrainFrequencyUnit
 
 from alf_async.core.spaces import Array
-from alf_async.integrations.sb3_acting import ActingPolicy
+from alf_async.integrations.sb3_acting import Sb3Policy
 from alf_async.integrations.sb3_envs import RecordedEnv
-from alf_async.unroll.unroller import Unroller
+from alf_async.unroll.group import UnrollerGroup
 
 _MOST_OWED = 1000  # calls of `train` that are kept to be made up later
 _LOGGED = ("rate", "longest_gap", "lateness_p99", "missed_ticks", "dropped_steps", "policy_lag")
@@ -30,10 +30,10 @@ class _OutOfSteps(Exception):
 
 
 class LearnHooks:
-    def __init__(self, model: OffPolicyAlgorithm, unroller: Unroller) -> None:
+    def __init__(self, model: OffPolicyAlgorithm, unroller: UnrollerGroup) -> None:
         self._model, self._unroller = model, unroller
         self._env = RecordedEnv(unroller)
-        self._acting = ActingPolicy(model.policy, None)
+        self._acting = Sb3Policy(model.policy, None)
         self._sent_share: float | None = None
         self._owed: deque[dict[str, int]] = deque(maxlen=_MOST_OWED)
         self._hooks: dict[str, Any] = {

@@ -6,27 +6,26 @@ import logging
 import os
 import statistics
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
+from alf_async.backends.start import start_async
 from alf_async.core.errors import AlfError, ConfError
 from alf_async.core.layout import Rows
 from alf_async.core.steps import StepType
-from alf_async.playing.plant import open_for_episodes, sole_use_of
+from alf_async.playing.locks import sole_use_of
 from alf_async.playing.trained_run import TrainedRun
 from alf_async.realtime.cores import usable_cores
-from alf_async.recording.wrappers import open_recorded
 from alf_async.storage.run_folder import open_holding
 from alf_async.training.conf_checks import check_environment
-from alf_async.training.display import Display
+from alf_async.training.console import log_to_console, say
+from alf_async.training.control import Control
 from alf_async.training.ending import Ending
-from alf_async.training.launch import log_to_console
-from alf_async.training.pauses import Pauses
-from alf_async.training.recording import recording_for
+from alf_async.training.observers.recording import EpisodeRecording
 from alf_async.training.signals import Signals
-from alf_async.unroll.async_unroller import AsyncUnroller
+from alf_async.unroll.group import UnrollerGroup
 from alf_async.unroll.lifetime import ask_all_to_stop
+from alf_async.unroll.spec import UnrollSpec
 
 _GATHER_SECONDS = 0.1
 
@@ -51,7 +50,7 @@ class PlayRequest:
 class Player:
     def __init__(self, request: PlayRequest, signals: Signals) -> None:
         self._request, self._signals = request, signals
-        self._console = log_to_console()
+        log_to_console()
         self._env_lock = request.root_dir.absolute() / ".env_lock"
         self._returns: list[float] = []
         self._unfinished: tuple[float, int] | None = None  # the return and length of the episode under way
@@ -64,10 +63,10 @@ class Player:
                 request = self._request
                 run = TrainedRun(request.root_dir, request.checkpoint_step, request.overrides)
                 is_real_time = run.run_conf.is_real_time  # as trained, whatever --rate makes of it
-                arguments = self._unroller_arguments(run)
+                spec = self._spec(run)
                 held.enter_context(sole_use_of(request.root_dir, self._env_lock, is_real_time))
                 self._signals.on_stop = ask_all_to_stop
-                unroller = AsyncUnroller(**arguments)
+                unroller = start_async(spec).wait_until_open()
                 self._play(run, unroller)
             if unroller:
                 with ending.attempt():
@@ -75,47 +74,46 @@ class Player:
         self._report(unroller, ending)
         return ending.exit_code
 
-    def _unroller_arguments(self, run: TrainedRun) -> dict[str, Any]:
+    def _spec(self, run: TrainedRun) -> UnrollSpec:
         request, run_conf = self._request, run.run_conf
         check_environment(run_conf.environment)
-        config, changes = run_conf.trainer, dict[str, Any](num_unrollers=1)
-        if nodes := config.unroll_nodes:
+        trained, changes = run_conf.trainer.unroll, dict[str, Any](num_unrollers=1)
+        if nodes := trained.nodes:
             if request.window:
                 raise ConfError("The env runs on a Ray node, so there can be no window. Use --record_file.")
-            changes["unroll_nodes"] = nodes if isinstance(nodes, str) else nodes[0]
-            changes["unroll_on_lost_node"] = "fail"
-        elif not {*(config.unroll_cores or ())} & {*usable_cores()}:  # it was trained on another machine
-            changes["unroll_cores"] = None
+            changes.update(
+                unroll_nodes=nodes if isinstance(nodes, str) else nodes[0], unroll_on_lost_node="fail"
+            )
+        elif not {*(trained.cores or ())} & {*usable_cores()}:  # it was trained on another machine
+            changes.update(unroll_cores=None)
+        run_conf.trainer = dataclasses.replace(run_conf.trainer, **changes)
+        spec = run_conf.spec().with_env_opener(open_holding, self._env_lock)
+        spec = spec.with_options(max_env_steps=None, max_episodes=request.num_episodes, max_restarts=0)
+        spec = spec.with_options(num_envs=1, env_processes=False, queue_size=None, on_full_queue=None)
+        spec = spec.with_options(greedy=not request.sample, greedy_episodes=False)
         if request.rate is not None:
-            if run_conf.environment.has_own_clock:
+            if spec.options.has_own_clock:
                 raise ConfError("This env has its own clock, which sets the rate. Leave --rate out.")
-            changes["unroll_step_interval"] = interval = 1 / request.rate if request.rate else 0.0
-            if config.unroll_max_action_change is not None and interval < config.unroll_step_interval:
+            spec = spec.with_options(step_interval=1 / request.rate if request.rate else 0.0)
+            if trained.max_action_change is not None and spec.options.step_interval < trained.step_interval:
                 _logger.warning(
                     "TrainerConfig.unroll_max_action_change is a limit for each step, so above the trained "
                     "%s Hz the action may change faster than it could in training.",
-                    f"{1 / config.unroll_step_interval:,.6g}",
+                    f"{1 / trained.step_interval:,.6g}",
                 )
-        run_conf.trainer = dataclasses.replace(config, **changes)
+        if not (request.window or request.record_file or request.record_dir):
+            return spec
+        return EpisodeRecording(
+            run_conf.trainer,
+            folder=request.record_dir,
+            file=request.record_file,
+            window_owner=os.getpid() if request.window else None,
+            most_episodes=request.num_episodes,
+            at_plant_speed=request.window and request.rate is None,
+            is_required=True,
+        ).adapt_spec(spec)
 
-        arguments = run_conf.unroller_arguments()
-        arguments.update(greedy=not request.sample, max_env_steps=None, num_envs=1, env_processes=False)
-        arguments.update(greedy_episodes=False, max_restarts=0, queue_size=None, on_full_queue=None)
-        factory = partial(open_holding, self._env_lock, arguments["env_factory"])
-        if request.window or request.record_file or request.record_dir:
-            recording = recording_for(
-                run_conf,
-                folder=request.record_dir,
-                file=request.record_file,
-                window_owner=os.getpid() if request.window else None,
-                most_episodes=request.num_episodes,
-                at_plant_speed=request.window and request.rate is None,
-                is_required=True,
-            )
-            factory = partial(open_recorded, recording, factory)
-        return arguments | {"env_factory": partial(open_for_episodes, request.num_episodes, factory)}
-
-    def _play(self, run: TrainedRun, unroller: AsyncUnroller) -> None:
+    def _play(self, run: TrainedRun, unroller: UnrollerGroup) -> None:
         agent = run.agent(unroller.observation_space, unroller.action_space)
         interval, signals = unroller.options.step_interval, self._signals
         _logger.info(
@@ -125,45 +123,39 @@ class Player:
             "sampling" if self._request.sample else "greedy",
             f"{1 / interval:,.6g} Hz" if interval else "unpaced",
         )
-        pauses = Pauses(unroller, Display(self._console, ""), signals)
-        pauses.start()
-        try:
-            if not signals.received:
-                unroller.update_parameter(agent)
-            while not unroller.finished:
-                if signals.suspend_wanted:
-                    pauses.suspend(lambda: None)
-                pauses.announce()
-                self._note(unroller.gather_unroll_results(timeout=_GATHER_SECONDS).rows)
-                if len(self._returns) == self._request.num_episodes:
-                    unroller.ask_to_stop()
-        finally:
-            pauses.finish()
+        control = Control(unroller, signals)
+        control.listen()
+        if not control.is_stopping:
+            unroller.update_parameter(agent)
+        while not unroller.finished:
+            if signals.suspend_wanted:
+                with control.suspending():
+                    pass  # there is nothing to store
+            control.announce()
+            self._note(unroller.gather_unroll_results(timeout=_GATHER_SECONDS).rows)
 
     def _note(self, rows: Rows) -> None:
         """Only the first env of a VectorEnv counts: of them all, the short episodes would end first."""
         rows = rows[rows["source"] == 0][["step_type", "episode_return", "episode_length"]]
         for step_type, total, length in rows.tolist():
-            if len(self._returns) == self._request.num_episodes:
-                return
             if step_type == StepType.FIRST:
                 self._tell_of_cut()
             self._unfinished = (total, length) if step_type == StepType.MID else None
             if step_type == StepType.LAST:
                 self._returns.append(total)
-                _say(f"Episode {len(self._returns)}: return {total:.6g} in {length:,} steps")
+                say(f"Episode {len(self._returns)}: return {total:.6g} in {length:,} steps")
 
     def _tell_of_cut(self) -> None:
         if self._unfinished:
             total, length = self._unfinished
-            _say(f"Cut short, and not counted: return {total:.6g} in {length:,} steps")
+            say(f"Cut short, and not counted: return {total:.6g} in {length:,} steps")
 
-    def _report(self, unroller: AsyncUnroller | None, ending: Ending) -> None:
+    def _report(self, unroller: UnrollerGroup | None, ending: Ending) -> None:
         self._tell_of_cut()
         if count := len(self._returns):
             spread = f" (standard deviation {statistics.stdev(self._returns):.4g})" if count > 1 else ""
             episodes = f"{count:,} episode{'s' * (count > 1)}"
-            _say(f"Mean return {statistics.fmean(self._returns):.6g} over {episodes}{spread}")
+            say(f"Mean return {statistics.fmean(self._returns):.6g} over {episodes}{spread}")
         if count and unroller and (stats := unroller.stats()).missed_ticks:
             _logger.info("Missed ticks: %s in %s steps.", f"{stats.missed_ticks:,}", f"{stats.env_steps:,}")
         for failure in ending.failures:
@@ -177,8 +169,3 @@ class Player:
             where = " on the env's Ray node" if unroller.options.ray_address else ""
             for path in filter(None, [self._request.record_file, self._request.record_dir]):
                 _logger.info("Recorded to %s%s.", path, where)
-
-
-def _say(line: str) -> None:
-    with contextlib.suppress(OSError):  # the terminal may be gone
-        print(line, flush=True)

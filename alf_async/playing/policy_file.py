@@ -16,10 +16,11 @@ from alf_async.core.nest import Nest, leaves, map_nest, map_with_path, pick
 from alf_async.core.nest import Path as NestPath
 from alf_async.core.spaces import Space, bounds, describe_spaces, space_nest
 from alf_async.core.steps import StepType, TimeStep
-from alf_async.envs.actions import ChangeLimiter, checked_safe_action
+from alf_async.plant.actions import checked_safe_action
+from alf_async.plant.change_limit import ChangeLimiter
 from alf_async.playing.trained_run import TrainedRun
+from alf_async.policy.policy import Policy
 from alf_async.storage.files import write_atomically, writing
-from alf_async.unroll.policy import Policy
 
 VERSION = 1
 FACTS = "alf_async.json"
@@ -32,12 +33,12 @@ def export_policy(run: TrainedRun, path: Path) -> None:
     """Writes nothing unless the archive, loaded again, acts as the policy does."""
     layout, run_conf = run.stored_layout(), run.run_conf
     policy = run.agent(layout.observation_space, layout.action_space).policy.eval()
-    limits, safe_action = run_conf.trainer.unroll_max_action_change, run_conf.environment.safe_action
-    controller = Controller(policy, layout, limits, safe_action)
+    options = run_conf.options()
+    controller = Controller(policy, layout, options.max_action_change, options.safe_action)
     facts = {
         "version": VERSION,
         "env_steps": run.env_steps,
-        "step_interval": run_conf.trainer.unroll_step_interval,
+        "step_interval": options.step_interval,
         "spaces": describe_spaces(layout.observation_space, layout.action_space),
     }
     observation = map_nest(lambda leaf: _tensor(np.clip(0, *bounds(leaf)), leaf), controller.observations)
@@ -116,7 +117,7 @@ class Controller(nn.Module):
 
 
 class _Gate(nn.Module):
-    """Keeps one leaf of the action within its bounds and `limit`, as alf_async.envs.actions does."""
+    """Keeps one leaf of the action within its bounds and `limit`, as alf_async.plant.actions does."""
 
     no_action: torch.Tensor
     low: torch.Tensor

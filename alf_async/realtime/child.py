@@ -20,7 +20,7 @@ from alf_async.realtime.child_main import Parent
 from alf_async.realtime.descriptors import Waitable
 from alf_async.realtime.memory import SharedBlock
 from alf_async.realtime.output import CapturedOutput
-from alf_async.realtime.watchdog import Pulse
+from alf_async.realtime.watchdog import Activity, Heartbeat
 
 # How long past its own limit a child may stay silent. Its watchdog acts sooner, unless the process is
 # frozen or native code holds the interpreter lock.
@@ -34,11 +34,14 @@ class Child:
         self,
         name: str,
         main: Callable[[Parent], None],
-        start_timeout: float,
+        start: Activity,
         shared: SharedBlock | None = None,
         capture_output: bool = True,
     ) -> None:
-        """`main` is sent with cloudpickle. `shared` reaches it as `parent.shared`."""
+        """`main` is sent with cloudpickle, and must begin within the limit of `start`.
+
+        `shared` reaches it as `parent.shared`.
+        """
         child_main.exit_if_main_is_being_imported()
         pickled_main = pickled_for_a_child(main)
         self.name = name
@@ -48,9 +51,9 @@ class Child:
         self._silent_since: tuple[float, float] | None = None  # the missed deadline, and when we saw it
         self._output = CapturedOutput(name) if capture_output else None
 
-        block = SharedBlock(child_main.PULSE_BYTES)
-        self.pulse = Pulse.from_buffer(block.memory)
-        self.pulse.deadline, self.pulse.activity = time.monotonic() + start_timeout, b"starting"
+        block = SharedBlock(child_main.HEARTBEAT_BYTES)
+        self.heartbeat = Heartbeat.from_buffer(block.memory)
+        self.heartbeat.deadline, self.heartbeat.activity = time.monotonic() + start.limit, b"starting"
         ours, theirs = socket.socketpair()
         self.channel = Channel(ours)
         # The arguments stay tiny: with large ones, start() hangs if the child dies while it boots.
@@ -63,9 +66,7 @@ class Child:
                 self._process.start()
             self.pid: int = self._process.pid  # type: ignore[assignment]
             self.channel.send(
-                child_main.Job(
-                    pickled_main, block, shared, output, start_timeout, multiprocessing.get_start_method()
-                )
+                child_main.Job(pickled_main, block, shared, output, start, multiprocessing.get_start_method())
             )
         except BaseException:
             if self._process.pid:
@@ -78,7 +79,7 @@ class Child:
 
     def ask_to_stop(self, hurry: bool = False) -> None:
         """Safe to call from a signal handler."""
-        self.pulse.ask_to_stop(hurry)
+        self.heartbeat.ask_to_stop(hurry)
 
     def poll(self) -> list[Any]:
         """Returns the child's new messages, and updates `error` and `ended`."""
@@ -98,7 +99,7 @@ class Child:
             self._output.relay()
         if exit_code is not None:
             self._end(exit_code)
-        elif self.pulse.stop and not self.pulse.engaged:
+        elif self.heartbeat.stop and not self.heartbeat.engaged:
             self._kill()
             self._end(0)
         elif self._is_silent():
@@ -110,12 +111,12 @@ class Child:
             prefix = (
                 "" if isinstance(error, ConfError) else f"{self.name[:1].upper()}{self.name[1:]} failed. "
             )
-            self.error = type(error)(f"{prefix}{error}")
+            self.error = error.reworded(f"{prefix}{error}")
         else:
-            self.error = type(self.error)(f"{self.error}\nThen: {error}")
+            self.error = self.error.reworded(f"{self.error}\nThen: {error}")
 
     def _is_silent(self) -> bool:
-        now, deadline = time.monotonic(), self.pulse.deadline
+        now, deadline = time.monotonic(), self.heartbeat.deadline
         if now < deadline:
             return False
         if self._silent_since is None or self._silent_since[0] != deadline:
@@ -123,11 +124,11 @@ class Child:
         return now - self._silent_since[1] > _SILENCE_SECONDS
 
     def _end_silent(self) -> None:
-        if self.pulse.engaged:
+        if self.heartbeat.engaged:
             os.kill(self.pid, child_main.DUMP_STACK)
             time.sleep(0.2)
         self._kill()
-        activity = self.pulse.activity.decode()
+        activity = self.heartbeat.activity.decode()
         self._fail(UnrollerError(f"It was stuck in {activity}, and had to be killed.{self._last_words()}"))
         self._end(0)
 
@@ -141,9 +142,11 @@ class Child:
             self._end_its_group()
         if exit_code == child_main.NO_MAIN_GUARD:
             self._fail(ConfError(child_main.NO_MAIN_GUARD_MESSAGE))
-        elif exit_code not in (0, child_main.ABANDONED) and self.pulse.activity != child_main.EXITING:
+        elif exit_code not in (0, child_main.ABANDONED) and self.heartbeat.activity != child_main.EXITING:
             how = f"was killed by {_signal_name(-exit_code)}" if exit_code < 0 else f"exited with {exit_code}"
-            self._fail(UnrollerError(f"It {how} during {self.pulse.activity.decode()}.{self._last_words()}"))
+            self._fail(
+                UnrollerError(f"It {how} during {self.heartbeat.activity.decode()}.{self._last_words()}")
+            )
         self.ended = True
         self.channel.close()
         if self._output:

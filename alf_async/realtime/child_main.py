@@ -21,12 +21,12 @@ from alf_async.core.errors import AlfError, ConfError, UnrollerError
 from alf_async.realtime.channel import Channel
 from alf_async.realtime.descriptors import Descriptor, wait_readable
 from alf_async.realtime.memory import SharedBlock
-from alf_async.realtime.watchdog import Activity, Interrupted, Pulse, Watchdog, restore_signals_in_forks
+from alf_async.realtime.watchdog import Activity, Heartbeat, Interrupted, Watchdog, restore_signals_in_forks
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 TERMINAL_SIGNALS = (*STOP_SIGNALS, signal.SIGTSTP, signal.SIGQUIT)
 DUMP_STACK = signal.SIGUSR1
-PULSE_BYTES = ctypes.sizeof(Pulse)
+HEARTBEAT_BYTES = ctypes.sizeof(Heartbeat)
 EXITING = b"exiting"
 
 # Exit codes.
@@ -44,10 +44,10 @@ _PF_EXITING = 0x4  # among the flags in /proc/PID/stat
 
 class Job(NamedTuple):
     pickled_main: bytes
-    pulse: SharedBlock
+    heartbeat: SharedBlock
     shared: SharedBlock | None
     output: Descriptor | None
-    start_timeout: float
+    start: Activity
     start_method: str  # the parent's, for processes that the env starts
 
 
@@ -56,7 +56,7 @@ class Parent:
 
     def __init__(self, channel: Channel, pid: int, job: Job, terminal: int) -> None:
         self.channel, self.shared = channel, job.shared
-        self.pulse = Pulse.from_buffer(job.pulse.memory)
+        self.heartbeat = Heartbeat.from_buffer(job.heartbeat.memory)
         self._pid, self._terminal = pid, terminal
         self._is_dying, self._next_look, self._parent_stat = False, 0.0, None
         with contextlib.suppress(OSError):  # there is no /proc on macOS
@@ -64,7 +64,7 @@ class Parent:
         self._failures: list[AlfError] = []
         self._sending = threading.Lock()
         self.signal: signal.Signals | None = None
-        self.watchdog = Watchdog(self.pulse, self.report, self._abandon, self.is_gone)
+        self.watchdog = Watchdog(self.heartbeat, self.report, self._abandon, self.is_gone)
 
     def is_gone(self) -> bool:
         if (now := time.monotonic()) < self._next_look:  # a tick asks several times
@@ -81,7 +81,7 @@ class Parent:
         return self._is_dying
 
     def wants_stop(self) -> bool:
-        return self.pulse.stop != 0 or self.is_gone()
+        return self.heartbeat.stop != 0 or self.is_gone()
 
     def send(self, message: object) -> None:
         """Returns when the whole message has left, or when it is time to stop."""
@@ -92,7 +92,7 @@ class Parent:
 
     def report(self, error: BaseException) -> None:
         with self._sending:
-            self._failures.append(explain(error, self.pulse.activity.decode()))
+            self._failures.append(explain(error, self.heartbeat.activity.decode()))
             self.channel.send(self._failures[-1])
 
     def tell_if_orphaned(self) -> None:
@@ -111,15 +111,17 @@ class Parent:
         os._exit(ABANDONED)
 
     def on_signal(self, number: int, _: object) -> None:
-        if not self.pulse.stop:
+        if not self.heartbeat.stop:
             self.signal = signal.Signals(number)
-        self.pulse.ask_to_stop()
+        self.heartbeat.ask_to_stop()
 
 
 def explain(error: BaseException, activity: str) -> AlfError:
     """An error that any process can unpickle, with the traceback as text unless the message says it all."""
+    if isinstance(error, ConfError):
+        return ConfError(str(error), setting=error.setting)
     if isinstance(error, AlfError):
-        return (ConfError if isinstance(error, ConfError) else UnrollerError)(str(error))
+        return UnrollerError(str(error))
     text = "".join(traceback.format_exception(error)).rstrip()
     if len(text) > 20_000:  # it must fit the socket's buffer, in case the parent is not reading
         text = f"{text[:10_000]}\n...\n{text[-10_000:]}"
@@ -155,9 +157,9 @@ def run(connection: socket.socket, parent_pid: int) -> None:
     restore_signals_in_forks(STOP_SIGNALS)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, TERMINAL_SIGNALS)
     try:
-        parent.watchdog.begin(Activity(b"starting", job.start_timeout, "start_timeout", stopping=0))
+        parent.watchdog.begin(job.start._replace(name=b"starting", stopping=0))
         main = pickle.loads(job.pickled_main)
-        parent.pulse.engaged = True
+        parent.heartbeat.engaged = True
         if not parent.wants_stop():
             main(parent)
     except Interrupted:
@@ -168,7 +170,7 @@ def run(connection: socket.socket, parent_pid: int) -> None:
         parent.watchdog.shut_down()
     if parent.signal:
         channel.send(parent.signal)
-    _prepare_exit(parent.pulse)
+    _prepare_exit(parent.heartbeat)
     parent.tell_if_orphaned()
 
 
@@ -180,9 +182,9 @@ def _redirect_output(file: Descriptor) -> None:
     logging.basicConfig(level=logging.INFO, format="%(levelname)s %(message)s")
 
 
-def _prepare_exit(pulse: Pulse) -> None:
+def _prepare_exit(heartbeat: Heartbeat) -> None:
     """Lets exit handlers run, but not for ever: a thread that the env left behind could block them."""
-    pulse.deadline, pulse.activity = time.monotonic() + _EXIT_SECONDS, EXITING
+    heartbeat.deadline, heartbeat.activity = time.monotonic() + _EXIT_SECONDS, EXITING
     end_descendants()
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.alarm(_EXIT_SECONDS - 2)

@@ -23,7 +23,9 @@ def confine_to(cores: Iterable[int]) -> None:
     try:
         os.sched_setaffinity(0, cores)
     except OSError:
-        raise ConfError(f"This process cannot run on cores {cores}. Choose among {usable_cores()}.") from None
+        raise ConfError(
+            f"This process cannot run on cores {cores}. Choose among {usable_cores()}.", setting="cores"
+        ) from None
     for thread in psutil.Process().threads():
         with contextlib.suppress(ProcessLookupError):
             os.sched_setaffinity(thread.id, cores)

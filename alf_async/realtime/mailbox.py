@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from alf_async.realtime.descriptors import TokenPipe
-from alf_async.realtime.memory import SharedBlock
+from alf_async.realtime.memory import SharedBlock, require_memory
 
 SLOTS = 3  # one in use by the reader, one waiting for it, one being filled
 
@@ -21,6 +21,7 @@ class Mailbox:
     """
 
     def __init__(self, size: int) -> None:
+        require_memory(SLOTS * size, "The mailbox for weights", "Use a smaller policy.")
         self._blocks = [SharedBlock(size) for _ in range(SLOTS)]
         self.posted, self._returned = TokenPipe(), TokenPipe()
         for slot in range(SLOTS):

@@ -38,12 +38,10 @@ def describe_bytes(count: int) -> str:
     return f"{count:,} bytes ({count / max(size, 1e3):,.1f} {unit})"
 
 
-def require_memory(count: int, what: str, fix: str) -> None:
-    available = available_memory()
-    if count > available:
-        raise ConfError(
-            f"{what} needs {describe_bytes(count)} of memory, and {describe_bytes(available)} are free. {fix}"
-        )
+def require_memory(count: int, what: str, fix: str, setting: str | None = None) -> None:
+    if count > (available := available_memory()):
+        need = f"{what} needs {describe_bytes(count)} of memory"
+        raise ConfError(f"{need}, and {describe_bytes(available)} are free. {fix}", setting=setting)
 
 
 def unnamed_file() -> Descriptor:

@@ -1,9 +1,8 @@
 """Holds a fixed rate."""
 
 import time
-from collections.abc import Callable
 
-# No wait goes longer than this without looking for jobs.
+# No wait goes longer than this without looking for new weights, a pause or a stop.
 POLL_SECONDS = 0.01
 
 
@@ -31,40 +30,37 @@ class Pacer:
         self._interval, self._spin, self._clock = interval, min(spin, POLL_SECONDS), clock
         self.lateness = 0.0  # of the last tick
         self.missed = 0  # deadlines skipped because of the last tick
-        self.restart()
-
-    def restart(self, lead: float = 0.0) -> None:
-        """Makes the next tick due in `lead` seconds."""
-        self._origin, self._ticks = self._clock.now() + lead, 0
+        self._origin, self._ticks = clock.now(), 0
+        self._stopped_at: float | None = None
 
     @property
     def deadline(self) -> float:
         return self._origin + self._ticks * self._interval
 
-    def wait(self, should_go_on: Callable[[], bool]) -> float | None:
-        """Returns the time when the next tick is due, or None as soon as `should_go_on()` is false."""
+    def wait(self) -> float | None:
+        """Returns the time once the next tick is due. Until then, it returns None after a short sleep."""
         clock = self._clock
         if not self._interval:
-            return clock.now() if should_go_on() else None
+            return clock.now()
         deadline = self.deadline
-        while True:
-            if not should_go_on():
-                return None
-            slack = deadline - self._spin - clock.now()
-            if slack <= 1e-6:
-                break
+        if (slack := deadline - self._spin - clock.now()) > 1e-6:
             clock.sleep(min(slack, POLL_SECONDS))
+            return None
         now = clock.spin_until(deadline)
         self.lateness = now - deadline
         self.missed = int(self.lateness / self._interval + 0.5)
         self._ticks += 1 + self.missed
         return now
 
-    def excuse(self, since: float, lead: float = 0.0) -> None:
-        """Takes the time from `since` until now off the clock, and leaves at least half of `lead` to wait.
+    def stop_clock(self, new_grid: bool = False) -> None:
+        """The time from now until `start_clock` makes no tick late. A new grid begins with the next tick."""
+        self._stopped_at = now = self._clock.now()
+        if new_grid:
+            self._origin, self._ticks = now, 0
 
-        The grid moves only if it has to.
-        """
-        overrun = self._clock.now() - max(since, self.deadline)
-        if overrun > -lead / 2:
-            self._origin += overrun + lead
+    def start_clock(self, lead: float = 0.0) -> None:
+        """Leaves at least half of `lead` until the next tick. The grid moves only if it has to."""
+        if self._stopped_at is not None:
+            overrun = self._clock.now() - max(self._stopped_at, self.deadline)
+            self._origin += overrun + lead if overrun > -lead / 2 else 0
+            self._stopped_at = None

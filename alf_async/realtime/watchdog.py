@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from alf_async.core.errors import UnrollerError, option_name
+from alf_async.core.errors import UnrollerError
 
 CHECK_SECONDS = 0.25
 # How long an interrupted thread gets to unwind before the watchdog shuts down without it.
@@ -21,12 +21,12 @@ UNWIND_SECONDS = 1.0
 _REARM_SECONDS = 5.0
 _INTERRUPT = getattr(signal, "SIGRTMAX", signal.SIGUSR2)
 
-# Values of Pulse.stop.
+# Values of Heartbeat.stop.
 STOP, HURRY = 1, 2
 
 
-class Pulse(ctypes.Structure):
-    """What a watched thread is doing. In shared memory, it is the heartbeat that the parent reads."""
+class Heartbeat(ctypes.Structure):
+    """What a watched thread is doing. The parent reads it through shared memory."""
 
     stop: int
     _fields_ = (
@@ -46,7 +46,7 @@ class Activity(NamedTuple):
 
     name: bytes
     limit: float
-    setting: str = ""  # which setting raises the limit
+    setting: str = ""  # that raises the limit, as a message names it
     stopping: float = math.inf  # once a stop is asked for
     hurried: float = 1.0  # once it is asked to hurry
 
@@ -68,12 +68,12 @@ class Watchdog:
 
     def __init__(
         self,
-        pulse: Pulse,
+        heartbeat: Heartbeat,
         report: Callable[[BaseException], None],
         abandon: Callable[[], None],
         orphaned: Callable[[], bool] = lambda: False,
     ) -> None:
-        self.pulse = pulse
+        self.heartbeat = heartbeat
         self.shutdown_steps: Callable[[], Iterable[ShutdownStep]] = tuple
         # Native code that hangs with the interpreter lock held stops this watchdog too. After this many
         # seconds of that, a timer that needs no lock prints the stack and ends the process.
@@ -96,7 +96,7 @@ class Watchdog:
             raise Interrupted
         deadline = time.monotonic() + activity.limit
         self._entry = (activity, deadline)
-        self.pulse.deadline, self.pulse.activity = deadline, activity.name
+        self.heartbeat.deadline, self.heartbeat.activity = deadline, activity.name
 
     def set_last_resort(self, seconds: float | None) -> None:
         if seconds is not None:
@@ -139,8 +139,8 @@ class Watchdog:
         entry, expired = self._entry, False
         stopping = hurried = 0.0  # seconds that this entry has been seen so
         while not self._finished.wait(CHECK_SECONDS):
-            if self._orphaned() or 0 < self.pulse.lease < time.monotonic():
-                self.pulse.ask_to_stop()
+            if self._orphaned() or 0 < self.heartbeat.lease < time.monotonic():
+                self.heartbeat.ask_to_stop()
             if self._last_resort is not None and time.monotonic() > self._armed_at + _REARM_SECONDS:
                 self.set_last_resort(self._last_resort)
             if self._entry is not entry:
@@ -152,14 +152,15 @@ class Watchdog:
                 self._cut_short(entry)
             # Acted on at the next look: a process that was itself frozen gets the time to move on.
             expired = time.monotonic() > deadline
-            stopping += CHECK_SECONDS * (self.pulse.stop >= STOP)
-            hurried += CHECK_SECONDS * (self.pulse.stop >= HURRY)
+            stopping += CHECK_SECONDS * (self.heartbeat.stop >= STOP)
+            hurried += CHECK_SECONDS * (self.heartbeat.stop >= HURRY)
 
     def _describe_stuck(self, activity: Activity) -> UnrollerError:
         stack = "".join(traceback.format_stack(sys._current_frames().get(self._watched), limit=12))
+        fix = f" If it needs longer, raise {activity.setting}." if activity.setting else ""
         return UnrollerError(
-            f"Stuck in {activity.name.decode()} for over {activity.limit:g} s. If it needs longer, raise "
-            f"{option_name(activity.setting)}. It was here:\n{stack.rstrip()}"
+            f"Stuck in {activity.name.decode()} for over {activity.limit:g} s.{fix} It was here:\n"
+            + stack.rstrip()
         )
 
     def _cut_short(self, entry: object) -> None:
@@ -171,7 +172,10 @@ class Watchdog:
             return
         self._rescuing = True
         for activity, step in self._claim_steps():
-            self.pulse.deadline, self.pulse.activity = time.monotonic() + activity.limit, activity.name
+            self.heartbeat.deadline, self.heartbeat.activity = (
+                time.monotonic() + activity.limit,
+                activity.name,
+            )
             helper = threading.Thread(target=self._attempt, args=(step,), daemon=True)
             helper.start()
             helper.join(activity.limit)

@@ -12,17 +12,18 @@ import numpy as np
 from alf_async.core.errors import ConfError, StorageError
 from alf_async.core.nest import Nest, leaves_with_paths, path_name, pick
 from alf_async.core.spaces import Space, space_specs
-from alf_async.envs.actions import Takeover
+from alf_async.plant.actions import Takeover
 from alf_async.realtime.child import Child
 from alf_async.realtime.descriptors import wait_readable
 from alf_async.realtime.pacer import POLL_SECONDS
+from alf_async.realtime.watchdog import Activity
 from alf_async.recording.camera import NO_PICTURE, Camera
 from alf_async.recording.episodes import Ending, step_dtype
 from alf_async.recording.messages import RING_BYTES, Kind, Sender
 from alf_async.recording.settings import Recording
 from alf_async.recording.writer import READY, write
 
-_START_SECONDS = 60
+_START = Activity(b"starting", 60)
 _LOOK_SECONDS = 1.0  # between looks at the writer's health
 # Of a frame's period. It keeps the edges between frames away from the ticks of the usual rates.
 _EARLY = 0.4
@@ -43,7 +44,7 @@ class Recorder:
         self._fastest_render = math.inf
         self._has_warned_of_renders = False
         self._sender = Sender()
-        self._writer = Child("the recording's writer", write, _START_SECONDS, capture_output=False)
+        self._writer = Child("the recording's writer", write, _START, capture_output=False)
         self._writer.channel.send((settings, self._sender.ring))
         while READY not in self._writer.poll():
             if self._writer.ended:

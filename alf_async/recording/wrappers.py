@@ -13,7 +13,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
 from alf_async.core.errors import AlfError, ConfError
 from alf_async.core.nest import map_nest
-from alf_async.envs.hooks import find_safe_stop
+from alf_async.plant.hooks import stop_and_close
 from alf_async.recording.episodes import highest_number
 from alf_async.recording.recorder import Recorder
 from alf_async.recording.settings import Recording
@@ -41,9 +41,7 @@ def open_recorded(settings: Recording, env_factory: Callable[[], Any]) -> Any:
         except AttributeError:  # this is no env, as the unroller will say
             return env
         except BaseException:
-            with contextlib.closing(env):
-                if safe_stop := find_safe_stop(env):
-                    safe_stop()
+            stop_and_close(env)
             raise
         wrapped.closing = undo.pop_all()
         return wrapped

@@ -51,7 +51,7 @@ def write(parent: Parent) -> None:
             elif message.kind == Kind.QUIT:
                 return
             else:
-                outputs.take(message, hurry=parent.pulse.stop == HURRY, bytes_waiting=ring.unread())
+                outputs.take(message, hurry=parent.heartbeat.stop == HURRY, bytes_waiting=ring.unread())
                 heard_at = time.monotonic()
 
 

@@ -1,14 +1,15 @@
-"""How many rows a ring gets."""
+"""How many rows a buffer gets."""
 
 import logging
 
 from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.errors import ConfError
 from alf_async.realtime.memory import available_memory, describe_bytes
-from alf_async.replay.ring import MAX_CAPACITY
+from alf_async.replay.buffer import MAX_CAPACITY
 
 _log = logging.getLogger(__name__)
 
+_SETTING = "TrainerConfig.replay_buffer_length"
 _FAIR_SHARE = 0.5  # of the available memory; a default goes beyond it only to reach _ENOUGH_ROWS
 _LARGEST_SHARE = 0.8
 _ENOUGH_ROWS = 100_000
@@ -31,7 +32,8 @@ def choose_capacity(config: TrainerConfig, num_sources: int, row_bytes: int, def
         if rows < least:
             raise ConfError(
                 f"TrainerConfig.replay_buffer_length is {config.replay_buffer_length}, too short to learn "
-                f"from with these settings. Set it to {-(-least // num_sources)} or more."
+                f"from with these settings. Set it to {-(-least // num_sources)} or more.",
+                setting=_SETTING,
             )
         advice = f"Set TrainerConfig.replay_buffer_length to {fitting // num_sources} or less, or to None."
 
@@ -39,7 +41,8 @@ def choose_capacity(config: TrainerConfig, num_sources: int, row_bytes: int, def
     if filled > fitting:
         raise ConfError(
             f"Replay needs {describe_bytes(filled * row_bytes)} of memory for {filled:,} rows, "
-            f"and {describe_bytes(memory)} are free. {advice}"
+            f"and {describe_bytes(memory)} are free. {advice}",
+            setting=_SETTING,
         )
     if config.replay_buffer_length is None and rows < min(default, likely):
         _log.info(

@@ -18,8 +18,8 @@ from alf_async.reporting.settings import conf_files
 from alf_async.reporting.template import TEMPLATE
 from alf_async.reporting.verdict import judge
 from alf_async.reporting.words import counted, number, printable, short_time
-from alf_async.training.display import duration
 from alf_async.training.ranking import ReturnName
+from alf_async.training.wording import duration
 
 MOST_RUNS_DRAWN = 6  # each takes about a second and 300 kB
 

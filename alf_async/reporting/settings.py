@@ -12,7 +12,7 @@ from gin import config_parser
 
 from alf_async.config import gin_syntax
 from alf_async.config.conf import Conf
-from alf_async.config.values import Macro, Reference, map_leaves
+from alf_async.config.values import Macro, map_leaves
 from alf_async.core.errors import ConfError
 
 SEED = "TrainerConfig.random_seed"
@@ -31,7 +31,7 @@ def read_settings(conf: Conf) -> dict[str, str]:
     What cannot be read without running it becomes a digest, so that two confs that differ in it still differ.
     """
     reader = _Reader(conf)
-    for path in (conf.path, *conf.sources.texts):
+    for path in (conf.path, *conf.kept.texts):
         reader.read_file(path)
     reader.values |= reader.fixed
     for override in conf.overrides:
@@ -41,7 +41,7 @@ def read_settings(conf: Conf) -> dict[str, str]:
 
 class _Reader:
     def __init__(self, conf: Conf) -> None:
-        self._sources = conf.sources
+        self._kept = conf.kept
         self.values: dict[str, Any] = {}  # of parameters, macros and a Python conf's variables
         self.fixed: dict[str, Any] = {}  # by pre_config
         self._code: list[str] = []
@@ -49,14 +49,14 @@ class _Reader:
         self._used_macros: set[str] = set()
 
     def read_file(self, path: str | None) -> None:
-        if path in self._read_paths or path not in self._sources.texts:
+        if path in self._read_paths or path not in self._kept.texts:
             return
         self._read_paths.add(path)
         read = self._read_python if path.lower().endswith(".py") else self.read_gin
-        read(self._sources.texts[path], path)
+        read(self._kept.texts[path], path)
 
     def _include(self, written: str, including: str) -> None:
-        self.read_file(self._sources.includes.get(including, {}).get(written))
+        self.read_file(self._kept.includes.get(including, {}).get(written))
 
     def read_gin(self, text: str, path: str) -> None:
         try:
@@ -128,12 +128,8 @@ class _Reader:
 
     def _resolved(self, value: Any, expanding: tuple[str, ...] = ()) -> Any:
         def resolve(leaf: Any) -> Any:
-            if isinstance(leaf, Reference):
-                return _Code(f"@{leaf.scoped_name}{'()' * leaf.is_call}")
-            if not isinstance(leaf, Macro):
+            if not isinstance(leaf, Macro) or leaf.name in expanding or leaf.name not in self.values:
                 return leaf
-            if leaf.name in expanding or leaf.name not in self.values:
-                return _Code(f"%{leaf.name}")
             self._used_macros.add(leaf.name)
             return self._resolved(self.values[leaf.name], (*expanding, leaf.name))
 
@@ -155,4 +151,4 @@ def _without_module(name: str) -> str:
 def conf_files(conf: Conf) -> list[tuple[str, str]]:
     """The name and the text of each, after the overrides."""
     overrides = [("Overrides", "\n".join(conf.overrides))] if conf.overrides else []
-    return overrides + [(Path(path).name, text) for path, text in conf.sources.texts.items()]
+    return overrides + [(Path(path).name, text) for path, text in conf.kept.texts.items()]

@@ -5,10 +5,10 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from alf_async.checking.measurement import MISSED_LIMIT
 from alf_async.reporting.history import RATE_ASKED
 from alf_async.reporting.run import Run
 from alf_async.reporting.words import counted, number, percent, short_time
-from alf_async.training.preflight_ticks import MISSED_LIMIT
 
 
 class Verdict(NamedTuple):

@@ -11,7 +11,7 @@ from alf_async.core.errors import ConfError, StorageError
 from alf_async.core.layout import Layout, Rows
 from alf_async.core.spaces import Array, describe_spaces, differences
 from alf_async.core.steps import StepType
-from alf_async.core.transitions import NO_ROW, Linker
+from alf_async.core.transitions import NO_ROW, PredecessorFinder
 from alf_async.storage.experience import StoredExperience
 from alf_async.storage.segments import read_segment
 
@@ -52,10 +52,10 @@ class RecordedRun:
 
     def numbered_chunks(self) -> Iterator[tuple[Rows, NDArray[np.int64]]]:
         """With each row's episode, counted from 0 as they begin. After a gap, a new one begins."""
-        linker, count = Linker(), 0
+        finder, count = PredecessorFinder(), 0
         newest: dict[int, int] = {}  # of each source
         for rows in self.chunks():
-            begins = linker.link(rows) == NO_ROW
+            begins = finder.find(rows) == NO_ROW
             numbers = np.where(begins, count + begins.cumsum() - 1, -1)
             count += int(begins.sum())
             for source, places in grouped(rows["source"]):

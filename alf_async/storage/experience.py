@@ -12,7 +12,7 @@ from pathlib import Path
 from alf_async.core.errors import ConfError, StorageError
 from alf_async.core.layout import Layout, Rows, join_rows
 from alf_async.core.spaces import decode_space, describe_spaces, encode_space
-from alf_async.core.transitions import NO_ROW, Linker
+from alf_async.core.transitions import NO_ROW, PredecessorFinder
 from alf_async.realtime.memory import describe_bytes
 from alf_async.storage.background import BackgroundWriter
 from alf_async.storage.files import sync, write_atomically, writing
@@ -91,10 +91,10 @@ class StoredExperience:
 
     def count_transitions(self) -> int:
         """Of the whole run, including those that the disk budget has since deleted."""
-        linker, count = Linker(), 0
+        finder, count = PredecessorFinder(), 0
         for path in self.paths[-2:]:  # the newest one's first rows continue those of the one before
             count = _numbers(path)[1]
-            count += sum(int((linker.link(rows) != NO_ROW).sum()) for rows in self._read(path))
+            count += sum(int((finder.find(rows) != NO_ROW).sum()) for rows in self._read(path))
         return count
 
 

@@ -13,16 +13,12 @@ from alf_async.core.layout import Layout, Rows
 from alf_async.core.nest import leaves_with_paths, path_name, pick
 from alf_async.core.spaces import describe_spaces, differences, space_nest
 from alf_async.core.steps import StepType
-from alf_async.envs.writer import BadValue, as_numbers, leaf_writer
+from alf_async.plant.writer import BadValue, as_numbers, leaf_writer
 from alf_async.storage.episodes import CHUNK_BYTES
 
 
 def require_minari() -> None:
-    try:
-        for module in ("minari", "h5py", "PIL"):
-            require_extra("minari", module)
-    except ModuleNotFoundError as error:
-        raise ConfError(str(error)) from None
+    require_extra("minari", "minari", "h5py", "PIL")
 
 
 def data_folder(folder: Path) -> Path | None:

@@ -5,7 +5,6 @@ import warnings
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import gymnasium as gym
 
@@ -16,9 +15,9 @@ from alf_async.core.validation import nearest
 from alf_async.realtime.cores import usable_cores
 from alf_async.sweeping.plan import SEED, Trial
 from alf_async.sweeping.search import bindings
-from alf_async.sweeping.slots import Slot
+from alf_async.sweeping.shares import Share
 from alf_async.training.from_conf import RunConf, load_run_conf
-from alf_async.training.recording import recording_in_training
+from alf_async.training.observers.recording import EpisodeRecording
 
 
 @dataclass(frozen=True)
@@ -47,9 +46,10 @@ def check_trial(conf: str, conf_params: Sequence[str], trial: Trial) -> Needs:
     try:
         with warnings.catch_warnings(action="ignore"):  # such as of an env that each load registers again
             run_conf = load_run_conf(conf, trial.overrides(conf_params))
-            recording_in_training(run_conf, Path(), 0)  # which needs an extra
+            if run_conf.trainer.record_interval:
+                EpisodeRecording(run_conf.trainer)  # which needs an extra
             # A Ray node may have an env that this machine lacks.
-            if run_conf.environment.env_name and not run_conf.trainer.unroll_ray_address:
+            if run_conf.environment.env_name and not run_conf.trainer.unroll.ray_address:
                 _require_registered(run_conf.environment.env_name)
         return _needs(run_conf, trial)
     except ConfError as error:
@@ -67,15 +67,15 @@ def check_effect(needs: Sequence[Needs]) -> list[str]:
     ]
 
 
-def check_sharing(needs: Sequence[Needs], slots: Sequence[Slot]) -> list[str]:
+def check_sharing(needs: Sequence[Needs], shares: Sequence[Share]) -> list[str]:
     """Returns warnings about running these trials side by side."""
-    is_divided = any(set(slot.cores) != set(usable_cores()) for slot in slots)
-    if (is_divided or len(slots) > 1) and any(each.pins_cores for each in needs):
+    is_divided = any(set(share.cores) != set(usable_cores()) for share in shares)
+    if (is_divided or len(shares) > 1) and any(each.pins_cores for each in needs):
         raise ConfError(
             "TrainerConfig.unroll_cores would put parallel runs on the same cores. The sweep gives each its "
             "own, so add --conf_param TrainerConfig.unroll_cores=None, or use --max_parallel 1."
         )
-    if len(slots) < 2:
+    if len(shares) < 2:
         return []
     messages = []
     real_time = [each for each in needs if each.plant]
@@ -84,11 +84,11 @@ def check_sharing(needs: Sequence[Needs], slots: Sequence[Slot]) -> list[str]:
             f"Parallel real-time runs will each open {shared[0]}. If that is one plant and not a simulator, "
             "stop now and use --max_parallel 1."
         )
-    cores = len({core for slot in slots for core in slot.cores})
-    if (each_needs := max((each.cores for each in real_time), default=0)) * len(slots) > cores:
+    cores = len({core for share in shares for core in share.cores})
+    if (each_needs := max((each.cores for each in real_time), default=0)) * len(shares) > cores:
         messages.append(
-            f"{len(slots)} real-time runs at a time need {each_needs * len(slots)} cores and get {cores}, so "
-            f"they may miss ticks and learn less. Use --max_parallel {max(cores // each_needs, 1)}."
+            f"{len(shares)} real-time runs at a time need {each_needs * len(shares)} cores and get {cores}, "
+            f"so they may miss ticks and learn less. Use --max_parallel {max(cores // each_needs, 1)}."
         )
     return messages
 
@@ -100,17 +100,17 @@ def _needs(run_conf: RunConf, trial: Trial) -> Needs:
         raise ConfError("The run would never end. Set TrainerConfig.num_env_steps.")
     env = environment.env_name or getattr(environment.env_factory, "__name__", "the env")
     arguments = f" with {dict(sorted(environment.env_kwargs.items()))}" if environment.env_kwargs else ""
-    nodes = f" on {trainer.unroll_nodes}" if trainer.unroll_nodes else ""
-    unrolls_here = not trainer.unroll_ray_address
-    devices = [trainer.device, trainer.unroll_device] if unrolls_here else [trainer.device]
+    nodes = f" on {trainer.unroll.nodes}" if trainer.unroll.nodes else ""
+    unrolls_here = not trainer.unroll.ray_address
+    devices = [trainer.device, trainer.unroll.device] if unrolls_here else [trainer.device]
     return Needs(
         goals={figure: goal for figure, goal in goals.items() if goal},
         plant=env + arguments + nodes if run_conf.is_real_time else None,
-        cores=1 + trainer.async_unroll * (trainer.num_unrollers if unrolls_here else 1),  # 1 for Ray
-        pins_cores=unrolls_here and trainer.unroll_cores is not None,
+        cores=1 + trainer.async_unroll * (trainer.unroll.num_unrollers if unrolls_here else 1),  # 1 for Ray
+        pins_cores=unrolls_here and trainer.unroll.cores is not None,
         picks_gpu=any(device.startswith("cuda:") for device in devices),
         unused=[name for name in trial.setting if _is_of_another_algorithm(name, trainer.algorithm_ctor)],
-        texts=run_conf.conf.sources.texts,
+        texts=run_conf.conf.kept.texts,
     )
 
 

@@ -1,6 +1,5 @@
 """What the terminal shows of a sweep while it runs."""
 
-import contextlib
 import logging
 import time
 from collections import Counter
@@ -8,13 +7,12 @@ from collections.abc import Sequence
 from typing import get_args
 
 from rich.console import Console, Group, RenderableType
-from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
 from alf_async.sweeping.run import Run, State
-from alf_async.training.display import duration
-from alf_async.training.terminal import is_in_background
+from alf_async.training.console import LiveTable
+from alf_async.training.wording import duration
 
 _TABLE_SECONDS, _LINE_SECONDS = 1, 30
 _STYLES = {"running": "cyan", "failed": "red", "stopped": "yellow", "waiting": "dim", "done": "green"}
@@ -29,7 +27,7 @@ class SweepDisplay:
     def __init__(self, console: Console, runs: Sequence[Run]) -> None:
         self._console, self._runs = console, runs
         self._is_live = console.is_terminal and not console.is_dumb_terminal
-        self._live = Live(console=console, auto_refresh=False, transient=True)
+        self._live = LiveTable(console)
         self._due_at = 0.0 if self._is_live else time.monotonic() + _LINE_SECONDS
         self._is_stopping = False
 
@@ -39,7 +37,7 @@ class SweepDisplay:
         elif self._is_live:
             self._due_at = 0.0
         elif run.state == "running":
-            _logger.info("Started  %s on %s", run.trial.name, run.slot)
+            _logger.info("Started  %s on %s", run.trial.name, run.share)
         else:
             _logger.info("%s", _line(run))
 
@@ -55,15 +53,11 @@ class SweepDisplay:
         if not self._is_live:
             lines = [_line(run) for run in self._runs if run.state == "running"]
             _logger.info("%s", "\n".join([*lines, tally(self._runs)]))
-        elif not is_in_background():
-            with contextlib.suppress(OSError):  # a terminal that has gone away must not end the sweep
-                self._live.update(table(self._runs, self._console.height))
-                self._live.start()
-                self._live.refresh()
+        else:
+            self._live.show(table(self._runs, self._console.height))
 
     def hide(self) -> None:
-        with contextlib.suppress(OSError):
-            self._live.stop()
+        self._live.hide()
 
 
 def table(runs: Sequence[Run], height: int) -> RenderableType:
@@ -104,14 +98,14 @@ def rounded(value: float) -> str:
 
 def _cells(run: Run) -> dict[str, str]:
     """Empty where a figure is unknown or does not apply."""
-    summary, slot = run.summary, run.slot if run.state == "running" else None
+    summary, share = run.summary, run.share if run.state == "running" else None
     mean_return, seconds_left = summary.get("mean_return"), summary.get("seconds_left")
     return {
         "steps": f"{summary['env_steps']:,}" if "env_steps" in summary else "",
         "return": "" if mean_return is None else rounded(mean_return),
         "missed": f"{summary['missed_ticks']:,}" if summary.get("rate_asked") else "",
-        "left": duration(seconds_left) if slot and seconds_left is not None else "",
-        "GPU": (slot.gpu or "")[:12] if slot else "",
+        "left": duration(seconds_left) if share and seconds_left is not None else "",
+        "GPU": (share.gpu or "")[:12] if share else "",
     }
 
 

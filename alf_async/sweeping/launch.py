@@ -5,7 +5,6 @@ import logging
 import os
 import shlex
 import signal
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -22,9 +21,9 @@ from alf_async.sweeping.results import closing_text
 from alf_async.sweeping.run import Run
 from alf_async.sweeping.scheduler import Scheduler
 from alf_async.sweeping.search import draw, grid, parse_axes, parse_seeds
-from alf_async.sweeping.slots import Slot, machine_slots
+from alf_async.sweeping.shares import Share, machine_shares
+from alf_async.training.console import log_to_console, say
 from alf_async.training.ending import DONE, FAILED, REFUSED
-from alf_async.training.launch import log_to_console
 from alf_async.training.signals import Signals
 
 _QUICK_TO_CHECK = 200  # runs; each takes about 15 ms
@@ -67,12 +66,12 @@ class Sweep:
 
     def rehearse(self) -> int:
         sweep_dir = self._given_dir or Path("runs", f"{self._name}-DATE")
-        runs, slots = self._prepare(sweep_dir)
-        lines = [f"# {self._headline(runs, slots)}"]
-        lines += [f"# Slot {number}: {slot}" for number, slot in enumerate(slots, 1)]
+        runs, shares = self._prepare(sweep_dir)
+        lines = [f"# {self._headline(runs, shares)}"]
+        lines += [f"# Share {number}: {share}" for number, share in enumerate(shares, 1)]
         for run in runs:
             lines.append(f"# Done: {run.trial.name}" if run.state == "done" else shlex.join(run.command))
-        _print("\n".join(lines))
+        say("\n".join(lines))
         return DONE
 
     def run(self, signals: Signals, console: Console) -> int:
@@ -83,18 +82,18 @@ class Sweep:
             if self._earlier:
                 folder.wait_for_old_runs(sweep_dir, self._earlier)
             try:
-                runs, slots = self._prepare(sweep_dir)
+                runs, shares = self._prepare(sweep_dir)
             except ConfError:
                 with contextlib.suppress(OSError):
                     sweep_dir.rmdir()  # only if it is empty
                 raise
             folder.write_plan(sweep_dir, self._plan)
-            _logger.info("Sweeping in %s: %s", sweep_dir, self._headline(runs, slots))
+            _logger.info("Sweeping in %s: %s", sweep_dir, self._headline(runs, shares))
             if any(needs.plant for needs in self._needs):
                 # Suspending the sweep would leave the plants moving, with no key that stops them.
                 signals.defer_suspension(lambda: os.kill(os.getpid(), signal.SIGINT))
-            Scheduler(runs, slots, signals).run(SweepDisplay(console, runs))
-        _print("\n" + closing_text(runs, sweep_dir))
+            Scheduler(runs, shares, signals).run(SweepDisplay(console, runs))
+        say("\n" + closing_text(runs, sweep_dir))
         if signals.received:
             return 128 + signals.received
         return DONE if all(run.state == "done" for run in runs) else FAILED
@@ -103,7 +102,7 @@ class Sweep:
     def _name(self) -> str:
         return f"{Path(self._plan.conf).stem}-sweep"
 
-    def _prepare(self, sweep_dir: Path) -> tuple[list[Run], list[Slot]]:
+    def _prepare(self, sweep_dir: Path) -> tuple[list[Run], list[Share]]:
         plan = self._plan
         if self._earlier:
             self._require_continuation(self._earlier, sweep_dir)
@@ -112,10 +111,10 @@ class Sweep:
         ]
         to_do = [run.needs for run in runs if run.state != "done"]
         # The last runs of a resumed sweep get no more cores than those before them did.
-        slots = machine_slots(min(self._request.max_parallel, len(runs)))[: len(to_do)]
-        for warning in (*check_effect(self._needs), *check_sharing(to_do, slots)):
+        shares = machine_shares(min(self._request.max_parallel, len(runs)))[: len(to_do)]
+        for warning in (*check_effect(self._needs), *check_sharing(to_do, shares)):
             _logger.warning("%s", warning)
-        return runs, slots
+        return runs, shares
 
     def _require_continuation(self, earlier: Plan, sweep_dir: Path) -> None:
         """Runs that have taken steps must stay in the sweep, and comparable with those to come."""
@@ -137,11 +136,11 @@ class Sweep:
                 "Undo that, use a new root_dir, or add --allow_changed_conf if they stay comparable."
             )
 
-    def _headline(self, runs: Sequence[Run], slots: Sequence[Slot]) -> str:
+    def _headline(self, runs: Sequence[Run], shares: Sequence[Share]) -> str:
         settings, seeds = len({run.trial.number for run in runs}), len({run.trial.seed for run in runs})
         to_do = sum(run.state != "done" for run in runs)
         size = f"{settings} setting{'s' * (settings > 1)} x {seeds} seed{'s' * (seeds > 1)}"
-        return f"{size}, {to_do} to run, {len(slots)} at a time." if to_do else f"{size}, all done."
+        return f"{size}, {to_do} to run, {len(shares)} at a time." if to_do else f"{size}, all done."
 
 
 def _make_plan(request: Request, earlier: Plan | None) -> tuple[Plan, list[Needs]]:
@@ -162,12 +161,3 @@ def _make_plan(request: Request, earlier: Plan | None) -> tuple[Plan, list[Needs
         trials=trials,
     )
     return plan, needs
-
-
-def _print(text: str) -> None:
-    """Past the buffer of sys.stdout, which would fail again at exit if the terminal or pipe has gone."""
-    with (
-        contextlib.suppress(OSError),
-        open(sys.stdout.fileno(), "w", errors="backslashreplace", closefd=False) as output,
-    ):
-        print(text, file=output)

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from typing import Literal
 
-from alf_async.config.sources import Sources
+from alf_async.config.texts import ConfTexts
 from alf_async.core.errors import AlfError, ConfError
 from alf_async.realtime.cores import confine_to, usable_cores
 from alf_async.storage.files import writing
@@ -15,7 +15,7 @@ from alf_async.storage.run_folder import read_summary
 from alf_async.sweeping.checks import Needs
 from alf_async.sweeping.folder import CLOSING_SECONDS, is_in_use, still_in_use
 from alf_async.sweeping.plan import Plan, Trial, lines_by_name
-from alf_async.sweeping.slots import Slot
+from alf_async.sweeping.shares import Share
 
 State = Literal["running", "failed", "stopped", "waiting", "done"]
 
@@ -39,19 +39,19 @@ class Run:
         is_complete = any(self.summary.get(figure, 0) >= goal for figure, goal in needs.goals.items())
         self.state: State = "done" if is_complete and self.summary.get("status") == "done" else "waiting"
         self.cause = ""  # of a failure
-        self.slot: Slot | None = None
+        self.share: Share | None = None
         self.holds_plant = False  # although it has ended
         self._process: subprocess.Popen[bytes] | None = None
         self._unsent_stops = {False: True, True: True}  # by whether it is to hurry
         self._ended_at: float | None = None
         self._summary_before = 0  # when the last launch wrote it
 
-    def start(self, slot: Slot) -> None:
-        self.slot = slot._replace(gpu=None) if self.needs.picks_gpu else slot
+    def start(self, share: Share) -> None:
+        self.share = share._replace(gpu=None) if self.needs.picks_gpu else share
         self._summary_before = self._summary_written_at()
         try:
             self._require_unchanged_conf()
-            self._process = self._spawn(self.slot)
+            self._process = self._spawn(self.share)
             self.state = "running"
         except (AlfError, OSError) as error:
             self.state, self.cause = "failed", str(error)
@@ -59,17 +59,17 @@ class Run:
     def _require_unchanged_conf(self) -> None:
         """The run reads the files again, and must be comparable with those before it."""
         for path, text in self.needs.texts.items():
-            if lines_by_name({path: Sources().text(path)}) != lines_by_name({path: text}):
+            if lines_by_name({path: ConfTexts().text(path)}) != lines_by_name({path: text}):
                 raise ConfError(f"Not started, since {path} was changed during the sweep.")
 
-    def _spawn(self, slot: Slot) -> subprocess.Popen[bytes]:
+    def _spawn(self, share: Share) -> subprocess.Popen[bytes]:
         with writing(self.log):
             self.folder.mkdir(exist_ok=True)
             log = self.log.open("ab")
-        gpu = {} if slot.gpu is None else {"CUDA_VISIBLE_DEVICES": slot.gpu}
+        gpu = {} if share.gpu is None else {"CUDA_VISIBLE_DEVICES": share.gpu}
         own_cores = usable_cores()
         with log:
-            confine_to(slot.cores)  # the run inherits this, and so is confined from its first instruction
+            confine_to(share.cores)  # the run inherits this, and so is confined from its first instruction
             try:
                 return subprocess.Popen(
                     ["/bin/sh", "-c", _TETHER, "sh", *self.command],

@@ -1,4 +1,4 @@
-"""Starts waiting runs as slots come free, and passes a stop on to those that are running."""
+"""Starts waiting runs as shares come free, and passes a stop on to those that are running."""
 
 import signal
 import time
@@ -7,18 +7,18 @@ from collections.abc import Sequence
 
 from alf_async.sweeping.display import SweepDisplay
 from alf_async.sweeping.run import Run
-from alf_async.sweeping.slots import Slot
+from alf_async.sweeping.shares import Share
 from alf_async.training.signals import Signals
 
 _POLL_SECONDS = 0.2
 
 
 class Scheduler:
-    def __init__(self, runs: Sequence[Run], slots: Sequence[Slot], signals: Signals) -> None:
+    def __init__(self, runs: Sequence[Run], shares: Sequence[Share], signals: Signals) -> None:
         self._signals = signals
         self._waiting = deque(run for run in runs if run.state == "waiting")
-        self._free = deque(slots)
-        self._running: dict[Run, Slot] = {}
+        self._free = deque(shares)
+        self._running: dict[Run, Share] = {}
 
     def run(self, display: SweepDisplay) -> None:
         """Returns when all runs have ended, or after a signal when those that were running have."""
@@ -49,9 +49,9 @@ class Scheduler:
         for run in list(self._running):
             run.poll()
             if run.state != "running":
-                slot = self._running.pop(run)
+                share = self._running.pop(run)
                 if not run.holds_plant:  # or the next run would be its second driver
-                    self._free.append(slot)
+                    self._free.append(share)
                 display.announce(run)
 
     def _stop_all(self, hurry: bool) -> None:

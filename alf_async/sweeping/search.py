@@ -5,13 +5,11 @@ import math
 import random
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gin.config_parser import BindingStatement
 
 from alf_async.config import gin_syntax
-from alf_async.config.values import Macro, Reference, map_leaves
 from alf_async.core.errors import ConfError
 
 Setting = dict[str, str]  # each searched parameter's value, as gin text
@@ -123,7 +121,7 @@ def bindings(override: str) -> Setting:
     """What a --conf_param sets, spelt the one way, so that 1e-3 and 0.001 compare equal."""
     statements = gin_syntax.parse(override.strip(), lambda _: f"override {override!r}", in_shell=True)
     return {
-        f"{each.scope}/{each.selector}.{each.arg_name}".strip("/."): _gin_text(each.value)
+        f"{each.scope}/{each.selector}.{each.arg_name}".strip("/."): repr(each.value)
         for each in statements
         if isinstance(each, BindingStatement)
     }
@@ -133,7 +131,7 @@ def _choices(text: str, origin: str) -> Choices:
     values = _gin_value(text, origin) if text.startswith("[") else None
     if not values:
         raise ConfError(f"{origin}: Give {_FORMS}. For one value in all runs, use --conf_param.")
-    return Choices(list(dict.fromkeys(map(_gin_text, values))))
+    return Choices(list(dict.fromkeys(map(repr, values))))
 
 
 def _range(kind: str, arguments: str, origin: str) -> Integers | Reals:
@@ -156,20 +154,3 @@ def _gin_value(text: str, origin: str) -> Any:
     if others:
         raise ConfError(f"{origin}: Give each parameter a flag of its own.")
     return statement.value
-
-
-@dataclass(frozen=True)
-class _Verbatim:
-    text: str
-
-    def __repr__(self) -> str:
-        return self.text
-
-
-def _gin_text(value: Any) -> str:
-    def written(leaf: Any) -> Any:
-        if isinstance(leaf, Reference):
-            return _Verbatim(f"@{leaf.scoped_name}{'()' * leaf.is_call}")
-        return _Verbatim(f"%{leaf.name}") if isinstance(leaf, Macro) else leaf
-
-    return repr(map_leaves(written, value))

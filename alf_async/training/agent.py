@@ -13,8 +13,8 @@ from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.errors import ConfError
 from alf_async.core.spaces import Space
 from alf_async.core.validation import nearest
+from alf_async.policy.policy import Policy
 from alf_async.transformers.chain import TransformedPolicy, TransformerChain
-from alf_async.unroll.policy import Policy
 
 _GENERIC_DEFAULTS = {
     "unroll_length": 0,
@@ -61,16 +61,17 @@ def build_agent(
     task = Task(
         transformers.observation_space,
         action_space,
-        config.num_unrollers,
+        config.unroll.num_unrollers,
         envs_per_unroller,
-        config.unroll_step_interval,
+        config.unroll.step_interval,
     )
     algorithm = config.algorithm_ctor(task)
     name = type(algorithm).__name__
     if not isinstance(algorithm, OffPolicyAlgorithm | OnPolicyAlgorithm):
         raise ConfError(
             f"TrainerConfig.algorithm_ctor gave {name}, which is not an Algorithm that can be trained. "
-            "Subclass OffPolicyAlgorithm or OnPolicyAlgorithm from alf_async.algorithms."
+            "Subclass OffPolicyAlgorithm or OnPolicyAlgorithm from alf_async.algorithms.",
+            setting="TrainerConfig.algorithm_ctor",
         )
     if not isinstance(getattr(algorithm, "policy", None), Policy):
         raise ConfError(f"{name} has no Policy to act with. Its constructor must set self.policy to one.")
@@ -118,16 +119,19 @@ def _unwrapped(ctor: Any) -> Any:
 def _check_combinations(config: TrainerConfig, kind: type) -> None:
     if issubclass(kind, OnPolicyAlgorithm) and config.priority_replay:
         raise ConfError(
-            f"{kind.__name__} is on-policy and has no replay. Unset TrainerConfig.priority_replay."
+            f"{kind.__name__} is on-policy and has no replay. Unset TrainerConfig.priority_replay.",
+            setting="TrainerConfig.priority_replay",
         )
     if issubclass(kind, OffPolicyAlgorithm):
         if config.mini_batch_length == 1:
             raise ConfError(
                 f"TrainerConfig.mini_batch_length is 1, but {kind.__name__} needs two rows for a transition. "
-                "Set it to n + 1 for n-step returns."
+                "Set it to n + 1 for n-step returns.",
+                setting="TrainerConfig.mini_batch_length",
             )
         if config.max_policy_lag is not None:
             raise ConfError(
                 f"{kind.__name__} is off-policy and learns from steps of any age. "
-                "Unset TrainerConfig.max_policy_lag."
+                "Unset TrainerConfig.max_policy_lag.",
+                setting="TrainerConfig.max_policy_lag",
             )

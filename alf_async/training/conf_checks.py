@@ -1,8 +1,6 @@
 """Mistakes that involve several settings, or that a type does not show. All are found before an env opens."""
 
-import dataclasses
 import inspect
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,26 +10,17 @@ from alf_async.config.environment import EnvironmentConfig
 from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.errors import ConfError
 from alf_async.core.extras import require_extra
+from alf_async.policy.devices import find_device
 from alf_async.realtime.cores import usable_cores
 from alf_async.training.agent import with_defaults
 from alf_async.training.prior_data import open_recordings
 from alf_async.transformers import DataTransformer
-from alf_async.unroll.devices import find_device
-
-_OWNERS = {
-    field.name: owner
-    for owner, kind in [("TrainerConfig", TrainerConfig), ("create_environment", EnvironmentConfig)]
-    for field in dataclasses.fields(kind)
-}
+from alf_async.unroll.options import CONF_NAMES
 
 
-def located(error: ConfError, fallback: str | None = None) -> str:
-    """The message, after the file and line of the first setting that it names and the conf sets."""
-    words = re.findall(r"\w+", str(error))
-    names = [name for word in words for name in (word, f"unroll_{word}") if name in _OWNERS and "_" in name]
-    names += re.findall(r"TrainerConfig\.(\w+)", str(error))
-    places = (where(f"{_OWNERS[name]}.{name}") for name in names if name in _OWNERS)
-    place = next(filter(None, places), fallback)
+def with_place(error: ConfError, fallback: str | None = None) -> str:
+    """The message, after the file and line where the conf sets the error's `setting`."""
+    place = (error.setting and where(CONF_NAMES.get(error.setting, error.setting))) or fallback
     return f"{place}: {error}" if place else str(error)
 
 
@@ -39,13 +28,15 @@ def check_environment(environment: EnvironmentConfig) -> None:
     if (environment.env_name is None) == (environment.env_factory is None):
         raise ConfError(
             "Set either create_environment.env_factory or .env_name, as in "
-            "create_environment.env_name = 'Pendulum-v1'"
+            "create_environment.env_name = 'Pendulum-v1'",
+            setting="create_environment.env_factory",
         )
     try:
         if environment.env_factory:
             inspect.signature(environment.env_factory).bind_partial(**environment.env_kwargs or {})
     except TypeError as error:
-        raise ConfError(f"create_environment.env_kwargs do not fit the env_factory: {error}") from None
+        setting = "create_environment.env_kwargs"
+        raise ConfError(f"{setting} do not fit the env_factory: {error}", setting=setting) from None
     except ValueError:  # native code, without a signature
         pass
 
@@ -59,36 +50,34 @@ def check_trainer(trainer: TrainerConfig) -> None:
         find_device(trainer.device, "TrainerConfig.device")
     _check_placement(trainer)
     if trainer.eval_on_same_env and not trainer.evaluate:
-        raise ConfError("eval_on_same_env needs TrainerConfig.evaluate = True")
+        raise _refusal("eval_on_same_env", "needs TrainerConfig.evaluate = True")
     config = with_defaults(trainer, trainer.algorithm_ctor)
-    if config.replay_buffer_length and config.replay_buffer_length < (config.mini_batch_length or 0):
-        raise ConfError(
-            f"replay_buffer_length must be at least mini_batch_length, {config.mini_batch_length}"
-        )
+    if config.replay_buffer_length and config.replay_buffer_length < (least := config.mini_batch_length or 0):
+        raise _refusal("replay_buffer_length", f"must be at least mini_batch_length, {least}")
     if trainer.prior_data_share:
         open_recordings(trainer.prior_data)
 
 
 def _check_placement(trainer: TrainerConfig) -> None:
-    if trainer.unroll_nodes:
+    unroll = trainer.unroll
+    if unroll.nodes:
         if not trainer.async_unroll:
-            raise ConfError(
-                "unroll_nodes needs async_unroll = True. To open the env here, set unroll_nodes = ()"
-            )
-        try:
-            require_extra("ray", "ray")
-        except ModuleNotFoundError as error:
-            raise ConfError(f"unroll_nodes: {error}") from None
-    if trainer.unroll_ray_address:
+            raise _refusal("unroll_nodes", "needs async_unroll = True. To open the env here, set it to ()")
+        require_extra("ray", "ray")
+    if unroll.ray_address:
         return  # the devices and cores are another machine's
-    if trainer.unroll_device != "auto":
-        find_device(trainer.unroll_device, "TrainerConfig.unroll_device")
-    if trainer.unroll_cores is not None and not {*trainer.unroll_cores} & {*usable_cores()}:
-        raise ConfError(f"unroll_cores names none of this machine's cores, {usable_cores()}")
+    if unroll.device != "auto":
+        find_device(unroll.device, "TrainerConfig.unroll_device")
+    if unroll.cores is not None and not {*unroll.cores} & {*usable_cores()}:
+        raise _refusal("unroll_cores", f"names none of this machine's cores, {usable_cores()}")
 
 
 def _require_subclass(setting: str, ctor: Any, base: type, example: str) -> None:
     """What a function builds is known only once it is called."""
     if ctor is None or (isinstance(ctor, type) and not issubclass(ctor, base)):
         given = "not set" if ctor is None else f"{ctor.__name__}, which is no {base.__name__}"
-        raise ConfError(f"TrainerConfig.{setting} is {given}. Write, for example, {setting} = @{example}")
+        raise _refusal(setting, f"is {given}. Write, for example, {setting} = @{example}")
+
+
+def _refusal(name: str, complaint: str) -> ConfError:
+    return ConfError(f"TrainerConfig.{name} {complaint}", setting=f"TrainerConfig.{name}")

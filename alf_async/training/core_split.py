@@ -21,10 +21,10 @@ class CoreSplit:
     def __init__(self, config: TrainerConfig) -> None:
         self._config = config
         cores = usable_cores()
-        self.unrollers: Sequence[int] | None = config.unroll_cores or cores
-        reserved = config.unroll_cores or cores[-config.num_unrollers :]
-        if config.unroll_ray_address:  # the unrollers are elsewhere, and Ray needs a core here
-            self.unrollers, reserved = config.unroll_cores, cores[-1:]
+        self.unrollers: Sequence[int] | None = config.unroll.cores or cores
+        reserved = config.unroll.cores or cores[-config.unroll.num_unrollers :]
+        if config.unroll.ray_address:  # the unrollers are elsewhere, and Ray needs a core here
+            self.unrollers, reserved = config.unroll.cores, cores[-1:]
         self.learner = [core for core in cores if core not in reserved] or cores[:1]
 
     def limit_threads(self) -> None:
@@ -34,5 +34,5 @@ class CoreSplit:
     def confine_learner(self, is_real_time: bool) -> None:
         """Once the unrollers have started, or they would do their imports on the learner's cores."""
         config = self._config
-        if config.async_unroll and (is_real_time or config.unroll_cores):
+        if config.async_unroll and (is_real_time or config.unroll.cores):
             confine_to(self.learner)

@@ -1,41 +1,54 @@
-"""One launch of a run, from the conf to the exit code."""
+"""One launch of a run, from the conf to the exit code: it builds the parts, and says how it ended."""
 
 import contextlib
-import importlib
 import logging
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+import torch
 from rich.console import Console
 
+from alf_async.backends.start import start_async, start_sync
 from alf_async.core.errors import AlfError, ConfError
 from alf_async.core.seeds import seed_global_generators
+from alf_async.policy.devices import find_device
 from alf_async.realtime.child_main import end_descendants
-from alf_async.recording.wrappers import open_recorded
 from alf_async.storage.run_folder import RunFolder, new_root_dir, open_holding, read_summary
-from alf_async.training.compiling import compiled_updates
-from alf_async.training.conf_checks import located
+from alf_async.training.agent import build_agent, with_defaults
+from alf_async.training.conf_checks import with_place
+from alf_async.training.console import log_to_console
+from alf_async.training.control import Control
 from alf_async.training.core_split import CoreSplit
-from alf_async.training.display import ConsoleLog, closing_summary, closing_warnings
 from alf_async.training.ending import DONE, REFUSED, Ending
-from alf_async.training.evaluator import Evaluator, SameEnvEvaluator, SeparateEvaluator
 from alf_async.training.from_conf import RunConf, load_run_conf
-from alf_async.training.recording import recording_in_training
+from alf_async.training.learners import make_learner
+from alf_async.training.monitor import Monitor
+from alf_async.training.observer import Observer, Run
+from alf_async.training.observers.compiling import UpdateCompiler
+from alf_async.training.observers.display import Display
+from alf_async.training.observers.evaluation import SameEnvEvaluator, SeparateEvaluator
+from alf_async.training.observers.events import EventWriter
+from alf_async.training.observers.recording import EpisodeRecording
+from alf_async.training.observers.storing import CheckpointSaver, ExperienceSaver, SummaryWriter
 from alf_async.training.run_state import RunState
 from alf_async.training.signals import Signals
 from alf_async.training.trainer import Trainer
-from alf_async.unroll.async_unroller import AsyncUnroller
+from alf_async.training.wording import closing_summary, closing_warnings
+from alf_async.unroll.group import UnrollerGroup
 from alf_async.unroll.lifetime import ask_all_to_stop
-from alf_async.unroll.sync_unroller import SyncUnroller
-from alf_async.unroll.unroller import Unroller
+from alf_async.unroll.spec import UnrollSpec
 
 _logger = logging.getLogger("alf_async")
 
 
-def launch(conf: str, overrides: Sequence[str], root_dir: str | None, signals: Signals) -> int:
+def launch(
+    conf: str,
+    overrides: Sequence[str],
+    root_dir: str | None,
+    signals: Signals,
+    observers: Sequence[Observer] = (),
+) -> int:
     console = log_to_console()
     try:
         run_conf = load_run_conf(conf, overrides)
@@ -44,58 +57,33 @@ def launch(conf: str, overrides: Sequence[str], root_dir: str | None, signals: S
         _logger.error("%s", error)
         return REFUSED
     with contextlib.closing(folder):
-        return Launch(run_conf, folder, signals, console).run()
-
-
-def log_to_console() -> Console:
-    handler = ConsoleLog()
-    logging.basicConfig(level=logging.INFO, handlers=[handler], format="%(message)s", force=True)
-    logging.captureWarnings(True)
-    return handler.console
-
-
-class _OverlappingUnroller(AsyncUnroller):
-    """The first optimizer takes a second to import torch's compiler. That is done while the child starts."""
-
-    def _finish_start(self) -> None:
-        importlib.import_module("torch._dynamo")
-        super()._finish_start()
+        return Launch(run_conf, folder, signals, console, observers).run()
 
 
 class Launch:
-    def __init__(self, run_conf: RunConf, folder: RunFolder, signals: Signals, console: Console) -> None:
+    def __init__(
+        self,
+        run_conf: RunConf,
+        folder: RunFolder,
+        signals: Signals,
+        console: Console,
+        extra: Sequence[Observer],
+    ) -> None:
         self._run_conf, self._folder, self._signals, self._console = run_conf, folder, signals, console
+        self._extra_observers, self._summary, self._ending = extra, SummaryWriter(), Ending(signals)
         self._state: RunState | None = None
+        self._unroller: UnrollerGroup | None = None
+        self._run: Run | None = None
         self._trainer: Trainer | None = None
-        self._unrollers: list[Unroller] = []  # training's, then any evaluator's
-        self._helpers = contextlib.ExitStack()
-        self._ending = Ending(signals)
 
     def run(self) -> int:
         self._signals.on_stuck_update = self._end_without_the_learner
         with self._ending.attempt():
-            self._state = RunState(self._folder.path, self._run_conf.trainer)
-            if self._is_complete(self._state):
+            self._state = state = RunState(self._folder.path, self._run_conf.trainer)
+            if self._is_complete(state):
                 return DONE
-            self._trainer = self._start(self._state)
-            self._trainer.run()
+            self._train(state)
         return self._end()
-
-    def _end(self) -> int:
-        ask_all_to_stop(hurry=False)
-        self._helpers.close()
-        figures = self._trainer.finish(self._ending) if self._trainer else None
-        for unroller in self._unrollers:
-            with self._ending.attempt():
-                unroller.close()
-        if not self._run_conf.trainer.async_unroll:
-            end_descendants()  # those that the env started in this process
-        return self._report(figures)
-
-    def _end_without_the_learner(self) -> None:
-        _logger.warning("The update is stuck in native code, so the last checkpoint stays as it is.")
-        self._ending.learner_is_stuck = True
-        self._end()
 
     def _is_complete(self, state: RunState) -> bool:
         config, counters = self._run_conf.trainer, state.counters
@@ -107,69 +95,109 @@ class Launch:
                 return True
         return False
 
-    def _start(self, state: RunState) -> Trainer:
+    def _train(self, state: RunState) -> None:
         config, counters = self._run_conf.trainer, state.counters
-        if config.evaluate and not config.eval_on_same_env and self._run_conf.is_real_time:
-            _logger.warning(
-                "Evaluation opens a second env and steps it unpaced, also during a pause. If there is "
-                "only one plant, stop now and set TrainerConfig.eval_on_same_env = True."
-            )
-        cores = CoreSplit(config)
         # Each launch has seeds of its own, so a resumed run does not meet its first episodes again.
-        seed, evaluation_seed = np.random.SeedSequence([counters.seed, counters.env_steps]).generate_state(2)
-        arguments = self._run_conf.unroller_arguments(counters.env_steps)
-        arguments["env_factory"] = partial(open_holding, self._folder.env_lock, arguments["env_factory"])
-        recording = recording_in_training(self._run_conf, self._folder.path, counters.episodes)
-        self._folder.wait_for_old_envs(config.unroll_step_timeout + 2 * config.unroll_stop_timeout)
+        seeds = np.random.SeedSequence([counters.seed, counters.env_steps]).generate_state(2).tolist()
+        cores = CoreSplit(config)
+        spec = self._run_conf.spec(counters.env_steps).with_options(seed=seeds[0], cores=cores.unrollers)
+        spec = spec.with_env_opener(open_holding, self._folder.env_lock)
+        observers = self._observers(spec, seeds[1], cores.learner, counters.episodes)
+        for observer in observers:
+            spec = observer.adapt_spec(spec)
+        self._folder.wait_for_old_envs(spec.options.step_timeout + 2 * spec.options.stop_timeout)
         seed_global_generators(counters.seed)
-        cores.limit_threads()
-
-        self._signals.on_stop = ask_all_to_stop
-        kind = _OverlappingUnroller if config.async_unroll else SyncUnroller
-        arguments.update(seed=int(seed), cores=cores.unrollers)
-        training = arguments.copy()  # an evaluator's env is not recorded
-        if recording:
-            training["env_factory"] = partial(open_recorded, recording, arguments["env_factory"])
-        if config.unroll_nodes and not config.unroll_ray_address:  # a local Ray stays on the learner's cores
-            cores.confine_learner(self._run_conf.is_real_time)
-        unroller = kind(**training)
-        self._unrollers.append(unroller)
-        cores.confine_learner(self._run_conf.is_real_time)
-        evaluator: Evaluator | None = None
-        if config.eval_on_same_env:
-            evaluator = SameEnvEvaluator(unroller, config.num_eval_episodes)
-        elif config.evaluate and not self._signals.received:
-            arguments["seed"] = int(evaluation_seed)
-            evaluator = SeparateEvaluator(arguments, config.num_eval_episodes, cores.learner)
-            self._unrollers.append(evaluator.unroller)
-        trainer = Trainer(
-            self._run_conf, self._folder, state, unroller, evaluator, self._signals, self._console
-        )
-        if updates := compiled_updates(config, trainer.agent.algorithm, self._run_conf.is_real_time):
-            trainer.update_listeners.append(updates.advance)
-            self._helpers.callback(updates.close)
-
-        interval = config.unroll_step_interval
+        unroller = self._open_unroller(spec, cores)
+        self._run = run = self._build_run(state, unroller)
+        self._trainer = trainer = Trainer(run)
+        trainer.start(observers)
         _logger.info(
             "%s %s in %s: %s, %s, learning on %s.",
             f"Resuming at step {counters.env_steps:,}:" if counters.env_steps else "Training",
             self._run_conf.conf.name,
             self._folder.path,
             "async" if config.async_unroll else "sync",
-            f"{1 / interval:,.6g} Hz" if interval else "unpaced",
-            trainer.device,
+            f"{1 / spec.options.step_interval:,.6g} Hz" if spec.options.step_interval else "unpaced",
+            run.device,
         )
         if unroller.fallback_reason:
             _logger.info("The policy acts through torch, not NumPy: %s", unroller.fallback_reason)
-        return trainer
+        trainer.train()
 
-    def _report(self, figures: dict[str, Any] | None) -> int:
+    def _observers(self, spec: UnrollSpec, seed: int, cores: list[int], episodes: int) -> list[Observer]:
+        """In the order of their calls. Experience is first, so that no other's failure costs a row."""
+        config, events = self._run_conf.trainer, EventWriter()
+        observers: list[Observer] = [ExperienceSaver()] if config.save_experience else []
+        observers += [Display(self._console), UpdateCompiler()]
+        if config.eval_on_same_env:
+            observers.append(SameEnvEvaluator(events.write_evaluation))
+        elif config.evaluate:
+            observers.append(SeparateEvaluator(events.write_evaluation, spec, seed, cores))
+        observers += self._extra_observers
+        if interval := config.record_interval:
+            before = episodes // (spec.options.num_unrollers * spec.options.num_envs)
+            folder = self._folder.path.absolute() / "episodes"
+            observers.append(
+                EpisodeRecording(config, folder=folder, interval=interval, episodes_before=before)
+            )
+        return [*observers, CheckpointSaver(self._run_conf.conf), events, self._summary]
+
+    def _open_unroller(self, spec: UnrollSpec, cores: CoreSplit) -> UnrollerGroup:
+        options = spec.options
+        cores.limit_threads()
+        self._signals.on_stop = ask_all_to_stop
+        if options.nodes and not options.ray_address:  # a local Ray stays on the learner's cores
+            cores.confine_learner(options.is_real_time)
+        self._unroller = unroller = (start_async if self._run_conf.trainer.async_unroll else start_sync)(spec)
+        # The first optimizer takes a second to import torch's compiler. That is done while the child starts.
+        torch.optim.SGD([torch.zeros(1)])
+        unroller.wait_until_open()
+        cores.confine_learner(options.is_real_time)
+        return unroller
+
+    def _build_run(self, state: RunState, unroller: UnrollerGroup) -> Run:
+        """Builds the learner and restores it, without a write to the folder."""
+        config, counters, layout = self._run_conf.trainer, state.counters, unroller.layout
+        device = find_device(config.device, "TrainerConfig.device")
+        torch.manual_seed(counters.seed % 2**64)
+        envs_per_unroller = unroller.num_envs // config.unroll.num_unrollers
+        agent = build_agent(config, layout.observation_space, layout.action_space, envs_per_unroller)
+        agent.to(device)
+        config = with_defaults(config, agent.algorithm)
+        learner = make_learner(agent, config, layout, unroller.num_envs, device, counters.seed)
+        state.restore(agent, learner, layout)
+        state.refill_replay()
+        control, monitor = Control(unroller, self._signals), Monitor(config, counters, unroller, learner)
+        return Run(
+            config, control, counters, monitor, agent, learner, device, unroller, {}, self._folder, state
+        )
+
+    def _end_without_the_learner(self) -> None:
+        _logger.warning("The update is stuck in native code, so the last checkpoint stays as it is.")
+        self._ending.learner_is_stuck = True
+        self._end()
+
+    def _end(self) -> int:
+        if self._ending.failures:
+            ask_all_to_stop(hurry=False)
+        if self._trainer:
+            self._trainer.finish(self._ending)
+        for unroller in filter(None, [self._unroller, *(self._run.helpers.values() if self._run else [])]):
+            with self._ending.attempt():
+                unroller.close()
+        if not self._run_conf.trainer.async_unroll:
+            end_descendants()  # those that the env started in this process
+        self._report()
+        return self._ending.exit_code
+
+    def _report(self) -> None:
         failures, received = self._ending.failures, self._signals.received
+        figures = self._summary.final_figures
         if figures is None and self._state and not self._ending.was_refused:
             self._record_failed_start(self._state)
         for failure in failures:
             if isinstance(failure, AlfError):  # these say it all
-                _logger.error("%s", located(failure) if isinstance(failure, ConfError) else failure)
+                _logger.error("%s", with_place(failure) if isinstance(failure, ConfError) else failure)
             else:
                 _logger.error("The trainer failed.", exc_info=failure)
         headline = f"Stopped by {received.name}." if received else "The run failed." if failures else "Done."
@@ -181,7 +209,6 @@ class Launch:
                 _logger.warning("%s", warning)
         elif received:
             _logger.info("%s", headline)
-        return self._ending.exit_code
 
     def _record_failed_start(self, state: RunState) -> None:
         names = ("env_steps", "updates", "mean_return", "missed_ticks", "dropped_steps")

@@ -15,10 +15,10 @@ from alf_async.core.errors import ConfError
 from alf_async.core.layout import Layout, Rows
 from alf_async.core.nest import Nest, map_nest, map_with_path
 from alf_async.replay.batches import Batch, Rollout
+from alf_async.replay.buffer import Indices, ReplayBuffer
 from alf_async.replay.capacity import choose_capacity
 from alf_async.replay.n_step import follow
-from alf_async.replay.priorities import PriorityRing
-from alf_async.replay.ring import Ring, Slots
+from alf_async.replay.priorities import PrioritizedBuffer
 from alf_async.training.agent import Agent, with_defaults
 from alf_async.training.prior_data import PriorData
 
@@ -31,7 +31,7 @@ class Learner(abc.ABC):
     """One interface to off-policy and on-policy learning."""
 
     capacity: int  # how many stored rows it can use on a resume
-    _ring: Ring
+    _buffer: ReplayBuffer
 
     def __init__(self, agent: Agent, config: TrainerConfig, device: torch.device, seed: int) -> None:
         self._agent = agent
@@ -43,7 +43,7 @@ class Learner(abc.ABC):
 
     @property
     def replay_steps(self) -> int:
-        return self._ring.held
+        return self._buffer.held
 
     @property
     @abc.abstractmethod
@@ -59,8 +59,8 @@ class Learner(abc.ABC):
 
     def add(self, rows: Rows) -> None:
         """Takes a copy of new rows, and shows them to the transformers."""
-        for slots in self._store(rows):
-            self._update_statistics(self._ring, slots)
+        for indices in self._store(rows):
+            self._update_statistics(self._buffer, indices)
 
     def restore(self, rows: Rows) -> None:
         """Takes rows from before a resume, which the transformers have seen already."""
@@ -73,17 +73,20 @@ class Learner(abc.ABC):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._random.bit_generator.state = state["random"]
 
-    def _store(self, rows: Rows) -> Iterator[Slots]:
-        # Pieces of half the ring, so that a piece does not overwrite the rows that it continues.
-        size = max(self._ring.capacity // 2, 1)
+    def _store(self, rows: Rows) -> Iterator[Indices]:
+        # Pieces of half the buffer, so that a piece does not overwrite the rows that it continues.
+        size = max(self._buffer.capacity // 2, 1)
         for start in range(0, len(rows), size):
-            slots = self._ring.add(rows[start : start + size])
-            self._collected += len(slots)
-            yield slots
+            indices = self._buffer.add(rows[start : start + size])
+            self._collected += len(indices)
+            yield indices
 
-    def _update_statistics(self, ring: Ring, slots: Slots) -> None:
-        if self._transformers.has_statistics and len(slots):
-            observation, reward = ring.observation(slots), ring.column("reward", ring.successor(slots))
+    def _update_statistics(self, buffer: ReplayBuffer, indices: Indices) -> None:
+        if self._transformers.has_statistics and len(indices):
+            observation, reward = (
+                buffer.observation(indices),
+                buffer.column("reward", buffer.successor(indices)),
+            )
             self._transformers.update_statistics(self._tensors(observation), self._tensors(reward))
 
     def _make_optimizers(self) -> None:
@@ -95,8 +98,8 @@ class Learner(abc.ABC):
             return torch.from_numpy(arrays).to(self._device)
         return map_with_path(lambda _, array: self._tensors(array), arrays)
 
-    def _observation(self, ring: Ring, slots: Slots) -> Nest:
-        return self._transformers.transform_observation(self._tensors(ring.observation(slots)))
+    def _observation(self, buffer: ReplayBuffer, indices: Indices) -> Nest:
+        return self._transformers.transform_observation(self._tensors(buffer.observation(indices)))
 
 
 class OffPolicyLearner(Learner):
@@ -125,61 +128,65 @@ class OffPolicyLearner(Learner):
         self._extras = ("source",) if self._is_observed else ()
 
         history = agent.transformers.history
-        row_bytes = Ring.bytes_per_row(layout, history, self._extras)
+        row_bytes = ReplayBuffer.bytes_per_row(layout, history, self._extras)
         if config.priority_replay:
-            row_bytes += PriorityRing.EXTRA_BYTES_PER_ROW
+            row_bytes += PrioritizedBuffer.EXTRA_BYTES_PER_ROW
         # First, so that replay is sized by the memory that is left.
         self._prior = self._load_prior(layout, row_bytes) if _uses_prior_data(config) else None
         least = sources * (history + config.mini_batch_length)
         self.capacity = choose_capacity(config, sources, row_bytes, _REPLAY_ROWS, least)
-        self._ring = self._new_ring(layout, self.capacity)
+        self._buffer = self._new_buffer(layout, self.capacity)
 
-    def _new_ring(self, layout: Layout, capacity: int) -> Ring:
+    def _new_buffer(self, layout: Layout, capacity: int) -> ReplayBuffer:
         history = self._transformers.history
         if self._config.priority_replay:
-            return PriorityRing(layout, capacity, history, self._config.priority_replay_alpha, self._extras)
-        return Ring(layout, capacity, history, self._extras)
+            return PrioritizedBuffer(
+                layout, capacity, history, self._config.priority_replay_alpha, self._extras
+            )
+        return ReplayBuffer(layout, capacity, history, self._extras)
 
-    def _update_statistics(self, ring: Ring, slots: Slots) -> None:
-        super()._update_statistics(ring, slots)
-        if self._is_observed and len(slots):
-            later = ring.successor(slots)
+    def _update_statistics(self, buffer: ReplayBuffer, indices: Indices) -> None:
+        super()._update_statistics(buffer, indices)
+        if self._is_observed and len(indices):
+            later = buffer.successor(indices)
             reward, discount, source = (
-                self._tensors(ring.column(name, later)) for name in NewSteps._fields[1:]
+                self._tensors(buffer.column(name, later)) for name in NewSteps._fields[1:]
             )
             reward = self._transformers.transform_reward(reward)
             self._algorithm.observe_new_steps(
-                NewSteps(self._observation(ring, slots), reward, discount, source)
+                NewSteps(self._observation(buffer, indices), reward, discount, source)
             )
 
-    def _load_prior(self, layout: Layout, row_bytes: int) -> Ring:
+    def _load_prior(self, layout: Layout, row_bytes: int) -> ReplayBuffer:
         """On a resume the checkpoint then replaces the statistics, so each step still counts once."""
         data = PriorData(self._config.prior_data, layout, row_bytes)
-        ring = self._new_ring(layout, data.row_count)
-        for slots in data.fill(ring):
-            self._update_statistics(ring, slots)
-        return ring
+        buffer = self._new_buffer(layout, data.row_count)
+        for indices in data.fill(buffer):
+            self._update_statistics(buffer, indices)
+        return buffer
 
     @property
     def ready(self) -> bool:
         return bool(self._parts()) and self._collected >= (self._config.initial_collect_steps or 0)
 
-    def _parts(self) -> list[tuple[Ring, int]]:
-        """The rings that a batch comes from now, and how much of it from each."""
+    def _parts(self) -> list[tuple[ReplayBuffer, int]]:
+        """The buffers that a batch comes from now, and how much of it from each."""
         size, share = self._batch_size, self._config.prior_data_share
         if self._prior is None:
-            return [(self._ring, size)] if self._ring.held else []
-        if share == 1 or not self._ring.held:
+            return [(self._buffer, size)] if self._buffer.held else []
+        if share == 1 or not self._buffer.held:
             return [(self._prior, size)]
         prior = max(min(round(share * size), size - 1), 1)
-        return [(ring, count) for ring, count in [(self._ring, size - prior), (self._prior, prior)] if count]
+        return [
+            (buffer, count) for buffer, count in [(self._buffer, size - prior), (self._prior, prior)] if count
+        ]
 
     def train(self, policy_version: int) -> Iterator[Metrics]:
         for _ in range(self._updates):
-            draws = [(ring, ring.draw(count, self._random)) for ring, count in self._parts()]
+            draws = [(buffer, buffer.draw(count, self._random)) for buffer, count in self._parts()]
             if not draws:
                 return
-            batch, *others = (self._batch(ring, slots) for ring, slots in draws)
+            batch, *others = (self._batch(buffer, indices) for buffer, indices in draws)
             if others:
                 batch = Batch(*(map_nest(_join, *fields) for fields in zip(batch, *others, strict=True)))
             self._make_optimizers()
@@ -188,32 +195,35 @@ class OffPolicyLearner(Learner):
                 self._set_priorities(draws, update.td_error)
             yield update.metrics
 
-    def _set_priorities(self, draws: list[tuple[Ring, Slots]], td_error: torch.Tensor | None) -> None:
+    def _set_priorities(
+        self, draws: list[tuple[ReplayBuffer, Indices]], td_error: torch.Tensor | None
+    ) -> None:
         if td_error is None or td_error.shape != (self._batch_size,):
             raise ConfError(
                 f"Prioritised replay needs {type(self._algorithm).__name__}.update to return a "
-                "td_error of shape [batch]. Return one, or unset TrainerConfig.priority_replay."
+                "td_error of shape [batch]. Return one, or unset TrainerConfig.priority_replay.",
+                setting="TrainerConfig.priority_replay",
             )
         errors = td_error.detach().float().cpu().numpy()
-        for ring, slots in draws:
-            assert isinstance(ring, PriorityRing)
-            ring.set_errors(slots, errors[: len(slots)])
-            errors = errors[len(slots) :]
+        for buffer, indices in draws:
+            assert isinstance(buffer, PrioritizedBuffer)
+            buffer.set_errors(indices, errors[: len(indices)])
+            errors = errors[len(indices) :]
 
-    def _batch(self, ring: Ring, slots: Slots) -> Batch:
-        paths = follow(ring, slots, self._steps, self._algorithm.gamma)
+    def _batch(self, buffer: ReplayBuffer, indices: Indices) -> Batch:
+        paths = follow(buffer, indices, self._steps, self._algorithm.gamma)
         rewards = self._transformers.transform_reward(self._tensors(paths.rewards))
-        if isinstance(ring, PriorityRing):
+        if isinstance(buffer, PrioritizedBuffer):
             beta = self._config.priority_replay_beta
-            weight = ring.importance(slots, beta + (1 - beta) * self._agent.progress.fraction)
+            weight = buffer.importance(indices, beta + (1 - beta) * self._agent.progress.fraction)
         else:
-            weight = np.ones(len(slots), np.float32)
+            weight = np.ones(len(indices), np.float32)
         return Batch(
-            observation=self._observation(ring, slots),
-            action=self._tensors(ring.group("prev_action", paths.second)),
+            observation=self._observation(buffer, indices),
+            action=self._tensors(buffer.group("prev_action", paths.second)),
             reward=rewards[0] if self._steps == 1 else (rewards * self._tensors(paths.reward_weights)).sum(0),
             discount=self._tensors(paths.discount),
-            next_observation=self._observation(ring, paths.last),
+            next_observation=self._observation(buffer, paths.last),
             weight=self._tensors(weight),
         )
 
@@ -244,7 +254,8 @@ class OnPolicyLearner(Learner):
         if _uses_prior_data(config):
             raise ConfError(
                 f"{type(agent.algorithm).__name__} is on-policy and learns only from its own recent steps. "
-                "Unset TrainerConfig.prior_data, or choose an off-policy algorithm such as SacAlgorithm."
+                "Unset TrainerConfig.prior_data, or choose an off-policy algorithm such as SacAlgorithm.",
+                setting="TrainerConfig.prior_data",
             )
         super().__init__(agent, config, device, seed)
         self._algorithm = agent.algorithm
@@ -256,66 +267,66 @@ class OnPolicyLearner(Learner):
         history = agent.transformers.history
         rollout_rows = max(2 * self._fewest_steps, (config.unroll_length or 0) * sources)
         least = rollout_rows + sources * (history + 1)
-        row_bytes = Ring.bytes_per_row(layout, history, _ROLLOUT_COLUMNS)
+        row_bytes = ReplayBuffer.bytes_per_row(layout, history, _ROLLOUT_COLUMNS)
         rows = choose_capacity(config, sources, row_bytes, _WAITING_ROLLOUTS * least, least)
-        self._ring = Ring(layout, rows, history, _ROLLOUT_COLUMNS)
+        self._buffer = ReplayBuffer(layout, rows, history, _ROLLOUT_COLUMNS)
 
-    def _store(self, rows: Rows) -> Iterator[Slots]:
+    def _store(self, rows: Rows) -> Iterator[Indices]:
         """Leaves out a person's actions and greedy ones, for which the recorded probabilities do not hold."""
-        ring = self._ring
-        for slots in super()._store(rows):
-            later = ring.successor(slots)
-            ring.release(slots[ring.column("intervened", later) | ring.column("greedy", later)])
-            yield slots
+        buffer = self._buffer
+        for indices in super()._store(rows):
+            later = buffer.successor(indices)
+            buffer.release(indices[buffer.column("intervened", later) | buffer.column("greedy", later)])
+            yield indices
 
     @property
     def ready(self) -> bool:
-        return self._ring.held >= self._fewest_steps
+        return self._buffer.held >= self._fewest_steps
 
     def train(self, policy_version: int) -> Iterator[Metrics]:
         """Yields nothing if too few steps are recent enough. Those that are wait for the next call."""
-        slots = self._ring.held_slots()
-        versions = self._ring.column("policy_version", slots)
+        indices = self._buffer.held_indices()
+        versions = self._buffer.column("policy_version", indices)
         recent = self._is_recent(versions, policy_version)
-        self._ring.release(slots[~recent])
-        self._stale_steps += len(slots) - self._ring.held
+        self._buffer.release(indices[~recent])
+        self._stale_steps += len(indices) - self._buffer.held
         if not self.ready:
             return
-        slots = slots[recent]
-        self._ring.release(slots)
+        indices = indices[recent]
+        self._buffer.release(indices)
         counts = {
-            "rollout_steps": len(slots),
-            "stale_steps": self._stale_steps + self._ring.overwritten - self._reported_overwritten,
+            "rollout_steps": len(indices),
+            "stale_steps": self._stale_steps + self._buffer.overwritten - self._reported_overwritten,
         }
-        self._stale_steps, self._reported_overwritten = 0, self._ring.overwritten
+        self._stale_steps, self._reported_overwritten = 0, self._buffer.overwritten
         if policy_version not in self._outdated:
             self._outdated.append(policy_version)
         figures = {name: torch.tensor(float(count), device=self._device) for name, count in counts.items()}
         self._make_optimizers()
-        steps = self._algorithm.learn(self._rollout(slots), self._config)
+        steps = self._algorithm.learn(self._rollout(indices), self._config)
         for metrics in checked_steps(self._algorithm, steps):
             yield {**metrics, **figures}
 
-    def _is_recent(self, versions: Slots, policy_version: int) -> Any:
+    def _is_recent(self, versions: Indices, policy_version: int) -> Any:
         limit = self._config.max_policy_lag
         if limit is None:
             return np.ones(len(versions), bool)
         outdated = np.array([version for version in self._outdated if version < policy_version])
         return len(outdated) - outdated.searchsorted(versions) <= limit
 
-    def _rollout(self, slots: Slots) -> Rollout:
-        ring = self._ring
-        slots = slots[ring.column("source", slots).argsort(kind="stable")]
-        later = ring.successor(slots)
+    def _rollout(self, indices: Indices) -> Rollout:
+        buffer = self._buffer
+        indices = indices[buffer.column("source", indices).argsort(kind="stable")]
+        later = buffer.successor(indices)
         return Rollout(
-            observation=self._observation(ring, slots),
-            action=self._tensors(ring.group("prev_action", later)),
-            reward=self._transformers.transform_reward(self._tensors(ring.column("reward", later))),
-            discount=self._tensors(ring.column("discount", later)),
-            next_observation=self._observation(ring, later),
-            continued=self._tensors(np.append(later[:-1] == slots[1:], False)),
-            policy_state=self._tensors(ring.group("policy_state", slots)),
-            policy_info=self._tensors(ring.group("policy_info", slots)),
+            observation=self._observation(buffer, indices),
+            action=self._tensors(buffer.group("prev_action", later)),
+            reward=self._transformers.transform_reward(self._tensors(buffer.column("reward", later))),
+            discount=self._tensors(buffer.column("discount", later)),
+            next_observation=self._observation(buffer, later),
+            continued=self._tensors(np.append(later[:-1] == indices[1:], False)),
+            policy_state=self._tensors(buffer.group("policy_state", indices)),
+            policy_info=self._tensors(buffer.group("policy_info", indices)),
         )
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from alf_async.core.errors import ConfError, StorageError
 from alf_async.core.layout import Layout, Rows
 from alf_async.realtime.memory import require_memory
-from alf_async.replay.ring import Ring, Slots
+from alf_async.replay.buffer import Indices, ReplayBuffer
 from alf_async.storage.episodes import RecordedRun
 from alf_async.storage.minari_reader import RecordedDataset, data_folder, local_folder
 
@@ -26,8 +26,8 @@ class PriorData:
         self._recordings = open_recordings(names)
         for name, recording in self._recordings.items():
             if lines := recording.space_differences(layout):
-                raise ConfError(
-                    f"{_SETTING}: the spaces of {name} do not fit the env:\n  "
+                raise _refusal(
+                    f"the spaces of {name} do not fit the env:\n  "
                     + "\n  ".join(lines)
                     + "\nUse data that was recorded with the same env and wrappers."
                 )
@@ -36,24 +36,25 @@ class PriorData:
             self.row_count * row_bytes,
             f"{_SETTING}, with {self.row_count:,} rows,",
             "Use less: python -m alf_async.export --best N keeps the best episodes of a run.",
+            _SETTING,
         )
 
-    def fill(self, ring: Ring) -> Iterator[Slots]:
-        """Adds every row to `ring`, and yields the transitions as they come in."""
+    def fill(self, buffer: ReplayBuffer) -> Iterator[Indices]:
+        """Adds every row to `buffer`, and yields the transitions as they come in."""
         for index, (name, recording) in enumerate(self._recordings.items()):
-            held_before = ring.held
+            held_before = buffer.held
             try:
                 for stored in recording.chunks():
                     rows = stored.copy()
                     # Sources of its own, so that no recording can seem to continue another.
                     rows["source"] = rows["source"] * len(self._recordings) + index
                     _require_finite(rows, name)
-                    yield ring.add(rows)
+                    yield buffer.add(rows)
             except StorageError as error:
-                raise ConfError(f"{_SETTING}: {error}") from None
-            if ring.held == held_before:
-                raise ConfError(f"{_SETTING}: {name} holds no step to learn from. Leave it out.")
-            _logger.info("Prior data: %s steps from %s.", f"{ring.held - held_before:,}", name)
+                raise _refusal(error) from None
+            if buffer.held == held_before:
+                raise _refusal(f"{name} holds no step to learn from. Leave it out.")
+            _logger.info("Prior data: %s steps from %s.", f"{buffer.held - held_before:,}", name)
 
 
 def open_recordings(names: str | Sequence[str]) -> dict[str, RecordedRun | RecordedDataset]:
@@ -62,7 +63,7 @@ def open_recordings(names: str | Sequence[str]) -> dict[str, RecordedRun | Recor
 
 def _open(name: str) -> RecordedRun | RecordedDataset:
     if not name:
-        raise ConfError(f"{_SETTING} has an empty name. Give a run's folder, or a Minari dataset.")
+        raise _refusal("A name is empty. Give a run's folder, or a Minari dataset.")
     try:
         folder = Path(os.path.expanduser(name))
         if folder.is_dir():
@@ -71,7 +72,7 @@ def _open(name: str) -> RecordedRun | RecordedDataset:
             raise ConfError(f"{folder} is not a folder. Give a run's folder, or a Minari dataset.")
         return _open_by_id(name)
     except (ConfError, OSError) as error:
-        raise ConfError(f"{_SETTING}: {error}") from None
+        raise _refusal(error) from None
 
 
 def _open_by_id(name: str) -> RecordedDataset:
@@ -91,6 +92,8 @@ def _require_finite(rows: Rows, name: str) -> None:
     for column in rows.dtype.names or ():
         is_used = column.split("/")[0] in ("observation", "prev_action", "reward", "discount")
         if is_used and rows[column].dtype.kind == "f" and not np.isfinite(rows[column]).all():
-            raise ConfError(
-                f"{_SETTING}: {name} holds values of {column} that are not finite. Repair it or leave it out."
-            )
+            raise _refusal(f"{name} holds values of {column} that are not finite. Repair it or leave it out.")
+
+
+def _refusal(reason: object) -> ConfError:
+    return ConfError(f"{_SETTING}: {reason}", setting=_SETTING)

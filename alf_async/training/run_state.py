@@ -95,10 +95,8 @@ class RunState:
         weights = sum(value.nbytes for value in self._agent.state_dict().values() if torch.is_tensor(value))
         return 3 * weights + _UNWRITTEN_ROWS * layout.dtype.itemsize
 
-    def experience_writer(self, layout: Layout) -> ExperienceWriter | None:
+    def experience_writer(self, layout: Layout) -> ExperienceWriter:
         config = self._config
-        if not config.save_experience:
-            return None
         rows = min(self._learner.capacity, config.num_env_steps or self._learner.capacity)
         # With a margin, since whole segments are deleted at a time.
         budget = max(_DEFAULT_BUDGET_BYTES, int(1.1 * self._learner.capacity * layout.dtype.itemsize))

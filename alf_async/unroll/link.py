@@ -1,4 +1,4 @@
-"""The trainer's end of one actor."""
+"""The trainer's end of one unroller."""
 
 import abc
 from collections.abc import Sequence
@@ -6,13 +6,13 @@ from typing import Any
 
 from alf_async.core.errors import AlfError
 from alf_async.core.layout import Rows, join_rows
+from alf_async.policy.weights import Slot, WeightsPacker
 from alf_async.realtime.descriptors import Waitable
 from alf_async.unroll.status import Handshake, Status
-from alf_async.unroll.weights import Slot, WeightsPacker
 
 
 class Link(abc.ABC):
-    """Takes rows from an actor and gives it weights. Subclasses say where the actor runs."""
+    """Takes rows from a tick and gives it weights. Subclasses say where the tick runs."""
 
     status: Status
     handshake: Handshake
@@ -64,7 +64,7 @@ class Link(abc.ABC):
 
     @property
     def pid(self) -> int | None:
-        """Of the actor's process, while it has one of its own."""
+        """Of the tick's process, while it has one of its own."""
         return None
 
     @abc.abstractmethod

@@ -1,15 +1,15 @@
-"""What an unroller is asked to do."""
+"""The unroller's options, each declared once. Times are in seconds.
+
+The conf's settings follow from CONF_NAMES, and `make docs` writes the docs' tables from the docstrings.
+"""
 
 import dataclasses
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-import numpy as np
-
-from alf_async.core.errors import ConfError, option_name
-from alf_async.core.spaces import ArraySpec
+from alf_async.core.errors import ConfError
 from alf_async.core.validation import (
     NonNegativeFloat,
     NonNegativeInt,
@@ -19,88 +19,183 @@ from alf_async.core.validation import (
     check_fields,
     nearest,
 )
-from alf_async.envs.activities import EnvActivities
 
-# Sleeps overshoot by 0.1 ms as a rule, and by more on a virtual machine. A longer spin gains nothing.
-_SPIN_SECONDS = 0.0004
 # A free-running unroller keeps its queue full, so each row of capacity is a row of policy lag.
 FREE_RUNNING_ROWS = 256
 
-RealTimePriority = Annotated[int, Range(at_least=1, at_most=98)]  # 99 is left for the watchdog
-LinkTimeout = Annotated[float, Range(at_least=0.5)]  # less, and a busy machine would look like a lost one
+
+@dataclass(frozen=True)
+class Unrolling:
+    step_interval: NonNegativeFloat = 0.0
+    """Time between env steps; 0 runs free. After an overrun, ticks are skipped and counted."""
+    num_unrollers: PositiveInt = 1
+    """Unroller processes, each with its own envs and clock."""
+    queue_size: PositiveInt | None = None
+    """Rows in each unroller's queue. By default 30 s of a paced run or 256 rows of a free one, in 512 MB."""
+    on_full_queue: Literal["drop", "wait", "fail"] | None = None
+    """`'drop'`, `'wait'` or `'fail'`. By default a paced unroller drops and a free one waits."""
+    swap_between_episodes: bool = False
+    """One set of weights plays a whole episode. It needs one env for each unroller."""
 
 
 @dataclass(frozen=True)
-class UnrollOptions:
-    """The keyword arguments of AsyncUnroller. docs/api.md explains each one. Times are in seconds."""
-
-    step_interval: NonNegativeFloat = 0.0
-    has_own_clock: bool = False
-    max_env_steps: NonNegativeInt | None = None
-    seed: NonNegativeInt | None = None
-    greedy: bool = False
+class Actions:
     device: str = "cpu"
-
-    num_unrollers: PositiveInt = 1
-    num_envs: PositiveInt = 1
-    env_processes: bool = False
-    info_keys: Sequence[str] | Mapping[str, Sequence[NonNegativeInt]] = ()
-
+    """Where the policy acts."""
     max_action_change: Any = None
-    swap_between_episodes: bool = False
+    """The most that a Box action may change in one step: a number, or values shaped like the action.
+    An episode starts from `safe_action`, or else from the action nearest 0."""
 
+
+@dataclass(frozen=True)
+class Tuning:
     cores: Sequence[NonNegativeInt] | None = None
-    priority: RealTimePriority | None = None
-    lock_memory: bool = False
+    """Pins the unrollers to these cores. The built-in trainer then keeps off them."""
+    priority: Annotated[int, Range(at_least=1, at_most=98)] | None = None  # 99 is left for the watchdog
+    """A SCHED_FIFO priority from 1 to 98. Linux stalls such a thread if it never sleeps, so a tick's work
+    must take under half the interval."""
     spin_time: NonNegativeFloat | None = None
-    nice: NonNegativeInt = 0
+    """How much of each wait is spun instead of slept, up to 0.01. Less saves power and costs precision. The
+    default is 0.0004, and with SCHED_FIFO at most half the interval."""
+    lock_memory: bool = False
+    """Keeps the memory that the unroller has at its start from being paged out, on Linux."""
 
-    queue_size: PositiveInt | None = None
-    on_full_queue: Literal["drop", "wait", "fail"] | None = None
 
-    safe_action: Any = None
+@dataclass(frozen=True)
+class Faults:
     step_timeout: PositiveFloat = 10.0
+    """The limit for `env.step`, and for the policy's step."""
     reset_timeout: PositiveFloat = 120.0
+    """The limit for `env.reset`."""
     start_timeout: PositiveFloat = 120.0
+    """The limit for starting the process, for opening each env, and for building the policy."""
     stop_timeout: PositiveFloat = 10.0
+    """The limit for `safe_stop()`, and for `close()`."""
     max_restarts: NonNegativeInt = 0
+    """How often an async unroller that fails is started again, with the newest weights."""
 
-    nodes: str | Sequence[str] = ()  # Ray's custom resources: one for all unrollers, or one for each
+
+@dataclass(frozen=True)
+class Ray:
+    nodes: str | Sequence[str] = ()
+    """The custom resource of the [Ray node](ray.md) that runs the unrollers, or a list with one for each."""
     ray_address: str | None = None
-    link_timeout: LinkTimeout = 10.0
+    """The cluster's `HOST:PORT`, or `'auto'`. Without it, one is started on this machine."""
+    link_timeout: Annotated[float, Range(at_least=0.5)] = 10.0  # less, and a busy machine would look lost
+    """After this much silence from the trainer, a node stops its env safely."""
     on_lost_node: Literal["fail", "continue"] = "fail"
+    """`'continue'` goes on with the other unrollers."""
 
-    # Internal: only this package's own commands set these.
+
+@dataclass(frozen=True)
+class Envs:
+    num_envs: PositiveInt = 1
+    """Envs in each unroller, which step together. A `VectorEnv` sets its own number."""
+    env_processes: bool = False
+    """Each env runs in a process of its own, and they step in parallel."""
+    info_keys: Sequence[str] | Mapping[str, Sequence[NonNegativeInt]] = ()
+    """Numeric entries of `info` to keep: keys, or a dict from key to shape. Float64, and NaN where absent."""
+    safe_action: Any = None
+    """Sent with `env.step`, or `act_now` if there is one, whenever control stops. It is for an env without a
+    `safe_stop()`, and is neither counted nor stored. One number fills a whole Box."""
+    has_own_clock: bool = False
+    """`step` blocks on the env's own clock, as with a camera. It runs unpaced, with a paced run's queue."""
+
+
+@dataclass(frozen=True)
+class ApiOnly:
+    max_env_steps: NonNegativeInt | None = None
+    """Finish after this many steps of all envs, rounded up to a whole batch."""
+    seed: NonNegativeInt | None = None
+    """For the envs and the policy's randomness."""
+    greedy: bool = False
+    """Call a `Policy`'s `predict_step` instead of `rollout_step`."""
+    nice: NonNegativeInt = 0
+    """Lowers the unrollers' priority by this much."""
+
+
+@dataclass(frozen=True)
+class Internal:
+    """Only this package's own commands set these."""
+
     name: str = "unroller"
     greedy_episodes: bool = False  # lets the trainer ask for some between the others
     free_running_rows: PositiveInt = FREE_RUNNING_ROWS  # the default of queue_size, where there is no clock
+    max_episodes: PositiveInt | None = None  # of the first env; no reset follows the last
+
+
+@dataclass(frozen=True)
+class TrainerOptions(Unrolling, Actions, Tuning, Faults, Ray):
+    """Those that a conf sets on TrainerConfig."""
+
+
+CONF_NAMES = {
+    **{field.name: f"TrainerConfig.unroll_{field.name}" for field in dataclasses.fields(TrainerOptions)},
+    **{field.name: f"create_environment.{field.name}" for field in dataclasses.fields(Envs)},
+    "num_unrollers": "TrainerConfig.num_unrollers",
+    "num_envs": "create_environment.num_parallel_environments",
+}
+
+
+def option_name(name: str) -> str:
+    """For messages that reach both users of the plain API and users of confs."""
+    return f"{name} ({CONF_NAMES[name]} in a conf)"
+
+
+@dataclass(frozen=True)
+class UnrollOptions(TrainerOptions, Envs, ApiOnly, Internal):
+    """The keyword arguments of AsyncUnroller."""
+
+    @classmethod
+    def from_keywords(cls, keywords: Mapping[str, Any]) -> "UnrollOptions":
+        known = [field.name for field in dataclasses.fields(cls)]
+        for name in keywords.keys() - known:
+            raise ConfError(f"An unroller has no option {name!r}.{nearest(name, known)}")
+        return cls(**keywords)
 
     def __post_init__(self) -> None:
         check_fields(self)
-        if isinstance(self.max_action_change, int | float) and not self.max_action_change > 0:
-            raise ConfError(f"{option_name('max_action_change')} must be above 0, or None for no limit.")
         self.require_one_env_if_needed(self.num_envs)
+        if isinstance(self.max_action_change, int | float) and not self.max_action_change > 0:
+            raise _refusal("max_action_change", "must be above 0, or None for no limit.")
         if self.has_own_clock and self.step_interval:
-            raise ConfError(
-                "An env with its own clock runs unpaced, as two clocks would drift against each other. "
-                f"Leave {option_name('step_interval')} at 0."
+            raise _refusal(
+                "step_interval", "must be 0 for an env with its own clock: two clocks would drift."
             )
-        self._check_nodes()
-
-    def _check_nodes(self) -> None:
         nodes, address = self.node_names, self.ray_address
         if nodes and len(nodes) != self.num_unrollers:
-            raise ConfError(
-                f"{option_name('nodes')} has {len(nodes)} names, and num_unrollers is {self.num_unrollers}. "
-                "Name one for each unroller, or give one name, without a list, for all."
+            raise _refusal(
+                "nodes",
+                f"has {len(nodes)} names, and num_unrollers is {self.num_unrollers}. "
+                "Name one for each unroller, or give one name, without a list, for all.",
             )
         if address and not nodes:
-            raise ConfError(f"{option_name('ray_address')} needs {option_name('nodes')}, such as 'robot_a'.")
+            raise _refusal("ray_address", f"needs {option_name('nodes')}, such as 'robot_a'.")
         if address and not re.fullmatch(r"auto|[^/]+:\d{1,5}", address):
-            raise ConfError(
-                f"{option_name('ray_address')} is {address!r}. Write the HOST:PORT that `ray start --head` "
-                "printed, or 'auto' for a cluster that this machine is part of."
+            raise _refusal(
+                "ray_address",
+                f"is {address!r}. Write the HOST:PORT that `ray start --head` printed, or 'auto' for a "
+                "cluster that this machine is part of.",
             )
+
+    def require_one_env_if_needed(self, num_envs: int) -> None:
+        if num_envs > 1 and (self.swap_between_episodes or self.greedy_episodes):
+            name = "swap_between_episodes" if self.swap_between_episodes else "TrainerConfig.eval_on_same_env"
+            raise ConfError(
+                f"{name} needs one env per unroller, not {num_envs}, since their episodes end at "
+                "different times. Use several unrollers instead.",
+                setting=name,
+            )
+
+    def only(self, *groups: Any) -> "UnrollOptions":
+        """With the defaults for all options outside these groups."""
+        names = [field.name for group in groups for field in dataclasses.fields(group)]
+        return UnrollOptions(**{name: getattr(self, name) for name in names})
+
+    @property
+    def is_real_time(self) -> bool:
+        """Whether the plant goes on regardless, so that the unroller must never wait for the trainer."""
+        return self.has_own_clock or self.step_interval > 0
 
     @property
     def node_names(self) -> Sequence[str]:
@@ -110,62 +205,6 @@ class UnrollOptions:
         name = f"{self.name} {index}" if self.num_unrollers > 1 else self.name
         return f"{name} on {self.node_names[index]!r}" if self.nodes else name
 
-    def require_one_env_if_needed(self, num_envs: int) -> None:
-        if num_envs > 1 and (self.swap_between_episodes or self.greedy_episodes):
-            setting = "swap_between_episodes" if self.swap_between_episodes else "eval_on_same_env"
-            raise ConfError(
-                f"{setting} needs one env per unroller, not {num_envs}, since their episodes end at "
-                "different times. Use several unrollers instead."
-            )
 
-    @property
-    def is_real_time(self) -> bool:
-        """Whether the plant goes on regardless, so that the unroller must never wait for the trainer."""
-        return self.has_own_clock or self.step_interval > 0
-
-    @classmethod
-    def from_keywords(cls, keywords: Mapping[str, Any]) -> "UnrollOptions":
-        known = [field.name for field in dataclasses.fields(cls)]
-        for name in keywords.keys() - known:
-            raise ConfError(f"An unroller has no option {name!r}.{nearest(name, known)}")
-        return cls(**keywords)
-
-    @property
-    def spin_seconds(self) -> float:
-        if self.spin_time is not None:
-            return self.spin_time
-        # Linux stalls a SCHED_FIFO thread that never sleeps.
-        return min(_SPIN_SECONDS, self.step_interval / 2) if self.priority else _SPIN_SECONDS
-
-    def activities(self, grace: float = 0.0) -> EnvActivities:
-        limits = (self.start_timeout, self.reset_timeout, self.step_timeout, self.stop_timeout)
-        return EnvActivities.with_limits(*(limit + grace for limit in limits))
-
-    @property
-    def info_specs(self) -> dict[str, ArraySpec]:
-        shapes = self.info_keys if isinstance(self.info_keys, Mapping) else dict.fromkeys(self.info_keys, ())
-        return {key: ArraySpec(tuple(shape), np.dtype(np.float64)) for key, shape in shapes.items()}
-
-
-@dataclass(frozen=True)
-class UnrollJob:
-    """The work of one unroller of a group."""
-
-    env_factory: Callable[[], Any]
-    policy_factory: Callable[..., Any]
-    act: Callable[..., Any] | None
-    options: UnrollOptions
-    index: int = 0
-    restarts: int = 0
-
-    def step_budget(self, batch_size: int) -> float:
-        """This unroller's share of `max_env_steps`, in whole batches."""
-        if self.options.max_env_steps is None:
-            return float("inf")
-        share, extra = divmod(-(-self.options.max_env_steps // batch_size), self.options.num_unrollers)
-        return (share + (self.index < extra)) * batch_size
-
-    def seeds(self, count: int) -> list[int]:
-        """Repeatable, and unrelated to those of other unrollers, restarts and neighbouring seeds."""
-        sequence = np.random.SeedSequence(self.options.seed, spawn_key=(self.index, self.restarts))
-        return (sequence.generate_state(count) >> 1).tolist()  # some simulators take only 31 bits
+def _refusal(name: str, complaint: str) -> ConfError:
+    return ConfError(f"{option_name(name)} {complaint}", setting=name)

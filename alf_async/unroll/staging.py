@@ -12,17 +12,19 @@ from alf_async.realtime.memory import SharedBlock
 
 
 class Staging:
-    """Envs write their results here and read their actions; this class keeps the books around them."""
+    """The plant writes its results here and reads its actions. This class keeps the books around them."""
 
-    def __init__(self, layout: Layout, initial: Rows, first_source: int) -> None:
-        self.block = SharedBlock(initial.nbytes)
+    def __init__(self, layout: Layout, size: int, first_source: int, unix_offset: float) -> None:
+        """Its methods take the times of the tick's clock, which `unix_offset` turns into Unix times."""
+        self.block = SharedBlock(size * layout.dtype.itemsize)
         self.rows = rows = np.frombuffer(self.block.memory, layout.dtype)
-        rows[...] = initial
-        rows["source"], rows["sequence"] = first_source + np.arange(len(rows)), -1
-        self._already_sent: set[int] = set()  # LAST rows whose env has not been reset yet
-        self._fresh: list[int] = []  # the envs whose episode has had no step yet
-        self._stepped_at = self._step_returned_at = self._reset_returned_at = 0.0
+        rows[...] = layout.example(size)
+        rows["source"], rows["sequence"] = first_source + np.arange(size), -1
+        self.started: list[int] = []  # the envs whose episode has had no step yet
+        self.ended = list(range(size))  # the envs that need a reset
         self.action_left_at: float | None = None  # if that was before the step
+        self._unix_offset = unix_offset
+        self._stepped_at = self._step_returned_at = self._reset_returned_at = 0.0
 
         # Looking a column up costs as much as writing to it.
         self._columns = {name: rows[name] for name in layout.dtype.names or ()}
@@ -34,29 +36,17 @@ class Staging:
         answer = ("action", "policy_state", "policy_info", "policy_time")
         self._answer_columns = [name for name in self._columns if name.split("/")[0] in answer]
 
-    def ended(self) -> list[int]:
-        return self._where(StepType.LAST)
-
-    def started(self) -> list[int]:
-        return self._where(StepType.FIRST)
-
-    def _where(self, step_type: int) -> list[int]:
-        step_types = self._columns["step_type"].tolist()
-        if step_type not in step_types:
-            return []
-        return [index for index, each in enumerate(step_types) if each == step_type]
-
     def record_step(self, time: float, duration: float, lateness: float, missed_ticks: int) -> None:
         columns = self._columns
         columns["step_time"].fill(time - self._stepped_at)
         left_at = self.action_left_at or time
         columns["observation_age"].fill(left_at - self._step_returned_at)
-        for index in self._fresh:
+        for index in self.started:
             columns["step_time"][index] = 0
             columns["observation_age"][index] = left_at - self._reset_returned_at
-        self._fresh, self._stepped_at = [], time
+        self._stepped_at = time
         self._step_returned_at = self._reset_returned_at = time + duration
-        columns["time"].fill(time)
+        columns["time"].fill(time + self._unix_offset)
         columns["env_step_time"].fill(duration)
         columns["lateness"].fill(lateness)
         columns["missed_ticks"].fill(missed_ticks)
@@ -65,42 +55,42 @@ class Staging:
         for prev_action, action in self._action_pairs:
             prev_action[...] = action
 
-    def record_reset(self, indices: list[int], time: float, duration: float) -> None:
-        columns = self._columns
-        for index in indices:
-            columns["time"][index], columns["env_step_time"][index] = time, duration
+        self.started, self.ended = [], []
+        for index, step_type in enumerate(columns["step_type"].tolist()):
+            if step_type == StepType.LAST:
+                self.ended.append(index)
+            elif step_type == StepType.FIRST:  # a VectorEnv has reset it
+                self._begin_episode(index)
+
+    def record_reset(self, time: float, duration: float) -> None:
+        """Of the envs that had ended."""
+        columns, reset = self._columns, self.ended
+        self.started, self.ended, self._reset_returned_at = [], [], time + duration
+        for index in reset:
+            columns["time"][index], columns["env_step_time"][index] = time + self._unix_offset, duration
             columns["lateness"][index] = columns["missed_ticks"][index] = 0
             columns["sequence"][index] += 1
-        self._already_sent.clear()
-        self._reset_returned_at = time + duration
-        self.begin_episodes(indices)
+            self._begin_episode(index)
 
-    def begin_episodes(self, indices: list[int]) -> None:
-        columns = self._columns
-        for index in indices:
-            columns["episode_length"][index] = columns["episode_return"][index] = 0
-            columns["step_time"][index] = columns["observation_age"][index] = columns["intervened"][index] = 0
-            for prev_action, _ in self._action_pairs:
-                prev_action[index] = 0
-        self._fresh = indices
+    def _begin_episode(self, index: int) -> None:
+        self.started.append(index)
+        for name in ("episode_length", "episode_return", "step_time", "observation_age", "intervened"):
+            self._columns[name][index] = 0
+        for prev_action, _ in self._action_pairs:
+            prev_action[index] = 0
 
-    def record_answer(self, recorded: Sequence[Array] | None, version: int) -> None:
+    def cut_episodes(self) -> None:
+        self.ended = list(range(len(self.rows)))
+
+    def record_answer(self, recorded: Sequence[Array] | None, version: int, duration: float) -> None:
         for index, column in enumerate(self._recorded):
             column[...] = 0 if recorded is None else recorded[index]
         self._columns["policy_version"].fill(version)
-
-    def record_policy_time(self, duration: float) -> None:
         self._columns["policy_time"].fill(duration)
 
     def copy_unanswered(self, indices: list[int]) -> tuple[Rows, memoryview]:
-        """Rows that the policy has not seen, with zeros in place of its answer, and their bytes."""
+        """Rows with zeros in place of the policy's answer, and their bytes."""
         rows = self.rows.take(indices)
         for name in self._answer_columns:
             rows[name] = 0
         return rows, rows.view(np.uint8).data
-
-    def mark_sent(self, indices: list[int]) -> None:
-        self._already_sent.update(indices)
-
-    def unsent(self) -> list[int]:
-        return [index for index in range(len(self.rows)) if index not in self._already_sent]

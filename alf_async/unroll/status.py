@@ -8,14 +8,14 @@ from alf_async.realtime.ring import Ring
 
 if TYPE_CHECKING:  # the gateway to Ray does without torch
     from alf_async.core.layout import Layout
-    from alf_async.unroll.weights import WeightsLayout
+    from alf_async.policy.weights import WeightsLayout
 
-TRAINERS_WISHES: dict[str, Any] = {
+REQUESTS: dict[str, Any] = {
     "pause_wanted": ctypes.c_bool,
     "greedy_episodes_wanted": ctypes.c_int64,
     "extra_steps": ctypes.c_int64,  # beyond its share of max_env_steps, taken over from a lost node
 }
-UNROLLERS_FIGURES: dict[str, Any] = {
+COUNTERS: dict[str, Any] = {
     "greedy_episodes_done": ctypes.c_int64,
     "paused": ctypes.c_bool,
     "acting_version": ctypes.c_int64,
@@ -27,12 +27,15 @@ UNROLLERS_FIGURES: dict[str, Any] = {
 
 
 class Status(ctypes.Structure):
-    """Counters and wishes. Each has one writer and vouches for no other memory, so none needs ordering."""
+    """The trainer's requests and the tick's counters.
+
+    Each has one writer and vouches for no other memory, so none needs ordering.
+    """
 
     _fields_ = (
         ("posted_version", ctypes.c_int64),  # of the newest weights in the mailbox
-        *TRAINERS_WISHES.items(),
-        *UNROLLERS_FIGURES.items(),
+        *REQUESTS.items(),
+        *COUNTERS.items(),
     )
 
 
@@ -44,6 +47,6 @@ class Handshake(NamedTuple):
     num_envs: int
     ring: Ring
     mailbox: Mailbox
-    backend: str  # "numpy" or "torch"
-    fallback_reason: str | None  # why a traceable policy runs in torch
+    backend: str  # the runner's name
+    fallback_reason: str | None  # why another runner was passed over for torch's
     worker_pids: list[int]

@@ -7,15 +7,14 @@ from collections import deque
 import numpy as np
 import torch
 
-from alf_async.algorithms.algorithm import Progress
-from alf_async.algorithms.ppo import PpoAlgorithm
+from alf_async import StepType
+from alf_async.algorithms import PpoAlgorithm, Progress
 from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.layout import Layout
 from alf_async.core.nest import leaves, map_nest
-from alf_async.core.steps import StepType
+from alf_async.policy.call import probe
 from alf_async.training.agent import build_agent
 from alf_async.training.learners import make_learner
-from alf_async.unroll.inference import probe
 
 
 def tensors(arrays):

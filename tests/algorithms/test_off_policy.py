@@ -12,9 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from replay.devices import require_device
 
+from alf_async import ConfError
 from alf_async.algorithms import DqnAlgorithm, Progress, SacAlgorithm, Td3Algorithm, XqcAlgorithm
 from alf_async.algorithms.actions import BoxActions
-from alf_async.core.errors import ConfError
 
 FLOAT_MAX = np.finfo(np.float32).max
 BOX = spaces.Box(10, 14, (1,))

@@ -6,12 +6,11 @@ import numpy as np
 import pytest
 from algorithms.off_policy_support import VECTOR, build, random_batch, sample
 from gymnasium import spaces
+from unrollers import Runner
 
 from alf_async.algorithms import DqnAlgorithm, SacAlgorithm, Td3Algorithm, XqcAlgorithm
 from alf_async.core.layout import Layout
 from alf_async.core.nest import map_nest
-from alf_async.unroll.inference import Inference
-from alf_async.unroll.weights import WeightsLayout
 
 NESTED = spaces.Dict(
     joints=spaces.Box(-1, 1, (2, 2), np.float64),
@@ -26,13 +25,13 @@ BOXES = [
 DISCRETES = [spaces.Discrete(2), spaces.MultiDiscrete([2, 3], start=[4, 0])]
 
 
-def inference(algorithm, observation_space, action_space, greedy, traceable=True):
+def runner(algorithm, observation_space, action_space, greedy, traceable=True):
     layout = Layout(observation_space, action_space)
     step = layout.time_step(layout.empty(4))
     map_nest(lambda to, values: np.copyto(to, values.numpy()), step.observation, sample(observation_space, 4))
     policy = copy.deepcopy(algorithm.policy)
     policy.traceable = traceable
-    return Inference(policy, step, WeightsLayout.of(policy), [], greedy=greedy, device="cpu", seed=0)
+    return Runner(policy, step, greedy=greedy)
 
 
 @pytest.mark.parametrize("observation_space", [VECTOR, NESTED], ids=["vector", "nested"])
@@ -46,10 +45,10 @@ def inference(algorithm, observation_space, action_space, greedy, traceable=True
 def test_acts_in_numpy_as_in_torch(ctor, space, observation_space):
     algorithm = build(ctor, space, observation_space, unrollers=(2, 2))
     algorithm.update(random_batch(space, observation_space))
-    exploring, greedy = (inference(algorithm, observation_space, space, flag) for flag in (False, True))
+    exploring, greedy = (runner(algorithm, observation_space, space, flag) for flag in (False, True))
     assert (exploring.fallback_reason, greedy.fallback_reason) == (None, None)
 
-    [expected], _ = inference(algorithm, observation_space, space, True, traceable=False).step()
+    [expected], _ = runner(algorithm, observation_space, space, True, traceable=False).step()
     np.testing.assert_allclose(greedy.step()[0][0], expected, rtol=1e-5)
     actions = np.array([exploring.step()[0][0].copy() for _ in range(20)])
     assert all(space.contains(np.asarray(action)) for action in actions[:, 0])

@@ -8,18 +8,17 @@ import torch
 from algorithms.ppo_support import Session, tensors
 from gymnasium import spaces
 from replay.devices import require_device
+from unrollers import Runner
 
+from alf_async import ConfError
 from alf_async.algorithms import PpoAlgorithm, Task
 from alf_async.algorithms.ppo_networks import Critic
 from alf_async.config.trainer_config import TrainerConfig
-from alf_async.core.errors import ConfError
 from alf_async.core.layout import Layout
 from alf_async.core.nest import leaves, map_nest
 from alf_async.envs.recall import Recall
 from alf_async.training.agent import with_defaults
 from alf_async.transformers import FrameStacker, ObservationNormalizer
-from alf_async.unroll.inference import Inference
-from alf_async.unroll.weights import WeightsLayout
 
 VECTOR = spaces.Box(-1, 1, (2,))
 MIXED = spaces.Dict(
@@ -75,11 +74,9 @@ def test_acts_legally_in_numpy(space, greedy):
     ).policy
     layout = Layout(VECTOR, space)
     time_step = layout.time_step(layout.empty(20))
-    inference = Inference(
-        policy, time_step, WeightsLayout.of(policy), [], greedy=greedy, device="cpu", seed=0
-    )
-    assert (inference.backend, inference.fallback_reason) == ("numpy", None)
-    columns = iter(inference.step()[0])
+    runner = Runner(policy, time_step, greedy=greedy)
+    assert (runner.backend, runner.fallback_reason) == ("numpy", None)
+    columns = iter(runner.step()[0])
     actions = map_nest(lambda _: next(columns), time_step.prev_action)
     for env in range(20):
         assert map_nest(lambda column: column[env, ...], actions) in space  # noqa: B023

@@ -6,12 +6,11 @@ from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 
+from alf_async import ConfError, StepType
 from alf_async.algorithms import Progress, SacAlgorithm, Task, Td3Algorithm, XqcAlgorithm
 from alf_async.algorithms.algorithm import NewSteps
 from alf_async.algorithms.scales import RewardScale
 from alf_async.algorithms.xqc import project
-from alf_async.core.errors import ConfError
-from alf_async.core.steps import StepType
 
 BOX = spaces.Box(10, 14, (1,))
 

@@ -24,7 +24,7 @@ from alf_async.compiling.tracing import trace
 from alf_async.compiling.updates import CompiledUpdates
 from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.nest import map_nest
-from alf_async.training.compiling import compiled_updates
+from alf_async.training.observers.compiling import compiled_updates
 
 BOX = spaces.Box(10, 14, (2,))
 CHOICES = spaces.MultiDiscrete([2, 3])

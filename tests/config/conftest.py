@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from alf_async import ConfError
 from alf_async.config.conf import load_conf
-from alf_async.core.errors import ConfError
 
 
 @pytest.fixture(autouse=True)

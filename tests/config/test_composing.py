@@ -4,7 +4,7 @@ import gin
 import pytest
 from config.toys import Kitchen, Oven, bake
 
-from alf_async.config import declare_scope, get_config_value, sources
+from alf_async.config import declare_scope, get_config_value, texts
 from alf_async.config.api import where
 from alf_async.config.conf import load_conf
 
@@ -24,7 +24,7 @@ def test_includes_resolve_against_the_including_file(write, tmp_path, monkeypatc
 
 @pytest.mark.parametrize("folder", ["package/conf", "conf"], ids=["wheel", "checkout"])
 def test_shipped_confs_are_found_by_name(write, refusal, tmp_path, monkeypatch, folder):
-    monkeypatch.setattr(sources, "_PACKAGE", tmp_path / "package")
+    monkeypatch.setattr(texts, "_PACKAGE", tmp_path / "package")
     write("Kitchen.guests = 7", f"{folder}/banquet.gin")
     write("config('Kitchen', guests=8)", f"{folder}/picnic.py")
     for conf, guests in [("banquet", 7), ("picnic", 8), (write("include 'banquet.gin'"), 7)]:
@@ -157,7 +157,7 @@ def test_a_conf_named_like_a_library_does_not_hide_it(write):
         lambda text: text.encode("utf-32"),
         lambda text: text.encode("cp1252"),
         lambda text: b"# Gr\xf6\xdfe \x81\n" + text.encode(),
-        lambda text: b"# coding: mac-roman\n" + text.encode("mac-roman"),
+        lambda text: b"# coding: cp1252\n" + text.encode("cp1252"),
         lambda text: b"# joined\n" + text.encode("utf-8-sig") + b"\x1a",
     ],
 )

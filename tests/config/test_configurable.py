@@ -7,9 +7,9 @@ import gin
 import pytest
 from config.toys import Kitchen, Oven, bake, count_guests, plain_toaster
 
+from alf_async import ConfError
 from alf_async.config import config, configurable, get_config_value
 from alf_async.config.conf import load_conf
-from alf_async.core.errors import ConfError
 
 
 def test_the_caller_beats_the_conf_which_beats_the_default():

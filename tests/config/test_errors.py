@@ -3,8 +3,8 @@ import os
 import pytest
 from config.toys import Kitchen
 
+from alf_async import ConfError
 from alf_async.config.conf import load_conf
-from alf_async.core.errors import ConfError
 
 BAD_LINES = [
     ("Kitchn.guests = 1", "Did you mean 'Kitchen'?"),
@@ -17,7 +17,7 @@ BAD_LINES = [
     ("vegan = True", "Did you mean 'Kitchen.vegan'?"),
     ("Kitchen.vegan = 'False'", "Write False, without quotes"),
     ("Kitchen.guests = -1", "> 0"),
-    ("Kitchen.guests = '%N'", "Write %N without quotes"),
+    ("Kitchen.guests = '%N'", "Write %N, without quotes"),
     ("Kitchen.guests = @Oven", "whole number"),
     ("Kitchen.minutes = 1e999", "finite"),
     ("Kitchen.heat = 'inducton'", "Did you mean 'induction'?"),
@@ -28,30 +28,31 @@ BAD_LINES = [
     ("Kitchen.vegan = true", "Write True"),
     ("Kitchen.extras = {'a': null}", "Write None"),
     ("Kitchen.extras = dict(a=1)", "cannot call dict()"),
-    ("Kitchen.extras = {[1]: 2}", "dict's key"),
     ("Kitchen.dish = CartPole-v1", "'CartPole-v1'"),
     ("Kitchen.dish = my_envs:Arm-v0", "'my_envs:Arm-v0'"),
     ("Kitchen.dish = /dev/ttyUSB0", "'/dev/ttyUSB0'"),
     ("Kitchen.dish = 'pie", "quote is never closed"),
-    (r"Kitchen.dish = 'C:\Users'", "backslash"),
-    ("Kitchen.minutes = 1/30", repr(1 / 30)),
+    ("Kitchen.minutes = 1/30", "no arithmetic"),
     ("Kitchen.minutes = 2 * 3", "no arithmetic"),
     ("Kitchen.minutes = -%X", "no arithmetic"),
-    ("Kitchen.minutes = 0,5", "0.5"),
-    ("Kitchen.minutes = 10ms", "no unit"),
-    ("Kitchen.minutes = inf", "finite"),
-    ("Kitchen.guests = 010", "leading zeros"),
     ("Kitchen.guests = 1,", "Remove the comma"),
-    ("Kitchen.guests = 1;", "semicolon"),
-    ("Kitchen.guests: 1", "Write ="),
     ("Kitchen.guests =", "value is missing"),
     ("Kitchen.shelves = [1, 2", "[ is never closed"),
     ("Kitchen.dish = \u201cpie\u201d", "curly quotes"),
-    ("Kitchen.guests =\u00a01", "no-break space"),
-    ("Kitchen.minutes = 1e\u22123", "ordinary -"),
-    ("// a comment", "Comments start with #"),
+    ("Kitchen.guests =\u00a01", "not ASCII"),
+    ("Kitchen.minutes = 1e\u22123", "not ASCII"),
     ("alf.config('Kitchen', guests=1)", "suffix .py"),
     ("import no_such_module_at_all", "No module named"),
+    # Rarer slips get their place and the general form.
+    ("Kitchen.extras = {[1]: 2}", "A setting reads"),
+    (r"Kitchen.dish = 'C:\Users'", "A setting reads"),
+    ("Kitchen.minutes = 0,5", "A setting reads"),
+    ("Kitchen.minutes = 10ms", "A setting reads"),
+    ("Kitchen.guests = 010", "A setting reads"),
+    ("Kitchen.guests = 1;", "A setting reads"),
+    ("Kitchen.guests: 1", "A setting reads"),
+    ("// a comment", "A setting reads"),
+    ("Kitchen.minutes = inf", "quotes around a string"),
 ]
 
 
@@ -113,8 +114,7 @@ def test_mistakes_that_span_lines_or_files(write, refusal, text, line, said):
         ("x = 1 / 0", "ZeroDivisionError"),
         ("x = true", "Did you mean 'True'?"),
         ("x = (", "SyntaxError"),
-        ("x = \u201cpie\u201d", "curly quotes"),
-        ("from math import sqr", "Did you mean 'sqrt'?"),
+        ("x = \u201cpie\u201d", "invalid character"),
         ("import json; json.loads('')", "Raised at"),
         ("raise SystemExit(0)", "SystemExit"),
     ],

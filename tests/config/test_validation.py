@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from alf_async.core.errors import ConfError
+from alf_async import ConfError
 from alf_async.core.validation import (
     NonNegativeFloat,
     NonNegativeInt,

@@ -2,18 +2,18 @@ import numpy as np
 from hypothesis import given
 from replay.streams import LAYOUT, chunked_streams, play, quick, rows_of
 
-from alf_async.core.steps import StepType
-from alf_async.core.transitions import NO_ROW, Linker, TransitionPairer
+from alf_async import StepType
+from alf_async.core.transitions import NO_ROW, PredecessorFinder, TransitionPairer
 
 
 @quick
 @given(chunked_streams())
 def test_linker_finds_the_row_that_each_env_step_started_from(chunks):
     numbers = {step: number for number, step in enumerate(step for chunk in chunks for step in chunk)}
-    linker = Linker()
+    finder = PredecessorFinder()
     for chunk in chunks:
-        assert linker.link(rows_of(chunk)).tolist() == [numbers.get(step.before, NO_ROW) for step in chunk]
-        assert len(linker.link(LAYOUT.empty())) == 0
+        assert finder.find(rows_of(chunk)).tolist() == [numbers.get(step.before, NO_ROW) for step in chunk]
+        assert len(finder.find(LAYOUT.empty())) == 0
 
 
 @quick

@@ -6,7 +6,7 @@ from fakes import FakeClock
 from hypothesis import given
 from hypothesis import strategies as st
 
-from alf_async.core.errors import ConfError
+from alf_async import ConfError
 from alf_async.envs.delay import ActionDelay
 from alf_async.envs.wall_clock import WallClock
 

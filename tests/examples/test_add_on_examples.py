@@ -56,7 +56,6 @@ def test_a_full_run_learns(example):
     assert result.returncode == 0
 
 
-@pytest.mark.slow
 def test_the_guide_runs_in_a_notebook(tmp_path, monkeypatch, bare_environ):
     for name in ("IPYTHONDIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR"):
         monkeypatch.setenv(name, str(tmp_path))

@@ -150,7 +150,6 @@ def test_sac_stores_logs_and_saves_what_learn_does(tmp_path):
         evaluate_policy(ours, ours.get_env())
 
 
-@pytest.mark.slow
 def test_dqn_with_images_keeps_its_schedules_and_acts_on_them(tmp_path):
     def make_model(env):
         return DQN(
@@ -192,7 +191,6 @@ def test_dqn_with_images_keeps_its_schedules_and_acts_on_them(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:`n_steps=3` is ignored")  # said by every load, though it is not
-@pytest.mark.slow
 def test_a_loaded_td3_goes_on_across_a_gap_and_makes_up_its_updates_until_a_callback_stops_it(tmp_path):
     class SlowAtFirst(TD3):
         def train(self, gradient_steps, batch_size):

@@ -6,7 +6,7 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from alf_async.core.errors import ConfError
+from alf_async import ConfError
 from alf_async.core.nest import map_nest
 from alf_async.networks import ImageEncoder, make_encoder
 

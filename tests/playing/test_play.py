@@ -14,8 +14,8 @@ from fakes import Plant, PlantLog
 from films import ages, decode, read_episode
 from runs import Runs
 
-from alf_async.core.errors import ConfError
-from alf_async.playing.plant import sole_use_of
+from alf_async import ConfError
+from alf_async.playing.locks import sole_use_of
 from alf_async.playing.trained_run import TrainedRun
 from alf_async.storage.checkpoints import Checkpoints
 from alf_async.storage.run_folder import RunFolder
@@ -101,7 +101,6 @@ def test_training_recorded_one_envs_episodes_as_its_experience_has_them(root):
     assert ages(decode(min(root.glob("episodes/*/video.mp4")))[1])[-1] == 8
 
 
-@pytest.mark.slow
 def test_of_many_env_processes_one_is_recorded_and_a_resume_counts_on(runs):
     lines = [
         "create_environment.env_name = 'films:Screen-v0'",
@@ -153,7 +152,6 @@ def test_the_export_command_gives_the_actions_that_were_played(root, played, run
         observation, *_ = env.step(action.numpy())
 
 
-@pytest.mark.slow
 def test_ctrl_z_pauses_and_ctrl_c_stops_with_a_playable_clip(root, played, runs):
     run = play(runs, root, "--sample", "--rate=200", "--record_file=a.gif", episode=10**6).wait_for_steps(10)
     with pytest.raises(ConfError, match="Another trainer"):
@@ -174,7 +172,6 @@ def test_a_failing_env_is_stopped_and_the_episodes_before_are_reported(root, run
     assert len(printed_returns(run)) == 1 and "the gripper is too hot" in run.output
 
 
-@pytest.mark.slow
 def test_it_plays_and_records_on_a_ray_node(root, played, offline, runs):
     pytest.importorskip("ray")
     flags = ["--num_episodes=3", "--checkpoint_step=best", "--record_file=a.mp4"]

@@ -11,19 +11,17 @@ import pytest
 import torch
 from fake_policies import CountingAlgorithm, CountingPolicy
 from gymnasium import spaces
+from unrollers import SyncUnroller
 
-from alf_async import AlgStep
+from alf_async import AlfError, AlgStep, StepType
 from alf_async.config import configurable
 from alf_async.config.conf import load_conf
-from alf_async.core.errors import AlfError
 from alf_async.core.nest import leaves, map_nest
 from alf_async.core.spaces import describe_spaces
-from alf_async.core.steps import StepType
 from alf_async.playing.policy_file import FACTS, export_policy
 from alf_async.playing.trained_run import TrainedRun
 from alf_async.storage.checkpoints import Checkpoints, encode_spaces
 from alf_async.training.from_conf import RunConf, create_algorithm
-from alf_async.unroll.sync_unroller import SyncUnroller
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/policy_1.pt2"
 VECTOR, IMAGE = spaces.Box(-5, 5, (3,)), spaces.Box(0, 255, (12, 10, 3), np.uint8)
@@ -38,11 +36,12 @@ MIXED = spaces.Dict(
 ALL = "TrainerConfig.data_transformer_ctor = [@ObservationNormalizer, @FrameStacker, @ActionHistory]"
 LIMITED = "TrainerConfig.unroll_max_action_change = [0.05, 0.5]\ncreate_environment.safe_action = [0.5, 4]"
 
-QUICK = {
+COMMON = {
     "sac": ("Sac", VECTOR, BOX, f"{ALL}\n{LIMITED}"),
+    "xqc": ("Xqc", NESTED, BOX, f"{ALL}\n{LIMITED}"),
     "ppo_lstm": ("Ppo", FLAT, MIXED, f"{ALL}\nPpoAlgorithm.recurrent = 'lstm'"),
 }
-SLOW = {
+RARE = {
     "sac_discrete": ("Sac", spaces.Discrete(7), spaces.MultiDiscrete([3, 5]), ALL),
     "sac_integers": (
         "Sac",
@@ -113,8 +112,8 @@ def save_run(root, algorithm, observation_space, action_space, settings):
 
 def unroll(run_conf, agent, *env_spaces):
     """Each step that the policy answered: whether it was a first one, the observation and the action."""
-    changes = {"env_factory": lambda: Dice(*env_spaces), "greedy": True}
-    with SyncUnroller(**run_conf.unroller_arguments() | changes) as unroller:
+    spec = run_conf.spec().with_options(greedy=True)
+    with SyncUnroller(lambda: Dice(*env_spaces), spec.policy_factory, **vars(spec.options)) as unroller:
         unroller.update_parameter(agent)
         rows = unroller.gather_unroll_results(23).rows
     views = (unroller.layout.view(rows, "observation"), unroller.layout.view(rows, "action"))
@@ -125,7 +124,7 @@ def unroll(run_conf, agent, *env_spaces):
     ]
 
 
-@pytest.mark.parametrize("cases", [QUICK, pytest.param(SLOW, marks=pytest.mark.slow)], ids=["quick", "slow"])
+@pytest.mark.parametrize("cases", [COMMON, RARE], ids=["common", "rare"])
 def test_torch_alone_gives_the_unrollers_actions(cases, tmp_path, runs):
     expected = {}
     for name, case in cases.items():

@@ -7,13 +7,19 @@ from hypothesis import strategies as st
 from alf_async.realtime.pacer import POLL_SECONDS, Pacer
 
 
+def next_tick(pacer):
+    while (now := pacer.wait()) is None:
+        pass
+    return now
+
+
 def run(interval, work, clock=None):
     """The time of each tick, counted from the first, and the ticks missed."""
     clock = clock or FakeClock()
     pacer, start = Pacer(interval, 0.001, clock), clock.now()
     times, missed = [], 0
     for seconds in work:
-        times.append(pacer.wait(lambda: True) - start)
+        times.append(next_tick(pacer) - start)
         missed += pacer.missed
         clock.time += seconds
     return np.array(times), missed
@@ -39,27 +45,29 @@ def test_there_is_never_a_burst_and_every_deadline_is_used_or_counted(work):
 
 
 @pytest.mark.parametrize(
-    ("step", "reset", "next_tick", "missed"),
+    ("step", "reset", "due", "missed"),
     [(0.001, 0.002, 0.01, 0), (0.001, 0.5, 0.501, 0), (0.03, 0.5, 0.53, 2)],
     ids=["quick reset keeps the grid", "slow reset is no miss", "an overrun before it still is"],
 )
-def test_excused_time_is_off_the_clock(step, reset, next_tick, missed):
+def test_time_with_the_clock_stopped_makes_no_tick_late(step, reset, due, missed):
     clock = FakeClock()
     pacer = Pacer(0.01, 0.001, clock)
-    start = pacer.wait(lambda: True)
-    clock.time += step + reset
-    pacer.excuse(start + step)
-    assert pacer.wait(lambda: True) - start == pytest.approx(next_tick)
+    start = next_tick(pacer)
+    clock.time += step
+    pacer.stop_clock()
+    clock.time += reset
+    pacer.start_clock()
+    assert next_tick(pacer) - start == pytest.approx(due)
     assert pacer.missed == missed
 
 
-def test_a_long_wait_keeps_looking_for_jobs_and_can_be_taken_up_again():
+def test_a_long_wait_comes_in_short_sleeps():
     clock = FakeClock()
     pacer = Pacer(60, 0.001, clock)
-    start = pacer.wait(lambda: True)
-    assert pacer.wait(lambda: clock.now() < start + 1) is None
-    assert clock.now() - start <= 1 + POLL_SECONDS + 1e-9
-    assert pacer.wait(lambda: True) == start + 60
+    start = next_tick(pacer)
+    assert pacer.wait() is None
+    assert clock.now() - start <= POLL_SECONDS + 1e-9
+    assert next_tick(pacer) == start + 60
 
 
 def test_interval_zero_never_waits():

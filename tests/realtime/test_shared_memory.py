@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from alf_async.core.errors import ConfError
+from alf_async import ConfError
 from alf_async.realtime.channel import Channel
 from alf_async.realtime.descriptors import EventTally, PipeTally
 from alf_async.realtime.mailbox import Mailbox

@@ -6,7 +6,7 @@ import numpy as np
 import pygame
 import pytest
 
-from alf_async.core.errors import ConfError
+from alf_async import ConfError
 from alf_async.recording.window import Window
 
 

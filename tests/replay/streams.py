@@ -7,8 +7,8 @@ from gymnasium import spaces
 from hypothesis import settings
 from hypothesis import strategies as st
 
+from alf_async import StepType
 from alf_async.core.layout import Layout
-from alf_async.core.steps import StepType
 
 # A row's observation is its `name`, and its prev_action is `-name`.
 LAYOUT = Layout(spaces.Box(0, 1e6, (1,), np.float32), spaces.Box(-1e6, 0, (1,), np.float32))

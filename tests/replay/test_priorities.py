@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from replay.streams import LAYOUT, chunked_streams, play, quick, rows_of, whole_transitions
 
-from alf_async.replay.priorities import PriorityRing, SumTree
+from alf_async.replay.priorities import PrioritizedBuffer, SumTree
 
 
 @quick
@@ -40,34 +40,34 @@ def test_rounding_never_leads_to_an_empty_leaf():
 @quick
 @given(chunked_streams(), st.integers(8, 40), st.integers(0, 2), st.floats(0, 1), st.floats(0, 1))
 def test_draws_and_weights_follow_the_paper(chunks, capacity, history, alpha, beta):
-    ring, random = PriorityRing(LAYOUT, capacity, history, alpha), np.random.default_rng(0)
+    buffer, random = PrioritizedBuffer(LAYOUT, capacity, history, alpha), np.random.default_rng(0)
     steps, priorities, highest = [], {}, 1.0
     for chunk in chunks:
-        ring.add(rows_of(chunk))
+        buffer.add(rows_of(chunk))
         steps += chunk
         held = whole_transitions(steps[-capacity:], history)
         if not held:
             continue
         priorities = {step: priorities.get(step, highest) for step in held}
-        slots = ring.held_slots()
+        indices = buffer.held_indices()
         chances = np.array([priorities[step] ** alpha for step in held])
         chances /= chances.sum()
-        counts = np.bincount(ring.draw(2000, random), minlength=capacity)
-        np.testing.assert_allclose(counts[slots], 2000 * chances, atol=2.01)  # the draw is stratified
+        counts = np.bincount(buffer.draw(2000, random), minlength=capacity)
+        np.testing.assert_allclose(counts[indices], 2000 * chances, atol=2.01)  # the draw is stratified
         weights = (len(held) * chances) ** -beta
-        np.testing.assert_allclose(ring.importance(slots, beta), weights / weights.max(), rtol=1e-3)
+        np.testing.assert_allclose(buffer.importance(indices, beta), weights / weights.max(), rtol=1e-3)
 
         errors = random.uniform(0.1, 5, len(held[::2])) * random.choice([-1, 1])
-        ring.set_errors(slots[::2], errors)
+        buffer.set_errors(indices[::2], errors)
         priorities.update(zip(held[::2], abs(errors), strict=True))
         highest = max(highest, *abs(errors))
 
 
 @pytest.mark.parametrize("error", [0.0, np.nan, np.inf, 3e38])
 def test_extreme_errors_leave_sampling_intact(error):
-    ring = PriorityRing(LAYOUT, 16, 0, alpha=2.0)
-    slots = ring.add(rows_of(play([(0, "step")] * 9)))
-    ring.set_errors(slots, np.full(8, error, np.float32))
-    drawn = ring.draw(64, np.random.default_rng(0))
-    assert set(drawn) == set(slots)
-    assert (ring.importance(drawn, 0.5) == 1).all()
+    buffer = PrioritizedBuffer(LAYOUT, 16, 0, alpha=2.0)
+    indices = buffer.add(rows_of(play([(0, "step")] * 9)))
+    buffer.set_errors(indices, np.full(8, error, np.float32))
+    drawn = buffer.draw(64, np.random.default_rng(0))
+    assert set(drawn) == set(indices)
+    assert (buffer.importance(drawn, 0.5) == 1).all()

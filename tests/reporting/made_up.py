@@ -9,10 +9,10 @@ from unittest import mock
 import numpy as np
 from replay.streams import LAYOUT
 
+from alf_async import StepType
 from alf_async.config.conf import Conf
-from alf_async.config.sources import Sources
+from alf_async.config.texts import ConfTexts
 from alf_async.core.layout import join_rows
-from alf_async.core.steps import StepType
 from alf_async.reporting import history
 from alf_async.reporting.run import Run
 from alf_async.storage.events import EventFile
@@ -107,7 +107,7 @@ class Folder:
         return self
 
     def conf(self, text="TrainerConfig.async_unroll = True", *overrides, name="robot.gin"):
-        Conf(f"/confs/{name}", overrides, Sources({f"/confs/{name}": text})).save(self.path)
+        Conf(f"/confs/{name}", overrides, ConfTexts({f"/confs/{name}": text})).save(self.path)
         return self
 
     def load(self):

@@ -8,7 +8,7 @@ import pytest
 from reporting.made_up import Folder, trial
 
 from alf_async.config.conf import Conf
-from alf_async.config.sources import Sources
+from alf_async.config.texts import ConfTexts
 from alf_async.reporting.comparison import as_csv
 from alf_async.reporting.groups import estimate, group_runs
 from alf_async.reporting.run import load_runs
@@ -67,7 +67,7 @@ def test_gin_is_read_with_its_includes_macros_and_overrides():
         "/a.gin": "A.before = 1\ninclude 'b.gin'\nSEED = 4\nRATE = 1\nsome.module.A.after = [%RATE, @B()]\n",
         "/b.gin": "A.before = 2\nA.after = 2\nTrainerConfig.random_seed = %SEED\neval/A.x = @B\n",
     }
-    conf = Conf("/a.gin", ("RATE = 7",), Sources(texts, {"/a.gin": {"b.gin": "/b.gin"}}))
+    conf = Conf("/a.gin", ("RATE = 7",), ConfTexts(texts, {"/a.gin": {"b.gin": "/b.gin"}}))
     assert read_settings(conf) == {"A.before": "2", "A.after": "[7, @B()]", "eval/A.x": "@B"}
 
 
@@ -85,7 +85,7 @@ def test_python_confs_are_compared_without_being_run(change, differing):
         text = PYTHON_CONF.format(
             **{"seed": 1, "rate": 10, "gamma": 0.9, "reward": 0, "comment": ""} | values
         )
-        return set(read_settings(Conf("/a.py", (), Sources({"/a.py": text}))).items())
+        return set(read_settings(Conf("/a.py", (), ConfTexts({"/a.py": text}))).items())
 
     assert {name for name, _ in settings() ^ settings(**change)} == differing
 

@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -81,11 +82,9 @@ def command(monkeypatch, capsys, tmp_path):
     def run(*arguments):
         monkeypatch.chdir(tmp_path)
         monkeypatch.setattr(sys, "argv", ["report", *map(str, arguments)])
-        try:
-            code = report.main()
-        except SystemExit as exit:
-            code = exit.code
-        return code, "".join(capsys.readouterr())
+        with patch("signal.signal"), pytest.raises(SystemExit) as exit:
+            report.run_to_exit(report.main)
+        return exit.value.code, "".join(capsys.readouterr())
 
     return run
 

@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from reporting.made_up import FIRST, INTERVAL, LAST, Folder, Plant, trial
 
-from alf_async.core.errors import ConfError
+from alf_async import ConfError
 from alf_async.core.layout import join_rows
-from alf_async.core.transitions import NO_ROW, Linker
+from alf_async.core.transitions import NO_ROW, PredecessorFinder
 from alf_async.reporting import history, scan
 from alf_async.reporting.history import DROPPED, EVALUATION, MISSED, RETURN, History
 from alf_async.reporting.run import load_runs
@@ -45,7 +45,7 @@ def test_counts_are_true_however_rows_are_mixed_and_cut(envs, script, cuts, piec
         pauses, restarts = pauses + (happening == "pause"), restarts + (happening == "restart")
         parts.append(plant.tick(missed=3 * (happening == "miss")).take())
     rows, steps = join_rows(parts), envs * sum(plant.ticks for plant in plants)
-    transitions = np.cumsum([0, *(Linker().link(rows) != NO_ROW)])
+    transitions = np.cumsum([0, *(PredecessorFinder().find(rows) != NO_ROW)])
     # A file that starts with a source's very first row is one of a new launch.
     starts = [0, *(cut for cut in sorted(cuts) if cut < len(rows) and rows["sequence"][cut])]
 

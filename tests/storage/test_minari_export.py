@@ -12,11 +12,11 @@ from hypothesis import given, settings
 from replay.streams import chunked_streams, play, rows_of, whole_transitions
 from storage.recordings import record
 
+from alf_async import StepType
 from alf_async.core.errors import ConfError, StorageError
 from alf_async.core.layout import Layout
 from alf_async.core.nest import leaves_with_paths, path_name, pick
 from alf_async.core.spaces import ArraySpec, decode_space, describe_spaces, encode_space, space_nest
-from alf_async.core.steps import StepType
 from alf_async.storage.episodes import RecordedRun
 from alf_async.storage.minari_export import export_run
 from alf_async.storage.minari_reader import RecordedDataset

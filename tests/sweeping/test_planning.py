@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from alf_async.sweeping import folder, slots
-from alf_async.sweeping.slots import Slot, share
+from alf_async.sweeping import folder, shares
+from alf_async.sweeping.shares import Share, divide
 
 FIXTURE = Path(__file__).parent.parent / "fixtures" / "sweep_v1"
 GAMMAS, SIZES = "SacAlgorithm.gamma=[0.9, 0.98]", "SacAlgorithm.actor_hidden_sizes=[(32,), (64, 64)]"
@@ -164,11 +164,11 @@ def test_a_wider_search_adds_runs_and_unfinished_ones_resume(resume, stored):
 
 
 def test_the_last_run_of_a_resumed_sweep_gets_the_same_share_of_cores(resume, stored, monkeypatch):
-    monkeypatch.setattr(slots, "usable_cores", lambda: [0, 1, 2, 3])
-    monkeypatch.setattr(slots, "_physical_core", lambda core: core)
+    monkeypatch.setattr(shares, "usable_cores", lambda: [0, 1, 2, 3])
+    monkeypatch.setattr(shares, "_physical_core", lambda core: core)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     edit_summary(stored / "002-gamma=0.98-seed=2", status="stopped")
-    assert "1 at a time.\n# Slot 1: cores 0,1\n" in resume(max_parallel=2, dry_run=True)[1]
+    assert "1 at a time.\n# Share 1: cores 0,1\n" in resume(max_parallel=2, dry_run=True)[1]
 
 
 @pytest.mark.parametrize(
@@ -218,19 +218,19 @@ def test_a_resume_waits_for_the_env_of_a_killed_sweep_but_not_for_ever(resume, s
         assert (code, "Waiting for 002-gamma=0.98-seed=1 to stop." in output) == (0, True)
 
 
-def test_slots_get_equal_and_separate_cores_and_take_turns_at_the_gpus():
-    assert share(3, range(8), ["a", "b"]) == [Slot([0, 1], "a"), Slot([2, 3], "b"), Slot([4, 5], "a")]
-    assert share(3, [4, 6], []) == [Slot([4], None), Slot([6], None), Slot([4], None)]
+def test_shares_get_equal_and_separate_cores_and_take_turns_at_the_gpus():
+    assert divide(3, range(8), ["a", "b"]) == [Share([0, 1], "a"), Share([2, 3], "b"), Share([4, 5], "a")]
+    assert divide(3, [4, 6], []) == [Share([4], None), Share([6], None), Share([4], None)]
 
 
 def test_hyperthreads_stay_together_and_all_gpus_are_used_unless_some_are_named(monkeypatch):
-    monkeypatch.setattr(slots, "usable_cores", lambda: [0, 1, 2, 3])
-    monkeypatch.setattr(slots, "_physical_core", lambda core: core % 2)
+    monkeypatch.setattr(shares, "usable_cores", lambda: [0, 1, 2, 3])
+    monkeypatch.setattr(shares, "_physical_core", lambda core: core % 2)
     monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    assert slots.machine_slots(2) == [Slot([0, 2], "0"), Slot([1, 3], "1")]
+    assert shares.machine_shares(2) == [Share([0, 2], "0"), Share([1, 3], "1")]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert slots.machine_slots(1) == [Slot([0, 1, 2, 3], None)]
+    assert shares.machine_shares(1) == [Share([0, 1, 2, 3], None)]
 
 
 @pytest.mark.parametrize(
@@ -246,7 +246,7 @@ def test_hyperthreads_stay_together_and_all_gpus_are_used_unless_some_are_named(
 def test_parallel_real_time_runs_get_warnings(
     sweep, tmp_path, monkeypatch, cores, flags, one_plant, few_cores
 ):
-    monkeypatch.setattr(slots, "usable_cores", lambda: list(range(cores)))
+    monkeypatch.setattr(shares, "usable_cores", lambda: list(range(cores)))
     _, output = sweep(
         "sac_pendulum", tmp_path, **{"search": [GAMMAS], "max_parallel": 2, "dry_run": True} | flags
     )

@@ -111,7 +111,6 @@ def test_runs_get_their_values_cores_and_gpus_and_only_the_failed_one_is_resumed
     assert output.count("1 of 1") == 2
 
 
-@pytest.mark.slow
 def test_however_the_sweep_ends_its_run_stops_safely_and_saves(sweep, write_conf, terminal, tmp_path, log):
     conf, root = write_conf(num_env_steps=10**6, unroll_step_interval=0.05), tmp_path / "root"
     flags = [f"--conf={conf}", f"--root_dir={root}", "--seeds=2"]
@@ -150,7 +149,6 @@ def test_however_the_sweep_ends_its_run_stops_safely_and_saves(sweep, write_conf
     assert_stopped("SIGHUP", processes)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("cause", ["SIGINT", "SIGTERM"], ids=["Ctrl-Z", "kill"])
 def test_parallel_async_runs_all_stop_safely(write_conf, terminal, tmp_path, log, cause):
     conf = write_conf(num_env_steps=10**6, unroll_step_interval=0.05, async_unroll=True)

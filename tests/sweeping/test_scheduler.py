@@ -18,7 +18,7 @@ from alf_async.sweeping.plan import Plan, make_trials
 from alf_async.sweeping.results import closing_text
 from alf_async.sweeping.run import Run
 from alf_async.sweeping.scheduler import Scheduler
-from alf_async.sweeping.slots import machine_slots
+from alf_async.sweeping.shares import machine_shares
 from alf_async.training.signals import Signals
 
 PREAMBLE = "import fcntl, os, signal, sys, time; os.chdir(sys.argv[1]); now = time.monotonic\n"
@@ -40,11 +40,11 @@ def make_runs(tmp_path):
 
 def schedule(runs, parallel, signals=None):
     display = SweepDisplay(Console(file=io.StringIO()), runs)
-    Scheduler(runs, machine_slots(parallel), signals or Signals()).run(display)
+    Scheduler(runs, machine_shares(parallel), signals or Signals()).run(display)
     return [run.state for run in runs]
 
 
-def test_a_slot_serves_one_run_at_a_time(make_runs, monkeypatch, caplog):
+def test_a_share_serves_one_run_at_a_time(make_runs, monkeypatch, caplog):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "a,b")
     caplog.set_level(logging.INFO)
     script = "began = now(); time.sleep({}); print(os.environ['CUDA_VISIBLE_DEVICES'], began, now())"

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from alf_async import ConfError
 from alf_async.config import gin_syntax
 from alf_async.config.values import Macro, Reference
-from alf_async.core.errors import ConfError
 from alf_async.sweeping.plan import make_trials
 from alf_async.sweeping.search import draw, grid, parse_axes, parse_seeds
 

@@ -82,7 +82,6 @@ def test_iterations_end_a_run_and_weights_go_out_at_their_period(runs):
     assert set(run.log.actions()) == {0, 15, 30, 45}
 
 
-@pytest.mark.slow
 def test_a_ceiling_on_updates_does_not_slow_the_env(runs):
     run = runs.train(num_env_steps=200, max_updates_per_env_step=0.1).finish()
     assert 0 < run.summary["updates"] <= 20

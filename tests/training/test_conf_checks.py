@@ -1,13 +1,14 @@
 """Mistakes that no single setting's type shows."""
 
+import re
+
 import pytest
 
 from alf_async import ConfError
 from alf_async.config.conf import load_conf
 from alf_async.config.environment import EnvironmentConfig
 from alf_async.training.from_conf import load_run_conf
-from alf_async.unroll.options import UnrollOptions
-from alf_async.unroll.outlet import queue_capacity
+from alf_async.unroll.sender import queue_capacity
 
 BASE = """import fakes
 create_environment.env_name = 'Pendulum-v1'
@@ -48,6 +49,11 @@ def test_an_impossible_conf_is_refused_at_its_line(load, lines):
         load(lines)
 
 
+def test_a_refusal_from_the_unrollers_process_points_at_its_line(runs):
+    run = runs.train("create_environment.safe_action = [1, 2]").finish(2)
+    assert re.search(r"run0\.gin:10: .*safe_action has shape", run.output)
+
+
 def test_arguments_that_the_env_does_not_take_are_the_confs_fault():
     with pytest.raises(ConfError, match=r"env_kwargs do not fit.*speed"):
         EnvironmentConfig(env_name="Pendulum-v1", env_kwargs={"speed": 1}).open()
@@ -77,6 +83,5 @@ def test_an_env_whose_wrapper_fails_is_stopped_safely(log):
     ],
 )
 def test_a_free_running_queue_holds_one_iteration(conf, overrides, rows):
-    arguments = load_run_conf(conf, [f"TrainerConfig.{each}" for each in overrides]).unroller_arguments()
-    del arguments["env_factory"], arguments["policy_factory"]
-    assert queue_capacity(UnrollOptions(**arguments), row_bytes=100, batch_size=1) == rows
+    spec = load_run_conf(conf, [f"TrainerConfig.{each}" for each in overrides]).spec()
+    assert queue_capacity(spec.options, row_bytes=100, batch_size=1) == rows

@@ -58,7 +58,6 @@ def test_ctrl_c_during_start_up(runs, moment):
     wait_until(lambda: not any(is_running(child.pid) for child in children), "its processes end")
 
 
-@pytest.mark.slow
 def test_a_second_ctrl_c_cuts_short_a_stuck_update_and_a_stuck_close(runs):
     run = runs.train("CountingAlgorithm.fault = 'hang'", env={"fault": "hang@close"}, unroll_stop_timeout=600)
     run.wait_for(lambda: "hanging" in run.output, "the update hangs").signal(signal.SIGINT)
@@ -68,7 +67,6 @@ def test_a_second_ctrl_c_cuts_short_a_stuck_update_and_a_stuck_close(runs):
     assert_nothing_lost(run)
 
 
-@pytest.mark.slow
 def test_signals_stop_a_run_whose_learner_is_stuck_in_native_code(runs):
     run = runs.train("CountingAlgorithm.fault = 'deaf'")
     run.wait_for(lambda: "hanging" in run.output, "the update hangs").signal(signal.SIGTSTP)
@@ -142,7 +140,6 @@ def with_small_disk(folder, size, afterwards=":"):
     return ["unshare", "-rm", "sh", "-c", script, "sh"]
 
 
-@pytest.mark.slow
 def test_a_queue_larger_than_dev_shm(runs):
     prefix = with_small_disk("/dev/shm", "64m", afterwards="echo left: $(ls /dev/shm).")
     assert (
@@ -162,7 +159,6 @@ def test_a_full_disk_stops_the_run_with_everything_readable(runs):
     assert_nothing_lost(run)
 
 
-@pytest.mark.slow
 def test_replay_that_cannot_fit_on_disk_is_refused(runs):
     runs.root_dir.mkdir()
     run = runs.train(prefix=with_small_disk(runs.root_dir, "3m")).finish(2)

@@ -1,23 +1,28 @@
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 from fake_policies import Constant
 from fakes import Plant
 
-from alf_async.training import evaluator
-from alf_async.unroll.sync_unroller import SyncUnroller
+from alf_async.backends.start import start_sync
+from alf_async.training.observers import evaluation
+from alf_async.unroll.spec import UnrollSpec
 
 
 def evaluate(monkeypatch, episode):
-    monkeypatch.setattr(evaluator, "AsyncUnroller", SyncUnroller)
-    monkeypatch.setattr(evaluator, "_LONGEST_EPISODE", 50)
-    arguments = {"env_factory": lambda: Plant(episode=episode), "policy_factory": Constant}
-    separate = evaluator.SeparateEvaluator(arguments, episodes=3, cores=[0])
-    with separate.unroller:
+    monkeypatch.setattr(evaluation, "start_async", start_sync)
+    monkeypatch.setattr(evaluation, "_LONGEST_EPISODE", 50)
+    results = []
+    spec = UnrollSpec(lambda: Plant(episode=episode), Constant)
+    evaluator = evaluation.SeparateEvaluator(results.append, spec, seed=0, cores=[0])
+    evaluator.run = run = Mock(helpers={}, config=Mock(num_eval_episodes=3), counters=Mock(env_steps=0))
+    run.control.is_stopping, run.control.signals.received = False, None
+    evaluator.on_start()
+    with run.helpers["evaluator"]:
         for action in (1, 2):
-            separate.start(SimpleNamespace(policy=Constant(action)), env_steps=0)
-            while not (evaluation := separate.poll(timeout=1)):
-                pass
-    return evaluation
+            run.agent = SimpleNamespace(policy=Constant(action))
+            evaluator.on_end(Mock(failures=[]))
+    return results[-1]
 
 
 def test_every_episode_is_played_by_the_weights_under_evaluation(monkeypatch):

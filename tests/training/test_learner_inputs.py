@@ -9,6 +9,7 @@ from gymnasium import spaces
 from replay.streams import rows_of
 from training.test_learners import OffPolicySpy, OnPolicySpy, build, episode
 
+from alf_async import ConfError, StepType
 from alf_async.algorithms import (
     Batch,
     DqnAlgorithm,
@@ -19,12 +20,10 @@ from alf_async.algorithms import (
     Td3Algorithm,
     Update,
 )
-from alf_async.core.errors import ConfError
 from alf_async.core.layout import Layout
-from alf_async.core.steps import StepType
 from alf_async.networks import make_encoder
+from alf_async.policy.call import probe
 from alf_async.transformers import ActionHistory, FrameStacker, ObservationNormalizer
-from alf_async.unroll.inference import probe
 
 
 def first_update(ctor, **methods):

@@ -11,17 +11,15 @@ from hypothesis import strategies as st
 from replay.devices import require_device
 from replay.streams import LAYOUT, chunked_streams, play, quick, rows_of, whole_transitions
 
-from alf_async.algorithms.algorithm import OffPolicyAlgorithm, OnPolicyAlgorithm, Progress, Update
+from alf_async import AlgStep, ConfError, Policy, StepType
+from alf_async.algorithms import OffPolicyAlgorithm, OnPolicyAlgorithm, Progress, Update
 from alf_async.config.trainer_config import TrainerConfig
-from alf_async.core.errors import ConfError
 from alf_async.core.layout import Layout
 from alf_async.core.nest import leaves
 from alf_async.core.spaces import ArraySpec
-from alf_async.core.steps import AlgStep, StepType
 from alf_async.training.agent import build_agent, with_defaults
 from alf_async.training.learners import make_learner
 from alf_async.transformers import FrameStacker, ObservationNormalizer, RewardClipping, RewardNormalizer
-from alf_async.unroll.policy import Policy
 
 
 class Echo(Policy):

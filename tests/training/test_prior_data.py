@@ -14,7 +14,7 @@ from replay.streams import LAYOUT, chunked_streams, play, rows_of, whole_transit
 from storage.recordings import record
 from training.test_learners import OffPolicySpy, OnPolicySpy, build, episode
 
-from alf_async.core.errors import ConfError
+from alf_async import ConfError
 from alf_async.core.layout import Layout
 from alf_async.core.nest import leaves
 from alf_async.storage.minari_export import export_run

@@ -4,15 +4,14 @@ import pytest
 import torch
 from envs.tape import DT, Tape
 from fakes import FakeClock
+from unrollers import SyncUnroller
 
-from alf_async.core.steps import AlgStep
+from alf_async import AlgStep, Policy
 from alf_async.envs.delay import ActionDelay
 from alf_async.envs.wall_clock import WallClock
 from alf_async.training.agent import build_agent
 from alf_async.training.from_conf import load_run_conf
 from alf_async.training.learners import make_learner
-from alf_async.unroll.policy import Policy
-from alf_async.unroll.sync_unroller import SyncUnroller
 
 
 class NextNumber(Policy):

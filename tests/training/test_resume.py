@@ -55,7 +55,6 @@ def test_after_a_kill_of_everything_and_a_damaged_checkpoint(runs):
     assert second.summary["episodes"] == ends
 
 
-@pytest.mark.slow
 def test_a_resume_waits_until_the_killed_runs_env_is_closed(runs):
     first = runs.train(env={"fault": "slow@close"}).wait_for_steps(5)
     first.process.kill()

@@ -4,16 +4,13 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from unrollers import Runner
 
-from alf_async.core.errors import ConfError
+from alf_async import AlgStep, ConfError, Policy, StepType
 from alf_async.core.layout import Layout
 from alf_async.core.nest import leaves, map_nest
-from alf_async.core.steps import AlgStep, StepType
 from alf_async.transformers import ActionHistory, FrameStacker, ObservationNormalizer
 from alf_async.transformers.chain import TransformedPolicy, TransformerChain
-from alf_async.unroll.inference import Inference
-from alf_async.unroll.policy import Policy
-from alf_async.unroll.weights import WeightsLayout
 
 VECTOR = spaces.Box(-9, 9, (1,))
 
@@ -33,8 +30,8 @@ def shown(chain, action_space, actions):
     """The leaves that a traced policy sees at each step. An action of None stands for a reset."""
     policy, layout = TransformedPolicy(chain, Show()), Layout(VECTOR, action_space)
     time_step = layout.time_step(layout.empty(1))
-    inference = Inference(policy, time_step, WeightsLayout.of(policy), [], greedy=False, device="cpu", seed=0)
-    assert (inference.backend, inference.fallback_reason) == ("numpy", None)
+    runner = Runner(policy, time_step)
+    assert (runner.backend, runner.fallback_reason) == ("numpy", None)
     for index, action in enumerate(actions):
         time_step.observation[:] = index
         time_step.step_type[:] = StepType.FIRST if action is None else StepType.MID
@@ -42,7 +39,7 @@ def shown(chain, action_space, actions):
             map_nest(lambda leaf: leaf.fill(0), time_step.prev_action)
         else:
             map_nest(np.copyto, time_step.prev_action, action)
-        yield [np.array(leaf[0]) for leaf in inference.step()[1]]
+        yield [np.array(leaf[0]) for leaf in runner.step()[1]]
 
 
 @pytest.mark.parametrize(

@@ -7,14 +7,15 @@ from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 from replay.streams import LAYOUT, chunked_streams, quick, rows_of
+from unrollers import Runner
 
-from alf_async.core.errors import ConfError
+from alf_async import AlgStep, ConfError, Policy, StepType
 from alf_async.core.images import is_image
 from alf_async.core.layout import Layout
 from alf_async.core.nest import leaves, map_nest
-from alf_async.core.steps import AlgStep, StepType
 from alf_async.networks import ImageEncoder, make_encoder
-from alf_async.replay.ring import Ring
+from alf_async.policy.call import probe
+from alf_async.replay.buffer import ReplayBuffer
 from alf_async.transformers import (
     ActionHistory,
     DataTransformer,
@@ -25,9 +26,6 @@ from alf_async.transformers import (
     RewardScaling,
 )
 from alf_async.transformers.chain import TransformedPolicy, TransformerChain
-from alf_async.unroll.inference import Inference, probe
-from alf_async.unroll.policy import Policy
-from alf_async.unroll.weights import WeightsLayout
 
 VECTOR = spaces.Box(-np.inf, np.inf, (2,))
 NEST = spaces.Dict(
@@ -137,12 +135,12 @@ def test_wide_unsigned_integers_are_stacked_and_reset(dtype):
     )
     layout = Layout(space, space)
     time_step = layout.time_step(layout.empty(2))
-    inference = Inference(policy, time_step, WeightsLayout.of(policy), [], greedy=False, device="cpu", seed=0)
+    runner = Runner(policy, time_step)
     time_step.step_type[:], time_step.observation[:] = StepType.FIRST, top
-    inference.step()
+    runner.step()
     time_step.step_type[:], time_step.observation[:], time_step.prev_action[:] = StepType.MID, 5, top
-    inference.reset_state(np.array([1]))
-    frames, actions, _ = inference.step()[1]
+    runner.reset_state(np.array([1]))
+    frames, actions, _ = runner.step()[1]
     assert (frames.tolist(), actions.tolist()) == ([[top, 5], [0, 5]], [[2, top]] * 2)
 
 
@@ -183,12 +181,15 @@ def test_acting_and_learning_see_identical_observations(chunks, ctors, num_actio
         answer = policy.rollout_step(tensors(LAYOUT.time_step(rows_of([step]))), state)
         return answer.state, answer.info[0]
 
-    ring, steps = Ring(LAYOUT, 20, chain.history), {step.name: step for chunk in chunks for step in chunk}
+    buffer, steps = (
+        ReplayBuffer(LAYOUT, 20, chain.history),
+        {step.name: step for chunk in chunks for step in chunk},
+    )
     for chunk in chunks:
-        ring.add(rows_of(chunk))
-    for slot in ring.held_slots()[::3, None]:
-        step = steps[ring.column("observation", slot).item()]
-        learned = chain.transform_observation(tensors(ring.observation(slot)))
+        buffer.add(rows_of(chunk))
+    for index in buffer.held_indices()[::3, None]:
+        step = steps[buffer.column("observation", index).item()]
+        learned = chain.transform_observation(tensors(buffer.observation(index)))
         torch.testing.assert_close(learned, shown(step)[1], rtol=0, atol=0)
 
 
@@ -239,17 +240,15 @@ def test_the_built_in_transformers_run_in_numpy_and_record_no_frames(greedy):
     policy, layout = TransformedPolicy(chain, Show()), Layout(NEST, VECTOR)
     time_step = layout.time_step(layout.empty(2))
     assert probe(policy, time_step, greedy)[0] == ()
-    inference = Inference(
-        policy, time_step, WeightsLayout.of(policy), [], greedy=greedy, device="cpu", seed=0
-    )
-    assert (inference.backend, inference.fallback_reason) == ("numpy", None)
+    runner = Runner(policy, time_step, greedy=greedy)
+    assert (runner.backend, runner.fallback_reason) == ("numpy", None)
     state = policy.initial_state(2)
     for step_type in [StepType.FIRST, StepType.MID, StepType.MID, StepType.FIRST]:
         time_step.step_type[:] = step_type
         map_nest(np.copyto, time_step.observation, NEST.sample())
         expected = policy.rollout_step(tensors(time_step), state)
         state = expected.state
-        for got, wanted in zip(inference.step()[1], leaves(expected.info), strict=True):
+        for got, wanted in zip(runner.step()[1], leaves(expected.info), strict=True):
             np.testing.assert_allclose(got, wanted, rtol=1e-6)
 
 

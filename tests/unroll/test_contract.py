@@ -9,9 +9,9 @@ import pytest
 import torch
 from fake_policies import Constant, Noisy
 from fakes import Plant
+from unrollers import SyncUnroller
 
 from alf_async import AsyncUnroller, UnrollerError, WeightsError
-from alf_async.unroll.sync_unroller import SyncUnroller
 
 KINDS = {
     "sync": SyncUnroller,
@@ -34,6 +34,8 @@ def test_from_start_to_close(kind, log, request):
         assert len(unroller.gather_unroll_results(1, timeout=0.05)) == 0
         with pytest.raises(UnrollerError, match="before update_parameter"):
             unroller.gather_unroll_results(1)
+        unroller.pause()
+        unroller.resume()
         assert log.events() == ["open"] * envs
 
         assert unroller.update_parameter(Constant(1)) == 1

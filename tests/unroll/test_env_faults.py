@@ -8,9 +8,9 @@ import psutil
 import pytest
 from fake_policies import Constant
 from fakes import Plant
+from unrollers import SyncUnroller
 
 from alf_async import AsyncUnroller, StepType, UnrollerError
-from alf_async.unroll.sync_unroller import SyncUnroller
 
 LIMITS = {"step_timeout": 1, "reset_timeout": 1, "stop_timeout": 1}
 
@@ -68,7 +68,6 @@ def test_an_env_that_cannot_be_interrupted_is_stopped_from_another_thread(log):
         ("lock@15", "stuck in env.step, and had to be killed"),
     ],
 )
-@pytest.mark.slow
 def test_where_no_hook_can_run_the_fault_is_still_named_with_its_stack(log, fault, words):
     message, _ = run_into(fault, log)
     assert words in message

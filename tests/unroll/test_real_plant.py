@@ -11,10 +11,10 @@ import pytest
 from fake_policies import Constant
 from fakes import FakeClock, Plant, wait_until
 from gymnasium.vector import SyncVectorEnv
+from unrollers import SyncUnroller
 
 from alf_async import AlgStep, AsyncUnroller, ConfError, Policy, StepType
 from alf_async.realtime import tuning
-from alf_async.unroll.sync_unroller import SyncUnroller
 
 
 class Recording(Plant):

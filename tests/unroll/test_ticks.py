@@ -7,9 +7,9 @@ import torch
 from fake_policies import Constant, Noisy
 from fakes import FakeClock, Plant
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from unrollers import SyncUnroller
 
 from alf_async import ConfError, StepType, UnrollerError
-from alf_async.unroll.sync_unroller import SyncUnroller
 
 
 class TakesTime(gym.Wrapper):

@@ -1,0 +1,52 @@
+"""The unroller that steps envs in spawned processes, on this machine or on Ray nodes."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import nn
+
+from alf_async.backends.start import spawn_links
+from alf_async.core.errors import ConfError
+from alf_async.unroll.group import UnrollerGroup
+from alf_async.unroll.options import UnrollOptions
+from alf_async.unroll.spec import UnrollSpec
+
+
+class AsyncUnroller(UnrollerGroup):
+    """Steps envs on a steady clock in processes of their own, while this one learns.
+
+    Returns once the envs are open, with `observation_space` and `action_space` set. Nothing moves before
+    the first `update_parameter`.
+
+    Args:
+        env_factory: `() -> env`. It is called only in the spawned process.
+        policy_factory: `(observation_space, action_space) -> module`, or without arguments.
+        act: `(module, observation) -> action`, on tensors with a batch dimension. By default the module
+            is called. A `Policy` needs none.
+        options: the fields of `UnrollOptions`, above all `step_interval`, in seconds.
+    """
+
+    def __init__(
+        self,
+        env_factory: Callable[[], Any],
+        policy_factory: Callable[..., Any],
+        act: Callable[[Any, Any], Any] | None = None,
+        **options: Any,
+    ) -> None:
+        if not callable(env_factory) or isinstance(policy_factory, nn.Module) or not callable(policy_factory):
+            raise ConfError(
+                "AsyncUnroller takes two functions that build the env and the policy, not the objects "
+                "themselves: AsyncUnroller(lambda: gym.make(...), lambda: MyPolicy(...))."
+            )
+        spec = UnrollSpec(env_factory, policy_factory, act, UnrollOptions.from_keywords(options))
+        super().__init__(spec.options, spawn_links(spec))
+        self.wait_until_open()
+
+    @classmethod
+    def from_conf(cls, conf: str | os.PathLike[str], overrides: Sequence[str] = ()) -> "AsyncUnroller":
+        """Loads a conf, by file or name. The spawned process loads it again to build the env and policy."""
+        from alf_async.training.from_conf import load_run_conf  # here, as nothing else needs gin
+
+        spec = load_run_conf(conf, overrides).spec()
+        return cls(spec.env_factory, spec.policy_factory, **vars(spec.options))

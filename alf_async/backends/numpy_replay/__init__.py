@@ -1,0 +1,1 @@
+"""A runner that records a `traceable` policy once, and replays it in NumPy."""

@@ -1,0 +1,1 @@
+"""The preflight: whether this machine can hold a conf's rate."""

@@ -1,0 +1,47 @@
+"""An env that takes the place of one that must not move."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.vector import SyncVectorEnv, VectorEnv
+
+from alf_async.core.nest import Nest
+from alf_async.core.spaces import Space
+from alf_async.plant.driver import SingleEnvDriver
+from alf_async.plant.hooks import stop_and_close
+from alf_async.plant.vector import VectorEnvDriver
+
+_EPISODE_STEPS = 1000
+_OBSERVATIONS = 16  # drawn beforehand, so that a step costs next to nothing
+
+
+class StandIn(gym.Env[Any, Any]):
+    """Gives random observations and rewards at once, whatever the action."""
+
+    def __init__(self, observation_space: Space, action_space: Space) -> None:
+        self.observation_space, self.action_space = observation_space, action_space
+        self._observations = [observation_space.sample() for _ in range(_OBSERVATIONS)]
+        self._steps = 0
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Nest, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._steps = 0
+        return self._observations[0], {}
+
+    def step(self, action: Nest) -> tuple[Nest, float, bool, bool, dict[str, Any]]:
+        self._steps += 1
+        observation = self._observations[self._steps % _OBSERVATIONS]
+        return observation, self.np_random.random(), False, self._steps >= _EPISODE_STEPS, {}
+
+
+def open_stand_in(env_factory: Callable[[], Any]) -> Any:
+    """Opens the env for its spaces, and stops and closes it again without a reset or a step."""
+    env = env_factory()
+    try:
+        driver = VectorEnvDriver(env, 1) if isinstance(env, VectorEnv) else SingleEnvDriver(env)
+    finally:
+        stop_and_close(env)
+    make = partial(StandIn, driver.observation_space, driver.action_space)
+    return SyncVectorEnv([make] * driver.size) if isinstance(env, VectorEnv) else make()

@@ -1,0 +1,89 @@
+"""Finds conf files, decodes them however they were saved, and keeps what was read."""
+
+import codecs
+import dataclasses
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from alf_async.core.errors import ConfError
+from alf_async.core.validation import nearest
+
+SUFFIXES = (".gin", ".py")
+_PACKAGE = Path(__file__).resolve().parents[1]
+
+
+def _as_cp1252(error: Any) -> tuple[str, int]:
+    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
+
+
+# Libraries that guess the encoding misread short texts in UTF-8, which here wins wherever it is valid.
+codecs.register_error("as_cp1252", _as_cp1252)
+
+
+@dataclasses.dataclass
+class ConfTexts:
+    """Everything that loading a conf took from the disk. What is in here is never looked up again."""
+
+    texts: dict[str, str] = dataclasses.field(default_factory=dict)  # by absolute path
+    includes: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)  # file, as written, path
+    modules: dict[str, str] = dataclasses.field(default_factory=dict)  # imports that bind: name, path
+
+    def text(self, path: str) -> str:
+        if path not in self.texts:
+            try:
+                self.texts[path] = decode(Path(path).read_bytes())
+            except OSError as error:
+                raise ConfError(f"Cannot read {path}: {error.strerror}.") from None
+            except UnicodeError:
+                raise ConfError(f"{path} is not a text file. Save the conf as UTF-8 text.") from None
+        return self.texts[path]
+
+    def included_path(self, written: str, including: str) -> str:
+        paths = self.includes.setdefault(including, {})
+        if written not in paths:
+            paths[written] = find(written, Path(including).parent)
+        return paths[written]
+
+
+def find(file_or_name: str, folder: Path) -> str:
+    """The absolute path of a file as seen from `folder`, or else of the shipped conf of that name."""
+    path = folder / os.path.expanduser(file_or_name)
+    shipped = shipped_confs()
+    if os.path.isfile(path):
+        return os.path.realpath(path)
+    if file_or_name in shipped:
+        return str(shipped[file_or_name])
+    names = sorted({conf.stem for conf in shipped.values()})
+    listing = f" The shipped confs are: {', '.join(names)}." if names else ""
+    if os.path.isdir(path):
+        inside = ", ".join(_confs_in(path))
+        raise ConfError(f"{path} is a folder. Name a .gin or .py file{f': {inside}' if inside else ''}.")
+    fix = nearest(path.name, _confs_in(path.parent)) or nearest(path.stem, names)
+    raise ConfError(f"There is no conf {file_or_name!r} (looked for a readable file {path}).{fix}{listing}")
+
+
+def shipped_confs() -> dict[str, Path]:
+    """The confs that come with the package, by file name and by stem. A stem prefers the .gin file."""
+    in_wheel = _PACKAGE / "conf"
+    folder = in_wheel if in_wheel.is_dir() else _PACKAGE.parent / "conf"
+    paths = [folder / name for name in reversed(_confs_in(folder))]
+    return {name: path for path in paths for name in (path.name, path.stem)}
+
+
+def decode(data: bytes) -> str:
+    """The text of a conf, with `\\n` line ends. Raises UnicodeError for what is not text."""
+    text = data.decode(json.detect_encoding(data), "as_cp1252")
+    if re.search(r"[\x00-\x08]", text):
+        raise UnicodeError("control characters")
+    # Joined files have a byte-order mark on later lines too, and DOS tools end a file with Ctrl-Z.
+    return re.sub(r"(?m)^\ufeff+|\x1a+\Z", "", re.sub(r"\r*\n|\r", "\n", text))
+
+
+def _confs_in(folder: Path) -> list[str]:
+    try:
+        return sorted(name for name in os.listdir(folder) if name.endswith(SUFFIXES) and name[0] not in "_.")
+    except OSError:
+        return []

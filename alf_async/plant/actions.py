@@ -1,0 +1,81 @@
+"""One env's actions in the form that it takes: the policy's, the safe one, and a person's."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from alf_async.core.errors import ConfError
+from alf_async.core.layout import Layout, Rows
+from alf_async.core.nest import Nest, leaves_with_paths, map_nest, path_name
+from alf_async.core.spaces import Space, space_nest
+from alf_async.plant.writer import BadValue, leaf_writer, pick_leaf
+
+
+def action_reader(layout: Layout, rows: Rows, index: int) -> Callable[[], Nest]:
+    """A function that gives one env its action. It is a copy, since envs keep actions and change them."""
+    readers = map_nest(
+        # Some envs use a Discrete action as a dict key, so it must be a plain integer.
+        lambda space, column: getattr(
+            column[index, ...], "item" if isinstance(space, spaces.Discrete) else "copy"
+        ),
+        space_nest(layout.action_space),
+        layout.view(rows, "action"),
+    )
+    return readers if callable(readers) else lambda: map_nest(lambda read: read(), readers)
+
+
+class Takeover:
+    """Puts the action that a person executed in place of the policy's, and flags the step."""
+
+    KEY = "intervene_action"  # in `info`, as in HIL-SERL
+
+    def __init__(self, layout: Layout, rows: Rows, index: int) -> None:
+        self._flags, self._index, self._name = rows["intervened"], index, f"info[{self.KEY!r}]"
+        self._writers = [
+            (
+                path,
+                leaf_writer(path_name(self._name, path), space, rows[path_name("action", path)][index, ...]),
+            )
+            for path, space in leaves_with_paths(space_nest(layout.action_space))
+        ]
+        self._boxes = [
+            (rows[path_name("action", path)][index, ...], space)
+            for path, space in leaves_with_paths(space_nest(layout.action_space))
+            if isinstance(space, spaces.Box)
+        ]
+        self._has_warned = False
+
+    def note(self, info: Any) -> None:
+        action = info.get(self.KEY) if isinstance(info, dict) else None
+        self._flags[self._index] = action is not None
+        if action is not None:
+            for path, write in self._writers:
+                write(pick_leaf(self._name, action, path))
+            for target, space in self._boxes:
+                if not self._has_warned and not space.contains(target):
+                    self._has_warned = True
+                    logging.getLogger("alf_async").warning(
+                        "%s is %s, outside %s, and is stored clipped. Give it in the units of the outermost "
+                        "wrapper's actions.",
+                        *(self._name, target.tolist(), space),
+                    )
+                target.clip(space.low, space.high, out=target)
+
+
+def checked_safe_action(action: Nest, action_space: Space) -> Nest:
+    """The conf's safe action in the form that the env takes. A single number fills a whole Box."""
+    layout = Layout(spaces.Dict(), action_space)
+    rows = layout.empty(1)
+    try:
+        for path, space in leaves_with_paths(space_nest(action_space)):
+            name, target = path_name("safe_action", path), rows[path_name("action", path)][0, ...]
+            value = pick_leaf("safe_action", action, path)
+            leaf_writer(name, space, target)(np.full(target.shape, value) if np.isscalar(value) else value)
+            if isinstance(space, spaces.Box) and not space.contains(target):
+                raise BadValue(f"{name} is outside its space {space}: {value!r}")
+    except BadValue as error:
+        raise ConfError(f"{error}. Give an action that the env accepts.", setting="safe_action") from None
+    return action_reader(layout, rows, 0)()

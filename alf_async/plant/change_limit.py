@@ -1,0 +1,53 @@
+"""The limit on how much an action may change in one step."""
+
+import numpy as np
+from gymnasium import spaces
+
+from alf_async.core.errors import ConfError
+from alf_async.core.layout import Layout, Rows
+from alf_async.core.nest import Nest, Path, leaves_with_paths, path_name, pick
+from alf_async.core.spaces import Array, space_nest
+from alf_async.plant.actions import checked_safe_action
+from alf_async.plant.writer import BadValue, as_numbers, pick_leaf
+
+
+class ChangeLimiter:
+    """Keeps each Box action within `limits` of the one executed before it.
+
+    An episode's first action starts from the safe action, or else from the point of the space nearest to 0.
+    """
+
+    def __init__(self, layout: Layout, rows: Rows, limits: Nest, safe_action: Nest | None) -> None:
+        if safe_action is not None:
+            safe_action = checked_safe_action(safe_action, layout.action_space)
+        self._boxes = []
+        for path, space in leaves_with_paths(space_nest(layout.action_space)):
+            if isinstance(space, spaces.Box):
+                rest = np.clip(0, space.low, space.high) if safe_action is None else pick(safe_action, path)
+                columns = rows[path_name("action", path)], rows[path_name("prev_action", path)]
+                self._boxes.append((*columns, _checked_limit(limits, path, space), rest, space))
+        if not self._boxes:
+            raise ConfError(
+                f"max_action_change needs Box actions, and the env's are {layout.action_space}.",
+                setting="max_action_change",
+            )
+
+    def limit(self, first_steps: list[int]) -> None:
+        for action, before, limit, rest, space in self._boxes:
+            start = before.astype(np.float64)
+            start[first_steps] = rest
+            action[...] = action.clip(start - limit, start + limit).clip(space.low, space.high)
+
+
+def _checked_limit(limits: Nest, path: Path, space: spaces.Box) -> Array:
+    name = path_name("max_action_change", path)
+    try:
+        value = limits if np.isscalar(limits) else pick_leaf("max_action_change", limits, path)
+        limit = as_numbers(name, np.full(space.shape, value) if np.isscalar(value) else value, space.shape)
+        limit = limit if space.dtype.kind == "f" else np.floor(limit)
+        if not (limit > 0).all():
+            raise BadValue(f"{name} is {value!r}, which lets no action change")
+    except BadValue as error:
+        fix = "Give a positive number, or one for each element of the action."
+        raise ConfError(f"{error}. {fix}", setting="max_action_change") from None
+    return limit

@@ -1,0 +1,59 @@
+"""The gate between a policy and the plant: no action that is not finite, or not allowed, gets through."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from alf_async.core.layout import Layout, Rows
+from alf_async.core.nest import Nest, leaves_with_paths, path_name
+from alf_async.core.spaces import Array, Space, bounds, space_nest
+from alf_async.plant.change_limit import ChangeLimiter
+from alf_async.plant.writer import BadValue, as_numbers, is_finite, leaf_writer
+
+
+class ActionGate:
+    """Only this writes a policy's actions into the rows, from which the plant takes its commands."""
+
+    def __init__(
+        self, layout: Layout, rows: Rows, max_change: Nest | None = None, safe_action: Nest | None = None
+    ) -> None:
+        self._writers = []
+        for path, space in leaves_with_paths(space_nest(layout.action_space)):
+            name = path_name("action", path)
+            self._writers.append(_action_writer(f"the policy's {name}", space, rows[name]))
+        self._limiter = None if max_change is None else ChangeLimiter(layout, rows, max_change, safe_action)
+
+    def admit(self, actions: Sequence[Any], first_steps: list[int]) -> None:
+        """Takes a batch for each leaf of the action space. `first_steps` are the envs that were just reset.
+
+        A Box action is clipped to its bounds. Anything else that is not in the space raises BadValue.
+        """
+        for write, action in zip(self._writers, actions, strict=True):
+            write(action)
+        if self._limiter:
+            self._limiter.limit(first_steps)
+
+
+def _action_writer(name: str, space: Space, target: Array) -> Callable[[Any], None]:
+    write_checked = leaf_writer(name, space, target)
+    shape, is_box = target.shape, isinstance(space, spaces.Box)
+    # In full, since broadcasting at each step would cost more than the clipping.
+    low, high = (np.broadcast_to(bound, shape).copy() for bound in bounds(space))
+
+    def write(value: Any) -> None:
+        if type(value) is not np.ndarray or value.shape != shape or value.dtype.kind not in "biuf":
+            unbatched = len(target) == 1 and np.shape(value) == shape[1:]
+            value = as_numbers(name, np.asarray(value)[None] if unbatched else value, shape)
+        if not is_box:
+            write_checked(value)
+        elif not is_finite(value):  # before clipping, which would turn infinity into full throttle
+            raise BadValue(f"{name} is not finite: {value!r:.200}")
+        elif value.dtype == target.dtype:
+            target[...] = np.minimum(np.maximum(value, low), high)
+        else:
+            value = value.clip(low, high)
+            write_checked(value if target.dtype.kind == "f" else value.round())
+
+    return write

@@ -1,0 +1,110 @@
+"""A user's own gymnasium VectorEnv, in any autoreset mode."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from alf_async.core.errors import ConfError
+from alf_async.core.layout import Layout, Rows
+from alf_async.core.nest import Nest, leaves_with_paths, map_nest, path_name
+from alf_async.core.spaces import Array, space_nest
+from alf_async.core.steps import StepType
+from alf_async.plant import writer
+from alf_async.plant.actions import Takeover
+from alf_async.plant.writer import BadValue, RowWriter, as_numbers, is_finite, leaf_writer, pick_leaf, unpack
+
+
+class VectorEnvDriver:
+    def __init__(self, env: VectorEnv[Any, Any, Any], asked_size: int) -> None:
+        if asked_size not in (1, env.num_envs):
+            raise ConfError(
+                f"The factory made a VectorEnv of {env.num_envs} envs, but {asked_size} were asked for. "
+                "A VectorEnv sets the number itself, so leave num_parallel_environments out.",
+                setting="num_envs",
+            )
+        self.env, self.size = env, env.num_envs
+        self.observation_space, self.action_space = env.single_observation_space, env.single_action_space
+        self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        self.resets_on_step = self._mode == AutoresetMode.NEXT_STEP
+        self.act_now = hook if callable(hook := getattr(env, "act_now", None)) else None
+        self._already_reset: tuple[Nest, Any] | None = None  # SAME_STEP: the results, kept for `reset`
+
+    def attach(self, layout: Layout, rows: Rows) -> None:
+        self._rows, self._info = rows, layout.view(rows, "env_info")
+        self.read_action: Callable[[], Nest] = partial(map_nest, np.array, layout.view(rows, "action"))
+        self._row_writers = [RowWriter(layout, rows, index) for index in range(self.size)]
+        self._takeovers = [Takeover(layout, rows, index) for index in range(self.size)]
+        self._observation_writers = []
+        for path, space in leaves_with_paths(space_nest(self.observation_space)):
+            name = path_name("observation", path)
+            self._observation_writers.append((path, leaf_writer(name, space, rows[name])))
+
+    def reset(self, seeds: Mapping[int, int | None]) -> Any:
+        kept, self._already_reset = self._already_reset, None
+        if kept and np.flatnonzero(self._rows["step_type"] == StepType.LAST).tolist() == list(seeds):
+            return kept
+        if len(seeds) == self.size:
+            return self.env.reset(seed=seeds[0])  # native vector envs seed all their envs from one integer
+        return self.env.reset(options={"reset_mask": np.isin(np.arange(self.size), list(seeds))})
+
+    def write_reset(self, result: Any, indices: list[int]) -> None:
+        observation, info = unpack(result, "env.reset", writer.RESET_RESULT)
+        for index in indices:
+            one = map_nest(lambda leaf: leaf[index], observation)  # noqa: B023
+            self._row_writers[index].write_reset(one, _info_of(info, index))
+
+    def write_step(self, result: Any) -> None:
+        observation, reward, terminated, truncated, info = unpack(result, "env.step", writer.STEP_RESULT)
+        rows, shape = self._rows, (self.size,)
+        for path, write in self._observation_writers:
+            write(pick_leaf("observation", observation, path))
+        terminated = _flags("terminated", terminated, self.size)
+        ended = terminated | _flags("truncated", truncated, self.size)
+        with np.errstate(over="ignore"):
+            rows["reward"] = as_numbers("reward", np.ravel(reward), shape)
+        if not is_finite(rows["reward"]):
+            raise BadValue(f"reward is not finite in float32: {reward!r:.200}")
+        going_on = np.where(rows["step_type"] == StepType.LAST, StepType.FIRST, StepType.MID)
+        rows["step_type"], rows["discount"] = np.where(ended, StepType.LAST, going_on), ~terminated
+        for key, column in self._info.items():
+            column[...] = np.nan
+            if key in info:
+                present = info.get(f"_{key}", slice(None))
+                column[present] = as_numbers(f"info[{key!r}]", info[key], column.shape)[present]
+        rows["intervened"] = False
+        if Takeover.KEY in info:
+            for index, takeover in enumerate(self._takeovers):
+                takeover.note(_info_of(info, index))
+        if self._mode == AutoresetMode.SAME_STEP and ended.any():
+            self._already_reset = (observation, info)
+            for index in np.flatnonzero(ended).tolist():
+                final_info = _info_of(info.get("final_info", {}), index)
+                self._row_writers[index].write_step(
+                    info["final_obs"][index], rows["reward"][index], terminated[index], True, final_info
+                )
+                self._takeovers[index].note(final_info)
+
+    def safe_commands(self, action: Nest) -> list[Nest]:
+        # In a step, an env that has ended only resets, and ignores the action.
+        is_ignored = self.resets_on_step and not self.act_now and StepType.LAST in self._rows["step_type"]
+        return [map_nest(lambda leaf: np.stack([leaf] * self.size), action)] * (1 + is_ignored)
+
+
+def _flags(name: str, values: Any, count: int) -> Array:
+    numbers = as_numbers(name, np.ravel(values), (count,))
+    if numbers.dtype.kind == "f" and not is_finite(numbers):
+        raise BadValue(f"{name} is {values!r:.200} instead of True or False")
+    return numbers.astype(bool)
+
+
+def _info_of(info: Mapping[str, Any], index: int) -> dict[str, Any]:
+    """One env's part of a vector env's `info`, where the mask `_key` says which envs gave `key`."""
+    return {
+        key: _info_of(value, index) if isinstance(value, Mapping) else value[index]
+        for key, value in info.items()
+        if isinstance(value, Mapping | np.ndarray | list)
+        and (f"_{key}" not in info or info[f"_{key}"][index])
+    }

@@ -1,0 +1,64 @@
+"""Makes a Policy of whatever a policy factory returns."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from alf_async.core.errors import ConfError
+from alf_async.core.nest import Nest, map_nest
+from alf_async.core.spaces import Space
+from alf_async.core.steps import AlgStep, TimeStep
+from alf_async.policy.policy import Policy
+
+
+class PlainPolicy(Policy):
+    """Any module, with a function `act(module, observation) -> action`. Its `state_dict` is the module's."""
+
+    def __init__(self, module: nn.Module, act: Callable[[Any, Nest], Nest] | None) -> None:
+        super().__init__()
+        self.module = module
+        self._act = act or _call_module
+
+    def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
+        answer = self._act(self.module, time_step.observation)
+        return answer if isinstance(answer, AlgStep) else AlgStep(answer)
+
+
+def _call_module(module: nn.Module, observation: Nest) -> Nest:
+    """Floating-point observations get the module's dtype, since many envs give float64."""
+    dtype = next((each.dtype for each in module.parameters() if each.is_floating_point()), torch.float32)
+    return module(map_nest(lambda leaf: leaf.to(dtype) if leaf.is_floating_point() else leaf, observation))
+
+
+def build_policy(
+    factory: Callable[..., Any], act: Callable[..., Any] | None, spaces: tuple[Space, Space], num_envs: int
+) -> tuple[Policy, nn.Module]:
+    """Returns the policy, and the module in it whose weights the trainer sends."""
+    made = _call_factory(factory, spaces, num_envs)
+    if isinstance(made, Policy) and act is None:
+        return made, made
+    if not isinstance(made, nn.Module):
+        raise ConfError(
+            f"The policy factory returned {made!r:.200}. Return a torch.nn.Module, and give any function "
+            "that acts with it as `act=`."
+        )
+    return PlainPolicy(made, act), made
+
+
+def _call_factory(factory: Callable[..., Any], spaces: tuple[Space, Space], num_envs: int) -> Any:
+    """Passes the two spaces unless it can do without, and `num_envs` if it has a keyword-only one."""
+    signature = inspect.signature(factory)
+    asked = signature.parameters.get("num_envs")
+    keywords = {"num_envs": num_envs} if asked and asked.kind == asked.KEYWORD_ONLY else {}
+    for arguments in ((), spaces):
+        try:
+            signature.bind(*arguments, **keywords)
+        except TypeError:
+            continue
+        return factory(*arguments, **keywords)
+    raise ConfError(
+        f"The policy factory takes {signature}. It must take (observation_space, action_space), or nothing."
+    )

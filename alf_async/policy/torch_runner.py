@@ -1,0 +1,69 @@
+"""The runner that can run every policy: it calls it in torch, inside the tick."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from alf_async.core.nest import leaves, map_nest
+from alf_async.core.spaces import Array
+from alf_async.policy.call import leaf_paths, to_numpy
+from alf_async.policy.runner import Answer, RunnerParts
+
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+
+
+class TorchRunner:
+    name = "torch"
+
+    def __init__(self, parts: RunnerParts) -> None:
+        call, time_step, self._weights = parts
+        self._call = call
+        # The policy gets contiguous copies: it may call `view` on them, or change them in place.
+        copies = map_nest(lambda array: np.array(array, order="C"), time_step)
+        self._copies = list(zip(leaves(copies), leaves(time_step), strict=True))
+        self._inputs = map_nest(torch.from_numpy, copies)
+        self._on_cpu = call.device.type == "cpu"
+        self._no_gradients = torch.inference_mode if self._on_cpu else torch.no_grad
+        self.start(None)
+        self._stateful = bool(leaves(self._state))
+
+    def start(self, seed: int | None) -> None:
+        if seed is not None:
+            torch.manual_seed(seed)
+        with self._no_gradients():
+            self._state = self._call.initial_state()
+
+    def use_weights(self, slot: int) -> None:
+        self._weights.load(slot)
+
+    def reset_state(self, envs: Array) -> None:
+        if not self._stateful:
+            return
+        with self._no_gradients():
+            index = torch.tensor(envs, dtype=torch.int64, device=self._call.device)
+            initial = self._call.initial_state()
+            current = self._call.pick("state", self._state, leaf_paths(initial))
+            for leaf, fresh in zip(current, leaves(initial), strict=True):
+                _signed(leaf)[index] = _signed(fresh.to(leaf.dtype))[index]
+
+    def submit(self) -> None:
+        call, inputs = self._call, self._inputs
+        for copy, source in self._copies:
+            copy[...] = source
+        with self._no_gradients():
+            if not self._on_cpu:
+                inputs = map_nest(lambda tensor: tensor.to(call.device), inputs)
+            # Copied first, as the step may change its state in place.
+            recorded = [to_numpy(leaf).copy() for leaf in call.recorded_state(self._state)]
+            step = call.run(inputs, self._state)
+            self._state = call.copy_state(step.state) if self._stateful else step.state
+            recorded += map(to_numpy, call.info(step))
+            self._answer = Answer(list(map(to_numpy, call.actions(step))), recorded)
+
+    def poll(self, seconds: float) -> Answer:
+        return self._answer
+
+
+def _signed(tensor: Tensor) -> Tensor:
+    """A view of the same bits, as torch cannot assign by index to unsigned integers wider than a byte."""
+    return tensor.view(_SIGNED[tensor.dtype]) if tensor.dtype in _SIGNED else tensor

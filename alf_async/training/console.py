@@ -1,0 +1,73 @@
+"""What a command prints to the terminal. One that has gone away must not end the run."""
+
+import contextlib
+import logging
+import sys
+
+from rich.console import Console, RenderableType
+from rich.control import Control
+from rich.live import Live
+from rich.text import Text
+
+from alf_async.training.terminal import is_in_background
+
+
+def log_to_console() -> Console:
+    handler = ConsoleLog()
+    logging.basicConfig(level=logging.INFO, handlers=[handler], format="%(message)s", force=True)
+    logging.captureWarnings(True)
+    return handler.console
+
+
+class ConsoleLog(logging.Handler):
+    """Prints above the live table."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.console = Console(stderr=True, highlight=False, soft_wrap=True)
+        self.console.on_broken_pipe = lambda: None  # type: ignore[method-assign]
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if getattr(record, "is_progress", False) and self.console.is_terminal:
+            return
+        style = "red" if record.levelno >= logging.ERROR else "yellow" * (record.levelno >= logging.WARNING)
+        prefix = "Warning: " if record.levelno == logging.WARNING else ""
+        with contextlib.suppress(OSError):
+            self.console.print(Text(prefix + self.format(record), style))
+
+
+def say(text: str) -> None:
+    """Past the buffer of sys.stdout, which would fail again at exit if the terminal or pipe has gone."""
+    with (
+        contextlib.suppress(OSError),
+        open(sys.stdout.fileno(), "w", errors="backslashreplace", closefd=False) as output,
+    ):
+        print(text, file=output)
+
+
+class LiveTable:
+    """Is redrawn in place, below the log, while this process has the terminal."""
+
+    def __init__(self, console: Console) -> None:
+        self._console = console
+        self._live: Live | None = None
+
+    def show(self, table: RenderableType) -> None:
+        if self._console.is_terminal and not is_in_background():
+            self._live = self._live or Live(console=self._console, auto_refresh=False, transient=True)
+            with contextlib.suppress(OSError):
+                self._live.update(table)
+                self._live.start()
+                self._live.refresh()
+
+    def hide(self) -> None:
+        live, self._live = self._live, None  # a stopped one would remember its height, and erase as much
+        if live:
+            with contextlib.suppress(OSError):
+                live.stop()
+
+    def take_back_echo(self, lines: int) -> None:
+        """Typed lines moved the cursor down, and the table is redrawn from where the cursor is."""
+        if lines and self._live:
+            with contextlib.suppress(OSError):
+                self._console.control(Control.move(y=-lines))

@@ -1,0 +1,81 @@
+"""The protocol by which anything but learning takes part in a run."""
+
+import time
+from dataclasses import dataclass
+
+import torch
+
+from alf_async.algorithms.algorithm import Metrics
+from alf_async.config.trainer_config import TrainerConfig
+from alf_async.core.layout import Rows
+from alf_async.storage.run_folder import RunFolder
+from alf_async.training.agent import Agent
+from alf_async.training.control import Control
+from alf_async.training.counters import Counters
+from alf_async.training.ending import Ending
+from alf_async.training.learners import Learner
+from alf_async.training.monitor import Figures, Monitor
+from alf_async.training.run_state import RunState
+from alf_async.unroll.group import UnrollerGroup
+from alf_async.unroll.spec import UnrollSpec
+
+
+@dataclass(frozen=True)
+class Run:
+    """All that an observer may use."""
+
+    config: TrainerConfig  # with the algorithm's defaults filled in
+    control: Control
+    counters: Counters
+    monitor: Monitor
+    agent: Agent
+    learner: Learner
+    device: torch.device
+    unroller: UnrollerGroup
+    helpers: dict[str, UnrollerGroup]  # by name: other unrollers, which the launch closes
+    folder: RunFolder
+    state: RunState
+
+
+class Observer:
+    """Override what you need. Each method is called between updates, and an exception ends the run safely."""
+
+    run: Run  # set before `on_start`
+
+    def adapt_spec(self, spec: UnrollSpec) -> UnrollSpec:
+        """Before the env is opened."""
+        return spec
+
+    def on_start(self) -> None:
+        """The env is open and the learner restored. Nothing has moved, so a ConfError refuses the run."""
+
+    def on_rows(self, rows: Rows) -> None:
+        """Every row, once, when it has been counted. Do not change them."""
+
+    def on_update(self, metrics: Metrics) -> None:
+        """After each gradient step."""
+
+    def on_iteration(self) -> None:
+        """After each round of gathering and learning."""
+
+    def on_status(self, figures: Figures) -> None:
+        """About five times a second, also during a pause, with the figures of summary.json."""
+
+    def on_halt(self) -> None:
+        """The process may freeze or end next: after Ctrl-Z, and again and again while the plant stops."""
+
+    def on_end(self, ending: Ending) -> None:
+        """After the last row, however the run ends, provided that `on_start` has returned."""
+
+
+class Every:
+    """`is_due` is true at most once in `seconds`."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds, self._next = seconds, time.monotonic() + seconds
+
+    def is_due(self) -> bool:
+        if (now := time.monotonic()) < self._next:
+            return False
+        self._next = now + self._seconds
+        return True

@@ -1,0 +1,1 @@
+"""What a run does besides learning, one observer for each job."""

@@ -1,0 +1,150 @@
+"""Evaluation with the greedy policy, every so many iterations."""
+
+import abc
+import dataclasses
+import logging
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Callable
+from typing import NamedTuple
+
+from alf_async.backends.start import start_async
+from alf_async.core.layout import Rows
+from alf_async.core.steps import StepType
+from alf_async.training.ending import Ending
+from alf_async.training.monitor import Figures
+from alf_async.training.observer import Observer
+from alf_async.unroll.options import Actions, Faults
+from alf_async.unroll.spec import UnrollSpec
+
+_NICE = 10
+_LONGEST_EPISODE = 100_000  # steps
+_QUEUE_ROWS = 2048
+_POLL_SECONDS = 0.1
+
+_logger = logging.getLogger("alf_async")
+
+
+class Evaluation(NamedTuple):
+    env_steps: int  # of training, when the weights were taken
+    returns: list[float]
+    lengths: list[int]
+
+
+class Evaluator(Observer, abc.ABC):
+    def __init__(self, write: Callable[[Evaluation], None]) -> None:
+        self._write = write
+        self._evaluation: Evaluation | None = None  # the one under way
+        self._rested = 0  # iterations since the last one ended
+
+    def on_iteration(self) -> None:
+        self._rested = 0 if self._evaluation else self._rested + 1
+        if self._rested >= self.run.config.eval_interval:
+            self._begin()
+
+    def _begin(self) -> None:
+        self._evaluation, self._rested = Evaluation(self.run.counters.env_steps, [], []), 0
+        self._start_playing()
+
+    @abc.abstractmethod
+    def _start_playing(self) -> None: ...
+
+    def _conclude(self, evaluation: Evaluation) -> None:
+        self._evaluation = None
+        if evaluation.returns:
+            self.run.counters.eval_return = mean = statistics.fmean(evaluation.returns)
+            self._write(evaluation)
+            steps, episodes = f"{evaluation.env_steps:,}", len(evaluation.returns)
+            _logger.info("Greedy return at step %s: %.1f over %d episodes", steps, mean, episodes)
+
+
+class SameEnvEvaluator(Evaluator):
+    """For when there is one robot: it plays greedy episodes between those of training."""
+
+    def _start_playing(self) -> None:
+        self.run.unroller.ask_for_greedy_episodes(self.run.config.num_eval_episodes)
+        self._has_begun = False
+
+    def on_rows(self, rows: Rows) -> None:
+        if not (evaluation := self._evaluation) or not len(rows := rows[rows["source"] == 0]):
+            return
+        ended = rows[rows["greedy"] & (rows["step_type"] == StepType.LAST)]
+        evaluation.returns.extend(ended["episode_return"].tolist())
+        evaluation.lengths.extend(ended["episode_length"].tolist())
+        self._has_begun = self._has_begun or bool(rows["greedy"].any())
+        went_on = self._has_begun and not rows["greedy"][-1]  # though the end of an episode was dropped
+        if went_on or len(evaluation.returns) == self.run.config.num_eval_episodes:
+            self._conclude(evaluation)
+
+
+class SeparateEvaluator(Evaluator):
+    """Has an env of its own, in a process that gives way to the learner and is paused between evaluations."""
+
+    def __init__(
+        self, write: Callable[[Evaluation], None], spec: UnrollSpec, seed: int, cores: list[int]
+    ) -> None:
+        super().__init__(write)
+        given = spec.options
+        if given.is_real_time:
+            _logger.warning(
+                "Evaluation opens a second env and steps it unpaced, also during a pause. If there is "
+                "only one plant, stop now and set TrainerConfig.eval_on_same_env = True."
+            )
+        spec = dataclasses.replace(spec, options=given.only(Actions, Faults))
+        spec = spec.with_options(info_keys=given.info_keys, safe_action=given.safe_action, seed=seed)
+        self._spec = spec.with_options(
+            name="evaluator", greedy=True, cores=cores, nice=_NICE, queue_size=_QUEUE_ROWS
+        )
+
+    def on_start(self) -> None:
+        if not self.run.control.is_stopping:
+            self.run.helpers["evaluator"] = self._unroller = start_async(self._spec).wait_until_open()
+
+    def on_status(self, figures: Figures) -> None:
+        self._poll(timeout=0)
+
+    def on_end(self, ending: Ending) -> None:
+        run = self.run
+        if ending.failures or run.control.signals.received:
+            return
+        run.state.save()  # evaluation may be long, and whoever kills it must lose nothing
+        _logger.info("Evaluating the final policy.")
+        self._begin()
+        while self._evaluation and not run.control.signals.received:
+            self._poll(_POLL_SECONDS)
+        run.monitor.update_counters(drained=True)
+
+    def _start_playing(self) -> None:
+        """Gives up any evaluation that is under way."""
+        self._unroller.pause()
+        self._unroller.gather_unroll_results()  # steps of the weights before
+        self._unroller.update_parameter(self.run.agent, wait=True)
+        self._unroller.resume()
+        self._ended: defaultdict[int, list[tuple[float, int]]] = defaultdict(list)
+
+    def _poll(self, timeout: float) -> None:
+        if not (evaluation := self._evaluation):
+            return
+        rows, wanted = (
+            self._unroller.gather_unroll_results(timeout=timeout).rows,
+            self.run.config.num_eval_episodes,
+        )
+        for row in rows[rows["step_type"] == StepType.LAST]:
+            self._ended[int(row["source"])].append((float(row["episode_return"]), int(row["episode_length"])))
+        # Each env of a VectorEnv gives an equal share: the first episodes to end would be the short ones.
+        share = math.ceil(wanted / self._unroller.num_envs)
+        shares = [self._ended[source][:share] for source in range(self._unroller.num_envs)]
+        if len(endless := rows[rows["episode_length"] >= _LONGEST_EPISODE]):
+            _logger.warning(
+                "An evaluation was cut short at an episode of %s steps. Give the env a TimeLimit.",
+                f"{_LONGEST_EPISODE:,}",
+            )
+            episodes = [(float(endless["episode_return"][0]), _LONGEST_EPISODE)]
+        elif all(len(each) == share for each in shares):
+            episodes = [episode for turn in zip(*shares, strict=True) for episode in turn][:wanted]
+        else:
+            return
+        self._unroller.pause()
+        returns, lengths = map(list, zip(*episodes, strict=True))
+        self._conclude(evaluation._replace(returns=returns, lengths=lengths))

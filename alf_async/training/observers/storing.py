@@ -1,0 +1,74 @@
+"""What a run keeps in its folder in order to be resumed: experience, conf, checkpoints and summary.json."""
+
+from alf_async.config.conf import Conf
+from alf_async.core.layout import Rows
+from alf_async.training.ending import Ending
+from alf_async.training.monitor import Figures
+from alf_async.training.observer import Every, Observer
+
+
+class ExperienceSaver(Observer):
+    def on_start(self) -> None:
+        self._writer = self.run.state.experience_writer(self.run.unroller.layout)
+        self._transitions = self.run.counters.transitions  # before the rows that come next
+
+    def on_rows(self, rows: Rows) -> None:
+        self._writer.add(rows, self._transitions)
+        self._transitions = self.run.counters.transitions
+
+    def on_status(self, figures: Figures) -> None:
+        self._writer.flush()
+
+    def on_halt(self) -> None:
+        self._writer.flush()
+
+    def on_end(self, ending: Ending) -> None:
+        self._writer.close()
+
+
+class CheckpointSaver(Observer):
+    """It is the first to write to the folder, so whatever may refuse the run must start before it."""
+
+    def __init__(self, conf: Conf) -> None:
+        self._conf = conf
+
+    def on_start(self) -> None:
+        run = self.run
+        run.folder.begin(run.state.bytes_for_a_last_save(run.unroller.layout))
+        self._conf.save(run.folder.path)
+        self._time = Every(run.config.checkpoint_interval)
+        if not run.state.has_checkpoint:
+            run.state.save()
+
+    def on_status(self, figures: Figures) -> None:
+        if not self.run.state.checkpoints.is_busy() and self._time.is_due():
+            self.run.state.save()
+
+    def on_end(self, ending: Ending) -> None:
+        with ending.attempt():
+            self.run.state.checkpoints.wait()
+        if ending.learner_can_be_saved:
+            self.run.state.save()
+            self.run.state.checkpoints.wait()
+
+
+class SummaryWriter(Observer):
+    """It ends last, so that its status covers the others' failures."""
+
+    final_figures: Figures | None = None
+
+    def on_start(self) -> None:
+        self._time = Every(1.0)
+        self._write(self.run.monitor.figures())
+
+    def on_status(self, figures: Figures) -> None:
+        if self._time.is_due():
+            self._write(figures)
+
+    def on_end(self, ending: Ending) -> None:
+        self.final_figures = self.run.monitor.figures(whole_launch=True)
+        self.run.folder.write_summary(ending.status | self.final_figures)
+
+    def _write(self, figures: Figures) -> None:
+        status = "paused" if self.run.control.state == "paused" else "running"
+        self.run.folder.write_summary({"status": status, "cause": None, **figures})

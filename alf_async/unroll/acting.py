@@ -1,0 +1,85 @@
+"""The policy as the tick sees it: which weights and which runner act, and how answers get into the rows."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from alf_async.core.errors import UnrollerError
+from alf_async.plant.gate import ActionGate
+from alf_async.policy.runner import PolicyRunner
+from alf_async.realtime.mailbox import Mailbox
+from alf_async.realtime.pacer import POLL_SECONDS, Clock
+from alf_async.realtime.watchdog import Watchdog
+from alf_async.unroll.options import UnrollOptions
+from alf_async.unroll.staging import Staging
+from alf_async.unroll.status import Status
+from alf_async.unroll.time_limits import activity
+
+
+@dataclass
+class ActingPolicy:
+    options: UnrollOptions
+    runner: PolicyRunner
+    greedy_runner: PolicyRunner | None  # for the greedy episodes that the trainer may ask for
+    mailbox: Mailbox
+    gate: ActionGate
+    staging: Staging
+    status: Status
+    watchdog: Watchdog
+    clock: Clock
+
+    def __post_init__(self) -> None:
+        self._thinking = activity(self.options, b"the policy's step", "step_timeout")
+        self._loading = activity(self.options, b"taking new weights", "step_timeout")
+        self._acting = self.runner  # the one that plays this episode
+        self._holds_weights = False  # until the episode ends
+
+    def take_weights(self) -> None:
+        if not self._holds_weights and (post := self.mailbox.collect()):
+            self.watchdog.begin(self._loading)
+            version, slot = post
+            for runner in filter(None, [self.runner, self.greedy_runner]):
+                runner.use_weights(slot)
+            self.status.acting_version = version
+
+    def ask(self) -> None:
+        """For the actions that answer the rows as they are now."""
+        if self.staging.started:
+            self._begin_episodes()
+        self.watchdog.begin(self._thinking)
+        self._asked_at = self.clock.now()
+        self._acting.submit()
+
+    def take_answer(self) -> bool:
+        """Puts the answer into the rows, or returns False if it has yet to come."""
+        if (answer := self._acting.poll(POLL_SECONDS)) is None:
+            self.watchdog.begin(thinking := self._thinking)
+            if self.clock.now() - self._asked_at > thinking.limit:
+                raise UnrollerError(
+                    f"The policy has not answered for over {thinking.limit:g} s. If it needs longer, raise "
+                    f"{thinking.setting}."
+                )
+            return False
+        self.gate.admit(answer.actions, self.staging.started)
+        # What a greedy step records need not fit the rows, and no learner reads it.
+        recorded = answer.recorded if self._acting is self.runner else None
+        self.staging.record_answer(recorded, self.status.acting_version, self.clock.now() - self._asked_at)
+        return True
+
+    def count_episode(self) -> None:
+        self.status.greedy_episodes_done += self._acting is self.greedy_runner
+
+    def cut_episodes(self) -> None:
+        self._holds_weights = False
+
+    def _begin_episodes(self) -> None:
+        status = self.status
+        greedy = self.greedy_runner if status.greedy_episodes_done < status.greedy_episodes_wanted else None
+        # All episodes of an evaluation are played by the weights that began it.
+        self._holds_weights = greedy is not None and self._acting is greedy
+        self.take_weights()
+        self._acting = greedy or self.runner
+        self._holds_weights = self.options.swap_between_episodes or greedy is not None
+        self.staging.rows["greedy"] = greedy is not None
+        self.watchdog.begin(self._thinking)
+        self._acting.reset_state(np.array(self.staging.started))

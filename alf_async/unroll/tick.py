@@ -1,0 +1,190 @@
+"""The state machine that steps the plant, in sync and async mode alike. docs/architecture.md draws it."""
+
+import enum
+import logging
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from alf_async.core.errors import UnrollerError
+from alf_async.plant.plant import Plant
+from alf_async.plant.writer import BadValue
+from alf_async.realtime.descriptors import Waitable, wait_readable
+from alf_async.realtime.pacer import POLL_SECONDS, Clock, Pacer
+from alf_async.realtime.watchdog import ShutdownStep, Watchdog
+from alf_async.unroll.acting import ActingPolicy
+from alf_async.unroll.options import UnrollOptions
+from alf_async.unroll.sender import RowSender
+from alf_async.unroll.staging import Staging
+from alf_async.unroll.status import Status
+from alf_async.unroll.time_limits import activity
+
+
+class State(enum.IntEnum):
+    IDLE = enum.auto()  # the plant is at rest, until there are weights and the queue has room
+    RESETTING = enum.auto()
+    ASKING = enum.auto()  # the policy for an action
+    AWAITING = enum.auto()  # its answer
+    COMMANDING = enum.auto()  # an env that has `act_now`
+    QUEUEING = enum.auto()  # the rows, with the answer in them
+    STEPPING = enum.auto()  # at the next deadline
+    ENDING = enum.auto()  # queueing the LAST rows, so that a slow or failing reset cannot hold them up
+    PAUSED = enum.auto()
+    FINISHED = enum.auto()
+
+
+@dataclass
+class Tick:
+    """Call `advance` until the state is FINISHED, and then run the `shutdown_steps`.
+
+    Each state has a method that does one thing and returns the next state. One that has to wait does so for
+    at most POLL_SECONDS and returns its own state, so the trainer's requests are always heard in between.
+    """
+
+    plant: Plant
+    policy: ActingPolicy
+    staging: Staging
+    sender: RowSender
+    pacer: Pacer
+    options: UnrollOptions
+    status: Status
+    watchdog: Watchdog
+    clock: Clock
+    wants_stop: Callable[[], bool]
+    unused_seeds: dict[int, int]  # by env, for its first reset
+    step_budget: float
+    episodes_left: float
+    state: State = State.IDLE
+
+    def __post_init__(self) -> None:
+        self._methods = {state: getattr(self, f"_{state.name.lower()}") for state in State}
+        options = self.options
+        self._waiting = activity(options, b"waiting for the next tick", "step_timeout")
+        # An action that leaves as soon as it is known needs an interval to take effect before the next step.
+        self._lead = options.step_interval if self.plant.acts_early else 0.0
+        self._harmless_reset_seconds = max(options.step_interval, 0.05) if options.is_real_time else math.inf
+
+    def advance(self) -> None:
+        self.obey()
+        try:
+            self.state = self._methods[self.state]()
+        except BadValue as error:
+            raise UnrollerError(f"At step {self.status.env_steps:,}, {error}") from None
+
+    def obey(self) -> None:
+        """Does what the trainer has asked for. Only here does a state change out of turn."""
+        status = self.status
+        is_done = status.env_steps >= self.step_budget + status.extra_steps or not self.episodes_left
+        if is_done or self.wants_stop():
+            self._leave_for(State.FINISHED)
+            return
+        if self.state is State.PAUSED:
+            if not status.pause_wanted:
+                self.state, status.paused = State.IDLE, False
+        elif status.pause_wanted:
+            self._pause()
+        if status.posted_version != status.acting_version and self.state is not State.AWAITING:
+            self.policy.take_weights()
+
+    def shutdown_steps(self) -> list[ShutdownStep]:
+        return [(self._waiting, lambda: self._leave_for(State.FINISHED)), *self.plant.shutdown_steps()]
+
+    # The states
+
+    def _idle(self) -> State:
+        if not self.status.acting_version:
+            return self._wait_for(self.policy.mailbox.posted)
+        if not self.sender.ring.has_room(self.plant.size):
+            return self._wait_for(self.sender.ring.freed)
+        self.watchdog.set_last_resort(self.plant.activities.last_resort)
+        self.pacer.stop_clock(new_grid=True)
+        return State.RESETTING
+
+    def _resetting(self) -> State:
+        ended, began = self.staging.ended, self.clock.now()
+        self.plant.reset({index: self.unused_seeds.pop(index, None) for index in ended})
+        seconds = self.clock.now() - began
+        self.staging.record_reset(began, seconds)
+        if seconds > self._harmless_reset_seconds and len(ended) < self.plant.size:
+            self._harmless_reset_seconds = math.inf
+            logging.getLogger("alf_async").warning(
+                "While one env resets, the others of its unroller wait on their last action. Give each plant "
+                "an unroller of its own, with num_unrollers."
+            )
+        return State.ASKING
+
+    def _asking(self) -> State:
+        self.policy.ask()
+        return State.AWAITING
+
+    def _awaiting(self) -> State:
+        if not self.policy.take_answer():
+            return State.AWAITING
+        return State.COMMANDING if self.plant.acts_early else State.QUEUEING
+
+    def _commanding(self) -> State:
+        self.staging.action_left_at = self.clock.now()
+        self.plant.act_now()
+        return State.QUEUEING
+
+    def _queueing(self) -> State:
+        if not self.sender.try_send(self.staging.rows, self.staging.block.memory):
+            return self._wait_for(self.sender.ring.freed)
+        self.pacer.start_clock(self._lead)
+        return State.STEPPING
+
+    def _stepping(self) -> State:
+        plant, pacer, staging, status = self.plant, self.pacer, self.staging, self.status
+        self.watchdog.begin(self._waiting)
+        if (began := pacer.wait()) is None:
+            return State.STEPPING
+        # Counted first, since a call that crashes was made all the same. An env that has ended only resets.
+        status.env_steps += plant.size - len(staging.ended)
+        plant.step()
+        staging.record_step(began, self.clock.now() - began, pacer.lateness, pacer.missed)
+        status.missed_ticks += pacer.missed
+        if not staging.ended:
+            return State.ASKING
+        self.policy.count_episode()
+        self.episodes_left -= 0 in staging.ended
+        return State.ASKING if plant.resets_on_step else State.ENDING
+
+    def _ending(self) -> State:
+        if not self.sender.try_send(*self.staging.copy_unanswered(self.staging.ended)):
+            return self._wait_for(self.sender.ring.freed)
+        self.pacer.stop_clock()
+        return State.RESETTING
+
+    def _paused(self) -> State:
+        return self._wait_for(self.policy.mailbox.posted)
+
+    def _finished(self) -> State:
+        return State.FINISHED
+
+    def _wait_for(self, news: Waitable) -> State:
+        self.watchdog.begin(self._waiting)
+        wait_readable([news], POLL_SECONDS)
+        return self.state
+
+    # Changes out of turn
+
+    def _pause(self) -> None:
+        """The plant moves on while paused, so the episodes are cut here, and a resume begins new ones."""
+        if self.state is not State.IDLE:
+            self.plant.stop()
+        self._leave_for(State.PAUSED)
+        self.staging.cut_episodes()
+        self.policy.cut_episodes()
+        self.watchdog.set_last_resort(None)  # a sync trainer may now be frozen, by Ctrl-Z, for any time
+        self.status.paused = True
+
+    def _leave_for(self, state: State) -> None:
+        """Sends the rows in hand, so that no step is lost. The state that is left says which those are."""
+        left, self.state, staging = self.state, state, self.staging
+        envs = list(range(self.plant.size))
+        if left in (State.COMMANDING, State.QUEUEING):
+            self.sender.send(staging.rows, staging.block.memory)
+        elif left in (State.ASKING, State.AWAITING, State.ENDING):
+            self.sender.send(*staging.copy_unanswered(envs))
+        elif left is State.RESETTING and (others := [index for index in envs if index not in staging.ended]):
+            self.sender.send(*staging.copy_unanswered(others))

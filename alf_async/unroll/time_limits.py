@@ -1,0 +1,26 @@
+"""Which option limits the time of which activity."""
+
+import math
+
+from alf_async.plant.activities import EnvActivities
+from alf_async.realtime.watchdog import Activity
+from alf_async.unroll.options import UnrollOptions, option_name
+
+# A stop waits this long for an env that is opening or resetting, which may be waiting for a person. It
+# waits for a step as long as ever, so as not to lose it.
+STOP_PATIENCE_SECONDS = 2.0
+
+
+def activity(options: UnrollOptions, name: bytes, option: str, stopping: float = math.inf) -> Activity:
+    return Activity(name, getattr(options, option), option_name(option), stopping)
+
+
+def env_activities(options: UnrollOptions) -> EnvActivities:
+    return EnvActivities(
+        open=activity(options, b"opening the env", "start_timeout", STOP_PATIENCE_SECONDS),
+        reset=activity(options, b"env.reset", "reset_timeout", STOP_PATIENCE_SECONDS),
+        step=activity(options, b"env.step", "step_timeout"),
+        act_now=activity(options, b"env.act_now", "step_timeout"),
+        safe_stop=activity(options, b"env.safe_stop", "stop_timeout")._replace(hurried=options.stop_timeout),
+        close=activity(options, b"env.close", "stop_timeout"),
+    )
