@@ -85,6 +85,7 @@ class TestOnABandit:
         counts, _ = np.histogram(actions.detach(), 3, (10, 14) if space is BOX else (-1, 1))
         assert counts.min() > 700
 
+    @pytest.mark.system
     def test_learns_to_follow_the_cue(self, ctor, space):
         algorithm = build(ctor, space, spaces.Discrete(2), hidden=(64, 64), learning_rate=0.003)
         batch = random_batch(space, spaces.Discrete(2), size=64)
@@ -133,6 +134,7 @@ class TestEachKind:
                 assert algorithm.optimizers[name].param_groups[0]["lr"] == pytest.approx(expected)
 
     @pytest.mark.parametrize("device", ["lazy", "cuda"])
+    @pytest.mark.system
     def test_learns_and_acts_on_another_device(self, ctor, space, options, device):
         require_device(device)
         algorithm = build(ctor, space, CAMERA_AND_MORE, unrollers=(2, 3), **options).to(device)

@@ -33,6 +33,7 @@ def test_the_projection_keeps_the_total_and_the_mean(pairs):
 @pytest.mark.parametrize(
     ("unit", "rewarded"), [(1e-9, 1), (1e9, 1), (1, 0.1)], ids=["tiny", "huge", "sparse"]
 )
+@pytest.mark.system
 def test_learns_to_follow_a_cue_in_any_units_beside_constants(unit, rewarded):
     algorithm = build(XqcAlgorithm, BOX, hidden=(32, 32), learning_rate=0.005, initial_reach=1)
     batch = random_batch(BOX, size=200)

@@ -26,6 +26,8 @@ from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.nest import map_nest
 from alf_async.training.observers.compiling import compiled_updates
 
+pytestmark = pytest.mark.system
+
 BOX = spaces.Box(10, 14, (2,))
 CHOICES = spaces.MultiDiscrete([2, 3])
 CAMERA = spaces.Dict(camera=spaces.Box(0, 255, (8, 8, 3), np.uint8), joints=VECTOR)

@@ -25,6 +25,8 @@ from alf_async.integrations.sb3_acting import acting_policy_factory
 from alf_async.integrations.sb3_checks import built_model, check_model
 from alf_async.integrations.sb3_envs import SpacesOnlyEnv
 
+pytestmark = pytest.mark.system
+
 STEPS = spaces.Box(0, 1e6, (1,))
 TORQUES = spaces.Box(np.float32([2, -10]), np.float32([6, 0]))
 CAMERA = spaces.Dict(steps=STEPS, image=spaces.Box(0, 255, (36, 40, 3), np.uint8))

@@ -21,6 +21,8 @@ from alf_async.storage.checkpoints import Checkpoints
 from alf_async.storage.run_folder import RunFolder
 from alf_async.sweeping.folder import locked
 
+pytestmark = pytest.mark.system
+
 CONF = """
 import alf_async as alf
 from alf_async.algorithms import SacAlgorithm

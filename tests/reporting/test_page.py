@@ -110,6 +110,7 @@ def real(tmp_path_factory):
         runs.kill_all()
 
 
+@pytest.mark.system
 def test_a_run_in_progress_in_a_browser(real, browser):
     browser.open(real[1])
     assert browser.texts(".status") == ["running"]

@@ -16,6 +16,8 @@ from fakes import is_running, wait_until
 from alf_async.realtime.cores import usable_cores
 from alf_async.storage.run_folder import read_summary
 
+pytestmark = pytest.mark.system
+
 TESTS = str(Path(__file__).parent.parent)
 CONF = """
 import os

@@ -214,7 +214,7 @@ def test_missing_empty_and_non_finite_sources_are_refused(tmp_path, prior):
     assert "is not a folder" in refusal(str(tmp_path / "absent"))
     assert "minari download absent/data-v0" in refusal([prior, "absent/data-v0"])
     assert "holds no experience" in refusal(str(tmp_path))
-    assert "empty name" in refusal([""])
+    assert "name is empty" in refusal([""])
     assert "holds no step" in refusal([prior, str(record(tmp_path / "reset", [rows_of(episode(1))]))])
     rows = rows_of(episode(4))
     rows["prev_action"][2] = np.nan

@@ -17,6 +17,8 @@ from fakes import Plant, wait_until
 import alf_async as alf
 from alf_async import AsyncUnroller, ConfError, UnrollerError
 
+pytestmark = pytest.mark.system
+
 
 def test_rate_and_latencies(log):
     path, interval = log.path, 0.02

@@ -22,7 +22,7 @@ KINDS = {
 }
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*list(KINDS)[:-1], pytest.param("ray", marks=pytest.mark.system)])
 def test_from_start_to_close(kind, log, request):
     if kind == "ray":
         request.getfixturevalue("offline")

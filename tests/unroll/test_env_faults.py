@@ -12,6 +12,8 @@ from unrollers import SyncUnroller
 
 from alf_async import AsyncUnroller, StepType, UnrollerError
 
+pytestmark = pytest.mark.system
+
 LIMITS = {"step_timeout": 1, "reset_timeout": 1, "stop_timeout": 1}
 
 

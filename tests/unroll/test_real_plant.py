@@ -191,6 +191,7 @@ def make_rtgym_env():
     return gym.make("real-time-gym-v1", config={**rtgym.DEFAULT_CONFIG_DICT, "interface": Robot, **timing})
 
 
+@pytest.mark.system
 def test_an_rtgym_env_keeps_its_own_clock_and_never_waits_for_the_queue():
     act = lambda module, observation: module(observation[0])  # noqa: E731
     with AsyncUnroller(make_rtgym_env, Constant, act, has_own_clock=True, queue_size=30) as unroller:
@@ -200,6 +201,7 @@ def test_an_rtgym_env_keeps_its_own_clock_and_never_waits_for_the_queue():
     assert np.median(steps.next_observation[0] - steps.observation[0]) == pytest.approx(0.02, rel=0.25)
 
 
+@pytest.mark.system
 def test_tuning_takes_effect_or_warns_once(log, caplog):
     path, core = log.path, max(os.sched_getaffinity(0))
     with AsyncUnroller(lambda: Plant(path), Constant, cores=[core], priority=5, lock_memory=True):
