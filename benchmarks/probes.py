@@ -56,6 +56,10 @@ class Timed(Idle):
 gym.register("Timed-v0", Timed)
 
 
+def note_emergency_stop(log: str) -> None:
+    Path(f"{log}.emergency").write_text(str(time.monotonic()))
+
+
 def step_times(log: Path) -> np.ndarray:
     try:
         times = np.load(log)

@@ -1,6 +1,7 @@
 """Two long tests of the train command. Each exits 1 with the reason if it finds a fault.
 
 kills:      kills the trainer, the unroller or both at random moments, and resumes each time.
+            It also times the emergency_stop.
 endurance:  runs at 1 kHz, and watches memory and file descriptors once replay is full.
 """
 
@@ -32,10 +33,10 @@ def require(condition: object, problem: str) -> None:
 
 
 def unroller_of(trainer: psutil.Process) -> psutil.Process | None:
+    """It is spawned before its guard."""
     with contextlib.suppress(psutil.Error):
-        return next(
-            (child for child in trainer.children() if "spawn_main" in " ".join(child.cmdline())), None
-        )
+        spawned = [child for child in trainer.children() if "spawn_main" in " ".join(child.cmdline())]
+        return min(spawned, key=lambda child: (child.create_time(), child.pid), default=None)
     return None
 
 
@@ -66,12 +67,14 @@ def kills(folder: Path, count: int, seed: int) -> None:
     shared_memory = set(os.listdir("/dev/shm"))
     victims: collections.Counter[str] = collections.Counter()
     stored, worst_loss, worst_overrun = 0, 0.0, 0.0
+    stop_delays = []
 
     def launch(index: int, **settings) -> tuple[subprocess.Popen, Path]:
         log = folder / f"times{index}.npy"
         settings |= {**SPIN, "unroll_step_interval": interval, "checkpoint_interval": 0.3}
         settings["create_environment.env_kwargs"] = {"log": str(log), "steps": 100_000, "episode": 100}
-        return start_training(CONF, root_dir, settings), log
+        os.environ["SOAK_LOG"] = str(log)
+        return start_training(str(HERE / "guarded_sac.py"), root_dir, settings), log
 
     for index in range(count):
         process, log = launch(index)
@@ -86,9 +89,10 @@ def kills(folder: Path, count: int, seed: int) -> None:
         )
 
         victim, family = chance.choice(["trainer", "unroller", "both"]), [trainer, *trainer.children()]
-        for target in {"trainer": [trainer], "unroller": [unroller_of(trainer)], "both": family}[victim]:
-            target.kill()
+        unroller = unroller_of(trainer)
         killed = time.monotonic()
+        for target in {"trainer": [trainer], "unroller": [unroller], "both": [unroller, trainer]}[victim]:
+            target.kill()
         wait_until(lambda: not any(map(is_running, family)), f"the end after killing the {victim}")  # noqa: B023
         require(
             process.wait() == (1 if victim == "unroller" else -signal.SIGKILL), f"exit code of launch {index}"
@@ -105,6 +109,10 @@ def kills(folder: Path, count: int, seed: int) -> None:
         if victim == "trainer" and len(times):
             require(Path(f"{log}.stopped").exists(), "safe_stop was not called")
             worst_overrun = max(worst_overrun, times[-1] - killed)
+        emergency = Path(f"{log}.emergency")
+        if len(times):
+            require(emergency.exists() == (victim != "trainer"), f"emergency_stop after killing the {victim}")
+            stop_delays += [float(emergency.read_text()) - killed] if emergency.exists() else []
         left = set(os.listdir("/dev/shm")) - shared_memory
         require(not left, f"shared memory was left behind: {left}")
 
@@ -115,7 +123,9 @@ def kills(folder: Path, count: int, seed: int) -> None:
     print(f"No hang, leak or unreadable file. {stored:,} steps were stored, and all came back into replay.")
     print(f"Most experience lost: {worst_loss:.2f} s.")
     print(f"Last step after the trainer was killed: {worst_overrun * 1e3:.1f} ms.")
-    require(worst_loss <= 1 and worst_overrun <= 0.25, "a bound was exceeded")
+    median, worst = np.percentile(stop_delays or [0], [50, 100]) * 1e3
+    print(f"Death to emergency_stop, {len(stop_delays)} times: median {median:.1f} ms, worst {worst:.1f} ms.")
+    require(worst_loss <= 1 and worst_overrun <= 0.25 and worst <= 100, "a bound was exceeded")
 
 
 def endurance(folder: Path, minutes: float) -> None:

@@ -1,9 +1,12 @@
 """Policies and algorithms whose output tells which weights made it."""
 
+import os
 import signal
 import time
 
+import gymnasium as gym
 import torch
+from fakes import misbehave
 from torch import nn
 
 from alf_async import AlgStep, Policy
@@ -85,3 +88,28 @@ class CountingAlgorithm(OffPolicyAlgorithm):
                 print("hanging", flush=True)
                 time.sleep(600)
         return Update({"count": self.policy.count.detach()[0]})
+
+
+@configurable
+def cut_power(path: str, fault: str = ""):
+    with open(path, "a") as log:
+        log.write(f"cut {os.getpid()} {time.monotonic()} 0\n")
+    misbehave(fault)
+
+
+@configurable
+class Camera(gym.Wrapper):
+    """Waits 30 ms for each frame."""
+
+    def __init__(self, env):
+        super().__init__(env)
+
+    def step(self, action):
+        time.sleep(0.03)
+        return self.env.step(action)
+
+
+@configurable
+def without_safe_stop(env):
+    env.unwrapped.safe_stop = None
+    return env

@@ -98,6 +98,8 @@ def misbehave(fault):
         time.sleep(8)
     if fault == "exit":
         sys.exit(0)
+    if fault == "exit0":  # as a vendor's C library may
+        ctypes.CDLL(None).exit(0)
     if fault == "print":
         print("the motor is humming")
     if fault == "segfault":

@@ -32,7 +32,7 @@ class Runner:
             WeightsLoader(module, layout, slots, device),
         )
         runner, self.fallback_reason = choose_runner(
-            RunnerParts(call, time_step, weights), RUNNER_FACTORIES if factories is None else factories
+            RunnerParts(call, time_step, weights), RUNNER_FACTORIES if factories is None else factories, None
         )
         runner.start(seed)
         self._runner, self.backend = runner, runner.name

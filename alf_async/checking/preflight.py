@@ -24,7 +24,7 @@ from alf_async.core.layout import Rows
 from alf_async.core.steps import StepType
 from alf_async.storage.run_folder import RunFolder
 from alf_async.training.agent import is_on_policy, with_defaults
-from alf_async.training.console import log_to_console
+from alf_async.training.console import log_to_console, say
 from alf_async.training.ending import DONE, FAILED, REFUSED, Ending
 from alf_async.training.from_conf import RunConf, load_run_conf
 from alf_async.training.launch import Launch
@@ -111,7 +111,7 @@ def _announce(run_conf: RunConf, seconds: float, stand_in: bool) -> None:
         "This check will MOVE the env of %s: it resets it, and steps it %s for about %g s with an untrained "
         "policy, whose actions may be anywhere in the action space. --stand_in moves nothing.",
         name,
-        f"at {1 / interval:,.6g} Hz" if interval else "as fast as it goes",
+        f"at {1 / interval:,.6g} Hz" if run_conf.options().is_paced else "as fast as it goes",
         seconds,
     )
     if any(stream and stream.isatty() for stream in (sys.stdin, sys.stderr)):
@@ -135,6 +135,9 @@ class _Check(Observer):
         )
 
     def on_start(self) -> None:
+        unroller = self.run.unroller
+        if unroller.has_a_stop or not unroller.options.is_real_time:  # otherwise it was a warning
+            say(unroller.stop_plan)
         # A thread, so that a long update cannot keep the env moving. It sleeps through the measurement.
         threading.Thread(target=self._keep_time, daemon=True).start()
 

@@ -28,12 +28,13 @@ def _time(seconds: float) -> str:
 
 def _table(measured: Measurement) -> Iterator[str]:
     ticks, interval = measured.ticks, measured.interval
+    is_paced = interval and not measured.has_own_clock
     # A time of 0 is one that was not taken: no policy answers an episode's last step.
     lines = {
         "stand-in's step" if measured.stand_in else "env.step": ticks["env_step_time"],
         f"policy ({measured.backend})": ticks["policy_time"][ticks["policy_time"] > 0],
-        "idle": (interval - measured.work).clip(min=0) if interval else None,
-        "lateness": ticks["lateness"] if interval else None,
+        "idle": (interval - measured.work).clip(min=0) if is_paced else None,
+        "lateness": ticks["lateness"] if is_paced else None,
         "step to step": ticks["step_time"][ticks["step_time"] > 0],
         "observation age": ticks["observation_age"],
     }
@@ -57,9 +58,13 @@ def _verdict(measured: Measurement) -> Iterator[str]:
             f"{measured.missed:,} of {measured.due:,} ticks missed ({measured.missed / measured.due:.2%}; "
             f"it must be under {MISSED_LIMIT:.0%})."
         )
-        yield _highest_rate(measured)
+        if not measured.has_own_clock:
+            yield _highest_rate(measured)
     elif measured.has_own_clock:
-        yield "The env keeps its own clock, so no tick can be missed, and env.step includes its wait."
+        yield (
+            "The env keeps its own clock, and env.step includes its wait. Whether ticks were missed is "
+            "unknown. To count them, set TrainerConfig.unroll_step_interval to the env's period."
+        )
     else:
         envs = measured.envs_per_unroller * measured.config.unroll.num_unrollers
         ceiling = envs / measured.work.mean()
@@ -79,8 +84,14 @@ def _highest_rate(measured: Measurement) -> str:
 
 
 def advice(measured: Measurement) -> Iterator[str]:
-    if measured.interval:
+    if measured.interval and not measured.has_own_clock:
         yield from _clock_advice(measured)
+    elif not measured.holds:
+        env, policy = (_time(np.median(measured.ticks[name])) for name in ("env_step_time", "policy_time"))
+        yield (
+            f"The policy takes {policy} and env.step {env}, in a period of {_time(measured.interval)}. Use a "
+            "smaller network or a slower env, or correct TrainerConfig.unroll_step_interval."
+        )
     if measured.fallback_reason:
         yield (
             "The policy acts through torch, which costs more per step than NumPy, because "
@@ -121,8 +132,7 @@ def _clock_advice(measured: Measurement) -> Iterator[str]:
         several = measured.envs_per_unroller > 1
         yield (
             f"env.step {takes(env)}. Read slow sensors in a thread, and let step take the newest "
-            "value. If it waits for a clock of its own, set create_environment.has_own_clock = True and "
-            "TrainerConfig.unroll_step_interval = 0."
+            "value. If it waits for a clock of its own, set create_environment.has_own_clock = True."
             + " create_environment.env_processes = True steps the envs side by side."
             * several
         )

@@ -10,7 +10,7 @@ from gymnasium.vector import SyncVectorEnv, VectorEnv
 from alf_async.core.nest import Nest
 from alf_async.core.spaces import Space
 from alf_async.plant.driver import SingleEnvDriver
-from alf_async.plant.hooks import stop_and_close
+from alf_async.plant.hooks import find_stop_hooks, stop_and_close, stops_every_env
 from alf_async.plant.vector import VectorEnvDriver
 
 _EPISODE_STEPS = 1000
@@ -20,7 +20,10 @@ _OBSERVATIONS = 16  # drawn beforehand, so that a step costs next to nothing
 class StandIn(gym.Env[Any, Any]):
     """Gives random observations and rewards at once, whatever the action."""
 
-    def __init__(self, observation_space: Space, action_space: Space) -> None:
+    def __init__(self, observation_space: Space, action_space: Space, has_safe_stop: bool = False) -> None:
+        self.safe_stop = (
+            (lambda: None) if has_safe_stop else None
+        )  # so that the check tells of the real env's
         self.observation_space, self.action_space = observation_space, action_space
         self._observations = [observation_space.sample() for _ in range(_OBSERVATIONS)]
         self._steps = 0
@@ -41,7 +44,8 @@ def open_stand_in(env_factory: Callable[[], Any]) -> Any:
     env = env_factory()
     try:
         driver = VectorEnvDriver(env, 1) if isinstance(env, VectorEnv) else SingleEnvDriver(env)
+        has_safe_stop = stops_every_env(env, find_stop_hooks(env))
     finally:
         stop_and_close(env)
-    make = partial(StandIn, driver.observation_space, driver.action_space)
+    make = partial(StandIn, driver.observation_space, driver.action_space, has_safe_stop)
     return SyncVectorEnv([make] * driver.size) if isinstance(env, VectorEnv) else make()

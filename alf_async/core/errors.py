@@ -40,3 +40,10 @@ class WeightsError(AlfError, ValueError):
 
 class StorageError(AlfError):
     """The run's folder cannot take or give back what it should."""
+
+
+def joined(first: AlfError | None, then: AlfError) -> AlfError:
+    """One error that tells of both. A signal, which may be expected, never hides a failure."""
+    if first is None:
+        return then
+    return (then if isinstance(first, Stopped) else first).reworded(f"{first}\nThen: {then}")

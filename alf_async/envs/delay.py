@@ -40,10 +40,8 @@ class ActionDelay(gym.ActionWrapper[Any, Any, Any]):
         return self.env.reset(seed=seed, options=options)
 
     def action(self, action: Any) -> Any:
-        """Changes nothing, since the unroller also calls it on the way to an env's `act_now`."""
-        return deepcopy(self._on_the_way[0]) if self._on_the_way else action
-
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        arriving = self.action(action)
+        if not self._on_the_way:
+            return action
+        arriving = deepcopy(self._on_the_way[0])
         self._on_the_way.append(deepcopy(action))
-        return self.env.step(arriving)
+        return arriving

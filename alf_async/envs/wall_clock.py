@@ -35,6 +35,8 @@ class WallClock(gym.Wrapper[Any, Any, Any, Any]):
     Each call first takes the steps that have fallen due, since a thread would disturb the caller's clock.
     """
 
+    acts_through_step = True  # tells the unroller that no command bypasses the wrappers further in
+
     def __init__(
         self,
         env: gym.Env[Any, Any],

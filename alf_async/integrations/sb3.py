@@ -26,7 +26,7 @@ from alf_async.core.validation import NonNegativeInt, checked
 from alf_async.integrations.sb3_acting import Sb3Policy, acting_policy_factory
 from alf_async.integrations.sb3_checks import built_model, check_model, check_options
 from alf_async.integrations.sb3_hooks import LearnHooks
-from alf_async.realtime.cores import usable_cores
+from alf_async.realtime.cores import core_budget
 
 __all__ = ["learn_in_real_time"]
 
@@ -110,7 +110,7 @@ def _keeping_generators() -> Iterator[None]:
 @contextlib.contextmanager
 def _leaving_a_core() -> Iterator[None]:
     threads = torch.get_num_threads()
-    torch.set_num_threads(min(threads, max(len(usable_cores()) - 1, 1)))
+    torch.set_num_threads(min(threads, max(core_budget() - 1, 1)))
     try:
         yield
     finally:

@@ -14,15 +14,15 @@ from alf_async.core.spaces import Space, space_nest
 from alf_async.plant.writer import BadValue, leaf_writer, pick_leaf
 
 
-def action_reader(layout: Layout, rows: Rows, index: int) -> Callable[[], Nest]:
-    """A function that gives one env its action. It is a copy, since envs keep actions and change them."""
+def row_reader(layout: Layout, rows: Rows, index: int, group: str = "action") -> Callable[[], Nest]:
+    """A function that gives one env's action or observation. It is a copy, which may be kept and changed."""
     readers = map_nest(
         # Some envs use a Discrete action as a dict key, so it must be a plain integer.
         lambda space, column: getattr(
             column[index, ...], "item" if isinstance(space, spaces.Discrete) else "copy"
         ),
-        space_nest(layout.action_space),
-        layout.view(rows, "action"),
+        space_nest(layout.action_space if group == "action" else layout.observation_space),
+        layout.view(rows, group),
     )
     return readers if callable(readers) else lambda: map_nest(lambda read: read(), readers)
 
@@ -78,4 +78,4 @@ def checked_safe_action(action: Nest, action_space: Space) -> Nest:
                 raise BadValue(f"{name} is outside its space {space}: {value!r}")
     except BadValue as error:
         raise ConfError(f"{error}. Give an action that the env accepts.", setting="safe_action") from None
-    return action_reader(layout, rows, 0)()
+    return row_reader(layout, rows, 0)()

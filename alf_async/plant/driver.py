@@ -3,12 +3,15 @@
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
+import numpy as np
+
 from alf_async.core.errors import ConfError
 from alf_async.core.layout import Layout, Rows
 from alf_async.core.nest import Nest
-from alf_async.core.spaces import Space
-from alf_async.plant.actions import Takeover, action_reader
-from alf_async.plant.hooks import find_act_now
+from alf_async.core.spaces import Array, Space
+from alf_async.core.steps import StepType
+from alf_async.plant.actions import Takeover, row_reader
+from alf_async.plant.route import Route
 from alf_async.plant.writer import RESET_RESULT, STEP_RESULT, RowWriter, unpack
 
 
@@ -20,7 +23,8 @@ class Driver(Protocol):
     observation_space: Space  # of one env
     action_space: Space
     resets_on_step: bool
-    act_now: Callable[[Nest], object] | None
+    route: Route
+    is_in_call: bool  # also after one that has failed
     read_action: Callable[[], Nest]  # from the rows, as the env takes it
 
     def attach(self, layout: Layout, rows: Rows) -> None: ...
@@ -31,12 +35,18 @@ class Driver(Protocol):
 
     def write_step(self, result: Any) -> None: ...
 
-    def safe_commands(self, action: Nest) -> list[Nest]:
-        """What to send, in turn, so that every env gets this action."""
+    def for_all(self, action: Nest) -> Nest:
+        """The command that gives every env this action."""
+
+    def ended(self) -> Array:
+        """For each env, whether its last step ended an episode."""
+
+    def forget(self) -> None:
+        """Drops what was kept for the next call, since a stop has come between."""
 
 
 class SingleEnvDriver:
-    size, resets_on_step = 1, False
+    size, resets_on_step, is_in_call = 1, False, False
 
     def __init__(self, env: Any) -> None:
         for name in ("observation_space", "action_space", "reset", "step"):
@@ -44,11 +54,11 @@ class SingleEnvDriver:
                 raise ConfError(
                     f"The env factory returned {env!r:.200}, which has no {name}. Return a gymnasium env."
                 )
-        self.env, self.act_now = env, find_act_now(env)
+        self.env, self.route = env, Route(env)
         self.observation_space, self.action_space = env.observation_space, env.action_space
 
     def attach(self, layout: Layout, rows: Rows) -> None:
-        self.read_action = action_reader(layout, rows, 0)
+        self._rows, self.read_action = rows, row_reader(layout, rows, 0)
         self._writer, self._takeover = RowWriter(layout, rows, 0), Takeover(layout, rows, 0)
 
     def reset(self, seeds: Mapping[int, int | None]) -> Any:
@@ -61,5 +71,11 @@ class SingleEnvDriver:
         self._writer.write_step(*unpack(result, "env.step", STEP_RESULT))
         self._takeover.note(result[-1])
 
-    def safe_commands(self, action: Nest) -> list[Nest]:
-        return [action]
+    def for_all(self, action: Nest) -> Nest:
+        return action
+
+    def ended(self) -> Array:
+        return np.equal(self._rows["step_type"], StepType.LAST)
+
+    def forget(self) -> None:
+        self.route.forget()

@@ -9,21 +9,34 @@ from gymnasium import spaces
 from alf_async.core.layout import Layout, Rows
 from alf_async.core.nest import Nest, leaves_with_paths, path_name
 from alf_async.core.spaces import Array, Space, bounds, space_nest
+from alf_async.plant.actions import row_reader
 from alf_async.plant.change_limit import ChangeLimiter
-from alf_async.plant.writer import BadValue, as_numbers, is_finite, leaf_writer
+from alf_async.plant.writer import BadValue, as_numbers, is_finite, leaf_writer, pick_leaf
+
+ActionFilter = Callable[[Nest, Nest], Nest]
 
 
 class ActionGate:
     """Only this writes a policy's actions into the rows, from which the plant takes its commands."""
 
     def __init__(
-        self, layout: Layout, rows: Rows, max_change: Nest | None = None, safe_action: Nest | None = None
+        self,
+        layout: Layout,
+        rows: Rows,
+        max_change: Nest | None = None,
+        safe_action: Nest | None = None,
+        action_filter: ActionFilter | None = None,
     ) -> None:
         self._writers = []
         for path, space in leaves_with_paths(space_nest(layout.action_space)):
             name = path_name("action", path)
             self._writers.append(_action_writer(f"the policy's {name}", space, rows[name]))
         self._limiter = None if max_change is None else ChangeLimiter(layout, rows, max_change, safe_action)
+        self._filters = [
+            _filter_of_one_env(action_filter, layout, rows, index)
+            for index in range(len(rows))
+            if action_filter
+        ]
 
     def admit(self, actions: Sequence[Any], first_steps: list[int]) -> None:
         """Takes a batch for each leaf of the action space. `first_steps` are the envs that were just reset.
@@ -34,6 +47,28 @@ class ActionGate:
             write(action)
         if self._limiter:
             self._limiter.limit(first_steps)
+        for apply_filter in self._filters:
+            apply_filter()
+
+
+def _filter_of_one_env(
+    action_filter: ActionFilter, layout: Layout, rows: Rows, index: int
+) -> Callable[[], None]:
+    read_observation, read_action = (
+        row_reader(layout, rows, index, group) for group in ("observation", "action")
+    )
+    name, row = "action_filter's action", rows[index : index + 1]
+    writers = [
+        (path, _action_writer(path_name(name, path), space, row[path_name("action", path)]))
+        for path, space in leaves_with_paths(space_nest(layout.action_space))
+    ]
+
+    def apply_filter() -> None:
+        action = action_filter(read_observation(), read_action())
+        for path, write in writers:
+            write(pick_leaf(name, action, path))
+
+    return apply_filter
 
 
 def _action_writer(name: str, space: Space, target: Array) -> Callable[[Any], None]:

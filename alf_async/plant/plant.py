@@ -1,11 +1,11 @@
 """The envs of one unroller, behind one interface. Every command to an env, and every stop, is made here."""
 
+import os
 from collections.abc import Callable, Mapping
-from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import AsyncVectorEnv, VectorEnv
 
 from alf_async.core.layout import Layout
 from alf_async.core.nest import Nest
@@ -13,10 +13,17 @@ from alf_async.core.spaces import Space, require_same_spaces
 from alf_async.plant.actions import checked_safe_action
 from alf_async.plant.activities import EnvActivities
 from alf_async.plant.driver import Driver, SingleEnvDriver
-from alf_async.plant.hooks import find_stop_hooks
+from alf_async.plant.outcome import Outcome, records_in
+from alf_async.plant.stopping import ConnectedEnv, stop_calls
 from alf_async.plant.vector import VectorEnvDriver
 from alf_async.realtime.memory import SharedBlock
 from alf_async.realtime.watchdog import ShutdownStep, Watchdog
+
+
+class PlantSettings(NamedTuple):
+    activities: EnvActivities
+    safe_action: Nest | None
+    stops_first: bool  # an unroller before this one has failed, and may have left the plant moving
 
 
 class Plant(Protocol):
@@ -31,7 +38,9 @@ class Plant(Protocol):
     observation_space: Space  # of one env
     action_space: Space
     resets_on_step: bool  # after LAST, the next `step` gives FIRST, and `reset` is not to be called
-    acts_early: bool  # the envs have `act_now`
+    acts_early: bool  # the envs take their actions by `act_now`
+    has_safe_stop: bool  # every env has
+    notes: list[str]  # for the user, on how commands reach the envs
 
     def open(self, factory: Callable[[], Any], count: int) -> None: ...
 
@@ -45,8 +54,8 @@ class Plant(Protocol):
     def act_now(self) -> None:
         """Sends the actions now. The next `step` repeats them, and reads the sensors."""
 
-    def stop(self) -> None:
-        """Stops the envs safely. They stay open."""
+    def stop_steps(self) -> list[ShutdownStep]:
+        """The calls that stop the envs, which stay open. Any thread may make them."""
 
     def shutdown_steps(self) -> list[ShutdownStep]:
         """Stopping and closing as separate calls, so that one that fails or hangs holds up no other."""
@@ -57,27 +66,38 @@ class LocalPlant:
 
     resets_on_step = acts_early = False
 
-    def __init__(self, watchdog: Watchdog, activities: EnvActivities, safe_action: Nest | None) -> None:
-        self.activities, self.size = activities, 0
-        self._begin, self._safe_action = watchdog.begin, safe_action
-        self._envs: list[Any] = []  # all that the factory has returned, even if it was refused
-        self._stop_hooks: list[Callable[[], object]] = []
+    def __init__(
+        self, watchdog: Watchdog, settings: PlantSettings, records: SharedBlock, index: int = 0
+    ) -> None:
+        self.activities, self._safe_action, self._stops_first = settings
+        self.size, self.has_safe_stop, self.notes = 0, True, list[str]()
+        self._watchdog, self._record = watchdog, records_in(records)[index]
+        self._envs: list[ConnectedEnv] = []  # of all that the factory has returned, even if it was refused
         self._drivers: list[Driver] = []
-        self._started: list[Driver] = []  # those that have been reset, and so can take an action
 
     def open(self, factory: Callable[[], Any], count: int, may_be_vector: bool = True) -> None:
+        self._record.outcome = Outcome.NOT_STOPPED if self._stops_first else Outcome.UNMOVED
+        self._record.pid = os.getpid()
         while self.size < count:
-            self._begin(self.activities.open)
-            self._envs.append(env := factory())
-            self._stop_hooks += find_stop_hooks(env)
+            self._watchdog.begin(self.activities.open)
+            self._envs.append(connected := ConnectedEnv(env := factory(), self._stops_first))
             is_vector = may_be_vector and not self.size and isinstance(env, VectorEnv)
             self._drivers.append(driver := VectorEnvDriver(env, count) if is_vector else SingleEnvDriver(env))
             require_same_spaces(self._drivers[0], driver)
             self.observation_space, self.action_space = driver.observation_space, driver.action_space
             self.size, self.resets_on_step = self.size + driver.size, driver.resets_on_step
-            self.acts_early |= driver.act_now is not None
-        if self._safe_action is not None:
-            self._safe_action = checked_safe_action(self._safe_action, self.action_space)
+            safe_action = self._safe_action
+            safe_action = None if safe_action is None else checked_safe_action(safe_action, self.action_space)
+            self.notes += connected.connect(driver, safe_action)
+            self.acts_early |= driver.route.act_now is not None
+            self.has_safe_stop &= connected.has_safe_stop
+            if any(isinstance(layer, AsyncVectorEnv) for layer in connected.layers):
+                # After an interrupted call, it takes no other.
+                self.activities = self.activities._replace(
+                    reset=self.activities.reset._replace(gives_way=False)
+                )
+        if self._stops_first:
+            self._watchdog.run(self.stop_steps())
 
     def attach(self, layout: Layout, rows: SharedBlock, first_row: int = 0) -> None:
         array = np.frombuffer(rows.memory, layout.dtype)
@@ -85,44 +105,44 @@ class LocalPlant:
             driver.attach(layout, array[row : row + driver.size])
 
     def reset(self, seeds: Mapping[int, int | None]) -> None:
-        self._begin(self.activities.reset)
-        for first, driver in enumerate(self._drivers):
+        self._watchdog.begin(self.activities.reset)
+        for first, (driver, connected) in enumerate(zip(self._drivers, self._envs, strict=True)):
             if own := {
                 index - first: seed for index, seed in seeds.items() if 0 <= index - first < driver.size
             }:
-                result = driver.reset(own)
-                self._started += [driver] * (driver not in self._started)
-                driver.write_reset(result, list(own))
+                with connected.resetting(self._record):
+                    driver.write_reset(driver.reset(own), list(own))
 
     def step(self) -> None:
-        self._begin(self.activities.step)
+        activity = self.activities.step
+        if self.resets_on_step and self._drivers[0].ended().any():  # this step holds a reset
+            activity = activity._replace(gives_way=self.activities.reset.gives_way)
+        self._watchdog.begin(activity)
         for driver in self._drivers:
+            driver.is_in_call = True
             driver.write_step(driver.env.step(driver.read_action()))
+            driver.is_in_call = False
+        if activity.gives_way:
+            self._watchdog.begin(self.activities.step)
 
     def act_now(self) -> None:
-        self._begin(self.activities.act_now)
+        self._watchdog.begin(self.activities.act_now)
         for driver in self._drivers:
-            if driver.act_now:
-                driver.act_now(driver.read_action())
+            if driver.route.act_now:
+                driver.is_in_call = True
+                driver.route.act_now(driver.read_action())
+                driver.is_in_call = False
 
-    def stop(self) -> None:
-        for activity, call in self._stop_steps():
-            self._begin(activity)
-            call()
+    def stop_steps(self) -> list[ShutdownStep]:
+        return [(self.activities.safe_stop, call) for call in stop_calls(self._envs, self._record)]
 
     def shutdown_steps(self) -> list[ShutdownStep]:
-        closes = [env.close for env in self._envs if hasattr(env, "close")]
-        return [*self._stop_steps(), *((self.activities.close, call) for call in [*closes, self._let_go])]
-
-    def _stop_steps(self) -> list[ShutdownStep]:
-        # Where there is an `act_now`, `step` may do nothing but read the sensors.
-        sends: list[Callable[[], object]] = [
-            partial(driver.act_now or driver.env.step, command)
-            for driver in (self._started if self._safe_action is not None else [])
-            for command in driver.safe_commands(self._safe_action)
-        ]
-        return [(self.activities.safe_stop, call) for call in [*sends, *self._stop_hooks]]
+        closes = [each.env.close for each in self._envs if hasattr(each.env, "close")]
+        return [*self.stop_steps(), *((self.activities.close, call) for call in [*closes, self._let_go])]
 
     def _let_go(self) -> None:
         """Runs the envs' destructors, which the frozen garbage collector never would."""
-        self._envs, self._stop_hooks, self._drivers, self._started = [], [], [], []
+        self._record.is_closed = True
+        for each in self._envs:
+            each.undo.close()
+        self._envs, self._drivers = [], []

@@ -14,6 +14,7 @@ from alf_async.core.spaces import Array, space_nest
 from alf_async.core.steps import StepType
 from alf_async.plant import writer
 from alf_async.plant.actions import Takeover
+from alf_async.plant.route import Route
 from alf_async.plant.writer import BadValue, RowWriter, as_numbers, is_finite, leaf_writer, pick_leaf, unpack
 
 
@@ -29,7 +30,7 @@ class VectorEnvDriver:
         self.observation_space, self.action_space = env.single_observation_space, env.single_action_space
         self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
         self.resets_on_step = self._mode == AutoresetMode.NEXT_STEP
-        self.act_now = hook if callable(hook := getattr(env, "act_now", None)) else None
+        self.route, self.is_in_call = Route(env), False
         self._already_reset: tuple[Nest, Any] | None = None  # SAME_STEP: the results, kept for `reset`
 
     def attach(self, layout: Layout, rows: Rows) -> None:
@@ -44,7 +45,7 @@ class VectorEnvDriver:
 
     def reset(self, seeds: Mapping[int, int | None]) -> Any:
         kept, self._already_reset = self._already_reset, None
-        if kept and np.flatnonzero(self._rows["step_type"] == StepType.LAST).tolist() == list(seeds):
+        if kept and np.flatnonzero(self.ended()).tolist() == list(seeds):
             return kept
         if len(seeds) == self.size:
             return self.env.reset(seed=seeds[0])  # native vector envs seed all their envs from one integer
@@ -87,10 +88,15 @@ class VectorEnvDriver:
                 )
                 self._takeovers[index].note(final_info)
 
-    def safe_commands(self, action: Nest) -> list[Nest]:
-        # In a step, an env that has ended only resets, and ignores the action.
-        is_ignored = self.resets_on_step and not self.act_now and StepType.LAST in self._rows["step_type"]
-        return [map_nest(lambda leaf: np.stack([leaf] * self.size), action)] * (1 + is_ignored)
+    def for_all(self, action: Nest) -> Nest:
+        return map_nest(lambda leaf: np.stack([leaf] * self.size), action)
+
+    def ended(self) -> Array:
+        return np.equal(self._rows["step_type"], StepType.LAST)
+
+    def forget(self) -> None:
+        self._already_reset = None
+        self.route.forget()
 
 
 def _flags(name: str, values: Any, count: int) -> Array:

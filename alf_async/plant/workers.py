@@ -9,19 +9,17 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-from alf_async.core.errors import UnrollerError
+from alf_async.core.errors import Stopped, UnrollerError
 from alf_async.core.layout import Layout
-from alf_async.core.nest import Nest
 from alf_async.core.seeds import seed_global_generators
 from alf_async.core.spaces import Space, require_same_spaces
-from alf_async.plant.activities import EnvActivities
-from alf_async.plant.plant import LocalPlant
+from alf_async.plant.plant import LocalPlant, PlantSettings
 from alf_async.realtime.child import Child
 from alf_async.realtime.child_main import Parent
 from alf_async.realtime.descriptors import TokenPipe, wait_readable
 from alf_async.realtime.memory import SharedBlock
 from alf_async.realtime.pacer import POLL_SECONDS
-from alf_async.realtime.watchdog import HURRY, Activity, ShutdownStep, Watchdog
+from alf_async.realtime.watchdog import HURRY, GivingWay, ShutdownStep, Watchdog
 
 # Commands. A reset with seed s is _RESET + 1 + s.
 _STEP, _ACT_NOW, _SAFE_STOP, _RESET = range(4)
@@ -31,6 +29,8 @@ class _Opened(NamedTuple):
     observation_space: Space
     action_space: Space
     acts_early: bool
+    has_safe_stop: bool
+    notes: list[str]
     commands: TokenPipe
     replies: TokenPipe
 
@@ -38,9 +38,9 @@ class _Opened(NamedTuple):
 class WorkerPlant:
     resets_on_step = False
 
-    def __init__(self, watchdog: Watchdog, activities: EnvActivities, safe_action: Nest | None) -> None:
-        self.activities, self._watchdog = activities.with_grace(), watchdog
-        self._main = partial(_serve, activities, safe_action)
+    def __init__(self, watchdog: Watchdog, settings: PlantSettings, records: SharedBlock) -> None:
+        self.activities, self._watchdog = settings.activities.with_grace(), watchdog
+        self._settings, self._records = settings, records
         self._workers: list[Child] = []
 
     @property
@@ -49,11 +49,10 @@ class WorkerPlant:
 
     def open(self, factory: Callable[[], Any], count: int) -> None:
         self._watchdog.begin(self.activities.open)
-        self.size, main = count, partial(self._main, factory)
+        self.size = count
         for index in range(count):
-            self._workers.append(
-                Child(f"env worker {index}", main, self.activities.open, capture_output=False)
-            )
+            name, main = f"env worker {index}", partial(_serve, self._settings, factory, index)
+            self._workers.append(Child(name, main, self.activities.open, self._records, capture_output=False))
         opened: dict[int, _Opened] = {}
         while len(opened) < count:
             opened.update(self._poll())
@@ -61,6 +60,8 @@ class WorkerPlant:
         self._opened = [opened[index] for index in range(count)]
         self.observation_space, self.action_space = opened[0].observation_space, opened[0].action_space
         self.acts_early = any(each.acts_early for each in self._opened)
+        self.has_safe_stop = all(each.has_safe_stop for each in self._opened)
+        self.notes = [note for each in self._opened for note in each.notes]
         for other in self._opened:
             require_same_spaces(self, other)
 
@@ -69,31 +70,43 @@ class WorkerPlant:
             worker.channel.send((layout, rows, index))
 
     def reset(self, seeds: Mapping[int, int | None]) -> None:
-        commands = {index: _RESET if seed is None else _RESET + 1 + seed for index, seed in seeds.items()}
-        self._run(self.activities.reset, commands)
+        self._watchdog.begin(self.activities.reset)
+        self._run({index: _RESET if seed is None else _RESET + 1 + seed for index, seed in seeds.items()})
 
     def step(self) -> None:
-        self._run(self.activities.step, dict.fromkeys(range(self.size), _STEP))
+        self._watchdog.begin(self.activities.step)
+        self._run(dict.fromkeys(range(self.size), _STEP))
 
     def act_now(self) -> None:
-        self._run(self.activities.act_now, dict.fromkeys(range(self.size), _ACT_NOW))
+        self._watchdog.begin(self.activities.act_now)
+        self._run(dict.fromkeys(range(self.size), _ACT_NOW))
 
-    def stop(self) -> None:
-        self._run(self.activities.safe_stop, dict.fromkeys(range(self.size), _SAFE_STOP))
+    def stop_steps(self) -> list[ShutdownStep]:
+        return [(self.activities.safe_stop._replace(limit=self._patience), self._stop_workers)]
 
     def shutdown_steps(self) -> list[ShutdownStep]:
-        limit = self.activities.step.limit + self.activities.safe_stop.limit + self.activities.close.limit
-        return [(self.activities.close._replace(limit=limit, hurried=limit), self._end_workers)]
+        return [
+            (self.activities.close._replace(limit=self._patience, hurried=self._patience), self._end_workers)
+        ]
 
-    def _run(self, activity: Activity, commands: Mapping[int, int]) -> None:
-        self._watchdog.begin(activity)
+    @property
+    def _patience(self) -> float:
+        """For a worker to end its step, and to make the three calls of a stop and `close`."""
+        return self.activities.step.limit + 3 * self.activities.safe_stop.limit + self.activities.close.limit
+
+    def _stop_workers(self) -> None:
+        for worker in self._workers:
+            worker.heartbeat.pause = True  # cuts a reset short
+        self._run(dict.fromkeys(range(self.size), _SAFE_STOP))
+
+    def _run(self, commands: Mapping[int, int]) -> None:
         for index, command in commands.items():
             self._opened[index].commands.put(command)
-        for index in commands:
+        for index, command in commands.items():
             replies = self._opened[index].replies
-            while replies.take() is None:
+            while replies.take() != command:  # any other is to a reset that was given up
                 wait_readable([replies], POLL_SECONDS)
-                if replies.take() is not None:
+                if replies.take() == command:
                     break
                 self._poll()
 
@@ -111,8 +124,9 @@ class WorkerPlant:
                 worker.ask_to_stop(hurry=self._watchdog.heartbeat.stop == HURRY)
                 worker.poll()
             time.sleep(POLL_SECONDS)
-        if errors := [str(worker.error) for worker in self._workers if worker.error and not worker.signalled]:
-            raise UnrollerError("\n".join(errors))
+        errors = [worker.error for worker in self._workers]
+        if failures := [str(error) for error in errors if error and not isinstance(error, Stopped)]:
+            raise UnrollerError("\n".join(failures))
 
     @staticmethod
     def _raise_failure(worker: Child) -> None:
@@ -121,13 +135,16 @@ class WorkerPlant:
             raise error
 
 
-def _serve(activities: EnvActivities, safe_action: Nest, factory: Callable[[], Any], parent: Parent) -> None:
-    watchdog, plant = parent.watchdog, LocalPlant(parent.watchdog, activities, safe_action)
-    watchdog.shutdown_steps = plant.shutdown_steps
+def _serve(settings: PlantSettings, factory: Callable[[], Any], index: int, parent: Parent) -> None:
+    watchdog, activities = parent.watchdog, settings.activities
+    plant = LocalPlant(watchdog, settings, parent.shared, index)
+    watchdog.stop_steps, watchdog.shutdown_steps = plant.stop_steps, plant.shutdown_steps
+    watchdog.wants_pause = lambda: parent.heartbeat.pause
     watchdog.set_last_resort(activities.last_resort)
     plant.open(factory, 1, may_be_vector=False)
     commands, replies = TokenPipe(), TokenPipe()
-    parent.send(_Opened(plant.observation_space, plant.action_space, plant.acts_early, commands, replies))
+    facts = plant.acts_early, plant.has_safe_stop, plant.notes
+    parent.send(_Opened(plant.observation_space, plant.action_space, *facts, commands, replies))
 
     waiting = activities.step._replace(name=b"waiting for a command")
     while (attachment := parent.channel.receive()) is None:
@@ -144,11 +161,20 @@ def _serve(activities: EnvActivities, safe_action: Nest, factory: Callable[[], A
             return
         if (command := commands.take()) is None:
             continue
-        if command < _RESET:
-            {_STEP: plant.step, _ACT_NOW: plant.act_now, _SAFE_STOP: plant.stop}[command]()
+        if command == _SAFE_STOP:
+            watchdog.run(plant.stop_steps())
+            parent.heartbeat.pause = False
+        elif parent.heartbeat.pause:
+            continue
+        elif command < _RESET:
+            (plant.step if command == _STEP else plant.act_now)()
         else:
             seed = None if command == _RESET else command - _RESET - 1
             if seed is not None:
                 seed_global_generators(seed)
-            plant.reset({0: seed})
+            try:
+                plant.reset({0: seed})
+                watchdog.begin(waiting)
+            except GivingWay:
+                continue
         replies.put(command)

@@ -13,6 +13,7 @@ from alf_async.backends.start import start_async
 from alf_async.core.errors import AlfError, ConfError
 from alf_async.core.layout import Rows
 from alf_async.core.steps import StepType
+from alf_async.plant.outcome import describe, is_worth_telling
 from alf_async.playing.locks import sole_use_of
 from alf_async.playing.trained_run import TrainedRun
 from alf_async.realtime.cores import usable_cores
@@ -23,6 +24,7 @@ from alf_async.training.control import Control
 from alf_async.training.ending import Ending
 from alf_async.training.observers.recording import EpisodeRecording
 from alf_async.training.signals import Signals
+from alf_async.training.wording import pace
 from alf_async.unroll.group import UnrollerGroup
 from alf_async.unroll.lifetime import ask_all_to_stop
 from alf_async.unroll.spec import UnrollSpec
@@ -66,8 +68,9 @@ class Player:
                 spec = self._spec(run)
                 held.enter_context(sole_use_of(request.root_dir, self._env_lock, is_real_time))
                 self._signals.on_stop = ask_all_to_stop
-                unroller = start_async(spec).wait_until_open()
-                self._play(run, unroller)
+                unroller = start_async(spec)
+                ending.outcomes = unroller.outcomes
+                self._play(run, unroller.wait_until_open())
             if unroller:
                 with ending.attempt():
                     unroller.close()
@@ -115,13 +118,13 @@ class Player:
 
     def _play(self, run: TrainedRun, unroller: UnrollerGroup) -> None:
         agent = run.agent(unroller.observation_space, unroller.action_space)
-        interval, signals = unroller.options.step_interval, self._signals
+        signals = self._signals
         _logger.info(
             "Playing %s as of step %s: %s, %s.",
             self._request.root_dir,
             f"{run.env_steps:,}",
             "sampling" if self._request.sample else "greedy",
-            f"{1 / interval:,.6g} Hz" if interval else "unpaced",
+            pace(unroller.options),
         )
         control = Control(unroller, signals)
         control.listen()
@@ -163,6 +166,12 @@ class Player:
                 _logger.error("%s", failure)
             else:
                 _logger.error("The player failed.", exc_info=failure)
+        if (
+            unroller
+            and not ending.failures
+            and is_worth_telling(ending.outcomes(), unroller.options.is_real_time)
+        ):
+            _logger.info("%s", describe(ending.outcomes()))
         if self._signals.received:
             _logger.info("Stopped by %s.", self._signals.received.name)
         elif unroller and not ending.failures:

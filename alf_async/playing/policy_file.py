@@ -3,6 +3,7 @@
 import copy
 import io
 import json
+import logging
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +35,10 @@ def export_policy(run: TrainedRun, path: Path) -> None:
     layout, run_conf = run.stored_layout(), run.run_conf
     policy = run.agent(layout.observation_space, layout.action_space).policy.eval()
     options = run_conf.options()
+    if options.action_filter:
+        logging.getLogger("alf_async").warning(
+            "The run's action_filter is NOT in the exported policy. Apply it to each action yourself."
+        )
     controller = Controller(policy, layout, options.max_action_change, options.safe_action)
     facts = {
         "version": VERSION,

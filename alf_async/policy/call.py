@@ -25,8 +25,11 @@ class PolicyCall:
         self._action_paths = leaf_paths(time_step.prev_action)
         self._first_paths: dict[str, list[Path]] = {}
 
+    def unchecked_initial_state(self) -> Nest:
+        return self.policy.initial_state(self.batch_size)
+
     def initial_state(self) -> Nest:
-        state = self.policy.initial_state(self.batch_size)
+        state = self.unchecked_initial_state()
         self.specs("initial state", state)
         return self.copy_state(state)
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import cloudpickle
 
-from alf_async.core.errors import AlfError, ConfError, Stopped, UnrollerError
+from alf_async.core.errors import AlfError, ConfError, Stopped, UnrollerError, joined
 from alf_async.realtime import child_main
 from alf_async.realtime.channel import Channel
 from alf_async.realtime.child_main import Parent
@@ -35,12 +35,12 @@ class Child:
         name: str,
         main: Callable[[Parent], None],
         start: Activity,
-        shared: SharedBlock | None = None,
+        shared: Any = None,
         capture_output: bool = True,
     ) -> None:
         """`main` is sent with cloudpickle, and must begin within the limit of `start`.
 
-        `shared` reaches it as `parent.shared`.
+        `shared`, which may hold SharedBlocks, reaches it as `parent.shared`.
         """
         child_main.exit_if_main_is_being_imported()
         pickled_main = pickled_for_a_child(main)
@@ -101,7 +101,7 @@ class Child:
             self._end(exit_code)
         elif self.heartbeat.stop and not self.heartbeat.engaged:
             self._kill()
-            self._end(0)
+            self._end(None)
         elif self._is_silent():
             self._end_silent()
         return messages
@@ -113,7 +113,7 @@ class Child:
             )
             self.error = error.reworded(f"{prefix}{error}")
         else:
-            self.error = self.error.reworded(f"{self.error}\nThen: {error}")
+            self.error = joined(self.error, error)
 
     def _is_silent(self) -> bool:
         now, deadline = time.monotonic(), self.heartbeat.deadline
@@ -130,19 +130,21 @@ class Child:
         self._kill()
         activity = self.heartbeat.activity.decode()
         self._fail(UnrollerError(f"It was stuck in {activity}, and had to be killed.{self._last_words()}"))
-        self._end(0)
+        self._end(None)
 
     def _kill(self) -> None:
         self._process.kill()
         self._process.join(5)  # a process inside a wedged driver outlives even SIGKILL
         self._end_its_group()
 
-    def _end(self, exit_code: int) -> None:
-        if exit_code:
+    def _end(self, exit_code: int | None) -> None:
+        """Without a code if we have killed it. Native code may exit with any, so 0 proves nothing."""
+        is_untimely = exit_code is not None and self.heartbeat.activity != child_main.EXITING
+        if exit_code or is_untimely:
             self._end_its_group()
-        if exit_code == child_main.NO_MAIN_GUARD:
+        if exit_code == child_main.NO_MAIN_GUARD and not self.heartbeat.engaged:
             self._fail(ConfError(child_main.NO_MAIN_GUARD_MESSAGE))
-        elif exit_code not in (0, child_main.ABANDONED) and self.heartbeat.activity != child_main.EXITING:
+        elif exit_code is not None and is_untimely:
             how = f"was killed by {_signal_name(-exit_code)}" if exit_code < 0 else f"exited with {exit_code}"
             self._fail(
                 UnrollerError(f"It {how} during {self.heartbeat.activity.decode()}.{self._last_words()}")

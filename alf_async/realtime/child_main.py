@@ -13,13 +13,14 @@ import sys
 import threading
 import time
 import traceback
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
 
-from alf_async.core.errors import AlfError, ConfError, UnrollerError
+from alf_async.core.errors import AlfError, ConfError, Stopped, UnrollerError
 from alf_async.realtime.channel import Channel
 from alf_async.realtime.descriptors import Descriptor, wait_readable
+from alf_async.realtime.liveness import DeathWatch
 from alf_async.realtime.memory import SharedBlock
 from alf_async.realtime.watchdog import Activity, Heartbeat, Interrupted, Watchdog, restore_signals_in_forks
 
@@ -29,9 +30,7 @@ DUMP_STACK = signal.SIGUSR1
 HEARTBEAT_BYTES = ctypes.sizeof(Heartbeat)
 EXITING = b"exiting"
 
-# Exit codes.
-NO_MAIN_GUARD = 86
-ABANDONED = 87
+NO_MAIN_GUARD = 86  # an exit code
 
 NO_MAIN_GUARD_MESSAGE = (
     "The unroller's process imports your script, and that tried to start another unroller. Move the "
@@ -39,13 +38,12 @@ NO_MAIN_GUARD_MESSAGE = (
 )
 _EXIT_SECONDS = 5
 _PARENT_LOOK_SECONDS = 0.05
-_PF_EXITING = 0x4  # among the flags in /proc/PID/stat
 
 
 class Job(NamedTuple):
     pickled_main: bytes
     heartbeat: SharedBlock
-    shared: SharedBlock | None
+    shared: Any
     output: Descriptor | None
     start: Activity
     start_method: str  # the parent's, for processes that the env starts
@@ -58,10 +56,8 @@ class Parent:
         self.channel, self.shared = channel, job.shared
         self.heartbeat = Heartbeat.from_buffer(job.heartbeat.memory)
         self._pid, self._terminal = pid, terminal
-        self._is_dying, self._next_look, self._parent_stat = False, 0.0, None
-        with contextlib.suppress(OSError):  # there is no /proc on macOS
-            self._parent_stat = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
-        self._failures: list[AlfError] = []
+        self._is_dying, self._next_look, self._death = False, 0.0, DeathWatch(pid)
+        self.failures: list[AlfError] = []
         self._sending = threading.Lock()
         self.signal: signal.Signals | None = None
         self.watchdog = Watchdog(self.heartbeat, self.report, self._abandon, self.is_gone)
@@ -71,13 +67,7 @@ class Parent:
             return self._is_dying
         self._next_look = now + _PARENT_LOOK_SECONDS
         # A pipe to the parent would stay open in any process that the parent had forked.
-        if os.getppid() != self._pid:
-            self._is_dying = True
-        elif self._parent_stat is not None:
-            # A killed process stays our parent until its memory is freed, which can take seconds.
-            with contextlib.suppress(OSError):
-                flags = os.pread(self._parent_stat, 256, 0).rpartition(b")")[2].split()[6]
-                self._is_dying = self._is_dying or bool(int(flags) & _PF_EXITING)
+        self._is_dying = self._is_dying or os.getppid() != self._pid or self._death.is_dying()
         return self._is_dying
 
     def wants_stop(self) -> bool:
@@ -92,23 +82,24 @@ class Parent:
 
     def report(self, error: BaseException) -> None:
         with self._sending:
-            self._failures.append(explain(error, self.heartbeat.activity.decode()))
-            self.channel.send(self._failures[-1])
+            self.failures.append(explain(error, self.heartbeat.activity.decode()))
+            self.channel.send(self.failures[-1])
 
     def tell_if_orphaned(self) -> None:
         """Nobody else is left to say that the plant may not have stopped."""
         if self.is_gone():
             with contextlib.suppress(OSError):
-                for failure in self._failures:
+                for failure in self.failures:
                     os.write(
                         self._terminal, f"After its trainer had gone, an env failed. {failure}\n".encode()
                     )
 
     def _abandon(self) -> None:
         end_descendants()
+        self.heartbeat.activity = EXITING
         signal.alarm(_EXIT_SECONDS)
         self.tell_if_orphaned()
-        os._exit(ABANDONED)
+        os._exit(1)
 
     def on_signal(self, number: int, _: object) -> None:
         if not self.heartbeat.stop:
@@ -121,7 +112,7 @@ def explain(error: BaseException, activity: str) -> AlfError:
     if isinstance(error, ConfError):
         return ConfError(str(error), setting=error.setting)
     if isinstance(error, AlfError):
-        return UnrollerError(str(error))
+        return (Stopped if isinstance(error, Stopped) else UnrollerError)(str(error))
     text = "".join(traceback.format_exception(error)).rstrip()
     if len(text) > 20_000:  # it must fit the socket's buffer, in case the parent is not reading
         text = f"{text[:10_000]}\n...\n{text[-10_000:]}"

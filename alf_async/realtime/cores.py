@@ -7,12 +7,18 @@ from collections.abc import Iterable
 import psutil
 
 from alf_async.core.errors import ConfError
+from alf_async.realtime.cgroups import cpu_quota
 
 
 def usable_cores() -> list[int]:
     if hasattr(os, "sched_getaffinity"):
         return sorted(os.sched_getaffinity(0))
     return list(range(os.cpu_count() or 1))
+
+
+def core_budget() -> int:
+    """How many threads can be busy all the time, which under a CPU quota is fewer than there are cores."""
+    return max(int(min(len(usable_cores()), cpu_quota())), 1)
 
 
 def confine_to(cores: Iterable[int]) -> None:

@@ -3,34 +3,18 @@
 import mmap
 import os
 import tempfile
-from pathlib import Path
 from typing import Any
 
 import psutil
 
 from alf_async.core.errors import ConfError
+from alf_async.realtime.cgroups import memory_left
 from alf_async.realtime.descriptors import Descriptor
 
-# Files of cgroup v2, then v1: the limit, the usage, and the line of memory.stat that counts page cache.
-_CGROUP_FILES = [
-    ("memory.max", "memory.current", "inactive_file"),
-    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "total_inactive_file"),
-]
 
-
-def available_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """Bytes that can still be allocated, within a container's limit if there is one."""
-    available: int = psutil.virtual_memory().available
-    for limit_file, usage_file, cache_line in _CGROUP_FILES:
-        try:
-            limit, usage = int((cgroup / limit_file).read_text()), int((cgroup / usage_file).read_text())
-            stats = dict(
-                map(str.split, (cgroup / usage_file).with_name("memory.stat").read_text().splitlines())
-            )
-        except (OSError, ValueError):  # no such cgroup, or its limit is "max"
-            continue
-        available = min(available, limit - usage + int(stats.get(cache_line, 0)))
-    return available
+def available_memory() -> int:
+    """Bytes that can still be allocated, within a container's or a service's limit if there is one."""
+    return int(min(psutil.virtual_memory().available, memory_left()))
 
 
 def describe_bytes(count: int) -> str:

@@ -64,3 +64,22 @@ class Pacer:
             overrun = self._clock.now() - max(self._stopped_at, self.deadline)
             self._origin += overrun + lead if overrun > -lead / 2 else 0
             self._stopped_at = None
+
+
+class PeriodCounter(Pacer):
+    """For an env that waits for its own clock. It paces nothing, and counts the periods that had no tick."""
+
+    _last: float | None = None
+    _behind = 0.0  # in periods. Where in its period a tick begins may vary by up to one, with none missed
+
+    def wait(self) -> float:
+        now, self.missed = self._clock.now(), 0
+        if self._last is not None:
+            self._behind = max(self._behind + (now - self._last) / self._interval - 1, 0)
+            self.missed = int(self._behind + 0.05)
+            self._behind -= self.missed
+        self._last = now
+        return now
+
+    def stop_clock(self, new_grid: bool = False) -> None:
+        self._last, self._behind = None, 0.0

@@ -38,6 +38,20 @@ def lower_priority(nice: int) -> None:
     _set_session_nice(os.nice(nice))
 
 
+def share_parents_oom_score() -> str | None:
+    """Ray makes its workers the first to be killed when memory runs out. Returns a warning if that stays."""
+    try:
+        Path("/proc/self/oom_score_adj").write_text(Path(f"/proc/{os.getppid()}/oom_score_adj").read_text())
+    except FileNotFoundError:  # this is not Linux
+        pass
+    except OSError as error:
+        return (
+            f"If this node runs out of memory, the unroller is killed first ({error.strerror}). Start Ray "
+            "there with RAY_worker_oom_score_adjustment=0."
+        )
+    return None
+
+
 def _set_session_nice(nice: int) -> None:
     """Linux may weigh each session as a whole, and a spawned child leads one."""
     with contextlib.suppress(OSError):

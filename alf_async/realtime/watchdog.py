@@ -34,6 +34,7 @@ class Heartbeat(ctypes.Structure):
         ("lease", ctypes.c_double),  # monotonic time at which it stops unless its parent renews this; or 0
         ("activity", ctypes.c_char * 64),
         ("stop", ctypes.c_int32),  # 0, STOP or HURRY; anyone may raise it
+        ("pause", ctypes.c_bool),  # an env worker is about to be told to stop its env
         ("engaged", ctypes.c_bool),  # from here on, killing the process would skip shutdown steps
     )
 
@@ -49,6 +50,7 @@ class Activity(NamedTuple):
     setting: str = ""  # that raises the limit, as a message names it
     stopping: float = math.inf  # once a stop is asked for
     hurried: float = 1.0  # once it is asked to hurry
+    gives_way: bool = False  # a stop or pause raises GivingWay in it, until the next activity begins
 
 
 IDLE = Activity(b"idling", math.inf, hurried=math.inf)
@@ -59,11 +61,16 @@ class Interrupted(BaseException):
     """Raised inside an activity that ran out of time. Not an Exception, so that retry loops let it out."""
 
 
+class GivingWay(BaseException):
+    """Raised inside an activity that keeps the plant from being stopped. The thread then stops it."""
+
+
 class Watchdog:
     """Watches the thread that made it, from a thread that sleeps nearly all the time.
 
     An overdue activity is reported with its stack and interrupted. If it does not give way, the watchdog
-    runs the shutdown steps itself and calls `abandon`, which must end the process.
+    runs the shutdown steps itself and calls `abandon`, which must end the process. For an activity that
+    holds up a stop or pause it does likewise, but runs only the stop steps, and the process lives on.
     """
 
     def __init__(
@@ -75,6 +82,9 @@ class Watchdog:
     ) -> None:
         self.heartbeat = heartbeat
         self.shutdown_steps: Callable[[], Iterable[ShutdownStep]] = tuple
+        self.stop_steps: Callable[[], Iterable[ShutdownStep]] = tuple
+        self.wants_pause: Callable[[], bool] = lambda: False
+        self.has_cut_in = False  # to have the plant stopped; the watched thread clears it
         # Native code that hangs with the interpreter lock held stops this watchdog too. After this many
         # seconds of that, a timer that needs no lock prints the stack and ends the process.
         self._last_resort: float | None = None
@@ -82,6 +92,8 @@ class Watchdog:
         self._watched = threading.get_ident()
         self._steps_left: deque[ShutdownStep] | None = None
         self._overdue: object = None  # the entry that was interrupted
+        self._in_the_way: object = None  # the entry that was asked to give way
+        self._stopping_for_it = threading.Lock()
         self._rescuing = False
         self._finished = threading.Event()
         self.begin(IDLE)
@@ -105,8 +117,29 @@ class Watchdog:
             faulthandler.cancel_dump_traceback_later()
         self._last_resort, self._armed_at = seconds, time.monotonic()
 
+    def run(self, steps: Iterable[ShutdownStep]) -> None:
+        """Runs each step, whatever the others do, and then raises the first failure."""
+        with self._stopping_for_it:  # only waits, for the calls that this watchdog is making
+            pass
+        failures: list[BaseException] = []
+        for activity, step in steps:
+            try:
+                self.begin(activity)
+                step()
+            except BaseException as error:
+                failures.append(error)
+            while self._rescuing:  # the watchdog has taken over, and will end the process
+                time.sleep(1)
+            if self._overdue is not None:
+                self._overdue = None
+                failures.append(Interrupted())
+        if failures:
+            raise failures[0]
+
     def shut_down(self) -> None:
         """Runs each shutdown step once, whatever the others do, and ends the watch."""
+        self._in_the_way = None
+        self.run([])
         for activity, step in self._claim_steps():
             self._overdue = None
             try:
@@ -136,7 +169,7 @@ class Watchdog:
             self._report(error)
 
     def _watch(self) -> None:
-        entry, expired = self._entry, False
+        entry, expired, holds_up = self._entry, False, False
         stopping = hurried = 0.0  # seconds that this entry has been seen so
         while not self._finished.wait(CHECK_SECONDS):
             if self._orphaned() or 0 < self.heartbeat.lease < time.monotonic():
@@ -144,12 +177,15 @@ class Watchdog:
             if self._last_resort is not None and time.monotonic() > self._armed_at + _REARM_SECONDS:
                 self.set_last_resort(self._last_resort)
             if self._entry is not entry:
-                entry, expired, stopping, hurried = self._entry, False, 0.0, 0.0
+                entry, expired, holds_up, stopping, hurried = self._entry, False, False, 0.0, 0.0
             activity, deadline = entry
             if expired:
                 self._report(self._describe_stuck(activity))
             if expired or stopping > activity.stopping or hurried > activity.hurried:
                 self._cut_short(entry)
+            elif holds_up and self._in_the_way is not entry:
+                self._make_way(entry)
+            holds_up = activity.gives_way and (self.heartbeat.stop != 0 or self.wants_pause())
             # Acted on at the next look: a process that was itself frozen gets the time to move on.
             expired = time.monotonic() > deadline
             stopping += CHECK_SECONDS * (self.heartbeat.stop >= STOP)
@@ -165,13 +201,28 @@ class Watchdog:
 
     def _cut_short(self, entry: object) -> None:
         self._overdue = entry
+        if not self._interrupt(entry):
+            self._rescuing = True
+            self._run_in_helpers(self._claim_steps())
+            self._abandon()
+
+    def _make_way(self, entry: object) -> None:
+        self._in_the_way, self.has_cut_in = entry, True
+        if not self._interrupt(entry):
+            with self._stopping_for_it:
+                self._run_in_helpers(self.stop_steps() if self._entry is entry else [])
+                activity, self.heartbeat.deadline = self._entry
+                self.heartbeat.activity = activity.name
+
+    def _interrupt(self, entry: object) -> bool:
+        """True if the watched thread has left that activity in time."""
         if self._watched == threading.main_thread().ident:
             _to_interrupt.append(self)
             signal.pthread_kill(self._watched, _INTERRUPT)
-        if self._finished.wait(UNWIND_SECONDS) or self._entry is not entry:
-            return
-        self._rescuing = True
-        for activity, step in self._claim_steps():
+        return self._finished.wait(UNWIND_SECONDS) or self._entry is not entry
+
+    def _run_in_helpers(self, steps: Iterable[ShutdownStep]) -> None:
+        for activity, step in steps:
             self.heartbeat.deadline, self.heartbeat.activity = (
                 time.monotonic() + activity.limit,
                 activity.name,
@@ -179,17 +230,18 @@ class Watchdog:
             helper = threading.Thread(target=self._attempt, args=(step,), daemon=True)
             helper.start()
             helper.join(activity.limit)
-        self._abandon()
 
 
 _to_interrupt: list[Watchdog] = []
 
 
 def _interrupt(*_: object) -> None:
-    if _to_interrupt:
+    while _to_interrupt:
         watchdog = _to_interrupt.pop()
         if watchdog._overdue is watchdog._entry:
             raise Interrupted
+        if watchdog._in_the_way is watchdog._entry:
+            raise GivingWay
 
 
 def restore_signals_in_forks(numbers: Iterable[int]) -> None:

@@ -115,8 +115,6 @@ class RecordedVectorEnv(_Closing, VectorWrapper):
         VectorWrapper.__init__(self, env)
         self._recorder, self._has_ended = recorder, False
         self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
-        if hasattr(env, "act_now"):
-            self.act_now = env.act_now
         recorder.attach(env, env.single_observation_space, env.single_action_space)
 
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import jinja2
 from matplotlib.figure import Figure
 
+from alf_async.config.settings_text import conf_files
 from alf_async.reporting import run_figures
 from alf_async.reporting.comparison import comparison
 from alf_async.reporting.drawing import as_svg
 from alf_async.reporting.groups import INTERVAL, Group, ranked_by
 from alf_async.reporting.history import EVALUATION, QUEUE_FILL
 from alf_async.reporting.run import Run
-from alf_async.reporting.settings import conf_files
 from alf_async.reporting.template import TEMPLATE
 from alf_async.reporting.verdict import judge
 from alf_async.reporting.words import counted, number, printable, short_time
@@ -111,8 +111,10 @@ def _sections(run: Run) -> Iterator[Section]:
     text = "Each dot and mark sums up a 400th of the run. A reset runs off the clock, and is no missed tick."
     yield Section("Timeline", text, run_figures.timeline(run))
 
-    if not run.rate_asked:
-        yield Section("Lateness", "No rate is set, so there is no deadline to be late for.")
+    if not (run.rate_asked and run.has_deadlines):
+        yield Section(
+            "Lateness", "The unroller did not pace the env, so there is no deadline to be late for."
+        )
     elif not run.lateness:
         yield Section("Lateness", "No tick is on record.")
     else:
@@ -145,7 +147,7 @@ def _sections(run: Run) -> Iterator[Section]:
 
 def _times(run: Run) -> list[list[str]]:
     table = [["Duration", "Mean", "Median", "p99", "Worst"]]
-    names = run_figures.TIME_NAMES | ({"lateness": "Lateness"} if run.rate_asked else {})
+    names = run_figures.TIME_NAMES | ({"lateness": "Lateness"} if run.has_deadlines else {})
     for name, label in names.items():
         if times := run.rows.durations[name]:
             seconds = (times.mean, times.quantile(0.5), times.quantile(0.99), times.worst)

@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 
 from alf_async.config.conf import Conf
+from alf_async.config.settings_text import read_settings
 from alf_async.core.errors import ConfError
 from alf_async.core.spaces import Array
 from alf_async.reporting.history import DROPPED, MISSED, RATE_ASKED, RETURN, History
 from alf_async.reporting.scan import Scan
-from alf_async.reporting.settings import read_settings
 from alf_async.reporting.tallies import Durations, Series
 from alf_async.storage.experience import StoredExperience
 from alf_async.storage.run_folder import SUMMARY_VERSION, read_summary
@@ -162,12 +162,23 @@ class Run:
         return self.figure("rate_asked") if "rate_asked" in self.summary else self.history.last(RATE_ASKED)
 
     @property
+    def has_own_clock(self) -> bool:
+        in_conf = self.settings.get("create_environment.has_own_clock") == "True"
+        return bool(self.summary.get("has_own_clock", in_conf))
+
+    @property
+    def has_deadlines(self) -> bool:
+        return bool(self.rate_asked) and not self.has_own_clock
+
+    @property
     def rate(self) -> float | None:
         periods = self.rows.durations["step_time"]
         return 1 / periods.mean if periods else self.figure("rate")
 
     @property
     def lateness(self) -> Durations:
+        if self.has_own_clock:
+            return Durations()
         return self.rows.durations["lateness"] or self.history.lateness
 
     @property

@@ -62,7 +62,7 @@ def learning_curve(run: Run) -> Figure:
 
 def timeline(run: Run) -> Figure:
     figure, (top, lanes) = panels(3.9, rows=2, sharex=True, height_ratios=[2, 1])
-    if run.rate_asked:
+    if run.rate_asked and run.has_deadlines:
         _draw_lateness(run, top, 1 / run.rate_asked)
     else:
         speed = _thinned(run, run.history[SPEED])

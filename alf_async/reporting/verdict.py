@@ -22,11 +22,15 @@ def judge(run: Run) -> Verdict:
         return Verdict("unjudged", "No step was taken, so there is no clock to judge.", [])
     if "rate_asked" not in run.summary and not run.history.launches:
         return Verdict("unjudged", "The clock cannot be judged: the rate asked for is not on record.", [])
+    if not run.rate_asked and run.has_own_clock:
+        rate = [f"It was stepped at {number(run.rate)} Hz."] if run.rate else []
+        fix = "To count missed ticks, set TrainerConfig.unroll_step_interval to the env's period."
+        return Verdict(
+            "unjudged", "The env has its own clock, whose period is unknown.", [*rate, fix, _drops(run)]
+        )
     if not run.rate_asked:
-        has_own = run.settings.get("create_environment.has_own_clock") == "True"
-        headline = "The env kept its own clock" if has_own else "The env ran free"
         speed = [f"It made {number(run.steps / run.seconds)} steps a second."] if run.seconds else []
-        return Verdict("unjudged", f"{headline}, so no tick could be missed.", [*speed, _drops(run)])
+        return Verdict("unjudged", "The env ran free, so no tick could be missed.", [*speed, _drops(run)])
 
     share, stragglers = run.missed_ticks / run.ticks_due, _stragglers(run)
     holds = share < MISSED_LIMIT and not stragglers
@@ -77,7 +81,8 @@ def _drops(run: Run) -> str:
 def _causes(run: Run, interval: float) -> Iterator[str]:
     times = {"env.step": run.rows.durations["env_step_time"], "The policy": run.rows.durations["policy_time"]}
     slow = {name: each.quantile(0.99) for name, each in times.items() if each}
-    slow = {name: seconds for name, seconds in slow.items() if seconds > interval / 2}
+    limits = {"env.step": interval * (1.5 if run.has_own_clock else 0.5)}  # it may include the wait
+    slow = {name: seconds for name, seconds in slow.items() if seconds > limits.get(name, interval / 2)}
     for name, seconds in slow.items():
         yield f"{name} takes {short_time(seconds)} (p99) of a tick's {short_time(interval)}."
     if run.conf and run.settings.get("TrainerConfig.async_unroll", "False") == "False":

@@ -44,7 +44,7 @@ class SweepDisplay:
     def announce_stop(self) -> None:
         if not self._is_stopping:
             self._is_stopping = True
-            _logger.info("Stopping. Each run stops safely and saves; a second Ctrl-C hurries them.")
+            _logger.info("Stopping. Each run stops its env and saves; a second Ctrl-C hurries them.")
 
     def refresh(self) -> None:
         if time.monotonic() < self._due_at:

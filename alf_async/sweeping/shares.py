@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from alf_async.realtime.cgroups import cpu_quota
 from alf_async.realtime.cores import usable_cores
 
 
@@ -20,7 +21,10 @@ class Share(NamedTuple):
 
 
 def machine_shares(count: int) -> list[Share]:
-    return divide(count, sorted(usable_cores(), key=_physical_core), _visible_gpus())
+    """Under a CPU quota, parallel runs share as many cores as it pays for."""
+    cores = sorted(usable_cores(), key=_physical_core)
+    paid_for = max(int(min(len(cores), cpu_quota())), 1)
+    return divide(count, cores[:paid_for] if count > 1 else cores, _visible_gpus())
 
 
 def divide(count: int, cores: Sequence[int], gpus: Sequence[str]) -> list[Share]:

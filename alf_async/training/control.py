@@ -6,16 +6,13 @@ import os
 import threading
 from collections.abc import Iterator
 
+from alf_async.plant.outcome import Outcome, describe
 from alf_async.training.signals import Signals
 from alf_async.training.terminal import has_keyboard, typed_lines
 from alf_async.unroll.group import UnrollerGroup
 
 _KEYBOARD_SECONDS = 0.5
-_MESSAGES = {
-    "pausing": "Pausing as soon as the env's call returns.",
-    "paused": "Paused and stopped safely. r and Enter starts a new episode.",
-    "running": "Resumed.",
-}
+_MESSAGES = {"pausing": "Pausing as soon as the env's call returns.", "running": "Resumed."}
 
 _logger = logging.getLogger("alf_async")
 
@@ -69,7 +66,17 @@ class Control:
     def announce(self) -> None:
         if (state := self.state) != self._announced:
             self._announced = state
-            _logger.info("%s", _MESSAGES[state])
+            _logger.info(
+                "%s", _MESSAGES.get(state) or f"{self._at_rest('Paused')} r and Enter starts a new episode."
+            )
+
+    def _at_rest(self, how: str) -> str:
+        outcomes = self._unroller.outcomes()
+        return (
+            f"{how} and stopped safely."
+            if {*outcomes} == {Outcome.STOPPED}
+            else f"{how}. {describe(outcomes)}"
+        )
 
     @contextlib.contextmanager
     def suspending(self) -> Iterator[None]:
@@ -77,7 +84,7 @@ class Control:
         self.has_paused = True
         self._unroller.pause()
         yield
-        _logger.info("Suspended and stopped safely. `fg` starts a new episode.")
+        _logger.info("%s `fg` starts a new episode.", self._at_rest("Suspended"))
         had_keyboard = has_keyboard()
         self.signals.suspend()
         if had_keyboard and not has_keyboard():  # `bg`: no key could stop the plant from there

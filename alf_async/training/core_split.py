@@ -1,11 +1,13 @@
 """Shares the cores between the learner and the unrollers."""
 
+import logging
 from collections.abc import Sequence
 
 import threadpoolctl
 import torch
 
 from alf_async.config.trainer_config import TrainerConfig
+from alf_async.realtime.cgroups import cpu_quota
 from alf_async.realtime.cores import confine_to, usable_cores
 
 _MOST_THREADS = 8  # more only slow down the small batches of RL
@@ -27,9 +29,24 @@ class CoreSplit:
             self.unrollers, reserved = config.unroll.cores, cores[-1:]
         self.learner = [core for core in cores if core not in reserved] or cores[:1]
 
-    def limit_threads(self) -> None:
+    def limit_threads(self, is_real_time: bool) -> None:
         threadpoolctl.threadpool_limits(1, "blas")  # NumPy's threads would spin for work that never comes
-        torch.set_num_threads(self._config.learner_threads or min(len(self.learner), _MOST_THREADS))
+        config, quota = self._config, cpu_quota()
+        unrollers = (
+            config.unroll.num_unrollers if config.async_unroll and not config.unroll.ray_address else 0
+        )
+        threads = config.learner_threads or max(
+            int(min(len(self.learner), _MOST_THREADS, quota - unrollers)), 1
+        )
+        torch.set_num_threads(threads)
+        # A quota of all the cores that there are cannot be spent.
+        if is_real_time and quota < min(threads + unrollers, len(usable_cores())):
+            logging.getLogger("alf_async").warning(
+                "This run keeps %d cores busy, under a CPU quota of %g. Whenever that is spent, all its "
+                "processes stall, for up to 100 ms, and so does the clock. Raise the quota, or give it whole "
+                "cores instead, as with `docker run --cpuset-cpus` or systemd's AllowedCPUs.",
+                *(threads + unrollers, quota),
+            )
 
     def confine_learner(self, is_real_time: bool) -> None:
         """Once the unrollers have started, or they would do their imports on the learner's cores."""

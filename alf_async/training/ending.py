@@ -1,9 +1,11 @@
 """How a launch ended."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from alf_async.core.errors import ConfError, Stopped, WeightsError
+from alf_async.plant.outcome import Outcome, summary_names
 from alf_async.training.signals import Signals, UpdateAbandoned
 
 DONE, FAILED, REFUSED = 0, 1, 2
@@ -16,6 +18,7 @@ class Ending:
         self._signals = signals
         self._errors: list[BaseException] = []
         self.learner_is_stuck = False
+        self.outcomes: Callable[[], list[Outcome]] = list  # of the plants, once there is an unroller
 
     @contextlib.contextmanager
     def attempt(self) -> Iterator[None]:
@@ -40,15 +43,17 @@ class Ending:
         return any(isinstance(error, ConfError) for error in self.failures[:1])
 
     @property
-    def status(self) -> dict[str, str | None]:
+    def status(self) -> dict[str, Any]:
         """For summary.json."""
+        status, cause = ("stopped", received.name) if (received := self._signals.received) else ("done", None)
         if failures := self.failures:
-            return {"status": "failed", "cause": str(failures[0]) or type(failures[0]).__name__}
-        received = self._signals.received
-        return {"status": "stopped" if received else "done", "cause": received.name if received else None}
+            status, cause = "failed", str(failures[0]) or type(failures[0]).__name__
+        return {"status": status, "cause": cause, "plants": summary_names(self.outcomes())}
 
     @property
     def exit_code(self) -> int:
-        if received := self._signals.received:
+        """A service manager takes a signal's code for a clean stop, so that is not for a failed one."""
+        has_failed_to_stop = self.failures and any(outcome.may_be_moving for outcome in self.outcomes())
+        if (received := self._signals.received) and not has_failed_to_stop:
             return 128 + received
         return REFUSED if self.was_refused else FAILED if self.failures else DONE

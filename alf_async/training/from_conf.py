@@ -62,7 +62,17 @@ class RunConf:
         return build_agent(self.trainer, observation_space, action_space, num_envs).policy
 
     def options(self) -> UnrollOptions:
-        return UnrollOptions(**vars(self.trainer.unroll), **vars(self.environment.unroll))
+        options = vars(self.trainer.unroll) | vars(self.environment.unroll)
+        # A conf's functions cannot be pickled, so another process gets them by loading the conf again.
+        methods = {"action_filter": self._filter_action, "emergency_stop": self._stop_in_emergency}
+        options.update({name: call for name, call in methods.items() if options[name]})
+        return UnrollOptions(**options)
+
+    def _filter_action(self, observation: Any, action: Any) -> Any:
+        return self.trainer.action_filter(observation, action)  # type: ignore[attr-defined]
+
+    def _stop_in_emergency(self) -> None:
+        self.environment.emergency_stop()  # type: ignore[attr-defined]
 
     def spec(self, steps_done: int = 0) -> UnrollSpec:
         """For training, which adds to the conf's options those that follow from its other settings."""

@@ -25,6 +25,7 @@ from alf_async.training.from_conf import RunConf, load_run_conf
 from alf_async.training.learners import make_learner
 from alf_async.training.monitor import Monitor
 from alf_async.training.observer import Observer, Run
+from alf_async.training.observers.changes import SettingChanges, unroll_settings
 from alf_async.training.observers.compiling import UpdateCompiler
 from alf_async.training.observers.display import Display
 from alf_async.training.observers.evaluation import SameEnvEvaluator, SeparateEvaluator
@@ -34,7 +35,7 @@ from alf_async.training.observers.storing import CheckpointSaver, ExperienceSave
 from alf_async.training.run_state import RunState
 from alf_async.training.signals import Signals
 from alf_async.training.trainer import Trainer
-from alf_async.training.wording import closing_summary, closing_warnings
+from alf_async.training.wording import closing_summary, closing_warnings, pace
 from alf_async.unroll.group import UnrollerGroup
 from alf_async.unroll.lifetime import ask_all_to_stop
 from alf_async.unroll.spec import UnrollSpec
@@ -70,7 +71,11 @@ class Launch:
         extra: Sequence[Observer],
     ) -> None:
         self._run_conf, self._folder, self._signals, self._console = run_conf, folder, signals, console
-        self._extra_observers, self._summary, self._ending = extra, SummaryWriter(), Ending(signals)
+        self._extra_observers, self._summary, self._ending = (
+            extra,
+            SummaryWriter(unroll_settings(run_conf)),
+            Ending(signals),
+        )
         self._state: RunState | None = None
         self._unroller: UnrollerGroup | None = None
         self._run: Run | None = None
@@ -117,7 +122,7 @@ class Launch:
             self._run_conf.conf.name,
             self._folder.path,
             "async" if config.async_unroll else "sync",
-            f"{1 / spec.options.step_interval:,.6g} Hz" if spec.options.step_interval else "unpaced",
+            pace(spec.options),
             run.device,
         )
         if unroller.fallback_reason:
@@ -140,15 +145,22 @@ class Launch:
             observers.append(
                 EpisodeRecording(config, folder=folder, interval=interval, episodes_before=before)
             )
-        return [*observers, CheckpointSaver(self._run_conf.conf), events, self._summary]
+        return [
+            *observers,
+            SettingChanges(self._run_conf),
+            CheckpointSaver(self._run_conf.conf),
+            events,
+            self._summary,
+        ]
 
     def _open_unroller(self, spec: UnrollSpec, cores: CoreSplit) -> UnrollerGroup:
         options = spec.options
-        cores.limit_threads()
+        cores.limit_threads(options.is_real_time)
         self._signals.on_stop = ask_all_to_stop
         if options.nodes and not options.ray_address:  # a local Ray stays on the learner's cores
             cores.confine_learner(options.is_real_time)
         self._unroller = unroller = (start_async if self._run_conf.trainer.async_unroll else start_sync)(spec)
+        self._ending.outcomes = unroller.outcomes
         # The first optimizer takes a second to import torch's compiler. That is done while the child starts.
         torch.optim.SGD([torch.zeros(1)])
         unroller.wait_until_open()
@@ -179,6 +191,8 @@ class Launch:
 
     def _end(self) -> int:
         if self._ending.failures:
+            if self._unroller:
+                self._unroller.abort()
             ask_all_to_stop(hurry=False)
         if self._trainer:
             self._trainer.finish(self._ending)
@@ -204,7 +218,8 @@ class Launch:
         if figures:
             if (received or failures) and figures["env_steps"]:
                 headline += f" To resume, use --root_dir {self._folder.path}"
-            _logger.info("%s\n%s\n  Folder   %s", headline, closing_summary(figures), self._folder.path)
+            lines = closing_summary(figures, self._ending.outcomes(), self._run_conf.is_real_time)
+            _logger.info("%s\n%s\n  Folder   %s", headline, lines, self._folder.path)
             for warning in [] if received or failures else closing_warnings(figures):
                 _logger.warning("%s", warning)
         elif received:

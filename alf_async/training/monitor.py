@@ -45,7 +45,7 @@ class Monitor:
         counters = self._counters
         counters.transitions += int(np.count_nonzero(self._finder.find(rows) != NO_ROW))
         counters.episodes += counters.note_episodes(rows)
-        if self._config.unroll.step_interval:
+        if self._unroller.options.is_real_time:
             lateness = rows["lateness"][rows["step_type"] != StepType.FIRST]
             np.add.at(self._lateness_counts, _LATENESS_EDGES.searchsorted(lateness), 1)
             self._periods += int(np.count_nonzero(rows["step_time"]))
@@ -79,7 +79,8 @@ class Monitor:
         self._sample()
         counters, timing = self._counters, self._unroller.stats()
         seconds, steps, updates, gained = np.subtract(self._samples[-1], self._samples[0]).tolist()
-        fraction = self._samples[-1][3]
+        fraction, options = self._samples[-1][3], self._unroller.options
+        can_count_misses = options.step_interval or not options.has_own_clock
         figures = {
             "env_steps": counters.env_steps,
             "num_env_steps": self._config.num_env_steps,
@@ -89,11 +90,12 @@ class Monitor:
             "episodes": counters.episodes,
             "mean_return": counters.mean_return,
             "eval_return": counters.eval_return,
-            "missed_ticks": counters.missed_ticks,
+            "missed_ticks": counters.missed_ticks if can_count_misses else None,
             "dropped_steps": counters.dropped_steps,
             "rate": timing.rate,
             "rate_asked": timing.rate_asked,
-            "lateness_p99": timing.lateness_p99 if self._config.unroll.step_interval else None,
+            "lateness_p99": timing.lateness_p99 if options.is_paced else None,
+            "has_own_clock": options.has_own_clock,
             "queue_size": timing.queue_size,
             "queue_capacity": timing.queue_capacity,
             "queue_fill": timing.queue_size / timing.queue_capacity,
@@ -107,9 +109,10 @@ class Monitor:
             "replay_steps": self._learner.replay_steps,
         }
         if whole_launch and self._periods:
+            figures["rate"] = self._periods / self._period_seconds
+        if whole_launch and self._periods and options.is_paced:
             shares = self._lateness_counts.cumsum() / self._lateness_counts.sum()
             figures["lateness_p99"] = float(_LATENESS_EDGES.take(shares.searchsorted(0.99), mode="clip"))
-            figures["rate"] = self._periods / self._period_seconds
         return {
             name: None if isinstance(value, float) and not math.isfinite(value) else value
             for name, value in figures.items()

@@ -51,7 +51,7 @@ class RunState:
             counters.transitions = transitions
             summary = read_summary(self._root_dir)
             for name in ("dropped_steps", "missed_ticks", "episodes", "seconds"):
-                setattr(counters, name, max(getattr(counters, name), summary.get(name, 0)))
+                setattr(counters, name, max(getattr(counters, name), summary.get(name) or 0))
         return counters
 
     def restore(self, agent: Agent, learner: Learner, layout: Layout) -> None:

@@ -3,6 +3,16 @@
 import math
 from typing import Any
 
+from alf_async.plant.outcome import Outcome, describe, is_worth_telling
+from alf_async.unroll.options import UnrollOptions
+
+
+def pace(options: UnrollOptions) -> str:
+    rate = f"{1 / options.step_interval:,.6g} Hz" if options.step_interval else None
+    if options.has_own_clock:
+        return f"expecting {rate} of the env's own clock" if rate else "on the env's own clock"
+    return rate or "unpaced"
+
 
 def status_cells(figures: dict[str, Any], is_paused: bool) -> dict[str, str]:
     paced, goal = figures["rate_asked"] is not None, figures["num_env_steps"]
@@ -12,22 +22,24 @@ def status_cells(figures: dict[str, Any], is_paused: bool) -> dict[str, str]:
         "updates/s": _number(figures["updates_per_second"], ",.0f"),
         "policy lag": _number(figures["policy_lag"], ".1f"),
         "time left": duration(figures["seconds_left"]),
-        "rate": _rate(figures) if paced else f"{_number(figures['steps_per_second'], ',.0f')} steps/s",
+        "rate": _rate(figures),
         "p99 lateness": _microseconds(figures["lateness_p99"]),
-        "missed ticks": f"{figures['missed_ticks']:,}",
+        "missed ticks": _number(figures["missed_ticks"], ","),
         "dropped": f"{figures['dropped_steps']:,}",
         "queue": f"{figures['queue_size']:,} of {figures['queue_capacity']:,}",
     }
     if is_paused:
         cells["rate"], cells["time left"] = "paused", "-"
     if not paced:
-        del cells["p99 lateness"], cells["missed ticks"]
+        del cells["missed ticks"]
+    if not paced or figures["has_own_clock"]:
+        del cells["p99 lateness"]
     if figures["eval_return"] is not None:
         cells["greedy return"] = _number(figures["eval_return"], ",.1f")
     return cells
 
 
-def closing_summary(figures: dict[str, Any]) -> str:
+def closing_summary(figures: dict[str, Any], outcomes: list[Outcome], is_real_time: bool) -> str:
     took, mean_return = duration(figures["seconds"]), _number(figures["mean_return"], ",.1f")
     episodes = figures["episodes"]
     lines = {
@@ -38,10 +50,12 @@ def closing_summary(figures: dict[str, Any]) -> str:
     if figures["eval_return"] is not None:
         lines["Greedy"] = f"{figures['eval_return']:,.1f} (last evaluation)"
     if figures["rate_asked"] is not None:
-        lines["Clock"] = (
-            f"{_rate(figures)}, p99 lateness {_microseconds(figures['lateness_p99'])}, "
-            f"missed ticks {figures['missed_ticks']:,}"
-        )
+        late = "" if figures["has_own_clock"] else f"p99 lateness {_microseconds(figures['lateness_p99'])}, "
+        lines["Clock"] = f"{_rate(figures)}, {late}missed ticks {figures['missed_ticks']:,}"
+    elif figures["has_own_clock"]:
+        lines["Clock"] = f"{_rate(figures)}. To count missed ticks, set TrainerConfig.unroll_step_interval"
+    if is_real_time or is_worth_telling(outcomes, is_real_time):
+        lines["Plant"] = describe(outcomes)
     return "\n".join(f"  {label:<9}{text}" for label, text in lines.items())
 
 
@@ -50,7 +64,7 @@ def closing_warnings(figures: dict[str, Any]) -> list[str]:
     warnings = []
     if not figures["updates"]:
         warnings.append("Nothing was learned: the run ended before TrainerConfig.initial_collect_steps.")
-    if figures["missed_ticks"] > 0.01 * figures["env_steps"]:
+    if (figures["missed_ticks"] or 0) > 0.01 * figures["env_steps"]:
         warnings.append("Over 1% of the ticks were missed. `python -m alf_async.check` shows why.")
     return warnings
 
@@ -63,7 +77,10 @@ def duration(seconds: float | None) -> str:
 
 
 def _rate(figures: dict[str, Any]) -> str:
-    asked = figures["rate_asked"]
+    if (asked := figures["rate_asked"]) is None:
+        if figures["has_own_clock"]:
+            return f"{_number(figures['rate'], ',.2f')} Hz"
+        return f"{_number(figures['steps_per_second'], ',.0f')} steps/s"
     digits = max(3 - math.floor(math.log10(asked)), 1)
     return f"{_number(figures['rate'], f',.{digits}f')} of {asked:,.6g} Hz"
 

@@ -13,7 +13,7 @@ from alf_async.realtime.watchdog import Watchdog
 from alf_async.unroll.options import UnrollOptions
 from alf_async.unroll.staging import Staging
 from alf_async.unroll.status import Status
-from alf_async.unroll.time_limits import activity
+from alf_async.unroll.time_limits import activity, interruptible
 
 
 @dataclass
@@ -29,7 +29,7 @@ class ActingPolicy:
     clock: Clock
 
     def __post_init__(self) -> None:
-        self._thinking = activity(self.options, b"the policy's step", "step_timeout")
+        self.thinking = interruptible(self.options, b"the policy's step", "step_timeout")
         self._loading = activity(self.options, b"taking new weights", "step_timeout")
         self._acting = self.runner  # the one that plays this episode
         self._holds_weights = False  # until the episode ends
@@ -46,15 +46,14 @@ class ActingPolicy:
         """For the actions that answer the rows as they are now."""
         if self.staging.started:
             self._begin_episodes()
-        self.watchdog.begin(self._thinking)
+        self.watchdog.begin(self.thinking)
         self._asked_at = self.clock.now()
         self._acting.submit()
 
     def take_answer(self) -> bool:
         """Puts the answer into the rows, or returns False if it has yet to come."""
         if (answer := self._acting.poll(POLL_SECONDS)) is None:
-            self.watchdog.begin(thinking := self._thinking)
-            if self.clock.now() - self._asked_at > thinking.limit:
+            if self.clock.now() - self._asked_at > (thinking := self.thinking).limit:
                 raise UnrollerError(
                     f"The policy has not answered for over {thinking.limit:g} s. If it needs longer, raise "
                     f"{thinking.setting}."
@@ -81,5 +80,5 @@ class ActingPolicy:
         self._acting = greedy or self.runner
         self._holds_weights = self.options.swap_between_episodes or greedy is not None
         self.staging.rows["greedy"] = greedy is not None
-        self.watchdog.begin(self._thinking)
+        self.watchdog.begin(self.thinking)
         self._acting.reset_state(np.array(self.staging.started))

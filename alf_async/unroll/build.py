@@ -11,7 +11,7 @@ from alf_async.core.layout import Layout
 from alf_async.core.seeds import seed_global_generators
 from alf_async.core.spaces import ArraySpec
 from alf_async.plant.gate import ActionGate
-from alf_async.plant.plant import LocalPlant, Plant
+from alf_async.plant.plant import LocalPlant, Plant, PlantSettings
 from alf_async.plant.workers import WorkerPlant
 from alf_async.policy.call import PolicyCall, probe
 from alf_async.policy.choosing import choose_runner
@@ -20,7 +20,8 @@ from alf_async.policy.plain import build_policy
 from alf_async.policy.runner import PolicyRunner, RunnerParts
 from alf_async.policy.weights import WeightsLayout, WeightsLoader
 from alf_async.realtime.mailbox import Mailbox
-from alf_async.realtime.pacer import Clock, Pacer
+from alf_async.realtime.memory import SharedBlock
+from alf_async.realtime.pacer import Clock, Pacer, PeriodCounter
 from alf_async.realtime.watchdog import Watchdog
 from alf_async.unroll.acting import ActingPolicy
 from alf_async.unroll.options import UnrollOptions, option_name
@@ -36,12 +37,19 @@ _SPIN_SECONDS = 0.0004
 
 
 def build_tick(
-    spec: UnrollSpec, status: Status, watchdog: Watchdog, wants_stop: Callable[[], bool], clock: Clock
+    spec: UnrollSpec,
+    status: Status,
+    stop_records: SharedBlock,
+    watchdog: Watchdog,
+    wants_stop: Callable[[], bool],
+    clock: Clock,
 ) -> tuple[Tick, Handshake]:
     """Whatever fails, `watchdog.shut_down()` stops and closes the envs that were opened."""
     options = spec.options
     kind = WorkerPlant if options.env_processes else LocalPlant
-    plant: Plant = kind(watchdog, env_activities(options), options.safe_action)
+    plant: Plant = kind(
+        watchdog, PlantSettings(env_activities(options), options.safe_action, spec.restarts > 0), stop_records
+    )
     watchdog.shutdown_steps = plant.shutdown_steps
     watchdog.set_last_resort(plant.activities.last_resort)
     watchdog.begin(plant.activities.open)
@@ -60,7 +68,9 @@ def build_tick(
         recorded = probe(policy, bare.time_step(bare.example(plant.size)), options.greedy)
     layout = Layout(*spaces, bare.env_info, *recorded)
     staging = Staging(layout, plant.size, spec.index * plant.size, time.time() - clock.now())
-    gate = ActionGate(layout, staging.rows, options.max_action_change, options.safe_action)
+    gate = ActionGate(
+        layout, staging.rows, options.max_action_change, options.safe_action, options.action_filter
+    )
     plant.attach(layout, staging.block)
 
     weights = WeightsLayout.of(module)
@@ -71,19 +81,20 @@ def build_tick(
 
     def start_runner(greedy: bool) -> tuple[PolicyRunner, str | None]:
         parts = RunnerParts(PolicyCall(policy, time_step, greedy, device), time_step, loader)
-        runner, fallback_reason = choose_runner(parts, spec.runner_factories)
+        runner, fallback_reason = choose_runner(parts, spec.runner_factories, layout)
         runner.start(policy_seed)
         return runner, fallback_reason
 
     runner, fallback_reason = start_runner(options.greedy)
     greedy_runner = start_runner(greedy=True)[0] if options.greedy_episodes else None
     sender = RowSender(options, layout.dtype.itemsize, plant.size, status)
+    pacer = PeriodCounter if options.has_own_clock and options.step_interval else Pacer
     tick = Tick(
         plant,
         ActingPolicy(options, runner, greedy_runner, mailbox, gate, staging, status, watchdog, clock),
         staging,
         sender,
-        Pacer(options.step_interval, _spin_seconds(options), clock),
+        pacer(options.step_interval, _spin_seconds(options), clock),
         options,
         status,
         watchdog,
@@ -93,10 +104,20 @@ def build_tick(
         step_budget=spec.step_budget(plant.size),
         episodes_left=options.max_episodes or math.inf,
     )
-    watchdog.shutdown_steps = tick.shutdown_steps
+    watchdog.stop_steps, watchdog.shutdown_steps = plant.stop_steps, tick.shutdown_steps
+    watchdog.wants_pause = tick.wants_pause
     pids = plant.pids if isinstance(plant, WorkerPlant) else []
     return tick, Handshake(
-        layout, weights, plant.size, sender.ring, mailbox, runner.name, fallback_reason, pids
+        layout,
+        weights,
+        plant.size,
+        sender.ring,
+        mailbox,
+        runner.name,
+        fallback_reason,
+        pids,
+        plant.has_safe_stop,
+        plant.notes,
     )
 
 

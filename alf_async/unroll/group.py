@@ -9,12 +9,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import TracebackType
 from typing import Any, Self
 
-from alf_async.core.errors import ConfError, Stopped, UnrollerError
+from alf_async.core.errors import AlfError, ConfError, Stopped, UnrollerError
 from alf_async.core.layout import Layout, Rows, join_rows
 from alf_async.core.results import UnrollResults
 from alf_async.core.spaces import require_same_spaces
 from alf_async.core.transitions import TransitionPairer, Transitions
 from alf_async.core.validation import NonNegativeFloat, NonNegativeInt, checked
+from alf_async.plant.outcome import Outcome, describe, is_worth_telling, stop_plan
 from alf_async.realtime.descriptors import Waitable, wait_readable
 from alf_async.unroll.lifetime import Lifetime
 from alf_async.unroll.link import Link
@@ -65,6 +66,19 @@ class UnrollerGroup:
         self._capacity = first.ring.capacity * len(self._links)
         self.backend, self.fallback_reason = first.backend, first.fallback_reason
         self._pairer = TransitionPairer(self.layout)
+        self._tell_of_the_plant()
+
+    def _tell_of_the_plant(self) -> None:
+        handshakes = [link.handshake for link in self._links]
+        for note in dict.fromkeys(note for each in handshakes for note in each.notes):
+            _logger.warning("%s", note)
+        has_safe_stop, options = all(each.has_safe_stop for each in handshakes), self.options
+        self.has_a_stop = has_safe_stop or options.safe_action is not None
+        self.stop_plan = stop_plan(
+            has_safe_stop, options.safe_action is not None, bool(options.emergency_stop)
+        )
+        if options.is_real_time:
+            _logger.log(logging.INFO if self.has_a_stop else logging.WARNING, "%s", self.stop_plan)
 
     # Rows
 
@@ -167,7 +181,7 @@ class UnrollerGroup:
     # Control
 
     def pause(self) -> None:
-        """Returns once the envs have had `safe_stop()`. The episodes are cut."""
+        """Returns once the envs have had `safe_stop()` and the safe action. The episodes are cut."""
         self._require_open()
         self.ask_to_pause(True)
         self._wait_for_all(lambda link: link.status.paused)
@@ -197,6 +211,12 @@ class UnrollerGroup:
         self._stopping = True
         for link in self._links:
             link.ask_to_stop(hurry)
+
+    def abort(self) -> None:
+        """Asks to stop because of a failure, which counts as a death where only `emergency_stop` can help."""
+        for link in self._links:
+            link.status.run_has_failed = True
+        self.ask_to_stop()
 
     def stop(self) -> None:
         """Stops the envs safely and closes them. The rows in the queue can still be gathered."""
@@ -233,6 +253,8 @@ class UnrollerGroup:
 
     def _close_quietly(self) -> None:
         try:
+            if not self._closed and self._lifetime.is_ours:
+                self.abort()
             self.close()
         except (UnrollerError, ConfError) as failure:
             _logger.error("%s", failure)
@@ -260,6 +282,11 @@ class UnrollerGroup:
             *self._timing.figures(),
         )
 
+    def outcomes(self) -> list[Outcome]:
+        """What has become of each unroller's plant."""
+        self._poll()
+        return [Outcome(link.status.outcome) for link in self._links]
+
     def processes(self) -> list[tuple[int, int]]:
         """The id of each process that it has spawned, and the bytes of GPU memory that this holds."""
         return [(link.pid, link.status.gpu_bytes) for link in self._links if link.pid is not None]
@@ -272,19 +299,28 @@ class UnrollerGroup:
                 for link in self._links:
                     link.poll()
                 if self._stopping or self._error:
-                    self.ask_to_stop()
+                    (self.abort if self._error else self.ask_to_stop)()
             return all(link.ended for link in self._links)
 
     @property
-    def _error(self) -> Exception | None:
-        return next((link.error for link in self._links if link.error), None)
+    def _error(self) -> AlfError | None:
+        errors = [link.error for link in self._links if link.error]
+        return min(errors, key=lambda error: isinstance(error, Stopped), default=None)
 
     def _raise_error(self) -> None:
-        """Waits until the plant is stopped, so that whoever sees the error can rely on that."""
-        if self._error:
-            self._wait_until(lambda: False)
-            self._error_raised = True
-            raise self._error
+        """Waits until all is done to stop the plants, so that the error can say what became of them."""
+        if not self._error:
+            return
+        self._wait_until(lambda: False)
+        self._error_raised, error, outcomes = True, self._error, self.outcomes()
+        # With several unrollers, another's failure to stop must not hide behind the first failure.
+        others = [
+            link.error for link in self._links if link.error and Outcome(link.status.outcome).may_be_moving
+        ]
+        lines = list(dict.fromkeys(map(str, [error, *others])))
+        if is_worth_telling(outcomes, self.options.is_real_time):
+            lines.append(describe(outcomes))
+        raise error.reworded("\n".join(lines))
 
     def _wait(self, seconds: float, waitables: Sequence[Waitable] = ()) -> None:
         """Lets the ticks get on. Returns early when there is news, such as a readable one of `waitables`."""

@@ -5,7 +5,7 @@ The conf's settings follow from CONF_NAMES, and `make docs` writes the docs' tab
 
 import dataclasses
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -27,7 +27,8 @@ FREE_RUNNING_ROWS = 256
 @dataclass(frozen=True)
 class Unrolling:
     step_interval: NonNegativeFloat = 0.0
-    """Time between env steps; 0 runs free. After an overrun, ticks are skipped and counted."""
+    """Time between env steps; 0 runs free. After an overrun, ticks are skipped and counted. For an env
+    with its own clock, it is the period to expect."""
     num_unrollers: PositiveInt = 1
     """Unroller processes, each with its own envs and clock."""
     queue_size: PositiveInt | None = None
@@ -45,6 +46,9 @@ class Actions:
     max_action_change: Any = None
     """The most that a Box action may change in one step: a number, or values shaped like the action.
     An episode starts from `safe_action`, or else from the action nearest 0."""
+    action_filter: Callable[[Any, Any], Any] | None = None
+    """`(observation, action) -> action`, in NumPy for one env. It comes after the other limits, and what it
+    returns is sent and stored."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +74,7 @@ class Faults:
     start_timeout: PositiveFloat = 120.0
     """The limit for starting the process, for opening each env, and for building the policy."""
     stop_timeout: PositiveFloat = 10.0
-    """The limit for `safe_stop()`, and for `close()`."""
+    """The limit for each `safe_stop()`, for the safe action, for `emergency_stop` and for `close()`."""
     max_restarts: NonNegativeInt = 0
     """How often an async unroller that fails is started again, with the newest weights."""
 
@@ -96,10 +100,14 @@ class Envs:
     info_keys: Sequence[str] | Mapping[str, Sequence[NonNegativeInt]] = ()
     """Numeric entries of `info` to keep: keys, or a dict from key to shape. Float64, and NaN where absent."""
     safe_action: Any = None
-    """Sent with `env.step`, or `act_now` if there is one, whenever control stops. It is for an env without a
+    """Sent [whole](faults.md#how-a-plant-is-stopped) whenever control stops. It is for an env without a
     `safe_stop()`, and is neither counted nor stored. One number fills a whole Box."""
+    emergency_stop: Callable[[], Any] | None = None
+    """`() -> None`. It runs [in another process](faults.md#when-the-unroller-dies) if the unroller dies
+    without having stopped the plant."""
     has_own_clock: bool = False
-    """`step` blocks on the env's own clock, as with a camera. It runs unpaced, with a paced run's queue."""
+    """`step` blocks on the env's own clock, as with a camera. Nothing paces it, and missed ticks are counted
+    against the step interval, if one is set."""
 
 
 @dataclass(frozen=True)
@@ -133,6 +141,7 @@ CONF_NAMES = {
     **{field.name: f"TrainerConfig.unroll_{field.name}" for field in dataclasses.fields(TrainerOptions)},
     **{field.name: f"create_environment.{field.name}" for field in dataclasses.fields(Envs)},
     "num_unrollers": "TrainerConfig.num_unrollers",
+    "action_filter": "TrainerConfig.action_filter",
     "num_envs": "create_environment.num_parallel_environments",
 }
 
@@ -158,10 +167,6 @@ class UnrollOptions(TrainerOptions, Envs, ApiOnly, Internal):
         self.require_one_env_if_needed(self.num_envs)
         if isinstance(self.max_action_change, int | float) and not self.max_action_change > 0:
             raise _refusal("max_action_change", "must be above 0, or None for no limit.")
-        if self.has_own_clock and self.step_interval:
-            raise _refusal(
-                "step_interval", "must be 0 for an env with its own clock: two clocks would drift."
-            )
         nodes, address = self.node_names, self.ray_address
         if nodes and len(nodes) != self.num_unrollers:
             raise _refusal(
@@ -196,6 +201,11 @@ class UnrollOptions(TrainerOptions, Envs, ApiOnly, Internal):
     def is_real_time(self) -> bool:
         """Whether the plant goes on regardless, so that the unroller must never wait for the trainer."""
         return self.has_own_clock or self.step_interval > 0
+
+    @property
+    def is_paced(self) -> bool:
+        """By the unroller, so that its ticks have deadlines."""
+        return self.step_interval > 0 and not self.has_own_clock
 
     @property
     def node_names(self) -> Sequence[str]:

@@ -9,10 +9,12 @@ from functools import partial
 
 import psutil
 
-from alf_async.core.errors import ConfError, UnrollerError
+from alf_async.core.errors import ConfError, UnrollerError, joined
+from alf_async.plant.outcome import Outcome, describe
 from alf_async.realtime.child import Child
 from alf_async.realtime.descriptors import Waitable
 from alf_async.realtime.memory import SharedBlock
+from alf_async.unroll.guard import Guard
 from alf_async.unroll.link import Link
 from alf_async.unroll.process_main import run_unroller
 from alf_async.unroll.spec import UnrollSpec
@@ -34,7 +36,14 @@ class ProcessLink(Link):
 
     def _spawn(self) -> None:
         start = activity(self._spec.options, b"starting", "start_timeout")
-        self._child = Child(self._name, partial(run_unroller, self._spec), start, self._status_block)
+        self._guard = Guard(self._spec)
+        shared = self._status_block, self._guard.block
+        self._child = Child(self._name, partial(run_unroller, self._spec), start, shared)
+        try:
+            self._guard.start()
+        except BaseException:
+            self._child.ask_to_stop()
+            raise
 
     @property
     def waitables(self) -> Sequence[Waitable]:
@@ -67,8 +76,12 @@ class ProcessLink(Link):
                 self._connect(message)
         # Env workers outlive a killed unroller, for as long as they take to stop.
         ended = child.ended and not any(map(_is_running, self._workers))
-        if not (child.error and self._may_restart()):
-            self.error, self.ended = child.error or self.error, ended
+        guard_error = self._guard.poll(ended)
+        ended = ended and self._guard.ended
+        self.status.outcome = self._guard.outcome or self.status.outcome  # that of an earlier life may stand
+        if guard_error or not (child.error and self._may_restart()):
+            error = joined(child.error, guard_error) if guard_error else child.error
+            self.error, self.ended = error or self.error, ended
         elif ended:
             self._restart()
 
@@ -89,7 +102,8 @@ class ProcessLink(Link):
 
     def _restart(self) -> None:
         self._spec = spec = dataclasses.replace(self._spec, restarts=self._spec.restarts + 1)
-        _logger.warning("%s\nRestart %d of %d.", self._child.error, spec.restarts, spec.options.max_restarts)
+        fate, most = describe([Outcome(self.status.outcome)]), spec.options.max_restarts
+        _logger.warning("%s\n%s Restart %d of %d.", self._child.error, fate, spec.restarts, most)
         self.status.acting_version, self.status.paused = 0, False
         self._spawn()
 
@@ -110,7 +124,7 @@ class ProcessLink(Link):
 
     def release(self) -> None:
         super().release()
-        for name in ("_status_block", "_child"):
+        for name in ("_status_block", "_child", "_guard"):
             vars(self).pop(name, None)
 
 

@@ -1,14 +1,18 @@
 """What a spawned unroller does from its start to its end."""
 
+import contextlib
 import gc
+import time
 
 import threadpoolctl
 import torch
 
+from alf_async.plant.outcome import records_in
 from alf_async.realtime.child_main import Parent
 from alf_async.realtime.cores import confine_to
-from alf_async.realtime.pacer import Clock
+from alf_async.realtime.pacer import POLL_SECONDS, Clock
 from alf_async.realtime.tuning import ask_for_prompt_wakeups, lower_priority, tune_for_real_time
+from alf_async.realtime.watchdog import Interrupted
 from alf_async.unroll.build import build_tick
 from alf_async.unroll.spec import UnrollSpec
 from alf_async.unroll.status import Status
@@ -24,9 +28,13 @@ def run_unroller(spec: UnrollSpec, parent: Parent) -> None:
         lower_priority(options.nice)
     torch.set_num_threads(1)
     threadpoolctl.threadpool_limits(1)
-    assert parent.shared is not None
-    status = Status.from_buffer(parent.shared.memory)
-    tick, handshake = build_tick(spec, status, parent.watchdog, parent.wants_stop, Clock())
+    status_block, stop_records = parent.shared
+    status, record = Status.from_buffer(status_block.memory), records_in(stop_records)[0]
+    while not record.is_guarded:
+        if parent.wants_stop():
+            return
+        time.sleep(POLL_SECONDS)
+    tick, handshake = build_tick(spec, status, stop_records, parent.watchdog, parent.wants_stop, Clock())
     if torch.cuda.is_initialized():
         status.gpu_bytes = sum(map(torch.cuda.memory_reserved, range(torch.cuda.device_count())))
     gc.freeze()  # a full collection of torch's objects takes as long as many ticks
@@ -35,5 +43,7 @@ def run_unroller(spec: UnrollSpec, parent: Parent) -> None:
     if warning := tune_for_real_time(options.priority, options.lock_memory, parent.watchdog.thread_id):
         parent.send(warning)
     parent.send(handshake)
-    while tick.state is not State.FINISHED:
-        tick.advance()
+    with contextlib.suppress(Interrupted):
+        while tick.state is not State.FINISHED:
+            tick.advance()
+    record.is_orderly = not (parent.failures or parent.is_gone() or status.run_has_failed)

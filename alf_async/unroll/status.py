@@ -12,6 +12,7 @@ if TYPE_CHECKING:  # the gateway to Ray does without torch
 
 REQUESTS: dict[str, Any] = {
     "pause_wanted": ctypes.c_bool,
+    "run_has_failed": ctypes.c_bool,  # elsewhere, and that is why it is asked to stop
     "greedy_episodes_wanted": ctypes.c_int64,
     "extra_steps": ctypes.c_int64,  # beyond its share of max_env_steps, taken over from a lost node
 }
@@ -23,6 +24,7 @@ COUNTERS: dict[str, Any] = {
     "missed_ticks": ctypes.c_int64,
     "dropped_steps": ctypes.c_int64,
     "gpu_bytes": ctypes.c_int64,
+    "outcome": ctypes.c_int32,  # an Outcome, which the link copies from the plant's records
 }
 
 
@@ -50,3 +52,5 @@ class Handshake(NamedTuple):
     backend: str  # the runner's name
     fallback_reason: str | None  # why another runner was passed over for torch's
     worker_pids: list[int]
+    has_safe_stop: bool
+    notes: list[str]  # for the user, on how commands reach the envs

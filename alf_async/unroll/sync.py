@@ -5,12 +5,16 @@ import os
 import time
 from collections.abc import Callable, Sequence
 
+from alf_async.core.errors import UnrollerError, joined
+from alf_async.plant.outcome import describe
 from alf_async.realtime.child_main import explain
 from alf_async.realtime.descriptors import Waitable
-from alf_async.realtime.pacer import Clock
+from alf_async.realtime.exit_trap import ExitTrap
+from alf_async.realtime.pacer import POLL_SECONDS, Clock
 from alf_async.realtime.watchdog import IDLE, Heartbeat, Interrupted, Watchdog
 from alf_async.unroll.build import build_tick
 from alf_async.unroll.group import UnrollerGroup
+from alf_async.unroll.guard import Guard
 from alf_async.unroll.link import Link
 from alf_async.unroll.spec import UnrollSpec
 from alf_async.unroll.status import Status
@@ -25,6 +29,9 @@ class LocalLink(Link):
         self._spec, self._clock = spec, clock
         self.status, self._heartbeat = Status(), Heartbeat()
         self._watchdog = Watchdog(self._heartbeat, self._report, self._abandon)
+        self._guard, self._is_shut_down = Guard(spec), False
+        self._guard.start()
+        self._exit_trap = ExitTrap(self._on_native_exit)
 
     def step(self, patience: float) -> None:
         """Advances the tick until it has queued rows, unless that means waiting for over `patience` s."""
@@ -36,8 +43,17 @@ class LocalLink(Link):
 
     def _open(self) -> None:
         heartbeat = self._heartbeat
+        while not self._guard.records[0].is_guarded:
+            if heartbeat.stop or self._guard.poll(False):
+                raise Interrupted
+            time.sleep(POLL_SECONDS)
         self._tick, handshake = build_tick(
-            self._spec, self.status, self._watchdog, lambda: heartbeat.stop != 0, self._clock
+            self._spec,
+            self.status,
+            self._guard.block,
+            self._watchdog,
+            lambda: heartbeat.stop != 0,
+            self._clock,
         )
         self._connect(handshake)
 
@@ -53,6 +69,9 @@ class LocalLink(Link):
                 return
 
     def _supervise(self, work: Callable[[], None]) -> None:
+        if self._is_shut_down:
+            time.sleep(POLL_SECONDS)  # the guard has yet to end
+            return
         try:
             if not self._heartbeat.stop:
                 work()
@@ -64,19 +83,32 @@ class LocalLink(Link):
         except BaseException as error:
             self._report(error)
         if self._heartbeat.stop or self.error or self._tick.state is State.FINISHED:
+            self._guard.records[0].is_orderly = not (self.error or self.status.run_has_failed)
             self._watchdog.shut_down()
-            self.ended = True
+            self._exit_trap.remove()
+            self._is_shut_down = True
+            self.poll()
 
     def _report(self, error: BaseException) -> None:
-        explained = explain(error, self._heartbeat.activity.decode())
-        self.error = self.error.reworded(f"{self.error}\nThen: {explained}") if self.error else explained
+        self.error = joined(self.error, explain(error, self._heartbeat.activity.decode()))
+
+    def _on_native_exit(self) -> None:
+        self._report(
+            UnrollerError(f"Native code ended the process during {self._heartbeat.activity.decode()}.")
+        )
+        self._abandon()
 
     def _abandon(self) -> None:
-        _logger.error("%s", self.error or "The env did not stop when it was interrupted.")
+        cause = self.error or "The env did not stop when it was interrupted."
+        _logger.error("%s\n%s", cause, describe([self._guard.outcome]))
         os._exit(1)
 
     def poll(self) -> None:
-        """There is nothing to find out: the tick moves only when it is called."""
+        """Only the guard does anything by itself: the tick moves when it is called."""
+        had_ended, error = self._guard.ended, self._guard.poll(self._is_shut_down)
+        if error and self._guard.ended and not had_ended:
+            self.error = joined(self.error, error)
+        self.status.outcome, self.ended = self._guard.outcome, self._is_shut_down and self._guard.ended
 
     def ask_to_stop(self, hurry: bool) -> None:
         self._heartbeat.ask_to_stop(hurry)

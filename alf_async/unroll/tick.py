@@ -11,9 +11,9 @@ from alf_async.plant.plant import Plant
 from alf_async.plant.writer import BadValue
 from alf_async.realtime.descriptors import Waitable, wait_readable
 from alf_async.realtime.pacer import POLL_SECONDS, Clock, Pacer
-from alf_async.realtime.watchdog import ShutdownStep, Watchdog
+from alf_async.realtime.watchdog import GivingWay, ShutdownStep, Watchdog
 from alf_async.unroll.acting import ActingPolicy
-from alf_async.unroll.options import UnrollOptions
+from alf_async.unroll.options import UnrollOptions, option_name
 from alf_async.unroll.sender import RowSender
 from alf_async.unroll.staging import Staging
 from alf_async.unroll.status import Status
@@ -63,11 +63,15 @@ class Tick:
         # An action that leaves as soon as it is known needs an interval to take effect before the next step.
         self._lead = options.step_interval if self.plant.acts_early else 0.0
         self._harmless_reset_seconds = max(options.step_interval, 0.05) if options.is_real_time else math.inf
+        self._longest_hold = options.step_timeout if options.is_real_time else math.inf
+        self._commanded_at, self._has_held_too_long = math.inf, False
 
     def advance(self) -> None:
         self.obey()
         try:
             self.state = self._methods[self.state]()
+        except GivingWay:  # to a stop or pause, which the next `obey` makes
+            self.watchdog.begin(self._waiting)
         except BadValue as error:
             raise UnrollerError(f"At step {self.status.env_steps:,}, {error}") from None
 
@@ -80,11 +84,16 @@ class Tick:
             return
         if self.state is State.PAUSED:
             if not status.pause_wanted:
-                self.state, status.paused = State.IDLE, False
-        elif status.pause_wanted:
+                self.state, status.paused, self.watchdog.has_cut_in = State.IDLE, False, False
+        elif status.pause_wanted or self.watchdog.has_cut_in:
             self._pause()
         if status.posted_version != status.acting_version and self.state is not State.AWAITING:
             self.policy.take_weights()
+
+    def wants_pause(self) -> bool:
+        """The watchdog asks this while a reset or the policy takes long."""
+        holds_others = self.state is State.RESETTING and len(self.staging.ended) < self.plant.size
+        return self.status.pause_wanted or (holds_others and self._holds_too_long("another env's reset"))
 
     def shutdown_steps(self) -> list[ShutdownStep]:
         return [(self._waiting, lambda: self._leave_for(State.FINISHED)), *self.plant.shutdown_steps()]
@@ -103,8 +112,11 @@ class Tick:
     def _resetting(self) -> State:
         ended, began = self.staging.ended, self.clock.now()
         self.plant.reset({index: self.unused_seeds.pop(index, None) for index in ended})
+        self.watchdog.begin(self._waiting)
         seconds = self.clock.now() - began
         self.staging.record_reset(began, seconds)
+        if len(ended) == self.plant.size:
+            self._commanded_at = began + seconds
         if seconds > self._harmless_reset_seconds and len(ended) < self.plant.size:
             self._harmless_reset_seconds = math.inf
             logging.getLogger("alf_async").warning(
@@ -115,10 +127,16 @@ class Tick:
 
     def _asking(self) -> State:
         self.policy.ask()
-        return State.AWAITING
+        return self._take_answer()
 
     def _awaiting(self) -> State:
-        if not self.policy.take_answer():
+        self.watchdog.begin(self.policy.thinking)
+        return self._take_answer()
+
+    def _take_answer(self) -> State:
+        has_come = self.policy.take_answer()
+        self.watchdog.begin(self._waiting)
+        if not has_come:
             return State.AWAITING
         return State.COMMANDING if self.plant.acts_early else State.QUEUEING
 
@@ -129,7 +147,7 @@ class Tick:
 
     def _queueing(self) -> State:
         if not self.sender.try_send(self.staging.rows, self.staging.block.memory):
-            return self._wait_for(self.sender.ring.freed)
+            return self._wait_for_room()
         self.pacer.start_clock(self._lead)
         return State.STEPPING
 
@@ -140,6 +158,7 @@ class Tick:
             return State.STEPPING
         # Counted first, since a call that crashes was made all the same. An env that has ended only resets.
         status.env_steps += plant.size - len(staging.ended)
+        self._commanded_at = began
         plant.step()
         staging.record_step(began, self.clock.now() - began, pacer.lateness, pacer.missed)
         status.missed_ticks += pacer.missed
@@ -151,7 +170,7 @@ class Tick:
 
     def _ending(self) -> State:
         if not self.sender.try_send(*self.staging.copy_unanswered(self.staging.ended)):
-            return self._wait_for(self.sender.ring.freed)
+            return self._wait_for_room()
         self.pacer.stop_clock()
         return State.RESETTING
 
@@ -166,12 +185,30 @@ class Tick:
         wait_readable([news], POLL_SECONDS)
         return self.state
 
+    def _wait_for_room(self) -> State:
+        if self._holds_too_long("a full queue"):
+            self._pause()  # nobody wants it, so it lasts only until there is room
+            return State.PAUSED
+        return self._wait_for(self.sender.ring.freed)
+
+    def _holds_too_long(self, cause: str) -> bool:
+        """Whether a real-time plant has been on its last command for as long as it may."""
+        is_too_long = self.clock.now() + 2 * POLL_SECONDS > self._commanded_at + self._longest_hold
+        if is_too_long and not self._has_held_too_long:
+            self._has_held_too_long = True
+            logging.getLogger("alf_async").warning(
+                "Because of %s, the plant has had no command for %g s, its %s. Each time, it is stopped, and "
+                "goes on with a new episode.",
+                *(cause, self._longest_hold, option_name("step_timeout")),
+            )
+        return is_too_long
+
     # Changes out of turn
 
     def _pause(self) -> None:
         """The plant moves on while paused, so the episodes are cut here, and a resume begins new ones."""
         if self.state is not State.IDLE:
-            self.plant.stop()
+            self.watchdog.run(self.plant.stop_steps())
         self._leave_for(State.PAUSED)
         self.staging.cut_episodes()
         self.policy.cut_episodes()

@@ -6,8 +6,8 @@ from alf_async.plant.activities import EnvActivities
 from alf_async.realtime.watchdog import Activity
 from alf_async.unroll.options import UnrollOptions, option_name
 
-# A stop waits this long for an env that is opening or resetting, which may be waiting for a person. It
-# waits for a step as long as ever, so as not to lose it.
+# An ending waits this long for the policy, and for an env that is opening or resetting, which may be waiting
+# for a person. It waits for a step as long as ever, so as not to lose it.
 STOP_PATIENCE_SECONDS = 2.0
 
 
@@ -15,10 +15,15 @@ def activity(options: UnrollOptions, name: bytes, option: str, stopping: float =
     return Activity(name, getattr(options, option), option_name(option), stopping)
 
 
+def interruptible(options: UnrollOptions, name: bytes, option: str) -> Activity:
+    """One that a real-time plant's stop or pause does not wait for."""
+    return activity(options, name, option, STOP_PATIENCE_SECONDS)._replace(gives_way=options.is_real_time)
+
+
 def env_activities(options: UnrollOptions) -> EnvActivities:
     return EnvActivities(
         open=activity(options, b"opening the env", "start_timeout", STOP_PATIENCE_SECONDS),
-        reset=activity(options, b"env.reset", "reset_timeout", STOP_PATIENCE_SECONDS),
+        reset=interruptible(options, b"env.reset", "reset_timeout"),
         step=activity(options, b"env.step", "step_timeout"),
         act_now=activity(options, b"env.act_now", "step_timeout"),
         safe_stop=activity(options, b"env.safe_stop", "stop_timeout")._replace(hurried=options.stop_timeout),

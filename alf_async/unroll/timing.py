@@ -30,10 +30,11 @@ class TimingStats(NamedTuple):
 
     def __str__(self) -> str:
         asked = f" of {self.rate_asked:,.4g}" if np.isfinite(self.rate_asked) else ""
+        missed = f"{self.missed_ticks:,} missed, " if asked else ""
         return (
             f"{self.env_steps:,} steps at {self.rate:,.2f}{asked} Hz, p99 lateness "
             f"{self.lateness_p99 * 1e6:,.0f} us, longest gap {self.longest_gap * 1e3:,.1f} ms, "
-            f"{self.missed_ticks:,} missed, {self.dropped_steps:,} dropped, "
+            f"{missed}{self.dropped_steps:,} dropped, "
             f"queue {self.queue_size:,}/{self.queue_capacity:,}, policy lag {self.policy_lag:.1f}"
         )
 

@@ -155,6 +155,24 @@ def test_the_plant_stops_while_the_relay_is_frozen(lab, log):
     log.assert_stopped_safely()
 
 
+def test_a_nodes_unroller_is_not_the_kernels_first_victim_and_its_death_is_made_good_there(
+    lab, log, tmp_path
+):
+    marker = tmp_path / "emergency"
+
+    def stop():
+        marker.write_text(str([each.address for each in psutil.net_if_addrs()["cable"]]))
+
+    with on_the_robot(partial(Plant, log.path), step_interval=0.01, emergency_stop=stop) as unroller:
+        unroller.update_parameter(Constant(1), wait=True)
+        [pid] = log.pids()
+        assert Path(f"/proc/{pid}/oom_score_adj").read_text() == Path("/proc/self/oom_score_adj").read_text()
+        os.kill(pid, signal.SIGKILL)
+        with pytest.raises(UnrollerError, match="stopped by emergency_stop"):
+            gather_until(unroller, lambda: unroller.finished)
+    assert "10.77.0.2" in marker.read_text()
+
+
 def test_the_plant_stops_safely_on_ray_kill(lab, log):
     def arm_in_the_relay(factory, events):
         import ray

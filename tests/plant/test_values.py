@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from alf_async import ConfError
 from alf_async.core.layout import Layout
-from alf_async.plant.actions import action_reader, checked_safe_action
+from alf_async.plant.actions import checked_safe_action, row_reader
 from alf_async.plant.gate import ActionGate
 from alf_async.plant.writer import BadValue, RowWriter
 
@@ -30,7 +30,7 @@ def act(space, action):
     layout = Layout(BOX, space)
     rows = layout.empty(1)
     ActionGate(layout, rows).admit([action], first_steps=[])
-    return action_reader(layout, rows, 0)()
+    return row_reader(layout, rows, 0)()
 
 
 @pytest.mark.parametrize(

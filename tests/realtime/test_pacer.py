@@ -4,7 +4,7 @@ from fakes import FakeClock
 from hypothesis import given
 from hypothesis import strategies as st
 
-from alf_async.realtime.pacer import POLL_SECONDS, Pacer
+from alf_async.realtime.pacer import POLL_SECONDS, Pacer, PeriodCounter
 
 
 def next_tick(pacer):
@@ -73,3 +73,16 @@ def test_a_long_wait_comes_in_short_sleeps():
 def test_interval_zero_never_waits():
     times, missed = run(0, [0.25, 0, 0.25, 0])
     assert (times.tolist(), missed) == ([0, 0.25, 0.25, 0.5], 0)
+
+
+@given(st.lists(st.tuples(st.integers(1, 4), st.floats(0, 0.9)), max_size=50))
+def test_an_envs_own_periods_are_counted_wherever_in_one_a_tick_begins(ticks):
+    clock, period, missed = FakeClock(), 0, []
+    counter = PeriodCounter(0.01, 0, clock)
+    counter.wait()
+    for periods, phase in ticks:
+        period += periods
+        clock.time = began = 1000 + (period + phase) * 0.01
+        assert counter.wait() == clock.time == began
+        missed.append(counter.missed)
+    assert missed == [periods - 1 for periods, _ in ticks]

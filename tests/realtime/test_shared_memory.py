@@ -11,7 +11,7 @@ from alf_async import ConfError
 from alf_async.realtime.channel import Channel
 from alf_async.realtime.descriptors import EventTally, PipeTally
 from alf_async.realtime.mailbox import Mailbox
-from alf_async.realtime.memory import SharedBlock, available_memory, require_memory
+from alf_async.realtime.memory import SharedBlock, require_memory
 from alf_async.realtime.ring import Ring
 
 
@@ -95,15 +95,6 @@ def test_shared_memory_works_without_memfd(monkeypatch):
     block = SharedBlock(3)
     through_a_channel(block).memory[:] = b"abc"
     assert bytes(block.memory) == b"abc"
-
-
-def test_a_containers_limit_counts_and_its_page_cache_does_not(tmp_path):
-    (tmp_path / "memory.max").write_text("1000\n")
-    (tmp_path / "memory.current").write_text("700\n")
-    (tmp_path / "memory.stat").write_text("anon 500\ninactive_file 200\n")
-    assert available_memory(tmp_path) == 500
-    (tmp_path / "memory.max").write_text("max\n")
-    assert available_memory(tmp_path) > 1000
 
 
 def test_what_cannot_fit_is_refused_with_its_size():

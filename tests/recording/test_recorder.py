@@ -13,7 +13,8 @@ from films import Screen, ages, decode, read_episode
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 from alf_async.core.errors import ConfError, StorageError
-from alf_async.plant.hooks import find_act_now, find_stop_hooks
+from alf_async.plant.hooks import find_stop_hooks
+from alf_async.plant.route import Route
 from alf_async.recording.settings import Recording
 from alf_async.recording.wrappers import open_recorded
 
@@ -49,8 +50,7 @@ def test_every_nth_episode_is_kept_and_a_later_launch_counts_on(tmp_path):
     env = open_recorded(recording, partial(Early, episode=4))
     assert type(open_recorded(recording, Screen)) is Screen  # one env to a folder
     assert find_stop_hooks(env) == [env.env.safe_stop]
-    find_act_now(env)(7)
-    assert env.env.sent == 7
+    assert (Route(env).hook, Route(env).changers) == (env.env.act_now, [])
     assert not any("libtorch" in part.path for part in writer_of(env).memory_maps())
     for steps in (4, 4, 4, 4, 4, 2):
         drive(env, steps)

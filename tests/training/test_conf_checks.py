@@ -40,7 +40,7 @@ def load(tmp_path):
         "TrainerConfig.algorithm_ctor = @FrameStacker",
         "TrainerConfig.algorithm_ctor = None",
         "TrainerConfig.data_transformer_ctor = @SacAlgorithm",
-        "TrainerConfig.unroll_step_interval = 1\ncreate_environment.has_own_clock = True",
+        "TrainerConfig.action_filter = 3",
         "TrainerConfig.unroll_swap_between_episodes = True\ncreate_environment.num_parallel_environments = 2",
     ],
 )

@@ -87,16 +87,6 @@ def test_any_other_env_acts_on_an_observation_that_is_a_period_old():
     np.testing.assert_allclose(ages, [0.002, 0.099, 0.002], atol=1e-6)
 
 
-def test_a_wrapper_that_apply_action_would_bypass_is_refused():
-    def wrap(env):
-        env = gym.Wrapper(env)
-        env.action_space = gym.spaces.Discrete(2)
-        return env
-
-    with pytest.raises(ConfError, match="Wrapper changes the actions"):
-        run_with_inference_of_2_ms(Split, wrap)
-
-
 class Person(gym.Wrapper):
     def step(self, action):
         *result, info = super().step(action)

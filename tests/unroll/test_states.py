@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from unrollers import LateRunner, SyncUnroller
 
 from alf_async import StepType, UnrollerError
+from alf_async.plant.outcome import new_records
 from alf_async.policy.weights import WeightsPacker
 from alf_async.realtime.watchdog import Heartbeat, Watchdog
 from alf_async.unroll.build import build_tick
@@ -35,6 +36,13 @@ class EarlyMotor(Motor):
         self.calls.append("act_now")
 
 
+@pytest.fixture(autouse=True, scope="module")
+def no_real_waits():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("alf_async.unroll.tick.wait_readable", lambda *_: None)
+        yield
+
+
 class Bench:
     """A tick, and the trainer's end of it."""
 
@@ -43,7 +51,7 @@ class Bench:
         self.watchdog = Watchdog(self.heartbeat, self.errors.append, lambda: None)
         spec = UnrollSpec(env_factory, Constant, None, UnrollOptions(**options), [LateRunner])
         self.tick, self.ends = build_tick(
-            spec, self.status, self.watchdog, lambda: self.heartbeat.stop, FakeClock()
+            spec, self.status, new_records(1), self.watchdog, lambda: self.heartbeat.stop, FakeClock()
         )
 
     def send_weights(self):
@@ -129,6 +137,23 @@ def test_a_pause_or_stop_in_any_state_is_the_motors_next_call_and_loses_no_step(
         assert sequence == list(range(len(sequence)))
     answered = rows[rows["action"][:, 0] != 0]
     assert (answered["action"][:, 0] == answered["policy_version"]).all()
+
+
+def test_a_real_time_plant_is_stopped_when_a_full_queue_outlasts_the_step_timeout(caplog):
+    calls = []
+    options = {"step_interval": 0.1, "queue_size": 2, "on_full_queue": "wait", "step_timeout": 1}
+    with contextlib.closing(Bench(lambda: Motor(calls, episode=9), **options)) as bench:
+        bench.send_weights()
+        while calls.count("step") < 2:
+            bench.advance(1)
+        bench.tick.clock.time += 0.9
+        assert bench.advance(6)[-1] == "QUEUEING"
+        bench.tick.clock.time += 0.1
+        assert bench.advance(3) == ["PAUSED", "IDLE"]
+        bench.gather()
+        bench.advance(2)
+        assert (calls[-3:], len(bench.rows)) == (["step", "safe_stop", "reset"], 3)
+    assert "Because of a full queue" in caplog.text
 
 
 def test_weights_that_come_while_an_answer_is_awaited_wait_for_it():

@@ -74,6 +74,7 @@ def _leaky_relu(out: ArraySpec, x: Value, negative_slope: float = 0.01, inplace:
 
 @_translates("elu", functional)
 def _elu(out: ArraySpec, x: Value, alpha: float = 1.0, inplace: bool = False) -> Value:
+    require(isinstance(inplace, bool), "elu_ takes a scale in this place")
     return clamp(out, x, min=0) + apply(np.expm1, clamp(out, x, max=0)) * alpha
 
 

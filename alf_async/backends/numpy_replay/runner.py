@@ -45,7 +45,7 @@ class NumpyRunner:
         weights = loader.tensors()
         self._programs = [
             trace(step, [*self._inputs, *self._state], weights),
-            trace(lambda: leaves(call.policy.initial_state(call.batch_size)), [], weights),
+            trace(lambda: leaves(call.unchecked_initial_state()), [], weights),
         ]
         self._slots = [self._select(dict(enumerate(views))) for views in loader.slot_views]
         # Silent like torch on overflow and NaN. Entering a context costs far less than np.errstate does.

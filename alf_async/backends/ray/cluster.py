@@ -22,7 +22,6 @@ _ACTORS_ENVIRONMENT = {
     "RAY_kill_child_processes_on_worker_exit": "0",  # a SIGKILL would skip safe_stop()
     # The unroller inherits these from the actor.
     "RAY_worker_niceness": "0",
-    "RAY_worker_oom_score_adjustment": "0",
     "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
 }
 _BUILT_IN_RESOURCES = ("CPU", "GPU", "memory", "object_store_memory", "node:", "accelerator_type:")

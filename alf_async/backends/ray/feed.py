@@ -12,6 +12,7 @@ from alf_async.backends.ray import cluster
 from alf_async.backends.ray.host import LIBRARIES, installed_versions
 from alf_async.backends.ray.messages import News, Opened, RemoteStatus, Report
 from alf_async.core.errors import AlfError, ConfError, NodeLost, Stopped
+from alf_async.plant.outcome import Outcome
 from alf_async.realtime.child_main import explain
 from alf_async.realtime.descriptors import wait_readable
 from alf_async.realtime.mailbox import SLOTS, Mailbox
@@ -170,6 +171,8 @@ class Feed:
     def _requests(self) -> bytes:
         requests = RemoteStatus.from_buffer_copy(self._status)
         if not requests.pause_wanted:  # from here on the plant may move, though no answer may ever say so
+            if self._status.paused or (requests.posted_version and not self._status.outcome):
+                self._status.outcome = Outcome.NOT_STOPPED
             self._status.paused = False
         return bytes(requests)
 
@@ -209,8 +212,8 @@ class Feed:
     def _lost(self, how: str) -> NodeLost:
         limit = self._options.link_timeout
         return NodeLost(
-            f"The node {self._node!r} is lost. {how}\nIf its machine still runs, the {self._name} stops its "
-            f"env safely by itself, after at most {limit:g} s of silence."
+            f"The node {self._node!r} is lost. {how}\nIf its machine still runs, the {self._name} tries to "
+            f"stop its env by itself, after at most {limit:g} s of silence."
         )
 
     def _log(self, level: int, text: str) -> None:

@@ -27,7 +27,6 @@ def statuses_in(block: SharedBlock) -> list[RemoteStatus]:
 
 
 def run_gateway(options: UnrollOptions, pickled_specs: Sequence[bytes], parent: Parent) -> None:
-    assert parent.shared is not None
     watchdog, statuses = parent.watchdog, statuses_in(parent.shared)
     watchdog.begin(activity(options, b"connecting to Ray", "start_timeout", stopping=0))
     folder = cluster.connect(options.ray_address, options.node_names)

@@ -1,6 +1,7 @@
 """The trainer's end of unrollers on Ray nodes."""
 
 import ctypes
+import dataclasses
 import logging
 import pickle
 import threading
@@ -74,7 +75,9 @@ class RemoteGroup:
         require_extra("ray", "ray")
         self._options = options = specs[0].options
         block = SharedBlock(len(specs) * ctypes.sizeof(RemoteStatus))
-        main = partial(run_gateway, options, list(map(pickled_for_a_child, specs)))
+        # The gateway calls no function of the user's, and unpickling one may import torch.
+        plain = dataclasses.replace(options, action_filter=None, emergency_stop=None)
+        main = partial(run_gateway, plain, list(map(pickled_for_a_child, specs)))
         self.gateway = Child("gateway to Ray", main, activity(options, b"starting", "start_timeout"), block)
         self.links = [RemoteLink(self, *pair) for pair in zip(specs, statuses_in(block), strict=True)]
         threading.Thread(

@@ -12,6 +12,7 @@ import numpy as np
 
 from alf_async.backends.ray.messages import LogLine, Opened, RemoteStatus, Report
 from alf_async.core.errors import AlfError, NodeLost
+from alf_async.realtime.tuning import share_parents_oom_score
 from alf_async.realtime.watchdog import HURRY
 from alf_async.unroll.options import option_name
 from alf_async.unroll.process_link import ProcessLink
@@ -33,6 +34,9 @@ class Relay:
         logger.setLevel(logging.INFO)
         # A spawned process runs its parent's main script again, and this one's would import Ray.
         vars(sys.modules["__main__"]).pop("__file__", None)
+
+        if warning := share_parents_oom_score():
+            logger.warning("%s", warning)
 
         spec: UnrollSpec = pickle.loads(pickled_spec)
         self._name, self._patience = spec.options.unroller_name(spec.index), spec.options.link_timeout
@@ -115,11 +119,11 @@ class Relay:
             self._hear()
 
     def _stop_for_silence(self) -> None:
-        self._stopping = True
+        self._stopping = self._link.status.run_has_failed = True
         self._link.ask_to_stop(hurry=False)
         self._silence = NodeLost(
-            f"The {self._name} heard nothing from the trainer for {self._patience:g} s, and stopped its env "
-            f"safely. Check the network, or raise {option_name('link_timeout')}."
+            f"The {self._name} heard nothing from the trainer for {self._patience:g} s, and ended. "
+            f"Check the network, or raise {option_name('link_timeout')}."
         )
 
 

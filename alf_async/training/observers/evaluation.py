@@ -92,7 +92,8 @@ class SeparateEvaluator(Evaluator):
                 "only one plant, stop now and set TrainerConfig.eval_on_same_env = True."
             )
         spec = dataclasses.replace(spec, options=given.only(Actions, Faults))
-        spec = spec.with_options(info_keys=given.info_keys, safe_action=given.safe_action, seed=seed)
+        spec = spec.with_options(info_keys=given.info_keys, seed=seed)
+        spec = spec.with_options(safe_action=given.safe_action, emergency_stop=given.emergency_stop)
         self._spec = spec.with_options(
             name="evaluator", greedy=True, cores=cores, nice=_NICE, queue_size=_QUEUE_ROWS
         )

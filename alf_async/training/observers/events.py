@@ -40,7 +40,7 @@ class EventWriter(Observer):
         self._lateness: list[Array] = []  # since the last summary
 
     def on_rows(self, rows: Rows) -> None:
-        if self.run.config.unroll.step_interval:
+        if self.run.unroller.options.is_paced:
             self._lateness.append(rows["lateness"][rows["step_type"] != StepType.FIRST])
 
     def on_update(self, metrics: Metrics) -> None:

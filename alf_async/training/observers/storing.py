@@ -2,6 +2,7 @@
 
 from alf_async.config.conf import Conf
 from alf_async.core.layout import Rows
+from alf_async.plant.outcome import summary_names
 from alf_async.training.ending import Ending
 from alf_async.training.monitor import Figures
 from alf_async.training.observer import Every, Observer
@@ -55,7 +56,9 @@ class CheckpointSaver(Observer):
 class SummaryWriter(Observer):
     """It ends last, so that its status covers the others' failures."""
 
-    final_figures: Figures | None = None
+    def __init__(self, unroll_settings: dict[str, str]) -> None:
+        self.final_figures: Figures | None = None
+        self._settings = {"unroll_settings": unroll_settings}
 
     def on_start(self) -> None:
         self._time = Every(1.0)
@@ -67,8 +70,9 @@ class SummaryWriter(Observer):
 
     def on_end(self, ending: Ending) -> None:
         self.final_figures = self.run.monitor.figures(whole_launch=True)
-        self.run.folder.write_summary(ending.status | self.final_figures)
+        self.run.folder.write_summary(ending.status | self.final_figures | self._settings)
 
     def _write(self, figures: Figures) -> None:
         status = "paused" if self.run.control.state == "paused" else "running"
-        self.run.folder.write_summary({"status": status, "cause": None, **figures})
+        head = {"status": status, "cause": None, "plants": summary_names(self.run.unroller.outcomes())}
+        self.run.folder.write_summary(head | figures | self._settings)

@@ -1,0 +1,147 @@
+"""Gets the safe action to the motors whole, past wrappers that smooth it, delay it or refuse it.
+
+Each wrapper that may change actions settles on a command for the next, and the env gets the last one.
+Wrappers that only count are left out.
+"""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Callable
+from copy import deepcopy
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import iterate
+
+from alf_async.core.nest import Nest
+from alf_async.core.spaces import Array
+from alf_async.plant.hooks import batch_members, workers_with
+from alf_async.plant.route import Route
+from alf_async.plant.settling import STATELESS, NothingPassedOn, Tap, numbers
+
+# How long a wrapper's output must be steady. The motors do not wait for that: they get what is steady at
+# once, and another command only if it then changes, as behind a wrapper that goes by the clock.
+AT_ONCE, WITH_PATIENCE = 0.0, 0.25
+_SENT = object()  # in place of an action of which nothing is left to send
+
+
+class Command(NamedTuple):
+    action: Nest
+    is_whole: bool | None = True  # None until it has been looked at with patience
+
+
+class SafeActionSender:
+    def __init__(self, route: Route, undo: contextlib.ExitStack) -> None:
+        self._route = route
+        self._stages = [
+            each.convert if type(each.wrapper) in STATELESS else Tap(each, undo) for each in route.changers
+        ]
+        members = [] if route.hook else batch_members(route.end)
+        self._members = [SafeActionSender(Route(member), undo) for member in members]
+        self._hides_wrappers = any(workers_with(route.end, "env"))
+
+    def calls(self, given: Callable[[float], Command], ended: Array | None) -> list[Callable[[float], bool]]:
+        """One for each env that can be called by itself, to be called AT_ONCE and then WITH_PATIENCE.
+
+        Each returns False if the action may not have been whole. `ended` has a flag for each env that is
+        between two episodes, and is None before the first reset.
+        """
+
+        @functools.cache
+        def command(patience: float) -> Command:
+            if patience and command(AT_ONCE).is_whole is not None:
+                return command(AT_ONCE)
+            return self._converted(given(patience), patience, ended is None or bool(ended.any()))
+
+        def send(patience: float) -> bool:
+            action, is_whole = command(patience)
+            if not (patience and np.allclose(numbers(action), numbers(command(AT_ONCE).action))):
+                self._send(action, ended)
+            return is_whole is not False and not self._hides_wrappers
+
+        def share(index: int, patience: float) -> Command:
+            batch, is_whole = command(patience)
+            space = self._route.end.action_space
+            return Command(batch if batch is _SENT else list(iterate(space, batch))[index], is_whole)
+
+        shares = [
+            member.calls(functools.partial(share, index), None if ended is None else ended[index : index + 1])
+            for index, member in enumerate(self._members)
+        ]
+        return [call for calls in shares for call in calls] or [send]
+
+    def _converted(self, command: Command, patience: float, is_between_episodes: bool) -> Command:
+        action, verdicts = command.action, [command.is_whole]
+        for stage in self._stages:
+            if action is _SENT or not isinstance(stage, Tap):
+                action = action if action is _SENT else stage(deepcopy(action))  # type: ignore[operator,misc]
+                continue
+            action, is_whole = _through(stage, action, patience, is_between_episodes)
+            verdicts.append(is_whole)
+            if is_whole is False:
+                logging.getLogger("alf_async").warning(
+                    "%s does not settle on a new command for the safe_action, which may therefore not arrive "
+                    "whole. Give the env a safe_stop().",
+                    type(stage.wrapper).__name__,
+                )
+        return Command(action, False if False in verdicts else None if None in verdicts else True)
+
+    def _send(self, action: Nest, ended: Array | None) -> None:
+        end = self._route.end
+        if action is _SENT:
+            pass
+        elif self._route.hook:
+            self._route.hook(deepcopy(action))
+        elif isinstance(end, VectorEnv):
+            _step_batch(end, action, ended)
+        # rtgym drops the action of a step that ends the episode.
+        elif ended is None or ended.any() or any(end.step(deepcopy(action))[2:4]):
+            _step_between_episodes(end, action)
+
+
+def _through(tap: Tap, action: Nest, patience: float, is_between_episodes: bool) -> tuple[Nest, bool | None]:
+    """A wrapper may refuse a step because its episode is over, or because a device of its own has failed."""
+    try:
+        try:
+            return tap.settled(action, patience)
+        except NothingPassedOn:
+            raise
+        except Exception:
+            if not is_between_episodes:
+                raise
+        with tap.cut_off():
+            tap.wrapper.reset()
+        return tap.settled(action, patience)
+    except NothingPassedOn:
+        return _SENT, tap.is_adapter
+    except Exception:
+        # Scaling and filtering leave a zero as it is.
+        if tap.wrapper.action_space == tap.inner.action_space and not numbers(action).any():
+            return action, True
+        if not is_between_episodes:
+            raise
+    tap.wrapper.reset()
+    return tap.settled(action, patience)
+
+
+def _step_between_episodes(env: Any, action: Nest) -> None:
+    """A reset may move the plant, so it is only for an env that refuses the step."""
+    try:
+        env.step(deepcopy(action))
+    except Exception:
+        env.reset()
+        env.step(deepcopy(action))
+
+
+def _step_batch(env: VectorEnv[Any, Any, Any], action: Nest, ended: Array | None) -> None:
+    """An error would kill a worker of an AsyncVectorEnv, so nothing is left to a trial."""
+    mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+    if ended is None:
+        env.reset()
+    elif ended.any() and mode == AutoresetMode.DISABLED:
+        env.reset(options={"reset_mask": ended})
+    elif ended.any() and mode == AutoresetMode.NEXT_STEP:
+        env.step(deepcopy(action))  # in which an env that has ended only resets
+    env.step(deepcopy(action))

@@ -1,0 +1,128 @@
+"""The order of the calls that stop a plant, and the record of how they went."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import VectorEnv
+
+from alf_async.core.nest import Nest
+from alf_async.plant.driver import Driver
+from alf_async.plant.hooks import Hook, all_layers, find_stop_hooks, stops_every_env
+from alf_async.plant.outcome import Outcome, StopRecord
+from alf_async.plant.route import Route
+from alf_async.plant.safe_action import AT_ONCE, WITH_PATIENCE, Command, SafeActionSender
+
+StopCall = Callable[[], bool]  # returns False if the stop may not have arrived whole
+
+
+class ConnectedEnv:
+    """One object that an env factory has returned, with the way to its motors and the means to stop them."""
+
+    def __init__(self, env: Any, may_be_moving: bool) -> None:
+        self.env, self.may_be_moving = env, may_be_moving  # since it last got the safe action
+        self.driver: Driver | None = None
+        self.undo = contextlib.ExitStack()  # gives the env back its own methods
+        self._sender: SafeActionSender | None = None
+        self._has_been_reset = self._is_resetting = False
+        self._find_hooks()
+
+    def _find_hooks(self) -> None:
+        self.layers, self._hooks = list(all_layers(self.env)), find_stop_hooks(self.env)
+        self.has_safe_stop = stops_every_env(self.env, self._hooks)
+
+    @property
+    def has_a_way(self) -> bool:
+        return self.has_safe_stop or self._sender is not None
+
+    def connect(self, driver: Driver, safe_action: Nest | None, may_be_early: bool = True) -> list[str]:
+        """Returns what the user should know of the route."""
+        self.driver, self._safe_action = driver, safe_action
+        notes = driver.route.connect(self.undo, may_be_early)
+        if safe_action is not None:
+            self._sender = SafeActionSender(driver.route, self.undo)
+        return notes
+
+    def follow_changes(self) -> None:
+        """A wrapper may make its env anew, as to reconnect, or only at the first reset."""
+        if self.driver and list(map(id, all_layers(self.env))) != list(map(id, self.layers)):
+            self._find_hooks()
+            self.undo.close()
+            was_early, self.driver.route = self.driver.route.act_now is not None, Route(self.env)
+            self.connect(self.driver, self._safe_action, was_early)
+
+    @contextlib.contextmanager
+    def resetting(self, record: StopRecord) -> Iterator[None]:
+        self.may_be_moving, self._is_resetting, record.outcome = True, True, Outcome.NOT_STOPPED
+        try:
+            yield
+            if not (self._has_been_reset and isinstance(self.env, VectorEnv)):  # which resets too often
+                self.follow_changes()
+            self._has_been_reset, self._is_resetting = True, False
+        finally:  # a stop from another thread may have come in between
+            self.may_be_moving, record.outcome = True, Outcome.NOT_STOPPED
+
+    @property
+    def is_suspect(self) -> bool:
+        """Its last call has failed or not returned, so its next may hang."""
+        return self._is_resetting or bool(self.driver and self.driver.is_in_call)
+
+    def hook_calls(self) -> list[StopCall]:
+        return [partial(self._call, partial(_call_hook, hook)) for hook in self._hooks]
+
+    def safe_action_calls(self) -> list[Callable[[float], bool]]:
+        if not (self.driver and self._sender and self.may_be_moving):
+            return []
+        ended = self.driver.ended() if self._has_been_reset else None
+        if self._is_resetting:  # another reset would fail too, or go on waiting for a person
+            ended = np.zeros(self.driver.size, bool)
+        command = Command(self.driver.for_all(self._safe_action))
+        calls = self._sender.calls(lambda _: command, ended)
+        return [partial(self._call, call) for call in calls]
+
+    def _call(self, call: Callable[..., bool], *arguments: Any) -> bool:
+        try:
+            return call(*arguments)
+        except BaseException:
+            if self.driver:
+                self.driver.is_in_call = True
+            raise
+
+
+def stop_calls(envs: list[ConnectedEnv], record: StopRecord) -> list[Callable[[], object]]:
+    """Separate calls, so that one that fails holds up no other. The last one writes the record."""
+    for each in envs:
+        with contextlib.suppress(Exception):  # an env that is half built is stopped as it was known
+            each.follow_changes()
+    calls: list[StopCall] = []
+    for is_suspect in (False, True):
+        group = [each for each in envs if each.is_suspect == is_suspect]
+        hooks = [call for each in group for call in each.hook_calls()]
+        sends = [call for each in group for call in each.safe_action_calls()]
+        actions = [partial(send, patience) for patience in (AT_ONCE, WITH_PATIENCE) for send in sends]
+        # Before the action, which may hang in a dead device, and after it, as it may switch motors on again.
+        calls += [*hooks, *actions, *hooks] if actions else hooks
+    results: list[bool] = []
+
+    def conclude() -> None:
+        if len(results) < len(calls):
+            record.outcome = Outcome.STOP_FAILED
+            return
+        if all(each.has_a_way for each in envs):
+            if calls and (record.outcome != Outcome.STOP_IN_DOUBT):
+                record.outcome = Outcome.STOPPED if all(results) else Outcome.STOP_IN_DOUBT
+        elif record.outcome != Outcome.UNMOVED:
+            record.outcome = Outcome.NO_WAY_TO_STOP
+        for each in envs:
+            each.may_be_moving = False
+            if each.driver:
+                each.driver.forget()
+
+    return [*(partial(lambda call: results.append(call()), call) for call in calls), conclude]
+
+
+def _call_hook(hook: Hook) -> bool:
+    hook()
+    return True
