@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from alf_async.core.transitions import Transitions
     from alf_async.policy.policy import Policy
     from alf_async.training.from_conf import create_algorithm
+    from alf_async.training.observer import Observer
     from alf_async.unroll.timing import TimingStats
 
 _MODULES = {
@@ -24,6 +25,7 @@ _MODULES = {
     "core.steps": ("AlgStep", "StepType", "TimeStep", "UnrollResult"),
     "core.transitions": ("Transitions",),
     "training.from_conf": ("create_algorithm",),
+    "training.observer": ("Observer",),
     "async_unroller": ("AsyncUnroller",),
     "policy.policy": ("Policy",),
     "unroll.timing": ("TimingStats",),
@@ -34,6 +36,7 @@ __all__ = [
     "AlgStep",
     "AsyncUnroller",
     "ConfError",
+    "Observer",
     "Policy",
     "StepType",
     "TimeStep",

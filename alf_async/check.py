@@ -6,6 +6,7 @@ Exit codes: 0 under 1% of ticks were missed; 1 more were, or the run failed; 2 b
 128+N stopped by signal N.
 """
 
+from alf_async.training.process import run_command
 from alf_async.training.signals import Signals
 
 
@@ -24,6 +25,4 @@ def main(signals: Signals) -> int:
 
 
 if __name__ == "__main__":
-    signals = Signals()
-    signals.install()
-    raise SystemExit(main(signals))
+    run_command(main)

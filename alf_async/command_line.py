@@ -1,6 +1,7 @@
 """Flags for the commands, on absl, with exit code 2 for bad ones."""
 
 import math
+import os
 import signal
 import sys
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from typing import Any, NoReturn
 from absl import flags
 
 from alf_async.core.errors import AlfError, ConfError
+from alf_async.core.start_folder import Command
 
 
 def run_to_exit(main: Callable[[], None]) -> NoReturn:
@@ -77,6 +79,10 @@ class CommandLine:
         for name in self._required:
             if not self._values[name].value:
                 self.refuse(f"--{name} is required. {self._values[name].help}")
+        # An env or a module that reads the command line finds it empty, so its own defaults hold.
+        del sys.argv[1:]
+        flags.FLAGS.mark_as_parsed()
+        Command.folder = os.getcwd()
         return self._values
 
     def refuse(self, message: str) -> NoReturn:

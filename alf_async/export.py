@@ -3,13 +3,17 @@
 usage: python -m alf_async.export --root_dir DIR --policy_file x.pt2 [--checkpoint_step N|best]
        python -m alf_async.export --root_dir DIR --dataset_id ID [--best N] [--last N]
 
-A dataset goes under $MINARI_DATASETS_PATH or ~/.minari/datasets.
+A dataset goes under $MINARI_DATASETS_PATH or ~/.minari/datasets. Exporting one runs no code of the run.
+A policy of built-in parts is made from its checkpoint alone. For any other, this RUNS the conf in the folder
+and all that it imports, so export only a run whose author you trust.
+
 Exit codes: 0 done; 1 it could not be written; 2 bad flags, run or id; 128+N stopped by signal N.
 """
 
 from pathlib import Path
 
 from alf_async.command_line import CommandLine, run_to_exit
+from alf_async.core.start_folder import from_start
 from alf_async.storage.output_file import require_writable
 
 
@@ -30,9 +34,9 @@ def main() -> None:
     if flags.policy_file and Path(flags.policy_file).suffix != ".pt2":
         command.refuse(f"--policy_file is {flags.policy_file!r}. torch wants its name to end in .pt2.")
 
-    root_dir = Path(flags.root_dir).expanduser()
+    root_dir = from_start(flags.root_dir)
     if flags.policy_file:
-        _export_policy(root_dir, flags.checkpoint_step, Path(flags.policy_file).expanduser())
+        _export_policy(root_dir, flags.checkpoint_step, from_start(flags.policy_file))
     if flags.dataset_id:
         _export_dataset(root_dir, flags.dataset_id, flags.best, flags.last)
 
@@ -42,7 +46,7 @@ def _export_policy(root_dir: Path, checkpoint_step: str | None, path: Path) -> N
     from alf_async.playing.policy_file import export_policy
     from alf_async.playing.trained_run import TrainedRun
 
-    run = TrainedRun(root_dir, checkpoint_step)
+    run = TrainedRun(root_dir, checkpoint_step, needs_env=False)
     export_policy(run, path)
     print(
         f"Wrote the policy of step {run.env_steps:,} to {path}. To act with it:\n"

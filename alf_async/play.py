@@ -3,12 +3,15 @@
 usage: python -m alf_async.play --root_dir DIR [--num_episodes N] [--checkpoint_step N|best] [--window]
            [--record_file x.mp4|x.gif] [--record_dir DIR] [--rate HZ] [--sample] [--conf_param 'X.y=1' ...]
 
+It RUNS the conf in the folder and all that this imports, so play only a run whose author you trust.
+
 Exit codes: 0 done; 1 the env or the recording failed; 2 bad flags or run; 128+N stopped by signal N.
 """
 
 import math
 from pathlib import Path
 
+from alf_async.training.process import run_command
 from alf_async.training.signals import Signals
 
 _DEFAULT_EPISODES = 10
@@ -41,7 +44,7 @@ def main(signals: Signals) -> int:
     from alf_async.playing.player import Player, PlayRequest  # after the flags, since it waits for torch
 
     request = PlayRequest(
-        root_dir=Path(flags.root_dir).expanduser(),
+        root_dir=Path(flags.root_dir).expanduser().absolute(),
         num_episodes=flags.num_episodes or _DEFAULT_EPISODES,
         checkpoint_step=flags.checkpoint_step,
         overrides=flags.conf_param,
@@ -59,6 +62,4 @@ def _full_path(given: str | None) -> Path | None:
 
 
 if __name__ == "__main__":
-    signals = Signals()
-    signals.install()
-    raise SystemExit(main(signals))
+    run_command(main)

@@ -5,6 +5,7 @@ usage: python -m alf_async.sweep --conf FILE_OR_NAME --search 'X.y=[1, 2]' ... [
 Exit codes: 0 all runs are done; 1 some are not; 2 bad flags, conf or root_dir; 128+N stopped by signal N.
 """
 
+from alf_async.training.process import run_command
 from alf_async.training.signals import Signals
 
 
@@ -30,6 +31,4 @@ def main(signals: Signals) -> int:
 
 
 if __name__ == "__main__":
-    signals = Signals()
-    signals.install()
-    raise SystemExit(main(signals))
+    run_command(main)

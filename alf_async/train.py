@@ -5,6 +5,7 @@ usage: python -m alf_async.train --conf FILE_OR_NAME [--root_dir DIR] [--conf_pa
 Exit codes: 0 done; 1 the run failed; 2 bad flags, conf or root_dir; 128+N stopped by signal N.
 """
 
+from alf_async.training.process import run_command
 from alf_async.training.signals import Signals
 
 
@@ -24,6 +25,4 @@ def main(signals: Signals) -> int:
 
 
 if __name__ == "__main__":
-    signals = Signals()
-    signals.install()
-    raise SystemExit(main(signals))
+    run_command(main)

@@ -89,7 +89,7 @@ class Runs:
         self._runs.append(Run(command, log, name.with_suffix(".out"), self.root_dir))
         return self._runs[-1]
 
-    def train(self, *lines, env=None, prefix=(), **settings):
+    def train(self, *lines, env=None, prefix=(), relative=False, **settings):
         name, log = self._next()
         conf = [
             "import fake_policies",
@@ -100,7 +100,8 @@ class Runs:
             *lines,
         ]
         name.with_suffix(".gin").write_text("\n".join(conf))
-        return self.command(f"--conf={name}.gin", f"--root_dir={self.root_dir}", prefix=prefix)
+        root_dir = self.root_dir.name if relative else self.root_dir
+        return self.command(f"--conf={name}.gin", f"--root_dir={root_dir}", prefix=prefix)
 
     def command(self, *flags, prefix=()):
         return self.start([*prefix, sys.executable, "-m", "alf_async.train", *flags])

@@ -22,7 +22,7 @@ from alf_async.unroll.options import Internal, UnrollOptions
 
 ROOT = Path(__file__).parents[1]
 DOCS = "\n".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-COMMANDS = ("train", "check", "play", "export", "report", "sweep")
+COMMANDS = ("train", "check", "control", "play", "export", "report", "sweep")
 MODULES = (
     *("", ".algorithms", ".networks", ".transformers", ".config", ".config.wrappers"),
     *(".envs.wall_clock", ".envs.delay", ".integrations.sb3"),
@@ -33,6 +33,7 @@ MEMBERS = {
     "AsyncUnroller": "from_conf update_parameter gather_transitions gather_unroll_results get_queue_size "
     "stats pause resume finished stop close",
     "UnrollResults": "columns",
+    "Observer": "on_start on_rows on_update on_iteration on_status on_end",
     "StepType": "FIRST MID LAST",
     "Policy": "rollout_step predict_step initial_state recorded_state traceable",
     "OffPolicyAlgorithm": "make_optimizers optimizers follow_schedule trainer_defaults update gamma "

@@ -11,7 +11,7 @@ from torch import nn
 from alf_async.core.errors import ConfError
 from alf_async.core.spaces import Space, bounds
 
-_logger = logging.getLogger(__name__)
+_logger = logging.getLogger("alf_async")
 
 _NO_BOUND = 1e9  # envs also write "no limit" as the largest value of their dtype
 _LOWEST_LOG_PROBABILITY = -1e3  # the padding's 0 * -inf would be NaN

@@ -13,7 +13,7 @@ from alf_async.algorithms.optimization import Target, Tau, UpdateCounter, adam, 
 from alf_async.config import configurable
 from alf_async.core.nest import Nest
 from alf_async.core.steps import AlgStep, TimeStep
-from alf_async.core.validation import NonNegativeFloat, PositiveFloat, PositiveInt, UnitFloat
+from alf_async.core.validation import NonNegativeFloat, PositiveFloat, PositiveInt, UnitFloat, Widths
 from alf_async.networks import make_encoder, mlp
 from alf_async.networks.encoders import EncoderCtor, build_encoder
 from alf_async.policy.policy import Policy
@@ -91,7 +91,7 @@ class DqnAlgorithm(OffPolicyAlgorithm):
         task: Task,
         *,
         encoder_ctor: EncoderCtor = make_encoder,
-        hidden_sizes: Sequence[PositiveInt] = (128, 128),
+        hidden_sizes: Widths = (128, 128),
         double: bool = True,
         dueling: bool = True,
         gamma: UnitFloat = 0.99,

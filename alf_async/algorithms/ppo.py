@@ -4,7 +4,7 @@ The trust region is centred on the weights that an iteration starts with, and im
 gap from there to the weights that acted (Hilton et al. 2021). Without lag, this is plain PPO with GAE.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -18,7 +18,7 @@ from alf_async.config import configurable
 from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.errors import ConfError
 from alf_async.core.nest import Nest, map_nest
-from alf_async.core.validation import NonNegativeFloat, PositiveFloat, PositiveInt, UnitFloat
+from alf_async.core.validation import NonNegativeFloat, PositiveFloat, UnitFloat, Width, Widths
 from alf_async.networks import make_encoder
 from alf_async.networks.encoders import EncoderCtor, build_encoder
 from alf_async.networks.recurrent import Cell, Memory
@@ -56,10 +56,10 @@ class PpoAlgorithm(OnPolicyAlgorithm):
         task: Task,
         *,
         encoder_ctor: EncoderCtor = make_encoder,
-        actor_hidden_sizes: Sequence[PositiveInt] = (64, 64),
-        critic_hidden_sizes: Sequence[PositiveInt] = (64, 64),
+        actor_hidden_sizes: Widths = (64, 64),
+        critic_hidden_sizes: Widths = (64, 64),
         recurrent: Cell | None = None,
-        recurrent_size: PositiveInt = 64,
+        recurrent_size: Width = 64,
         gamma: UnitFloat = 0.99,
         td_lambda: UnitFloat = 0.95,
         learning_rate: PositiveFloat = 1e-3,

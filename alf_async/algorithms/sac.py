@@ -1,7 +1,6 @@
 """Soft actor-critic (Haarnoja et al. 2018), with the critics of REDQ and DroQ as settings."""
 
 import math
-from collections.abc import Sequence
 from typing import Annotated
 
 import torch
@@ -23,7 +22,15 @@ from alf_async.algorithms.optimization import (
 from alf_async.algorithms.sac_policies import CategoricalSacPolicy, GaussianSacPolicy, SacPolicy
 from alf_async.config import configurable
 from alf_async.core.errors import ConfError
-from alf_async.core.validation import NonNegativeFloat, PositiveFloat, PositiveInt, Range, UnitFloat
+from alf_async.core.validation import (
+    Few,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    Range,
+    UnitFloat,
+    Widths,
+)
 from alf_async.networks import StackedMlp, make_encoder
 from alf_async.networks.encoders import EncoderCtor, build_encoder
 from alf_async.replay.batches import Batch
@@ -41,10 +48,10 @@ class SacAlgorithm(OffPolicyAlgorithm):
         task: Task,
         *,
         encoder_ctor: EncoderCtor = make_encoder,
-        actor_hidden_sizes: Sequence[PositiveInt] = (256, 256),
-        critic_hidden_sizes: Sequence[PositiveInt] = (256, 256),
-        num_critics: PositiveInt = 2,
-        num_target_critics: PositiveInt = 2,
+        actor_hidden_sizes: Widths = (256, 256),
+        critic_hidden_sizes: Widths = (256, 256),
+        num_critics: Few = 2,
+        num_target_critics: Few = 2,
         critic_layer_norm: bool = False,
         critic_dropout: Annotated[float, Range(at_least=0, below=1)] = 0.0,
         gamma: UnitFloat = 0.99,

@@ -22,7 +22,7 @@ from alf_async.algorithms.optimization import (
 from alf_async.config import configurable
 from alf_async.core.nest import Nest
 from alf_async.core.steps import AlgStep, TimeStep
-from alf_async.core.validation import NonNegativeFloat, PositiveFloat, PositiveInt, UnitFloat
+from alf_async.core.validation import Few, NonNegativeFloat, PositiveFloat, PositiveInt, UnitFloat, Widths
 from alf_async.networks import StackedMlp, make_encoder, mlp
 from alf_async.networks.encoders import EncoderCtor, build_encoder
 from alf_async.policy.policy import Policy
@@ -87,11 +87,11 @@ class Td3Algorithm(OffPolicyAlgorithm):
         task: Task,
         *,
         encoder_ctor: EncoderCtor = make_encoder,
-        actor_hidden_sizes: Sequence[PositiveInt] = (256, 256),
-        critic_hidden_sizes: Sequence[PositiveInt] = (256, 256),
+        actor_hidden_sizes: Widths = (256, 256),
+        critic_hidden_sizes: Widths = (256, 256),
         critic_layer_norm: bool = False,
         ddpg: bool = False,
-        num_critics: PositiveInt | None = None,
+        num_critics: Few | None = None,
         actor_update_period: PositiveInt | None = None,
         target_noise: NonNegativeFloat | None = None,
         target_noise_clip: NonNegativeFloat = 0.5,

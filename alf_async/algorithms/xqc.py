@@ -23,7 +23,15 @@ from alf_async.algorithms.optimization import (
 from alf_async.algorithms.sac_policies import GaussianSacPolicy
 from alf_async.algorithms.scales import RewardScale, StandardizedEncoder
 from alf_async.config import configurable
-from alf_async.core.validation import NonNegativeFloat, PositiveFloat, PositiveInt, Range, UnitFloat
+from alf_async.core.validation import (
+    Limit,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    Range,
+    UnitFloat,
+    Widths,
+)
 from alf_async.networks import make_encoder
 from alf_async.networks.encoders import EncoderCtor
 from alf_async.networks.normalized import BatchNormCritics, LayerNormActor
@@ -90,9 +98,9 @@ class XqcAlgorithm(OffPolicyAlgorithm):
         task: Task,
         *,
         encoder_ctor: EncoderCtor = make_encoder,
-        actor_hidden_sizes: Sequence[PositiveInt] = (128, 128),
-        critic_hidden_sizes: Sequence[PositiveInt] = (128, 128),
-        num_bins: Annotated[int, Range(at_least=2)] = 64,
+        actor_hidden_sizes: Widths = (128, 128),
+        critic_hidden_sizes: Widths = (128, 128),
+        num_bins: Annotated[int, Range(at_least=2), Limit(16_384)] = 64,
         gamma: UnitFloat | None = None,
         learning_rate: PositiveFloat = 1e-3,
         final_learning_rate: NonNegativeFloat | None = 2e-4,

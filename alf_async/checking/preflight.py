@@ -22,6 +22,7 @@ from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.errors import ConfError
 from alf_async.core.layout import Rows
 from alf_async.core.steps import StepType
+from alf_async.realtime.logs import outlets
 from alf_async.storage.run_folder import RunFolder
 from alf_async.training.agent import is_on_policy, with_defaults
 from alf_async.training.console import log_to_console, say
@@ -30,6 +31,7 @@ from alf_async.training.from_conf import RunConf, load_run_conf
 from alf_async.training.launch import Launch
 from alf_async.training.observer import Observer
 from alf_async.training.signals import Signals
+from alf_async.training.streams import own_stream
 from alf_async.unroll.lifetime import ask_all_to_stop
 from alf_async.unroll.options import UnrollOptions
 from alf_async.unroll.spec import UnrollSpec
@@ -54,7 +56,8 @@ def preflight(conf: str, overrides: Sequence[str], seconds: float, stand_in: boo
     run_conf.trainer = brief_settings(run_conf.trainer, check.adapt_spec(run_conf.spec()).options, seconds)
     _announce(run_conf, seconds, stand_in)
 
-    logging.getLogger().setLevel(logging.WARNING)  # the rest speaks of a run that is kept
+    for outlet in outlets:
+        outlet.setLevel(logging.WARNING)  # the rest speaks of a run that is kept
     signals.on_stop = ask_all_to_stop  # from here on a signal must not skip the cleaning up
     with (
         tempfile.TemporaryDirectory(prefix="alf_async-check-") as path,
@@ -63,7 +66,7 @@ def preflight(conf: str, overrides: Sequence[str], seconds: float, stand_in: boo
         code = Launch(run_conf, folder, signals, console, [check]).run()
     if signals.received:
         with contextlib.suppress(OSError):  # the terminal may be gone
-            print(f"Stopped by {signals.received.name}, so there is no verdict.", file=sys.stderr)
+            print(f"Stopped by {signals.received.name}, so there is no verdict.", file=own_stream("stderr"))
         return 128 + signals.received
     if code != DONE:
         return code
@@ -76,7 +79,7 @@ def preflight(conf: str, overrides: Sequence[str], seconds: float, stand_in: boo
             "--seconds, or lower TrainerConfig.initial_collect_steps and .unroll_length for the check."
         )
         return FAILED
-    print(report(measurement))
+    say(report(measurement))
     return DONE if measurement.holds else FAILED
 
 
@@ -86,7 +89,7 @@ def brief_settings(given: TrainerConfig, options: UnrollOptions, seconds: float)
     interval, unroll_length = options.step_interval, config.unroll_length or 0
     soon = max(int(seconds / 10 / interval) if interval else 0, _FEWEST_STEPS)
     changes: dict[str, Any] = {"num_env_steps": 0, "num_iterations": 0}
-    changes |= {"evaluate": False, "eval_on_same_env": False}
+    changes |= {"evaluate": False, "eval_on_same_env": False, "observers": ()}
     changes["compile_updates"] = False  # the check would be over before the compiler is
     if options.is_real_time:
         changes["unroll_length"] = min(unroll_length, soon)

@@ -13,6 +13,7 @@ from pathlib import Path
 from alf_async.config.loader import LOADER
 from alf_async.config.texts import ConfTexts, decode, find
 from alf_async.core.errors import ConfError, StorageError
+from alf_async.core.folders import read_within
 
 VERSION = 1
 _MANIFEST = "manifest.json"
@@ -109,12 +110,16 @@ def _write(path: Path, text: str) -> None:
 
 def _read(folder: Path) -> Conf:
     try:
-        manifest = json.loads((folder / _MANIFEST).read_bytes())
+        manifest = json.loads(read_within(folder.parent, folder / _MANIFEST))
         if manifest["version"] == VERSION:
-            texts = {path: decode((folder / name).read_bytes()) for path, name in manifest["copies"].items()}
-            kept = ConfTexts(texts, manifest["includes"], manifest["modules"])
+            copies, includes, modules = (manifest[name] for name in ("copies", "includes", "modules"))
+            texts = {path: decode(read_within(folder.parent, folder / name)) for path, name in copies.items()}
+            included = [path for paths in includes.values() for path in paths.values()]
+            if uncopied := {manifest["path"], *included, *modules.values()} - texts.keys():
+                raise LookupError(f"it has no copy of {uncopied.pop()}")
+            kept = ConfTexts(texts, includes, modules, is_of_a_run=True)
             return Conf(manifest["path"], tuple(manifest["overrides"]), kept)
-    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise ConfError(
             f"The conf saved in {folder} is damaged ({type(error).__name__}: {error})."
             " Restore that folder, or name the conf's file."

@@ -1,5 +1,6 @@
 """The env's settings, which confs know as `create_environment`."""
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,7 @@ import gymnasium as gym
 from alf_async.config.decorator import configurable
 from alf_async.config.unroll_settings import option_values, with_unroll_settings
 from alf_async.core.errors import ConfError
+from alf_async.core.spaces import FROM_GYM, refuse_old_gym
 from alf_async.core.validation import check_fields
 from alf_async.plant.hooks import stop_and_close
 from alf_async.unroll.options import Envs
@@ -42,6 +44,7 @@ class EnvironmentConfig:
         arguments = self.env_kwargs or {}
         env = self.env_factory(**arguments) if self.env_factory else _make(str(self.env_name), arguments)
         try:
+            refuse_old_gym(getattr(env, "observation_space", None))  # before a wrapper does, in other words
             for wrapper in self.wrappers:
                 env = wrapper(env)
         except BaseException:
@@ -61,13 +64,19 @@ def _make(name: str, arguments: Mapping[str, Any]) -> gym.Env[Any, Any]:
         # Every result is checked anyway, and gymnasium's checker warns of habits that do no harm here.
         return gym.make(name, **{"disable_env_checker": True, **arguments})
     except (gym.error.UnregisteredEnv, gym.error.DeprecatedEnv) as error:
+        if plain_name in repr(getattr(sys.modules.get("gym.envs"), "registry", "")):
+            message = f"{plain_name!r} is registered with the old `gym` package. {FROM_GYM}"
+            raise ConfError(message, setting=_ENV_NAME) from None
         raise ConfError(
             f"{error}\nCheck env_name. If a module registers {plain_name!r}, write 'module:{plain_name}'.",
             setting=_ENV_NAME,
         ) from None
     except (gym.error.DependencyNotInstalled, ModuleNotFoundError) as error:
-        raise ConfError(f"The env {name!r} needs something that is not installed: {error}") from None
+        hint = f" That is the old `gym` package. {FROM_GYM}" * ("named 'gym'" in str(error))
+        raise ConfError(f"The env {name!r} needs something that is not installed: {error}{hint}") from None
     except TypeError as error:
+        if "<class 'gym." in str(error):
+            raise ConfError(f"{name!r} is made with the old `gym` package. {FROM_GYM}") from None
         # Only if the call itself was refused. A traceback that goes deeper is a bug in the env.
         call = (error.__context__ or error).__traceback__
         if call is None or call.tb_next:

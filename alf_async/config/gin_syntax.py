@@ -1,5 +1,6 @@
 """Parses gin text into statements, and explains what is wrong with text that does not parse."""
 
+import itertools
 import re
 import tokenize
 from collections.abc import Callable
@@ -8,7 +9,8 @@ from typing import Any
 from gin import config_parser
 
 from alf_async.config import registry
-from alf_async.config.errors import LocatedError
+from alf_async.config.errors import LocatedError, located
+from alf_async.config.limits import require_shallow
 from alf_async.config.values import Macro, Reference
 
 _STRING_OR_COMMENT = re.compile(
@@ -29,6 +31,9 @@ _MISTAKES = {
 
 def parse(text: str, origin: Callable[[int], str], in_shell: bool = False) -> list[Any]:
     """The statements in `text`. `origin` turns a line number into the start of an error's message."""
+    levels = itertools.accumulate(1 if each in "([{" else -1 for each in re.findall(r"[][(){}]", _code(text)))
+    with located(origin(1)):
+        require_shallow(max(levels, default=0), "Brackets")
     parser = None
     try:
         parser = _Parser(text)

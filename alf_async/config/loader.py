@@ -12,6 +12,7 @@ from gin import config_parser
 
 from alf_async.config import gin_syntax, python_files, registry
 from alf_async.config.errors import located
+from alf_async.config.limits import MOST_INCLUDES, MOST_STATEMENTS, Budget, require_shallow
 from alf_async.config.store import STORE, Binding, Priority
 from alf_async.config.texts import ConfTexts
 from alf_async.core.errors import ConfError
@@ -25,6 +26,11 @@ class Loader:
         self._open_files: list[str] = []  # outermost first
         self._modules: dict[str, types.ModuleType] = {}  # Python confs, by path
         self._import_folders: list[str] = []
+        self._renew_budgets()
+
+    def _renew_budgets(self) -> None:
+        self._includes = Budget(MOST_INCLUDES, "includes")
+        self._statements = Budget(MOST_STATEMENTS, "statements")
 
     def load(self, path: str, overrides: Sequence[str], kept: ConfTexts) -> None:
         """Replace the conf in force. `kept` gains whatever had to be read from the disk."""
@@ -32,6 +38,7 @@ class Loader:
             raise ConfError("A conf cannot load another in its place. Use alf.import_config to include it.")
         self._clear()
         self._kept = kept
+        self._renew_budgets()
         STORE.loading = True
         try:
             with python_files.importing_from(kept):
@@ -53,6 +60,8 @@ class Loader:
         if path in self._open_files:
             cycle = " -> ".join([*self._open_files[self._open_files.index(path) :], path])
             raise ConfError(f"These confs include each other in a cycle: {cycle}. Remove one include.")
+        require_shallow(len(self._open_files), "Includes")
+        self._includes.spend(bool(self._open_files))
         module = self._apply_file(path)
         if not STORE.loading and not self._open_files:
             STORE.finish()
@@ -112,6 +121,7 @@ class Loader:
         for statement in gin_syntax.parse(text, origin_of, in_shell=is_override):
             origin = origin_of(statement.location.line_num)
             with located(origin):
+                self._statements.spend()
                 if isinstance(statement, config_parser.BindingStatement):
                     _bind(statement, origin, priority)
                 elif isinstance(statement, config_parser.ImportStatement):

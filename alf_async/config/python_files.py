@@ -22,7 +22,9 @@ from alf_async.config import registry
 from alf_async.config.errors import LocatedError
 from alf_async.config.texts import ConfTexts
 from alf_async.core.errors import AlfError
+from alf_async.core.spaces import FROM_GYM
 from alf_async.core.validation import nearest
+from alf_async.realtime.prompts import NoInput
 
 
 def new_module(path: str) -> types.ModuleType:
@@ -61,7 +63,7 @@ def explained(origin: str, conf_paths: Container[str]) -> Iterator[None]:
         yield
     except LocatedError:
         raise
-    except (Exception, SystemExit) as error:
+    except (Exception, SystemExit, NoInput) as error:
         frames = list(traceback.walk_tb(error.__traceback__))
         places = [(frame.f_code.co_filename, line) for frame, line in frames]
         if isinstance(error, SyntaxError) and error.filename:
@@ -121,6 +123,14 @@ def _describe(error: BaseException, frame: types.FrameType) -> str:
         fix = " Start the conf with: import alf_async as alf"
     elif isinstance(error, NameError) and error.name:
         fix = nearest(error.name, [*vars(builtins), *frame.f_globals, *frame.f_locals])
+    elif isinstance(error, ModuleNotFoundError) and error.name == "alf":
+        fix = (
+            " This conf is written for ALF. Write `import alf_async as alf`, and see docs/coming_from_alf.md."
+        )
+    elif isinstance(error, ModuleNotFoundError) and error.name == "gym":
+        fix = f" That is the old `gym` package. {FROM_GYM}"
+    elif isinstance(error, SystemExit) and frame.f_globals.get("__name__") in ("argparse", "optparse"):
+        fix = " It needs flags from the command line, and gets none here. Pass the values as arguments."
     elif isinstance(error, ModuleNotFoundError):
         fix = " Install it, or put it beside the conf."
     return f"{type(error).__name__}: {error}{'.' if fix else ''}{fix}"

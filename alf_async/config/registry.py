@@ -11,6 +11,7 @@ from typing import Any
 
 from gin import config as gin_config
 
+from alf_async.core import signatures
 from alf_async.core.errors import ConfError
 from alf_async.core.validation import evaluated, field_annotations, nearest
 
@@ -115,6 +116,11 @@ def scopes_binding(selector: str, parameter: str) -> list[str]:
     return [key[0] for key, bound in gin_config._CONFIG.items() if key[1] == selector and parameter in bound]
 
 
+def bindings() -> dict[tuple[str, str, str], Any]:
+    """By scope, selector and parameter."""
+    return {(*key, name): value for key, bound in gin_config._CONFIG.items() for name, value in bound.items()}
+
+
 def unbind(scope: str, selector: str, parameter: str) -> None:
     del gin_config._CONFIG[scope, selector][parameter]
 
@@ -180,7 +186,7 @@ def _signature(function: Callable[..., Any]) -> list[inspect.Parameter]:
     if function is object.__init__:
         return []
     try:
-        return list(inspect.signature(function).parameters.values())
+        return list(signatures.signature(function).parameters.values())
     except ValueError:  # Functions written in C may have none.
         return [inspect.Parameter("kwargs", inspect.Parameter.VAR_KEYWORD)]
 

@@ -12,6 +12,7 @@ from gin import config_parser
 
 from alf_async.config import gin_syntax
 from alf_async.config.conf import Conf
+from alf_async.config.limits import TooLarge, value_budget
 from alf_async.config.values import Macro, map_leaves
 from alf_async.core.errors import ConfError
 
@@ -31,12 +32,19 @@ def read_settings(conf: Conf) -> dict[str, str]:
     What cannot be read without running it becomes a digest, so that two confs that differ in it still differ.
     """
     reader = _Reader(conf)
-    for path in (conf.path, *conf.kept.texts):
-        reader.read_file(path)
-    reader.values |= reader.fixed
-    for override in conf.overrides:
-        reader.read_gin(override.strip(), conf.path)
-    return reader.settings()
+    try:
+        for path in (conf.path, *conf.kept.texts):
+            reader.read_file(path)
+        reader.values |= reader.fixed
+        for override in conf.overrides:
+            reader.read_gin(override.strip(), conf.path)
+        return reader.settings()
+    except (TooLarge, RecursionError, MemoryError):
+        return {"other code": _digest([*conf.kept.texts.values(), *conf.overrides])}
+
+
+def _digest(texts: list[str]) -> str:
+    return hashlib.sha256("\n".join(texts).encode(errors="replace")).hexdigest()[:8]
 
 
 class _Reader:
@@ -47,6 +55,7 @@ class _Reader:
         self._code: list[str] = []
         self._read_paths: set[str] = set()
         self._used_macros: set[str] = set()
+        self._budget = value_budget()
 
     def read_file(self, path: str | None) -> None:
         if path in self._read_paths or path not in self._kept.texts:
@@ -122,12 +131,12 @@ class _Reader:
         for name in [*self._used_macros, texts.pop(SEED, "")]:
             texts.pop(name, None)
         if self._code:
-            digest = hashlib.sha256("\n".join(self._code).encode(errors="replace"))
-            texts["other code"] = digest.hexdigest()[:8]
+            texts["other code"] = _digest(self._code)
         return texts
 
     def _resolved(self, value: Any, expanding: tuple[str, ...] = ()) -> Any:
         def resolve(leaf: Any) -> Any:
+            self._budget.spend()
             if not isinstance(leaf, Macro) or leaf.name in expanding or leaf.name not in self.values:
                 return leaf
             self._used_macros.add(leaf.name)

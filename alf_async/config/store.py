@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import itertools
+import sys
 from typing import Any, NamedTuple
 
 import gin
@@ -10,6 +11,7 @@ from gin.config import ConfigurableReference
 
 from alf_async.config import registry
 from alf_async.config.errors import LocatedError, located
+from alf_async.config.limits import MOST_MACRO_USES, TooLarge, require_modest, require_shallow, value_budget
 from alf_async.config.values import Call, Macro, Reference, leaves, map_leaves
 from alf_async.core.errors import ConfError
 from alf_async.core.validation import checked, nearest
@@ -68,14 +70,18 @@ class Store:
         self._macros: dict[str, Binding] = {}
         self._used_macros: set[str] = set()
         self._supplied: set[tuple[str, str]] = set()
+        self._sizes: dict[str, tuple[int, int]] = {}
 
     def define_macro(self, macro: Binding) -> None:
         self._bindings.append(macro)
+        self._sizes = {}
         if macro.name not in self._macros or macro.rank > self._macros[macro.name].rank:
             self._macros[macro.name] = macro
 
     def bind(self, binding: Binding) -> None:
         """Check a binding and put it in force. One with a macro waits for the macro's last value."""
+        with located(binding.origin):
+            require_modest(binding.value)
         if any(isinstance(leaf, Macro) for leaf in leaves(binding.value)):
             with located(binding.origin):
                 look_up(binding.name)
@@ -87,8 +93,14 @@ class Store:
 
     def bind_ahead(self, binding: Binding) -> None:
         """Take a binding whose configurable, references or macros the conf may define further down."""
+        with located(binding.origin):
+            require_modest(binding.value)
         self._bindings.append(binding)
         self._provisional.append(binding)
+        if len(self._provisional) > MOST_MACRO_USES:
+            raise TooLarge(
+                f"Over {MOST_MACRO_USES} settings use macros or are overrides, which is the limit."
+            )
         self.settle()
 
     def settle(self, name: tuple[str, str] | None = None) -> None:
@@ -175,7 +187,31 @@ class Store:
         macros = [f"%{name} (from {self._macros[name].origin})" for name in names if name in self._macros]
         return f"{binding.origin}: with {', '.join(macros)}" if macros else binding.origin
 
+    def _size(self, value: Any, expanding: tuple[str, ...] = ()) -> tuple[int, int]:
+        """Its values and its levels with the macros written out, without doing that. A macro is a level."""
+        if type(value) in (list, tuple, dict):
+            parts = [
+                self._size(item, expanding) for item in (value.items() if type(value) is dict else value)
+            ]
+            levels = max((levels for _, levels in parts), default=0) + (type(value) is not dict)
+            return 1 + sum(count for count, _ in parts), levels
+        if not isinstance(value, Macro) or value.name in expanding or value.name not in self._macros:
+            return 1, 0
+        if value.name not in self._sizes:
+            require_shallow(len(expanding), "Macros")
+            count, levels = self._size(self._macros[value.name].value, (*expanding, value.name))
+            self._sizes[value.name] = count, levels + 1
+        return self._sizes[value.name]
+
     def _resolved(self, value: Any, expanding: tuple[str, ...] = ()) -> Any:
+        if not expanding:
+            try:
+                count, levels = self._size(value)
+            except RecursionError:
+                count, levels = 0, sys.maxsize
+            require_shallow(levels, "Macros and brackets")
+            value_budget().spend(count)
+
         def resolve(leaf: Any) -> Any:
             if isinstance(leaf, Reference):
                 return _resolved_reference(leaf)

@@ -8,6 +8,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from alf_async.config.limits import MOST_FILE_BYTES, TooLarge
 from alf_async.core.errors import ConfError
 from alf_async.core.validation import nearest
 
@@ -30,10 +31,13 @@ class ConfTexts:
     texts: dict[str, str] = dataclasses.field(default_factory=dict)  # by absolute path
     includes: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)  # file, as written, path
     modules: dict[str, str] = dataclasses.field(default_factory=dict)  # imports that bind: name, path
+    is_of_a_run: bool = dataclasses.field(default=False, compare=False)
 
     def text(self, path: str) -> str:
         if path not in self.texts:
             try:
+                if os.path.getsize(path) > MOST_FILE_BYTES:
+                    raise TooLarge(f"{path} is over {MOST_FILE_BYTES:,} bytes. Load its data from a file.")
                 self.texts[path] = decode(Path(path).read_bytes())
             except OSError as error:
                 raise ConfError(f"Cannot read {path}: {error.strerror}.") from None
@@ -44,6 +48,10 @@ class ConfTexts:
     def included_path(self, written: str, including: str) -> str:
         paths = self.includes.setdefault(including, {})
         if written not in paths:
+            if self.is_of_a_run and not including.lower().endswith(".py"):
+                raise ConfError(
+                    f"The run has no copy of {written!r}, and nothing outside its folder is read."
+                )
             paths[written] = find(written, Path(including).parent)
         return paths[written]
 

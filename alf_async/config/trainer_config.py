@@ -8,7 +8,17 @@ from typing import Annotated, Any, Literal
 from alf_async.config import configurable
 from alf_async.config.unroll_settings import option_values, with_unroll_settings
 from alf_async.core import validation
-from alf_async.core.validation import NonNegativeInt, PositiveFloat, PositiveInt, Range, UnitFloat
+from alf_async.core.validation import (
+    Count,
+    Few,
+    Limit,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    Range,
+    Size,
+    UnitFloat,
+)
 from alf_async.unroll.options import TrainerOptions
 
 
@@ -18,26 +28,28 @@ class TheRun:
     """`XqcAlgorithm`, `SacAlgorithm`, `Td3Algorithm`, `DqnAlgorithm`, `PpoAlgorithm` or your own."""
     data_transformer_ctor: Callable[..., Any] | Sequence[Callable[..., Any]] | None = None
     """One data transformer, or a list."""
-    num_env_steps: NonNegativeInt = 0
+    num_env_steps: Count = 0
     """The run stops at this many steps, resumes included, rounded up to a batch of envs. 0 is no limit."""
-    num_iterations: NonNegativeInt = 0
+    num_iterations: Count = 0
     """The run stops at this many iterations of gathering and learning. 0 is no limit."""
     random_seed: NonNegativeInt | None = None
     """Each env gets its own seed from it, anew at each resume. summary.json has the one drawn by default."""
     device: str = "auto"
     """The learner's. `'auto'` is CUDA if there is one, and otherwise the CPU."""
-    learner_threads: PositiveInt | None = None
+    learner_threads: Few | None = None
     """torch's threads in the trainer. By default one for each of its cores, and at most 8."""
+    observers: Sequence[Callable[[], Any]] = ()
+    """Classes or functions that make your own [observers](unattended.md#observers-of-your-own)."""
 
 
 @dataclass(frozen=True)
 class Gathering:
     async_unroll: bool = False
     """Unroll in spawned processes. Nothing else differs between a sync and an async conf."""
-    unroll_length: NonNegativeInt | None = None
+    unroll_length: Annotated[int, Range(at_least=0), Limit(10_000_000)] | None = None
     """Steps of each env for each iteration, where a reset counts as one. The default is 16 for PPO, and
     otherwise 0, which takes what is there, or one step in sync mode."""
-    max_unroll_length: NonNegativeInt = 0
+    max_unroll_length: Count = 0
     """The most steps of each env that an `unroll_length` of 0 takes in a free-running run. 0 is no limit."""
     unroll_parameter_update_period: PositiveInt = 1
     """Iterations between sendings of the weights."""
@@ -45,17 +57,17 @@ class Gathering:
 
 @dataclass(frozen=True)
 class Learning:
-    initial_collect_steps: NonNegativeInt | None = None
+    initial_collect_steps: Count | None = None
     """Steps of all envs before the first update; usually 1000. On-policy: the fewest in a rollout."""
-    mini_batch_size: PositiveInt | None = None
+    mini_batch_size: Size | None = None
     """Samples for each gradient step; usually 256."""
-    mini_batch_length: PositiveInt | None = None
+    mini_batch_length: Size | None = None
     """Off-policy: n + 1 for n-step returns; usually 2. Recurrent PPO: the window."""
-    num_updates_per_train_iter: PositiveInt | None = None
+    num_updates_per_train_iter: Size | None = None
     """Gradient steps for each iteration; usually 1. On-policy: passes over the rollout."""
     max_updates_per_env_step: PositiveFloat | None = None
     """The learner rests above this ratio, and never slows the env. Usually there is no limit."""
-    max_policy_lag: NonNegativeInt | None = None
+    max_policy_lag: Count | None = None
     """On-policy: steps that are more versions old are not learned from. It is 4 for PPO."""
     replay_buffer_length: PositiveInt | None = None
     """Rows of each env. The default is 1,000,000 of all envs together, and shrinks to fit memory."""
@@ -81,7 +93,7 @@ class Keeping:
     """How many are kept, besides the best."""
     save_experience: bool = True
     """Turn it off for a simulator. A resume then starts with empty replay."""
-    experience_budget_gb: PositiveFloat | None = None
+    experience_budget_gb: Annotated[float, Range(above=0), Limit(1e18)] | None = None
     """Beyond it the oldest experience is deleted, with a warning. By default 10, or replay's size if more."""
     summary_interval: PositiveInt | None = None
     """Iterations between TensorBoard summaries. By default there is one each second."""
@@ -97,7 +109,7 @@ class Evaluating:
     """Plays the greedy policy now and then, and at the end, unpaced on a second env. It is for simulators."""
     eval_interval: PositiveInt = 1000
     """Iterations from the end of one evaluation to the start of the next."""
-    num_eval_episodes: PositiveInt = 10
+    num_eval_episodes: Size = 10
     """Episodes of each. One of 100,000 steps ends the evaluation, with a warning."""
     eval_on_same_env: bool = False
     """For one robot: the training env plays them, paced, between its episodes, and not at the end. Their

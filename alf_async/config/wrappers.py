@@ -5,10 +5,10 @@ from typing import Any
 import gymnasium as gym
 
 from alf_async.config.decorator import configurable
-from alf_async.core.validation import NonNegativeInt, PositiveFloat
-from alf_async.envs import delay, wall_clock
+from alf_async.core.validation import PositiveFloat
+from alf_async.envs import delay, finite, wall_clock
 
-__all__ = ["ActionDelay", "WallClock"]
+__all__ = ["ActionDelay", "FiniteObservations", "WallClock"]
 
 
 @configurable
@@ -25,5 +25,15 @@ class WallClock(wall_clock.WallClock):
 class ActionDelay(delay.ActionDelay):
     """Each action takes effect `steps` steps late."""
 
-    def __init__(self, env: gym.Env[Any, Any], steps: NonNegativeInt = 1, rest_action: Any = None) -> None:
+    def __init__(self, env: gym.Env[Any, Any], steps: delay.Delay = 1, rest_action: Any = None) -> None:
         super().__init__(env, steps, rest_action)
+
+
+@configurable
+class FiniteObservations(finite.FiniteObservations):
+    """Replaces readings that are infinite, beyond `limit` or NaN."""
+
+    def __init__(
+        self, env: gym.Env[Any, Any], limit: PositiveFloat | None = None, nan: float | None = None
+    ) -> None:
+        super().__init__(env, limit, nan)

@@ -14,6 +14,10 @@ Space: TypeAlias = spaces.Space[Any]
 Array: TypeAlias = NDArray[Any]
 
 _SHOWN_DIFFERENCES = 8
+FROM_GYM = (
+    "alf_async takes envs of its successor, gymnasium. Port it, or `pip install shimmy` and let an "
+    "env_factory return shimmy.GymV21CompatibilityV0(env=old_env), or GymV26CompatibilityV0 from gym 0.26 on."
+)
 
 
 @dataclass(frozen=True)
@@ -32,10 +36,16 @@ def space_nest(space: Space, name: str = "space", path: Path = ()) -> Nest:
         return tuple(space_nest(child, name, (*path, index)) for index, child in enumerate(space.spaces))
     if isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
         return space
+    refuse_old_gym(space)
     raise ConfError(
         f"The env's {path_name(name, path)} is {space!r}, which is not an array of fixed size. Wrap the env "
         "so that it uses gymnasium's Box, Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple of them."
     )
+
+
+def refuse_old_gym(thing: object) -> None:
+    if any(kind.__module__.partition(".")[0] == "gym" for kind in type(thing).__mro__):
+        raise ConfError(f"The env is made with the old `gym` package. {FROM_GYM}")
 
 
 def space_specs(space: Space, name: str = "space") -> Nest:
@@ -84,10 +94,16 @@ def differences(old: dict[str, str], new: dict[str, str], old_name: str, new_nam
     lines = [
         f"{key}: {old.get(key, 'absent'):.300} in {old_name}, {new.get(key, 'absent'):.300} in {new_name}"
         for key in {**old, **new}
-        if old.get(key) != new.get(key)
+        if _binding(key, old.get(key)) != _binding(key, new.get(key))
     ]
     hidden = len(lines) - _SHOWN_DIFFERENCES
     return [*lines[:_SHOWN_DIFFERENCES], f"and {hidden} more"] if hidden > 0 else lines
+
+
+def _binding(key: str, description: str | None) -> str | None:
+    """The bounds of a float observation may move in a calibration, and readings overshoot them anyway."""
+    is_reading = key.startswith("observation") and str(description).startswith("Box of float")
+    return str(description).partition(" from ")[0] if is_reading else description
 
 
 def encode_space(space: Space) -> dict[str, Any]:

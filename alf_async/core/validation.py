@@ -17,6 +17,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 import numpy as np
 
 from alf_async.core.errors import ConfError
+from alf_async.core.signatures import own_annotations
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,10 +42,22 @@ class Range:
         return " and ".join(f"{sign} {bound}" for sign, bound in bounds if bound is not None)
 
 
-PositiveInt = Annotated[int, Range(above=0)]
+@dataclasses.dataclass(frozen=True)
+class Limit:
+    """A larger number, or a longer list, has a meaning but is past any real use."""
+
+    most: float
+
+
+PositiveInt = Annotated[int, Range(above=0), Limit(10**18)]
 NonNegativeInt = Annotated[int, Range(at_least=0)]
 PositiveFloat = Annotated[float, Range(above=0)]
 NonNegativeFloat = Annotated[float, Range(at_least=0)]
+Count = Annotated[int, Range(at_least=0), Limit(10**18)]  # of steps or iterations, in 64 bits
+Size = Annotated[int, Range(above=0), Limit(1_000_000)]  # of a batch
+Width = Annotated[int, Range(above=0), Limit(16_384)]  # of a layer
+Widths = Annotated[Sequence[Width], Limit(100)]
+Few = Annotated[int, Range(above=0), Limit(1024)]  # processes, threads, networks or stacked frames
 UnitFloat = Annotated[float, Range(at_least=0, at_most=1)]
 
 
@@ -88,7 +101,7 @@ def field_annotations(cls: type) -> dict[str, Any]:
     return {
         name: evaluated(annotation, getattr(sys.modules.get(base.__module__), "__dict__", {}))
         for base in reversed(cls.__mro__)
-        for name, annotation in inspect.get_annotations(base).items()
+        for name, annotation in own_annotations(base).items()
     }
 
 
@@ -139,6 +152,10 @@ def _clean(name: str, value: Any, annotation: Any) -> Any:
     value = cleaner(name, value, annotation)
     if isinstance(value, numbers.Real) and any(float(value) not in bounds for bounds in _ranges(annotation)):
         raise _Refused
+    for limit in (mark.most for mark in getattr(annotation, "__metadata__", ()) if isinstance(mark, Limit)):
+        if (len(value) if isinstance(value, Sequence) else value) > limit:
+            size = f"has {len(value):,} entries" if isinstance(value, Sequence) else f"is {value:,.7g}"
+            raise ConfError(f"{name} {size}, which is past any real use. The limit is {limit:,.0f}.")
     return value
 
 

@@ -2,7 +2,7 @@
 
 from collections import deque
 from copy import deepcopy
-from typing import Any
+from typing import Annotated, Any
 
 import gymnasium as gym
 import numpy as np
@@ -10,10 +10,12 @@ import numpy as np
 from alf_async.core.errors import ConfError
 from alf_async.core.nest import Nest, map_nest
 from alf_async.core.spaces import Space, bounds, space_nest
-from alf_async.core.validation import NonNegativeInt, checked
+from alf_async.core.validation import Limit, Range, checked
 from alf_async.plant.actions import checked_safe_action
 
 __all__ = ["ActionDelay"]
+
+Delay = Annotated[int, Range(at_least=0), Limit(1_000_000)]
 
 
 def action_at_rest(space: Space, given: Nest | None, owner: str) -> Nest:
@@ -31,7 +33,7 @@ class ActionDelay(gym.ActionWrapper[Any, Any, Any]):
 
     def __init__(self, env: gym.Env[Any, Any], steps: int = 1, rest_action: Any = None) -> None:
         super().__init__(env)
-        steps = checked("ActionDelay.steps", steps, NonNegativeInt)
+        steps = checked("ActionDelay.steps", steps, Delay)
         self._rest_action = action_at_rest(env.action_space, rest_action, "ActionDelay")
         self._on_the_way = deque([self._rest_action] * steps, maxlen=steps)
 

@@ -11,7 +11,7 @@ from alf_async.config import configurable
 from alf_async.core.errors import ConfError
 from alf_async.core.images import StackedImage, has_channels_last, height_and_width
 from alf_async.core.spaces import Space
-from alf_async.core.validation import PositiveInt
+from alf_async.core.validation import Few, Width
 
 # Each is (channels, kernel size, stride).
 _ATARI_LAYERS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # Mnih et al. 2015
@@ -31,8 +31,8 @@ class ImageEncoder(nn.Module):
     def __init__(
         self,
         space: Space,
-        output_size: PositiveInt = 256,
-        conv_layers: Sequence[tuple[PositiveInt, PositiveInt, PositiveInt]] | None = None,
+        output_size: Width = 256,
+        conv_layers: Sequence[tuple[Width, Few, Few]] | None = None,
         channels_last: bool | None = None,
     ) -> None:
         super().__init__()

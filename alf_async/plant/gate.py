@@ -27,7 +27,7 @@ class ActionGate:
         safe_action: Nest | None = None,
         action_filter: ActionFilter | None = None,
     ) -> None:
-        self._writers = []
+        self._writers, self._observation = [], layout.view(rows, "observation")
         for path, space in leaves_with_paths(space_nest(layout.action_space)):
             name = path_name("action", path)
             self._writers.append(_action_writer(f"the policy's {name}", space, rows[name]))
@@ -43,12 +43,24 @@ class ActionGate:
 
         A Box action is clipped to its bounds. Anything else that is not in the space raises BadValue.
         """
-        for write, action in zip(self._writers, actions, strict=True):
-            write(action)
+        try:
+            for write, action in zip(self._writers, actions, strict=True):
+                write(action)
+        except BadValue as error:
+            raise BadValue(f"{error}{self._wild_reading()}") from None
         if self._limiter:
             self._limiter.limit(first_steps)
         for apply_filter in self._filters:
             apply_filter()
+
+    def _wild_reading(self) -> str:
+        for path, values in leaves_with_paths(self._observation):
+            sizes = np.abs(values.reshape(len(values), -1), dtype=np.float64)
+            if values.dtype.kind == "f" and sizes.max(initial=0) > 1e8:
+                element = f"{path_name('observation', path)}[{sizes.max(0).argmax()}]"
+                advice = "If that is a glitch, resume; FiniteObservations can limit it."
+                return f". It was given {sizes.max():g} in {element}. {advice}"
+        return ""
 
 
 def _filter_of_one_env(

@@ -1,5 +1,6 @@
 """The envs of one unroller, behind one interface. Every command to an env, and every stop, is made here."""
 
+import math
 import os
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
@@ -17,7 +18,10 @@ from alf_async.plant.outcome import Outcome, records_in
 from alf_async.plant.stopping import ConnectedEnv, stop_calls
 from alf_async.plant.vector import VectorEnvDriver
 from alf_async.realtime.memory import SharedBlock
-from alf_async.realtime.watchdog import ShutdownStep, Watchdog
+from alf_async.realtime.signal_claims import CLAIMS
+from alf_async.realtime.watchdog import Activity, ShutdownStep, Watchdog
+
+_FINISHING = Activity(b"finishing the video", math.inf)  # it waits only while the writer is at work
 
 
 class PlantSettings(NamedTuple):
@@ -96,6 +100,7 @@ class LocalPlant:
                 self.activities = self.activities._replace(
                     reset=self.activities.reset._replace(gives_way=False)
                 )
+        CLAIMS.reclaim(at_once=True)
         if self._stops_first:
             self._watchdog.run(self.stop_steps())
 
@@ -122,6 +127,7 @@ class LocalPlant:
             driver.is_in_call = True
             driver.write_step(driver.env.step(driver.read_action()))
             driver.is_in_call = False
+        CLAIMS.reclaim()
         if activity.gives_way:
             self._watchdog.begin(self.activities.step)
 
@@ -138,7 +144,11 @@ class LocalPlant:
 
     def shutdown_steps(self) -> list[ShutdownStep]:
         closes = [each.env.close for each in self._envs if hasattr(each.env, "close")]
-        return [*self.stop_steps(), *((self.activities.close, call) for call in [*closes, self._let_go])]
+        steps = [*self.stop_steps(), *((self.activities.close, call) for call in [*closes, self._let_go])]
+        videos = [
+            each.env.finish_recording for each in self._envs if hasattr(type(each.env), "finish_recording")
+        ]
+        return [*steps, *((_FINISHING, call) for call in videos)]
 
     def _let_go(self) -> None:
         """Runs the envs' destructors, which the frozen garbage collector never would."""

@@ -1,6 +1,6 @@
 """A user's own gymnasium VectorEnv, in any autoreset mode."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,16 @@ from alf_async.core.steps import StepType
 from alf_async.plant import writer
 from alf_async.plant.actions import Takeover
 from alf_async.plant.route import Route
-from alf_async.plant.writer import BadValue, RowWriter, as_numbers, is_finite, leaf_writer, pick_leaf, unpack
+from alf_async.plant.writer import (
+    BadValue,
+    RowWriter,
+    as_numbers,
+    is_finite,
+    leaf_writer,
+    pick_leaf,
+    unpack,
+    write_info,
+)
 
 
 class VectorEnvDriver:
@@ -38,6 +47,7 @@ class VectorEnvDriver:
         self.read_action: Callable[[], Nest] = partial(map_nest, np.array, layout.view(rows, "action"))
         self._row_writers = [RowWriter(layout, rows, index) for index in range(self.size)]
         self._takeovers = [Takeover(layout, rows, index) for index in range(self.size)]
+        _keep_fractions(self.env.unwrapped, list(self._info))
         self._observation_writers = []
         for path, space in leaves_with_paths(space_nest(self.observation_space)):
             name = path_name("observation", path)
@@ -71,12 +81,9 @@ class VectorEnvDriver:
         going_on = np.where(rows["step_type"] == StepType.LAST, StepType.FIRST, StepType.MID)
         rows["step_type"], rows["discount"] = np.where(ended, StepType.LAST, going_on), ~terminated
         for key, column in self._info.items():
-            column[...] = np.nan
-            if key in info:
-                present = info.get(f"_{key}", slice(None))
-                column[present] = as_numbers(f"info[{key!r}]", info[key], column.shape)[present]
+            _write_infos(key, info, column)
         rows["intervened"] = False
-        if Takeover.KEY in info:
+        if isinstance(info, list) or Takeover.KEY in info:
             for index, takeover in enumerate(self._takeovers):
                 takeover.note(_info_of(info, index))
         if self._mode == AutoresetMode.SAME_STEP and ended.any():
@@ -106,11 +113,44 @@ def _flags(name: str, values: Any, count: int) -> Array:
     return numbers.astype(bool)
 
 
-def _info_of(info: Mapping[str, Any], index: int) -> dict[str, Any]:
+def _write_infos(key: str, info: Any, column: Array) -> None:
+    values = info.get(key) if isinstance(info, Mapping) else None
+    if isinstance(values, np.ndarray) and values.shape == column.shape and values.dtype.kind in "biuf":
+        column[...] = values
+        column[np.logical_not(info.get(f"_{key}", True))] = np.nan
+        return
+    for index in range(len(column)):
+        own = _info_of(info, index, [key]).get(key)
+        write_info(key, own, column[index, ...])
+
+
+def _info_of(info: Any, index: int, keys: Iterable[str] | None = None) -> dict[str, Any]:
     """One env's part of a vector env's `info`, where the mask `_key` says which envs gave `key`."""
+    if isinstance(info, list):  # as after DictInfoToList
+        return info[index]
     return {
-        key: _info_of(value, index) if isinstance(value, Mapping) else value[index]
-        for key, value in info.items()
-        if isinstance(value, Mapping | np.ndarray | list)
-        and (f"_{key}" not in info or info[f"_{key}"][index])
+        key: _share(info[key], index)
+        for key in (info if keys is None else keys)
+        if key in info and (f"_{key}" not in info or info[f"_{key}"][index])
     }
+
+
+def _share(value: Any, index: int) -> Any:
+    """What has no entry for each env holds for them all."""
+    if isinstance(value, Mapping):
+        return _info_of(value, index)
+    is_batch = isinstance(value, list | tuple) or getattr(value, "ndim", 0)
+    return value[index] if is_batch and index < len(value) else value
+
+
+def _keep_fractions(env: Any, keys: list[str]) -> None:
+    """gymnasium gives a key the first env's type, so after its 0 another's 0.5 would become 0 too."""
+    if keys and (add_info := getattr(env, "_add_info", None)):
+
+        def add_as_floats(infos: Any, info: Any, index: int) -> Any:
+            numbers = {
+                key: info[key] for key in keys if isinstance(info.get(key), int | np.number | np.bool_)
+            }
+            return add_info(infos, info | {key: float(value) for key, value in numbers.items()}, index)
+
+        env._add_info = add_as_floats

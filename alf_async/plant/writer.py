@@ -13,13 +13,18 @@ from gymnasium import spaces
 from alf_async.core.errors import UnrollerError
 from alf_async.core.layout import Layout, Rows
 from alf_async.core.nest import Path, leaves_with_paths, path_name, pick
-from alf_async.core.spaces import Array, Space, bounds, space_nest
+from alf_async.core.spaces import FROM_GYM, Array, Space, bounds, space_nest
 from alf_async.core.steps import StepType
 
 RESET_RESULT = ("observation", "info")
 STEP_RESULT = ("observation", "reward", "terminated", "truncated", "info")
 
+_OLD_API = f". If it follows the old `gym` package: {FROM_GYM}"
 _LARGEST_REWARD = float(np.finfo(np.float32).max)
+_REPLACE_THEM = (
+    " If the sensor may give that, wrap the env in alf_async.config.wrappers.FiniteObservations; in a conf, "
+    "create_environment.wrappers = [@FiniteObservations]."
+)
 _SMALL = 64  # up to this many elements, plain Python checks values faster than NumPy
 
 
@@ -48,6 +53,14 @@ def is_finite(array: Array) -> bool:
     return bool(np.isfinite(array).all())
 
 
+def _culprit(value: Array, is_bad: Array) -> str:
+    if value.size == 1:
+        return str(value.item())
+    first, count = np.argwhere(is_bad)[0].tolist(), np.count_nonzero(is_bad)
+    others = f", and {count - 1:,} more of its {value.size:,} are at fault" * bool(count > 1)
+    return f"element {first} is {value[tuple(first)]}{others}"
+
+
 def leaf_writer(name: str, space: Space, target: Array) -> Callable[[Any], None]:
     """A function that checks a value of a leaf space, or a batch of them, and copies it into `target`.
 
@@ -67,12 +80,16 @@ def leaf_writer(name: str, space: Space, target: Array) -> Callable[[Any], None]
             with np.errstate(all="ignore"):
                 target[...] = value
             if not is_float and (target != value).any():
-                raise BadValue(f"{name} does not fit its space's dtype {dtype}: {value!r:.200}")
+                raise BadValue(
+                    f"{name} does not fit its space's dtype {dtype}: {_culprit(value, target != value)}"
+                )
         if is_float and not is_finite(target):
-            raise BadValue(f"{name} is not finite: {value!r:.200}")
+            fix = _REPLACE_THEM * name.startswith("observation")
+            raise BadValue(f"{name} is not finite: {_culprit(value, ~np.isfinite(target))}.{fix}")
         if is_choice and not (single_range and target.item() in single_range):  # noqa: SIM102
             if (target < low).any() or (target > high).any():
-                raise BadValue(f"{name} is outside its space {space}: {value!r:.200}")
+                is_outside = (target < low) | (target > high)
+                raise BadValue(f"{name} is outside its space {space!s:.200}: {_culprit(value, is_outside)}")
 
     return write
 
@@ -108,10 +125,13 @@ class RowWriter:
         for path, write in self._observation_writers:
             write(pick_leaf("observation", observation, path) if path else observation)
         for key, target in self._info.items():
-            value = info.get(key) if isinstance(info, Mapping) else None
-            target[...] = np.nan if value is None else as_numbers(f"info[{key!r}]", value, target.shape)
+            write_info(key, info.get(key) if isinstance(info, Mapping) else None, target)
         index = self._index
         self._step_type[index], self._reward[index], self._discount[index] = step_type, reward, discount
+
+
+def write_info(key: str, value: Any, target: Array) -> None:
+    target[...] = np.nan if value is None else as_numbers(f"info[{key!r}]", value, target.shape)
 
 
 def pick_leaf(root: str, nest: Any, path: Path) -> Any:
@@ -131,5 +151,7 @@ def _as_flag(name: str, value: Any) -> bool:
 def unpack(result: Any, call: str, fields: tuple[str, ...]) -> Any:
     """Checks that `reset` or `step` returned what gymnasium's API has it return."""
     if not isinstance(result, tuple | list) or len(result) != len(fields):
-        raise BadValue(f"{call} returned {result!r:.200} instead of gymnasium's ({', '.join(fields)})")
+        raise BadValue(
+            f"{call} returned {result!r:.200} instead of gymnasium's ({', '.join(fields)}){_OLD_API}"
+        )
     return result

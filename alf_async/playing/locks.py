@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from alf_async.core.errors import ConfError
-from alf_async.storage.locks import is_locked, take_lock
+from alf_async.storage.locks import PATIENCE_SECONDS, is_locked, take_lock
 
 
 @contextlib.contextmanager
@@ -17,7 +17,7 @@ def sole_use_of(root_dir: Path, env_lock: Path, is_real_time: bool) -> Iterator[
         drivers[above] = "A sweep"  # its other runs drive the same plant
     with contextlib.ExitStack() as held:
         for folder, driver in drivers.items():
-            if (lock := take_lock(folder)) is None:
+            if (lock := take_lock(folder, PATIENCE_SECONDS)) is None:
                 raise ConfError(
                     f"{driver} or a player is using the env of {folder}, and a plant must have only one "
                     "driver. Stop it first. If the env is a simulator, copy the run's conf_* and checkpoints "

@@ -1,6 +1,7 @@
 """A run's conf and one of its checkpoints, read from its folder alone. Nothing there is changed."""
 
 import dataclasses
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,22 +12,34 @@ from alf_async.core.spaces import Space, describe_spaces
 from alf_async.storage.checkpoints import Checkpoints, decode_spaces
 from alf_async.training.agent import Agent, build_agent
 from alf_async.training.from_conf import RunConf
+from alf_async.training.policy_conf import as_conf
 from alf_async.training.run_state import require_same, shapes
 
 
 class TrainedRun:
     """Loads the conf into this process, without training's checks: prior data and a GPU may be gone."""
 
-    def __init__(self, root_dir: Path, checkpoint_step: str | None, overrides: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        root_dir: Path,
+        checkpoint_step: str | None,
+        overrides: Sequence[str] = (),
+        needs_env: bool = True,
+    ) -> None:
         self.root_dir = root_dir
         if not root_dir.is_dir():
             raise ConfError(f"There is no folder {root_dir}. Name the folder of a run.")
         if (root_dir / "sweep.json").exists():
             raise ConfError(f"{root_dir} holds a sweep. Name the folder of one of the runs in it.")
-        saved = Conf.load_saved(root_dir)
+        saved = Conf.load_saved(root_dir) if needs_env else None
         self._checkpoint = Checkpoints(root_dir).read_chosen(checkpoint_step)
         counters = self._checkpoint["counters"]
         self.env_steps: int = counters["transitions"] + counters["dropped_steps"]
+        if saved is None and (text := self._checkpoint.get("policy_conf")):
+            saved = as_conf(text)
+        elif saved is None:
+            saved = Conf.load_saved(root_dir)
+            logging.getLogger("alf_async").warning("Running the conf in %s, to build its policy.", root_dir)
         conf = dataclasses.replace(saved, overrides=(*saved.overrides, *overrides))
         conf.apply()
         self.run_conf = RunConf(conf)

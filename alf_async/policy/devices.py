@@ -10,7 +10,8 @@ def find_device(name: str, setting: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
-        return torch.zeros(1, device=name).device
+        (one := torch.ones(1, device=name)).add(one).item()  # some devices hold tensors, and compute nothing
+        return one.device
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = str(error).splitlines()[0][:200]
         raise ConfError(

@@ -1,12 +1,12 @@
 """Makes a Policy of whatever a policy factory returns."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
+from alf_async.core import signatures
 from alf_async.core.errors import ConfError
 from alf_async.core.nest import Nest, map_nest
 from alf_async.core.spaces import Space
@@ -50,7 +50,7 @@ def build_policy(
 
 def _call_factory(factory: Callable[..., Any], spaces: tuple[Space, Space], num_envs: int) -> Any:
     """Passes the two spaces unless it can do without, and `num_envs` if it has a keyword-only one."""
-    signature = inspect.signature(factory)
+    signature = signatures.signature(factory)
     asked = signature.parameters.get("num_envs")
     keywords = {"num_envs": num_envs} if asked and asked.kind == asked.KEYWORD_ONLY else {}
     for arguments in ((), spaces):

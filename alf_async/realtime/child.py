@@ -14,6 +14,7 @@ from typing import Any
 import cloudpickle
 
 from alf_async.core.errors import AlfError, ConfError, Stopped, UnrollerError, joined
+from alf_async.core.start_folder import Command
 from alf_async.realtime import child_main
 from alf_async.realtime.channel import Channel
 from alf_async.realtime.child_main import Parent
@@ -65,8 +66,9 @@ class Child:
             with theirs, _terminal_signals_blocked(), _main_hidden_unless_importable():
                 self._process.start()
             self.pid: int = self._process.pid  # type: ignore[assignment]
+            method = multiprocessing.get_start_method()
             self.channel.send(
-                child_main.Job(pickled_main, block, shared, output, start, multiprocessing.get_start_method())
+                child_main.Job(pickled_main, block, shared, output, start, method, Command.folder)
             )
         except BaseException:
             if self._process.pid:

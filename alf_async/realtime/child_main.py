@@ -3,10 +3,10 @@
 import contextlib
 import ctypes
 import faulthandler
-import logging
 import multiprocessing
 import os
 import pickle
+import re
 import signal
 import socket
 import sys
@@ -18,11 +18,16 @@ from typing import Any, NamedTuple
 import psutil
 
 from alf_async.core.errors import AlfError, ConfError, Stopped, UnrollerError
+from alf_async.core.start_folder import Command
 from alf_async.realtime.channel import Channel
 from alf_async.realtime.descriptors import Descriptor, wait_readable
 from alf_async.realtime.liveness import DeathWatch
+from alf_async.realtime.logs import log_to, shield_our_logger
 from alf_async.realtime.memory import SharedBlock
-from alf_async.realtime.watchdog import Activity, Heartbeat, Interrupted, Watchdog, restore_signals_in_forks
+from alf_async.realtime.output import marked_log
+from alf_async.realtime.prompts import ADVICE, NoInput, watch_prompts
+from alf_async.realtime.signal_claims import CLAIMS, survive_stray_alarms
+from alf_async.realtime.watchdog import Activity, Heartbeat, Interrupted, Watchdog
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 TERMINAL_SIGNALS = (*STOP_SIGNALS, signal.SIGTSTP, signal.SIGQUIT)
@@ -47,6 +52,7 @@ class Job(NamedTuple):
     output: Descriptor | None
     start: Activity
     start_method: str  # the parent's, for processes that the env starts
+    command_folder: str | None
 
 
 class Parent:
@@ -97,7 +103,7 @@ class Parent:
     def _abandon(self) -> None:
         end_descendants()
         self.heartbeat.activity = EXITING
-        signal.alarm(_EXIT_SECONDS)
+        threading.Timer(_EXIT_SECONDS, os._exit, [1]).start()
         self.tell_if_orphaned()
         os._exit(1)
 
@@ -113,14 +119,29 @@ def explain(error: BaseException, activity: str) -> AlfError:
         return ConfError(str(error), setting=error.setting)
     if isinstance(error, AlfError):
         return (Stopped if isinstance(error, Stopped) else UnrollerError)(str(error))
+    if cause := _habit_of_a_script(error):
+        return UnrollerError(f"{type(error).__name__} during {activity}: {cause}")
     text = "".join(traceback.format_exception(error)).rstrip()
     if len(text) > 20_000:  # it must fit the socket's buffer, in case the parent is not reading
         text = f"{text[:10_000]}\n...\n{text[-10_000:]}"
-    if isinstance(error, EOFError) and "reading a line" in str(error):
-        text += (
-            "\nAn unroller has no standard input. To wait for a person, watch a button, a pedal or a file."
-        )
     return UnrollerError(f"{type(error).__name__} during {activity}:\n{text}")
+
+
+def _habit_of_a_script(error: BaseException) -> str | None:
+    """Of code that takes the process for its own. A traceback would only bury the cause."""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [
+        each for each in frames if not re.search(r"/(argparse|optparse|prompts)\.py|/absl/", each.filename)
+    ]
+    place = f"{own[-1].filename}:{own[-1].lineno}" if own else "The env"
+    if isinstance(error, NoInput):
+        return str(error)
+    if isinstance(error, EOFError) and "reading a line" in str(error):
+        return f"{place} asks for input, but this process has no standard input. {ADVICE}"
+    reads_flags = isinstance(error, SystemExit) or type(error).__name__ == "UnparsedFlagAccessError"
+    if reads_flags and own[-1:] != frames[-1:]:
+        return f"{place} needs flags from the command line, and gets none here. Pass the values as arguments."
+    return f"{place} called exit({error.code!r})." if isinstance(error, SystemExit) else None
 
 
 def exit_if_main_is_being_imported() -> None:
@@ -139,16 +160,20 @@ def run(connection: socket.socket, parent_pid: int) -> None:
     terminal = os.dup(sys.stderr.fileno())
     if job.output:
         _redirect_output(job.output)
+    log_to(marked_log())
+    shield_our_logger()
+    watch_prompts()
     faulthandler.enable()
     faulthandler.register(DUMP_STACK)
 
     parent = Parent(channel, parent_pid, job, terminal)
-    for number in STOP_SIGNALS:
-        signal.signal(number, parent.on_signal)
-    restore_signals_in_forks(STOP_SIGNALS)
+    CLAIMS.claim(STOP_SIGNALS, parent.on_signal)
+    survive_stray_alarms()
     signal.pthread_sigmask(signal.SIG_UNBLOCK, TERMINAL_SIGNALS)
     try:
         parent.watchdog.begin(job.start._replace(name=b"starting", stopping=0))
+        Command.folder = job.command_folder
+        os.chdir(job.command_folder or ".")  # a conf that changes it does so again here
         main = pickle.loads(job.pickled_main)
         parent.heartbeat.engaged = True
         if not parent.wants_stop():
@@ -170,7 +195,6 @@ def _redirect_output(file: Descriptor) -> None:
         stream.flush()
         os.dup2(file.fileno(), stream.fileno())
         stream.reconfigure(line_buffering=True, encoding="utf-8")  # type: ignore[union-attr]
-    logging.basicConfig(level=logging.INFO, format="%(levelname)s %(message)s")
 
 
 def _prepare_exit(heartbeat: Heartbeat) -> None:

@@ -3,7 +3,6 @@
 import ctypes
 import faulthandler
 import math
-import os
 import signal
 import sys
 import threading
@@ -242,14 +241,3 @@ def _interrupt(*_: object) -> None:
             raise Interrupted
         if watchdog._in_the_way is watchdog._entry:
             raise GivingWay
-
-
-def restore_signals_in_forks(numbers: Iterable[int]) -> None:
-    """A process that an env forks would inherit our handlers, and then ignore its own `terminate()`."""
-
-    def restore(numbers: tuple[int, ...] = tuple(numbers)) -> None:
-        for number in numbers:
-            signal.signal(number, signal.SIG_DFL)
-        signal.set_wakeup_fd(-1)
-
-    os.register_at_fork(after_in_child=restore)

@@ -1,5 +1,6 @@
 """The env's side of recording. In a tick it renders and copies, and does nothing else."""
 
+import contextlib
 import logging
 import math
 import pickle
@@ -8,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import psutil
 
 from alf_async.core.errors import ConfError, StorageError
 from alf_async.core.nest import Nest, leaves_with_paths, path_name, pick
@@ -23,7 +25,7 @@ from alf_async.recording.messages import RING_BYTES, Kind, Sender
 from alf_async.recording.settings import Recording
 from alf_async.recording.writer import READY, write
 
-_START = Activity(b"starting", 60)
+_START = Activity(b"starting", 100)
 _LOOK_SECONDS = 1.0  # between looks at the writer's health
 # Of a frame's period. It keeps the edges between frames away from the ticks of the usual rates.
 _EARLY = 0.4
@@ -36,7 +38,7 @@ class Recorder:
 
     def __init__(self, settings: Recording, first_number: int) -> None:
         """Returns once the writer is ready, so that what it refuses is known before anything moves."""
-        self._settings, self._number = settings, first_number - 1
+        self.settings, self._number = settings, first_number - 1
         self._whole_episodes, self.is_recording = 0, False
         self._problem: str | None = None
         self._is_stalled = self._has_warned_of_drops = False
@@ -66,7 +68,7 @@ class Recorder:
 
     @property
     def _needs_picture(self) -> bool:
-        return self._settings.file is not None or self._settings.window_owner is not None
+        return self.settings.file is not None or self.settings.window_owner is not None
 
     def begin(self, observation: Nest) -> None:
         self._attempt(self._begin, observation)
@@ -89,7 +91,7 @@ class Recorder:
             _logger.warning("Recording has stopped, and control goes on. %s", problem)
 
     def _begin(self, observation: Nest) -> None:
-        settings = self._settings
+        settings = self.settings
         self._end("cut")
         self._number += 1
         is_due = self._number == 1 or self._number % settings.interval == 0
@@ -103,7 +105,7 @@ class Recorder:
 
     def _step(self, action: Nest, result: Any, can_render: bool) -> None:
         observation, reward, terminated, truncated, info = result
-        settings, now = self._settings, time.monotonic()
+        settings, now = self.settings, time.monotonic()
         self._steps += 1
         seconds = now - self._began if settings.is_real_time else self._steps * self._step_seconds
         if isinstance(info, dict) and info.get(Takeover.KEY) is not None:
@@ -128,8 +130,8 @@ class Recorder:
     def _send_frame(self, seconds: float, observation: Nest) -> None:
         if not self._camera.has_picture:
             return
-        if not self._settings.is_real_time and not self._is_stalled:
-            self._wait_until(lambda: self._sender.has_room_for(self._frame_bytes), self._settings.patience)
+        if not self.settings.is_real_time and not self._is_stalled:
+            self._wait_until(lambda: self._sender.has_room_for(self._frame_bytes), self.settings.patience)
         # A frame that would not fit is not rendered either.
         self._is_stalled = not self._sender.has_room_for(self._frame_bytes)
         if not self._is_stalled:
@@ -159,13 +161,13 @@ class Recorder:
     def _warn_of_slow_renders(self) -> None:
         if (
             not self._has_warned_of_renders
-            and 0 < self._settings.step_interval < self._fastest_render < math.inf
+            and 0 < self.settings.step_interval < self._fastest_render < math.inf
         ):
             self._has_warned_of_renders = True
             _logger.warning(
                 "env.render() takes at least %.3g ms, and the step interval is %.3g ms, so each frame upsets "
                 "the clock. Render faster, or lower TrainerConfig.record_frame_rate.",
-                *(self._fastest_render * 1e3, self._settings.step_interval * 1e3),
+                *(self._fastest_render * 1e3, self.settings.step_interval * 1e3),
             )
 
     def _look_at_writer(self) -> None:
@@ -183,19 +185,31 @@ class Recorder:
             self._look_at_writer()
 
     def close(self) -> None:
-        """Waits for the files. A writer that takes long is told to leave out the frames that remain."""
+        """Waits for the files. A slow writer is told to leave out frames, unless the video is required."""
         self._end("cut")
         self._sender.send(Kind.QUIT)
+        progress = None
+        while self.settings.is_required and progress != (progress := self._progress()):
+            self._wait_until(
+                lambda: self._sender.flush() and self._writer.ended, self.settings.stop_patience / 2
+            )
         for hurry in (False, True):
             self._writer.ask_to_stop(hurry)
             self._wait_until(
-                lambda: self._sender.flush() and self._writer.ended, self._settings.stop_patience / 2
+                lambda: self._sender.flush() and self._writer.ended, self.settings.stop_patience / 2
             )
         if not self._writer.ended:
             self._give_up("The recording's writer did not finish in time.")
 
+    def _progress(self) -> object:
+        """Something that changes for as long as the writer gets on."""
+        with contextlib.suppress(psutil.Error):
+            if not self._writer.ended:
+                return len(self._sender.held_back), psutil.Process(self._writer.pid).cpu_times()[:2]
+        return None
+
     def raise_any_failure(self) -> None:
-        if self._settings.is_required and self._problem:
+        if self.settings.is_required and self._problem:
             raise StorageError(f"The recording is incomplete. {self._problem}")
         if self._needs_picture and not self._camera.has_picture:
             raise StorageError(NO_PICTURE)

@@ -61,7 +61,7 @@ def _start_recorder(settings: Recording, undo: contextlib.ExitStack) -> Recorder
 
 
 def _claim(folder: Path, undo: contextlib.ExitStack) -> bool:
-    if (lock := take_folder(folder, "for recording")) is None:
+    if (lock := take_folder(folder, "for recording", patience=0)) is None:
         return False
     undo.callback(os.close, lock)
     undo.callback(fcntl.flock, lock, fcntl.LOCK_UN)  # also for any process that the env has forked
@@ -81,9 +81,16 @@ class _Closing:
 
     def close(self, **options: Any) -> None:
         """The plant comes first."""
-        with self.closing:
+        try:
             if hasattr(self.env, "close"):
                 self.env.close(**options)
+        finally:
+            if not self._recorder.settings.is_required:
+                self.closing.close()
+
+    def finish_recording(self) -> None:
+        """The plant calls it after `close`, since a required video may outlast that call's time limit."""
+        self.closing.close()
         self._recorder.raise_any_failure()
 
 

@@ -38,7 +38,7 @@ def write(parent: Parent) -> None:
         parent.watchdog.begin(IDLE)
         parent.send(READY)
         if settings.is_real_time:
-            lower_priority(_NICE)
+            lower_priority(0 if settings.is_required else _NICE)  # or a busy machine would starve it
             with contextlib.suppress(ConfError):  # there may be no core to spare
                 confine_to(settings.cores)
         heard_at = time.monotonic()

@@ -7,7 +7,7 @@ from alf_async.core.errors import ConfError
 from alf_async.realtime.memory import available_memory, describe_bytes
 from alf_async.replay.buffer import MAX_CAPACITY
 
-_log = logging.getLogger(__name__)
+_log = logging.getLogger("alf_async")
 
 _SETTING = "TrainerConfig.replay_buffer_length"
 _FAIR_SHARE = 0.5  # of the available memory; a default goes beyond it only to reach _ENOUGH_ROWS

@@ -13,8 +13,10 @@ RETURN, EVALUATION = "return/mean", "eval_return/mean"
 MISSED, DROPPED = "timing/missed_ticks", "timing/dropped_steps"
 RATE_ASKED, SPEED, LATENESS_P99 = "timing/rate_asked_hz", "timing/steps_per_second", "timing/lateness_p99_us"
 POLICY_LAG, QUEUE_FILL = "timing/policy_lag", "timing/queue_fill"
+REWARD = "reward/step_mean"
 
-_TAGS = {RETURN, EVALUATION, MISSED, DROPPED, RATE_ASKED, SPEED, LATENESS_P99, POLICY_LAG, QUEUE_FILL}
+_OWN_PREFIXES = ("info/", "eval_info/")
+_TAGS = {REWARD, RETURN, EVALUATION, MISSED, DROPPED, RATE_ASKED, SPEED, LATENESS_P99, POLICY_LAG, QUEUE_FILL}
 _HISTOGRAM = "timing/lateness_us"
 _HISTOGRAM_EDGES = 1e-6 * 2.0 ** np.arange(-1, 40)
 _MOST_POINTS = 20_000
@@ -42,8 +44,12 @@ class History:
                 self._read_launch(path, spacing)
             except OSError:
                 self.unreadable.append(path)
+        self.own_tags = sorted(
+            {tag for point in (*self._points, *self._evaluations) for tag in point.values} - _TAGS
+        )
         self._series = {
-            tag: _series(self._evaluations if tag == EVALUATION else self._points, tag) for tag in _TAGS
+            tag: _series(self._evaluations if tag.startswith("eval_") else self._points, tag)
+            for tag in (*_TAGS, *self.own_tags)
         }
 
     def _read_launch(self, path: Path, spacing: int) -> None:
@@ -70,7 +76,7 @@ class History:
     def _values(self, event: Any) -> dict[str, float]:
         values = {}
         for value in event.summary.value:
-            if (tag := value.tag) in _TAGS:
+            if (tag := value.tag) in _TAGS or tag.startswith(_OWN_PREFIXES):
                 values[tag] = value.simple_value
             elif tag == _HISTOGRAM:
                 histogram, lateness = value.histo, self.lateness

@@ -13,7 +13,7 @@ from alf_async.reporting import run_figures
 from alf_async.reporting.comparison import comparison
 from alf_async.reporting.drawing import as_svg
 from alf_async.reporting.groups import INTERVAL, Group, ranked_by
-from alf_async.reporting.history import EVALUATION, QUEUE_FILL
+from alf_async.reporting.history import EVALUATION, QUEUE_FILL, REWARD
 from alf_async.reporting.run import Run
 from alf_async.reporting.template import TEMPLATE
 from alf_async.reporting.verdict import judge
@@ -22,6 +22,7 @@ from alf_async.training.ranking import ReturnName
 from alf_async.training.wording import duration
 
 MOST_RUNS_DRAWN = 6  # each takes about a second and 300 kB
+_MOST_KEYS_DRAWN = 24
 
 
 class Section(NamedTuple):
@@ -105,8 +106,20 @@ def _sections(run: Run) -> Iterator[Section]:
     if len(run.curve.steps) or len(run.history[EVALUATION].steps):
         text = "Where episodes are too many to show, a bar spans their returns."
         yield Section("Learning curve", text, run_figures.learning_curve(run))
+    elif len(run.history[REWARD].steps):
+        text = "No episode has ended, so this is the mean reward of a step."
+        yield Section("Learning curve", text, run_figures.reward_curve(run))
     else:
         yield Section("Learning curve", "No episode has ended, so there is no return to show.")
+
+    keys = sorted({tag.partition("/")[2].rpartition("/")[0] for tag in run.history.own_tags})
+    for key in keys[:_MOST_KEYS_DRAWN]:
+        text = (
+            "Its mean on the last steps of 10 episodes is on the left, and that over all steps on the right."
+        )
+        yield Section(f"info: {printable(key)}", text, run_figures.own_figure(run, key))
+    if more := keys[_MOST_KEYS_DRAWN:]:
+        yield Section("More of info", f"TensorBoard also has {printable(', '.join(more))}.")
 
     text = "Each dot and mark sums up a 400th of the run. A reset runs off the clock, and is no missed tick."
     yield Section("Timeline", text, run_figures.timeline(run))

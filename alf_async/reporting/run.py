@@ -2,7 +2,6 @@
 
 import math
 import os
-import time
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -16,11 +15,12 @@ from alf_async.core.spaces import Array
 from alf_async.reporting.history import DROPPED, MISSED, RATE_ASKED, RETURN, History
 from alf_async.reporting.scan import Scan
 from alf_async.reporting.tallies import Durations, Series
+from alf_async.storage.dead_runs import LIVE_STATES
 from alf_async.storage.experience import StoredExperience
+from alf_async.storage.locks import is_locked
 from alf_async.storage.run_folder import SUMMARY_VERSION, read_summary
 
 _DEEPEST = 3  # folders below a DIR: far enough for a folder of sweeps, and an end to circles of links
-_SILENT_SECONDS = 120  # a live trainer rewrites its summary each second
 _COVERED_SHARE = 0.99  # rows and summary are never quite of one moment
 
 
@@ -87,10 +87,7 @@ class Run:
 
     def _status(self) -> str:
         status = str(self.summary.get("status") or "unknown")
-        if status in ("running", "paused"):
-            silence = time.time() - (self.path / "summary.json").stat().st_mtime
-            return "killed or frozen" if silence > _SILENT_SECONDS else status
-        return status
+        return "dead" if status in LIVE_STATES and not is_locked(self.path) else status
 
     @property
     def is_open(self) -> bool:

@@ -23,10 +23,10 @@ from alf_async.reporting.drawing import (
     steps_axis,
     time_unit,
 )
-from alf_async.reporting.history import EVALUATION, LATENESS_P99, POLICY_LAG, QUEUE_FILL, SPEED
+from alf_async.reporting.history import EVALUATION, LATENESS_P99, POLICY_LAG, QUEUE_FILL, REWARD, SPEED
 from alf_async.reporting.run import Run
 from alf_async.reporting.tallies import Series, Stretches
-from alf_async.reporting.words import short_time
+from alf_async.reporting.words import printable, short_time
 
 TIME_NAMES = {
     "env_step_time": "env.step",
@@ -34,6 +34,13 @@ TIME_NAMES = {
     "step_time": "Step to step",
     "observation_age": "Observation age",
     "reset": "env.reset",
+}
+_EVALUATION_STYLE = {
+    "color": ORANGE,
+    "marker": "D",
+    "markersize": 4,
+    "linestyle": "",
+    "label": "Greedy evaluation",
 }
 _LEAST_SECONDS = 1e-7  # a log axis has no 0
 _LABEL_GAP = 0.05  # of an axis's length
@@ -51,11 +58,34 @@ def learning_curve(run: Run) -> Figure:
     if len(run.curve.steps):
         _line(axes, *run.curve, color=BLUE, label="Mean of the last 10")
     if len(evaluations.steps):
-        axes.plot(
-            evaluations.steps, evaluations.means, "D", color=ORANGE, markersize=4, label="Greedy evaluation"
-        )
+        axes.plot(evaluations.steps, evaluations.means, **_EVALUATION_STYLE)
     axes.set_ylabel("Return (reward per episode)")
     _frame(run, axes)
+    legend_above(figure)
+    return figure
+
+
+def reward_curve(run: Run) -> Figure:
+    figure, axes = panels(3.1)
+    rewards = _thinned(run, run.history[REWARD])
+    _line(axes, rewards.steps, rewards.means, color=BLUE)
+    axes.set_ylabel("Reward per step")
+    _frame(run, axes)
+    legend_above(figure)
+    return figure
+
+
+def own_figure(run: Run, key: str) -> Figure:
+    figure, both = panels(2.6, columns=2)
+    for axes, kind, where in zip(
+        both, ("episode_end", "step_mean"), ("at an episode's end", "over steps"), strict=True
+    ):
+        for prefix, style in [("", {"color": BLUE, "label": "Training"}), ("eval_", _EVALUATION_STYLE)]:
+            if (tag := f"{prefix}info/{key}/{kind}") in run.history.own_tags:
+                curve = _thinned(run, run.history[tag])
+                axes.plot(curve.steps, curve.means, **{"marker": "o" * (len(curve.steps) == 1), **style})
+        axes.set_ylabel(f"{printable(key):.24}\n{where}")
+        steps_axis(axes, run.steps)
     legend_above(figure)
     return figure
 

@@ -62,6 +62,7 @@ class Checkpoints:
         self._keep = keep
         self._damaged: list[Path] = []
         self._loadable = False
+        self._interim: Path | None = None
         self._writer = BackgroundWriter()
 
     def paths(self) -> dict[int, Path]:
@@ -105,27 +106,35 @@ class Checkpoints:
     def is_busy(self) -> bool:
         return self._writer.is_busy()
 
-    def save(self, state: dict[str, Any], env_steps: int, is_best: bool) -> None:
-        """Copies `state` now, and writes it in the background. `wait` is for the end of that."""
-        data = encode(state)
+    def save(self, state: dict[str, Any], env_steps: int, is_best: bool, is_interim: bool = False) -> Path:
+        """Copies `state` now, and writes it in the background. `wait` is for the end of that.
+
+        An interim one pushes no other out, and gives way to the next.
+        """
+        data, path = encode(state), self.folder / f"step-{env_steps:012d}.pt"
         if not self._loadable:
             _require_loadable(data)
             self._loadable = True
-        self._writer.start(lambda: self._write(data, env_steps, is_best))
+        self._writer.start(lambda: self._write(data, path, is_best, is_interim))
+        return path
 
     def wait(self) -> None:
         self._writer.wait()
 
-    def _write(self, data: bytes, env_steps: int, is_best: bool) -> None:
+    def _write(self, data: bytes, path: Path, is_best: bool, is_interim: bool) -> None:
         with writing(self.folder):
             self.folder.mkdir(exist_ok=True)
             while self._damaged:  # kept for inspection, but out of the rotation
                 damaged = self._damaged.pop()
                 damaged.replace(damaged.with_suffix(".damaged"))
-            write_atomically(self.folder / f"step-{env_steps:012d}.pt", data)
+            is_new = path == self._interim or not path.exists()
+            write_atomically(path, data)
+            if self._interim not in (None, path):
+                self._interim.unlink(missing_ok=True)  # type: ignore[union-attr]
+            self._interim = path if is_interim and is_new else None
             if is_best:
                 write_atomically(self.folder / BEST, data)
-            for old in list(self.paths().values())[: -self._keep]:
+            for old in list(self.paths().values())[: -self._keep - bool(self._interim)]:
                 old.unlink()
 
 

@@ -1,13 +1,12 @@
 """A run's stored rows, read a little at a time and sorted into episodes."""
 
-import logging
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from alf_async.core.errors import ConfError, StorageError
+from alf_async.core.errors import ConfError
 from alf_async.core.layout import Layout, Rows
 from alf_async.core.spaces import Array, describe_spaces, differences
 from alf_async.core.steps import StepType
@@ -17,8 +16,6 @@ from alf_async.storage.segments import read_segment
 
 CHUNK_BYTES = 16_000_000
 
-_logger = logging.getLogger("alf_async")
-
 
 class RecordedRun:
     """The rows that a run's folder held when this was made. The run may still be going on."""
@@ -26,12 +23,8 @@ class RecordedRun:
     def __init__(self, root_dir: Path) -> None:
         self.root_dir = root_dir
         self.experience = StoredExperience(root_dir)
-        self._lengths: dict[Path, int] = {}
-        for path in self.experience.paths:
-            try:
-                self._lengths[path] = len(read_segment(path))
-            except StorageError as error:
-                _logger.warning("%s. Going on without it.", error)
+        paths = self.experience.paths
+        self._lengths = {path: len(rows) for path in paths for rows in self.experience.read(path)}
         self.row_count = sum(self._lengths.values())
         if not self.row_count:
             raise ConfError(

@@ -21,7 +21,10 @@ _HEADER_BYTES, _FOOTER_BYTES = 12, 4  # of a record: its length and a checksum; 
 
 class EventFile:
     def __init__(self, root_dir: Path, first_step: int) -> None:
-        self._path = root_dir / f"{_PREFIX}{time.time_ns() // 1000}.{os.getpid()}"
+        # Readers go by the order of the names, which must hold even if the system's clock is wrong.
+        stamps = [path.name.removeprefix(_PREFIX).partition(".")[0] for path in event_paths(root_dir)]
+        stamp = max([time.time_ns() // 1000, *(int(each) + 1 for each in stamps if each.isdecimal())])
+        self._path = root_dir / f"{_PREFIX}{stamp:016d}.{os.getpid()}"
         with writing(self._path):
             self._records = RecordWriter(self._path.open("wb", buffering=0))
         self._write(file_version="brain.Event:2")

@@ -1,5 +1,7 @@
 """A run's experience: every row that reached the trainer, in the order in which it came."""
 
+import functools
+import itertools
 import json
 import logging
 import re
@@ -8,15 +10,20 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from alf_async.core.errors import ConfError, StorageError
+from alf_async.core.folders import read_within
 from alf_async.core.layout import Layout, Rows, join_rows
 from alf_async.core.spaces import decode_space, describe_spaces, encode_space
+from alf_async.core.steps import StepType
 from alf_async.core.transitions import NO_ROW, PredecessorFinder
 from alf_async.realtime.memory import describe_bytes
 from alf_async.storage.background import BackgroundWriter
 from alf_async.storage.files import sync, write_atomically, writing
-from alf_async.storage.segments import SegmentWriter, read_segment
+from alf_async.storage.segments import SegmentWriter, read_segment_and_loss
 
 VERSION = 1
 _SEGMENT_NAME = re.compile(r"(\d+)-(\d+)\.npy")  # its number, and the transitions that came before it
@@ -34,59 +41,110 @@ class StoredExperience:
         self.folder = root_dir / "experience"
         self.paths = sorted(path for path in self.folder.glob("*.npy") if _SEGMENT_NAME.fullmatch(path.name))
         self.spaces: dict[str, str] | None = None  # as describe_spaces gives them
+        self.lacks_manifest = False
+        self._told: set[Path] = set()
         if self.paths:
-            manifest_path = self.folder / "manifest.json"
-            try:
-                manifest = json.loads(manifest_path.read_bytes())
-                version, self.spaces = manifest["version"], manifest["spaces"]
-                self._manifest = manifest
-            except (OSError, ValueError, LookupError, TypeError) as error:
-                raise ConfError(
-                    f"{manifest_path} cannot be read ({error}). Restore it from a backup."
-                ) from None
-            if version > VERSION:
-                raise ConfError(
-                    f"{self.folder} has format {version}, from a newer alf_async. Upgrade to open it."
-                )
-        self._unreadable: set[Path] = set()
+            self._manifest = self._read_manifest()
+            self.spaces = self._manifest["spaces"]
+
+    def _read_manifest(self) -> dict[str, Any]:
+        path = self.folder / "manifest.json"
+        try:
+            manifest = json.loads(read_within(self.folder, path))
+            if not (is_newer := manifest["version"] > VERSION):
+                manifest["spaces"], _ = dict(manifest["spaces"]), _layout(manifest).dtype
+        except (OSError, ValueError, LookupError, TypeError, AssertionError, RecursionError) as error:
+            from alf_async.storage.checkpoints import Checkpoints, decode_spaces  # which waits for torch
+
+            if not (checkpoint := Checkpoints(self.folder.parent).read_newest()):
+                raise ConfError(f"{path} cannot be read ({error}). Restore it from a backup.") from None
+            _logger.warning("%s cannot be read (%s). The spaces are taken from the checkpoint.", path, error)
+            self.lacks_manifest = True
+            return _manifest(Layout(*decode_spaces(checkpoint)))
+        if is_newer:
+            raise ConfError(
+                f"{self.folder} has format {manifest['version']}, from a newer alf_async. Upgrade to open it."
+            )
+        return manifest
 
     def layout(self) -> Layout:
         """The stored spaces, and so the columns that every segment has."""
-        try:
-            return Layout(*(decode_space(self._manifest[name]) for name in _SPACE_NAMES))
-        except (ValueError, LookupError, TypeError, AssertionError) as error:
-            raise ConfError(
-                f"The spaces in {self.folder / 'manifest.json'} cannot be read ({error!r}). "
-                "Restore it from a backup."
-            ) from None
+        return _layout(self._manifest)
 
-    def _read(self, path: Path) -> Iterator[Rows]:
+    def read(self, path: Path) -> Iterator[Rows]:
+        """Its rows, or nothing. What is wrong with it is told once."""
         try:
-            if path not in self._unreadable:
-                yield read_segment(path)
+            rows, lost = read_segment_and_loss(path)
+            if lost:
+                self._tell(path, f"{path} is cut short: its last {lost:,} rows are lost.")
+            yield self._with_known_columns(rows, path)
         except StorageError as error:
-            self._unreadable.add(path)
-            _logger.warning("%s. Going on without it.", error)
+            self._tell(path, f"{error}. Going on without it.")
 
-    def segments(self, newest_rows: int | None = None) -> Iterator[Rows]:
+    def _with_known_columns(self, rows: Rows, path: Path) -> Rows:
+        """Somebody may have edited the file."""
+        for name in self._columns.names or ():
+            found, wanted = (rows.dtype.fields or {}).get(name, [None])[0], self._columns[name]
+            if found is None or found.shape != wanted.shape or found.base.kind not in "biuf":
+                raise StorageError(f"{path} lacks a column {name!r} of numbers in the shape {wanted.shape}")
+        return rows
+
+    @functools.cached_property
+    def _columns(self) -> np.dtype[np.void]:
+        return self.layout().dtype
+
+    def _tell(self, path: Path, message: str) -> None:
+        if path not in self._told:
+            self._told.add(path)
+            _logger.warning("%s", message)
+
+    def tell_of_missing_files(self, transitions: int) -> None:
+        """`transitions` is how many the run is known to have had."""
+        numbers = [_numbers(path)[0] for path in self.paths]
+        for before, after in itertools.pairwise(numbers):
+            if after > before + 1:
+                _logger.warning("%s lacks %08d-*.npy. Going on without its steps.", self.folder, before + 1)
+        if numbers and numbers[0]:
+            _logger.info(
+                "%s begins at %s. The files before it were deleted.", self.folder, self.paths[0].name
+            )
+        if (missing := transitions - self.count_transitions()) > 0:
+            _logger.warning(
+                "%s lacks %s steps %s. They were deleted, or not saved. Going on without them.",
+                *(self.folder, f"{missing:,}", f"in or after {self.paths[-1].name}" if numbers else "in all"),
+            )
+
+    def segments(self) -> Iterator[Rows]:
         """Oldest first. Their columns may differ if the conf changed, so read them by name."""
-        paths, skip = self.paths, 0
-        if newest_rows is not None:
-            paths, skip = [], -newest_rows
-            for path in reversed(self.paths):
-                if skip >= 0:
-                    break
-                paths.insert(0, path)
-                skip += sum(map(len, self._read(path)))
+        return (rows for _, rows in self.placed_segments())
+
+    def newest_segments(self, row_count: int) -> Iterator[tuple[Path, Rows]]:
+        """As `segments`, but only as far back as that many rows reach."""
+        paths: list[Path] = []
+        skip = -row_count
+        for path in reversed(self.paths):
+            if skip >= 0:
+                break
+            paths.insert(0, path)
+            skip += sum(map(len, self.read(path)))
         for path in paths:
-            for rows in self._read(path):
-                yield rows[max(skip, 0) :]
+            for rows in self.read(path):
+                yield path, rows[max(skip, 0) :]
                 skip = 0
+
+    def episode_ends_after(self, transitions: int) -> Iterator[Rows]:
+        """The LAST rows that came once the run had had that many."""
+        begun = sum(_numbers(path)[1] <= transitions for path in self.paths)
+        finder = PredecessorFinder()
+        for path in self.paths[max(begun - 2, 0) :]:  # a file's first rows continue those of the one before
+            for rows in self.read(path):
+                counts = _numbers(path)[1] + (finder.find(rows) != NO_ROW).cumsum()
+                yield rows[(counts > transitions) & (rows["step_type"] == StepType.LAST)]
 
     def placed_segments(self) -> Iterator[tuple[int, Rows]]:
         """Each segment that can be read, after the number of transitions that came before it."""
         for path in self.paths:
-            for rows in self._read(path):
+            for rows in self.read(path):
                 yield _numbers(path)[1], rows
 
     def count_transitions(self) -> int:
@@ -94,7 +152,7 @@ class StoredExperience:
         finder, count = PredecessorFinder(), 0
         for path in self.paths[-2:]:  # the newest one's first rows continue those of the one before
             count = _numbers(path)[1]
-            count += sum(int((finder.find(rows) != NO_ROW).sum()) for rows in self._read(path))
+            count += sum(int((finder.find(rows) != NO_ROW).sum()) for rows in self.read(path))
         return count
 
 
@@ -111,7 +169,7 @@ class ExperienceWriter:
         self._transitions_before_pending = 0
         self._unsynced: set[Path] = set()
         self._syncer = BackgroundWriter()
-        self._has_deleted = False
+        self._has_deleted, self._needs_manifest = False, stored.lacks_manifest or not stored.paths
 
         needed = min(budget, rows_to_fit * layout.dtype.itemsize)
         room = shutil.disk_usage(self._folder.parent).free + sum(size for _, size in self._full)
@@ -152,12 +210,8 @@ class ExperienceWriter:
     def _start_segment(self) -> SegmentWriter:
         with writing(self._folder):
             self._folder.mkdir(exist_ok=True)
-        if not self._full:
-            spaces = {name: getattr(self._layout, name) for name in _SPACE_NAMES}
-            encoded = {name: encode_space(space) for name, space in spaces.items()}
-            manifest = json.dumps(
-                {"version": VERSION, "spaces": describe_spaces(**spaces), **encoded}, indent=2
-            )
+        if self._needs_manifest:
+            manifest, self._needs_manifest = json.dumps(_manifest(self._layout), indent=2), False
             write_atomically(self._folder / "manifest.json", manifest.encode())
         path = self._folder / f"{self._next_number:08d}-{self._transitions_before_pending}.npy"
         segment = SegmentWriter(path, self._layout.dtype)
@@ -195,6 +249,16 @@ class ExperienceWriter:
                     sync(path)
 
         self._syncer.start(sync_all)
+
+
+def _layout(manifest: dict[str, Any]) -> Layout:
+    return Layout(*(decode_space(manifest[name]) for name in _SPACE_NAMES))
+
+
+def _manifest(layout: Layout) -> dict[str, Any]:
+    spaces = {name: getattr(layout, name) for name in _SPACE_NAMES}
+    encoded = {name: encode_space(space) for name, space in spaces.items()}
+    return {"version": VERSION, "spaces": describe_spaces(**spaces), **encoded}
 
 
 def _numbers(path: Path) -> tuple[int, int]:

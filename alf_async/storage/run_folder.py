@@ -4,14 +4,16 @@ import contextlib
 import fcntl
 import json
 import logging
-import logging.handlers
 import os
 import time
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from pathlib import Path, PosixPath
+from typing import Any, BinaryIO
 
 from alf_async.core.errors import ConfError
+from alf_async.core.folders import read_within
+from alf_async.core.start_folder import from_start
+from alf_async.realtime.logs import outlets
 from alf_async.storage.files import PARTIAL_SUFFIX, write_atomically, writing
 from alf_async.storage.locks import is_locked, take_folder
 
@@ -23,7 +25,7 @@ def new_root_dir(conf_name: str) -> Path:
     """Makes a dated folder under runs/ that no other run has."""
     name = f"{conf_name}-{time.strftime('%Y%m%d-%H%M%S')}"
     for attempt in range(1, 1000):
-        path = Path("runs", name if attempt == 1 else f"{name}-{attempt}")
+        path = from_start("runs") / (name if attempt == 1 else f"{name}-{attempt}")
         try:
             path.mkdir(parents=True)
         except FileExistsError:
@@ -37,8 +39,8 @@ def new_root_dir(conf_name: str) -> Path:
 def read_summary(root_dir: Path) -> dict[str, Any]:
     """Empty if there is none to be read."""
     try:
-        return dict(json.loads((root_dir / "summary.json").read_bytes()))
-    except (OSError, ValueError, TypeError):
+        return dict(json.loads(read_within(root_dir, root_dir / "summary.json")))
+    except (OSError, ValueError, TypeError, RecursionError):
         return {}
 
 
@@ -46,17 +48,15 @@ class RunFolder:
     """Locks the folder, but leaves it untouched until `begin`: the run may yet be refused."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
-        self.begun = False
-        self._reserve, self.env_lock = path / ".reserve", path.absolute() / ".env_lock"
+        self.begun, self.env_lock = False, path.absolute() / ".env_lock"
         if (lock := take_folder(path, "as root_dir")) is None:
             raise ConfError(f"Another trainer is running in {path}. Stop it, or choose another root_dir.")
-        self._lock = lock
+        self._lock, self.path = lock, _following(path.absolute(), lambda: self._lock)
+        self._reserve = self.path / ".reserve"
         # The lock would live on in any process that an env forks, even after this one is killed.
         os.register_at_fork(after_in_child=self._close_lock)
-        # Holds records until it has a target, and from then on passes each one straight through.
-        self._log = logging.handlers.MemoryHandler(capacity=1)
-        logging.getLogger().addHandler(self._log)
+        outlets.append(log := _RunLog())
+        self._log = log
 
     def wait_for_old_envs(self, seconds: float) -> None:
         """The unroller of a killed trainer may still be stopping the plant, and must be left to finish."""
@@ -78,10 +78,7 @@ class RunFolder:
             return
         self.begun = True
         with writing(self.path):
-            file = _LogFile(self.path / "train.log", encoding="utf-8")
-            file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-            self._log.setTarget(file)
-            self._log.flush()
+            self._log.open(self.path / "train.log")
             for pattern in ("", "checkpoints/", "experience/"):
                 for leftover in self.path.glob(f"{pattern}*{PARTIAL_SUFFIX}"):
                     leftover.unlink()
@@ -96,11 +93,11 @@ class RunFolder:
         write_atomically(self.path / "summary.json", f"{text}\n".encode(), durable=False)
 
     def close(self) -> None:
-        logging.getLogger().removeHandler(self._log)
+        outlets[:] = [outlet for outlet in outlets if outlet is not self._log]
         with contextlib.suppress(OSError):
-            if self._log.target:
+            if self._log.file:
                 self.release_reserve()
-                self._log.target.close()
+                self._log.file.close()
             elif set(os.listdir(self.path)) <= {self.env_lock.name}:
                 self.env_lock.unlink(missing_ok=True)
                 self.path.rmdir()
@@ -119,6 +116,44 @@ def open_holding(env_lock: Path, env_factory: Callable[[], Any]) -> Any:
     return env_factory()
 
 
-class _LogFile(logging.FileHandler):
-    def handleError(self, record: logging.LogRecord) -> None:
-        """A full disk is reported once by the run's other writes, not by a traceback for each record."""
+def _following(path: Path, descriptor: Callable[[], int]) -> Path:
+    """A path that leads to the open folder even if that is moved, as do all paths made from it."""
+    root, real = str(path), os.path.realpath(path)
+
+    class Following(PosixPath):
+        def __str__(self) -> str:
+            text = super().__str__()
+            with contextlib.suppress(OSError):  # this is not Linux, or the run is over
+                if (
+                    f"{text}/".startswith(f"{root}/")
+                    and (now := os.readlink(f"/proc/self/fd/{descriptor()}")) != real
+                ):
+                    return now + text.removeprefix(root)
+            return text
+
+        def __reduce__(self) -> tuple[Any, ...]:
+            return Path, (str(self),)
+
+    return Following(path)
+
+
+class _RunLog(logging.Handler):
+    """Holds the lines until it has a file."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        self.file: BinaryIO | None = None
+        self._held = b""
+
+    def open(self, path: Path) -> None:
+        self.file = path.open("ab", buffering=0)
+        self.file.write(self._held)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        line = f"{self.format(record)}\n".encode(errors="backslashreplace")
+        if not self.file:
+            self._held += line
+            return
+        with contextlib.suppress(OSError):  # a full disk is reported once, by the run's other writes
+            self.file.write(line)

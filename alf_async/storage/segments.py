@@ -15,6 +15,7 @@ _MAGIC = npy.magic(3, 0)  # the version whose column names may be any Unicode
 _PREFIX_BYTES = len(_MAGIC) + 4
 _BEFORE_COUNT = "{'shape': ("
 _COUNT_DIGITS = 20
+_MOST_HEADER_BYTES = 10_000_000
 
 
 class SegmentWriter:
@@ -49,16 +50,23 @@ class SegmentWriter:
 
 def read_segment(path: Path) -> Rows:
     """Maps the file's whole rows, read-only. Unlike `np.load`, it takes one that a power cut shortened."""
+    return read_segment_and_loss(path)[0]
+
+
+def read_segment_and_loss(path: Path) -> tuple[Rows, int]:
+    """With the number of rows that its header counts beyond its end. NumPy may have written it anew."""
     try:
+        if not path.is_file():
+            raise ValueError("it is no file")
         with path.open("rb") as file:
-            prefix = file.read(_PREFIX_BYTES)
-            if not prefix.startswith(_MAGIC):
-                raise ValueError("it does not start like one")
-            header = ast.literal_eval(file.read(int.from_bytes(prefix[-4:], "little")).decode())
-            dtype, offset = npy.descr_to_dtype(header["descr"]), file.tell()
-            count = min(header["shape"][0], (path.stat().st_size - offset) // dtype.itemsize)
-            if dtype.hasobject:
-                raise ValueError("it holds Python objects")
-            return np.asarray(np.memmap(file, dtype, "r", offset, (count,))) if count else np.zeros(0, dtype)
-    except (OSError, ValueError, SyntaxError, LookupError, TypeError) as error:
+            major, _ = npy.read_magic(file)
+            length = min(int.from_bytes(file.read(2 if major == 1 else 4), "little"), _MOST_HEADER_BYTES)
+            header = ast.literal_eval(file.read(length).decode("utf-8" if major > 2 else "latin-1"))
+            dtype, offset, [counted] = npy.descr_to_dtype(header["descr"]), file.tell(), header["shape"]
+            if dtype.hasobject or not dtype.names:
+                raise ValueError("it holds no rows of numbers")
+            count = min(counted, (path.stat().st_size - offset) // dtype.itemsize)
+            rows = np.asarray(np.memmap(file, dtype, "r", offset, (count,))) if count else np.zeros(0, dtype)
+            return rows, counted - count
+    except (OSError, ValueError, SyntaxError, LookupError, TypeError, RecursionError) as error:
         raise StorageError(f"{path} is not a readable file of experience: {error}") from None

@@ -36,6 +36,8 @@ def read_plan(sweep_dir: Path) -> Plan | None:
             plan = Plan(**stored)
             for part in (plan, *plan.trials):
                 check_fields(part)
+            if outside := [each.name for each in plan.trials if each.name == ".." or "/" in each.name]:
+                raise ValueError(f"{outside[0]!r} is no folder of this sweep")
             return plan
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise ConfError(

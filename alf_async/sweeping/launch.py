@@ -150,7 +150,10 @@ def _make_plan(request: Request, earlier: Plan | None) -> tuple[Plan, list[Needs
     trials = make_trials(settings, seeds, earlier.trials if earlier else [])
     if len(trials) > _QUICK_TO_CHECK:
         _logger.info("Checking the confs of %s runs.", f"{len(trials):,}")
-    needs = [check_trial(request.conf, request.conf_param, trial) for trial in trials]
+    needs = []
+    for trial in trials:
+        with contextlib.chdir("."):  # and back, wherever the conf goes
+            needs.append(check_trial(request.conf, request.conf_param, trial))
     plan = Plan(
         conf=request.conf,
         conf_params=list(request.conf_param),

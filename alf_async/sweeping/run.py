@@ -106,7 +106,9 @@ class Run:
             self.state = "failed"
             self.cause = f"Its env is still open, so no run takes its place. {still_in_use(self.folder)}"
         elif code == 0:
-            self.state = "done"
+            self.state = (
+                "stopped" if self.has_reported and self.summary.get("status") == "stopped" else "done"
+            )
         elif code in _STOPPED_CODES and not has_failed:
             self.state = "stopped"
         else:

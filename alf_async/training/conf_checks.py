@@ -1,6 +1,5 @@
 """Mistakes that involve several settings, or that a type does not show. All are found before an env opens."""
 
-import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +7,7 @@ from alf_async.algorithms.algorithm import Algorithm
 from alf_async.config.api import where
 from alf_async.config.environment import EnvironmentConfig
 from alf_async.config.trainer_config import TrainerConfig
+from alf_async.core import signatures
 from alf_async.core.errors import ConfError
 from alf_async.core.extras import require_extra
 from alf_async.policy.devices import find_device
@@ -33,7 +33,7 @@ def check_environment(environment: EnvironmentConfig) -> None:
         )
     try:
         if environment.env_factory:
-            inspect.signature(environment.env_factory).bind_partial(**environment.env_kwargs or {})
+            signatures.signature(environment.env_factory).bind_partial(**environment.env_kwargs or {})
     except TypeError as error:
         setting = "create_environment.env_kwargs"
         raise ConfError(f"{setting} do not fit the env_factory: {error}", setting=setting) from None

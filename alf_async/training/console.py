@@ -2,20 +2,20 @@
 
 import contextlib
 import logging
-import sys
 
 from rich.console import Console, RenderableType
 from rich.control import Control
 from rich.live import Live
 from rich.text import Text
 
+from alf_async.realtime.logs import log_to
+from alf_async.training.streams import own_stream, ration_others_output
 from alf_async.training.terminal import is_in_background
 
 
 def log_to_console() -> Console:
-    handler = ConsoleLog()
-    logging.basicConfig(level=logging.INFO, handlers=[handler], format="%(message)s", force=True)
-    logging.captureWarnings(True)
+    log_to(handler := ConsoleLog())
+    ration_others_output()
     return handler.console
 
 
@@ -24,7 +24,7 @@ class ConsoleLog(logging.Handler):
 
     def __init__(self) -> None:
         super().__init__()
-        self.console = Console(stderr=True, highlight=False, soft_wrap=True)
+        self.console = Console(file=own_stream("stderr"), highlight=False, soft_wrap=True)
         self.console.on_broken_pipe = lambda: None  # type: ignore[method-assign]
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -37,12 +37,8 @@ class ConsoleLog(logging.Handler):
 
 
 def say(text: str) -> None:
-    """Past the buffer of sys.stdout, which would fail again at exit if the terminal or pipe has gone."""
-    with (
-        contextlib.suppress(OSError),
-        open(sys.stdout.fileno(), "w", errors="backslashreplace", closefd=False) as output,
-    ):
-        print(text, file=output)
+    with contextlib.suppress(OSError):
+        print(text, file=own_stream("stdout"), flush=True)
 
 
 class LiveTable:

@@ -1,4 +1,4 @@
-"""Stopping, pausing and resuming a live run, whoever asks for it: a signal, a key or an observer."""
+"""Stopping, pausing and resuming a live run, whoever asks: a signal, a key, a command or an observer."""
 
 import contextlib
 import logging
@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterator
 
 from alf_async.plant.outcome import Outcome, describe
+from alf_async.realtime.signal_claims import CLAIMS
 from alf_async.training.signals import Signals
 from alf_async.training.terminal import has_keyboard, typed_lines
 from alf_async.unroll.group import UnrollerGroup
@@ -25,12 +26,18 @@ class Control:
         self.pause_wanted = False
         self.has_paused = False  # ever
         self.typed_lines = 0  # since the start; each has moved the terminal's cursor down
+        self.interrupted_by: str | None = None
         self._stop_wanted, self._announced = False, "running"
 
     def stop(self) -> None:
         """The run ends as if it were complete."""
         self._stop_wanted = True
         self._unroller.ask_to_stop()
+
+    def interrupt(self, cause: str) -> None:
+        """The run ends as stopped, and so without its last evaluation."""
+        self.interrupted_by = cause
+        self.stop()
 
     def pause(self) -> None:
         self.pause_wanted = self.has_paused = True
@@ -64,10 +71,12 @@ class Control:
                 (self.resume if lines[-1].strip().lower() == b"r" else self.pause)()
 
     def announce(self) -> None:
+        CLAIMS.reclaim()
         if (state := self.state) != self._announced:
             self._announced = state
+            how = "r and Enter" if has_keyboard() else "A resume"
             _logger.info(
-                "%s", _MESSAGES.get(state) or f"{self._at_rest('Paused')} r and Enter starts a new episode."
+                "%s", _MESSAGES.get(state) or f"{self._at_rest('Paused')} {how} starts a new episode."
             )
 
     def _at_rest(self, how: str) -> str:

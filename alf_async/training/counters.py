@@ -8,7 +8,7 @@ import numpy as np
 from alf_async.core.layout import Rows
 from alf_async.core.steps import StepType
 
-_RECENT_EPISODES = 10
+RECENT_EPISODES = 10
 
 
 @dataclass
@@ -25,8 +25,6 @@ class Counters:
     seconds: float = 0.0
     recent_returns: list[float] = field(default_factory=list)
     recent_lengths: list[int] = field(default_factory=list)
-    # Tells which stored episodes a checkpoint has yet to see. By source, since each may have its own clock.
-    last_episode_times: dict[int, float] = field(default_factory=dict)
     best_return: float | None = None  # of one episode
     best_length: int | None = None  # the longest episode
     best_checkpoint_return: float | None = None
@@ -41,19 +39,14 @@ class Counters:
     def mean_return(self) -> float | None:
         return statistics.fmean(self.recent_returns) if self.recent_returns else None
 
-    def note_episodes(self, rows: Rows, after: dict[int, float] | None = None) -> int:
-        """Returns how many episodes of training end in `rows`, later than their source's time in `after`."""
+    def note_episodes(self, rows: Rows) -> int:
+        """Returns how many episodes of training end in `rows`."""
         ended = np.flatnonzero((rows["step_type"] == StepType.LAST) & ~rows["greedy"])
-        if after:
-            ended = ended[rows["time"][ended] > [after.get(source, 0) for source in rows["source"][ended]]]
         if not len(ended):
             return 0
         returns, lengths = rows["episode_return"][ended].tolist(), rows["episode_length"][ended].tolist()
-        self.last_episode_times.update(
-            zip(rows["source"][ended].tolist(), rows["time"][ended].tolist(), strict=True)
-        )
-        self.recent_returns = (self.recent_returns + returns)[-_RECENT_EPISODES:]
-        self.recent_lengths = (self.recent_lengths + lengths)[-_RECENT_EPISODES:]
+        self.recent_returns = (self.recent_returns + returns)[-RECENT_EPISODES:]
+        self.recent_lengths = (self.recent_lengths + lengths)[-RECENT_EPISODES:]
         self.best_return = max(returns if self.best_return is None else [self.best_return, *returns])
         self.best_length = max(self.best_length or 0, *lengths)
         return len(returns)

@@ -6,6 +6,7 @@ from typing import Any
 
 from alf_async.core.errors import ConfError, Stopped, WeightsError
 from alf_async.plant.outcome import Outcome, summary_names
+from alf_async.training.control import Control
 from alf_async.training.signals import Signals, UpdateAbandoned
 
 DONE, FAILED, REFUSED = 0, 1, 2
@@ -19,6 +20,7 @@ class Ending:
         self._errors: list[BaseException] = []
         self.learner_is_stuck = False
         self.outcomes: Callable[[], list[Outcome]] = list  # of the plants, once there is an unroller
+        self.control: Control | None = None
 
     @contextlib.contextmanager
     def attempt(self) -> Iterator[None]:
@@ -35,6 +37,13 @@ class Ending:
         return [error for error in self._errors if not isinstance(error, expected)]
 
     @property
+    def interruption(self) -> str | None:
+        """Who has cut the run short."""
+        if received := self._signals.received:
+            return received.name
+        return self.control.interrupted_by if self.control else None
+
+    @property
     def learner_can_be_saved(self) -> bool:
         return not (self.learner_is_stuck or any(isinstance(error, WeightsError) for error in self._errors))
 
@@ -45,7 +54,7 @@ class Ending:
     @property
     def status(self) -> dict[str, Any]:
         """For summary.json."""
-        status, cause = ("stopped", received.name) if (received := self._signals.received) else ("done", None)
+        status, cause = "stopped" if self.interruption else "done", self.interruption
         if failures := self.failures:
             status, cause = "failed", str(failures[0]) or type(failures[0]).__name__
         return {"status": status, "cause": cause, "plants": summary_names(self.outcomes())}

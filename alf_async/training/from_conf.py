@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from absl import flags
+
 import alf_async.algorithms
 import alf_async.config.wrappers
 import alf_async.transformers  # noqa: F401  (these register the built-in configurables)
@@ -13,7 +15,9 @@ from alf_async.config.environment import EnvironmentConfig
 from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.errors import ConfError
 from alf_async.core.spaces import Space
+from alf_async.core.start_folder import Command
 from alf_async.policy.policy import Policy
+from alf_async.realtime.signal_claims import CLAIMS
 from alf_async.training.agent import Agent, build_agent, is_on_policy, with_defaults
 from alf_async.training.conf_checks import check_environment, check_trainer, with_place
 from alf_async.unroll.options import FREE_RUNNING_ROWS, UnrollOptions
@@ -25,6 +29,7 @@ _ROWS_DURING_AN_UPDATE = 4096  # a tenth of a second of the fastest env
 def load_run_conf(file_or_name: str | os.PathLike[str], overrides: Sequence[str] = ()) -> "RunConf":
     """Loads a conf, and refuses all that can be seen to be wrong before an env is opened."""
     run_conf = RunConf(load_conf(file_or_name, overrides))
+    CLAIMS.reclaim(at_once=True)
     try:
         check_environment(run_conf.environment)
         check_trainer(run_conf.trainer)
@@ -49,7 +54,7 @@ class RunConf:
         self.trainer, self.environment = TrainerConfig(), EnvironmentConfig()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _load_again, (self.conf,)
+        return _load_again, (self.conf, Command.folder is not None)
 
     @property
     def is_real_time(self) -> bool:
@@ -95,6 +100,9 @@ class RunConf:
         return max(rows, FREE_RUNNING_ROWS)
 
 
-def _load_again(conf: Conf) -> RunConf:
+def _load_again(conf: Conf, is_of_a_command: bool) -> RunConf:
+    if is_of_a_command:  # as in the command's own process; a script may have given its flags other values
+        flags.FLAGS.mark_as_parsed()
+        Command.folder = Command.folder or os.getcwd()
     conf.apply()
     return RunConf(conf)

@@ -2,8 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -12,14 +11,17 @@ from rich.console import Console
 from alf_async.backends.start import start_async, start_sync
 from alf_async.core.errors import AlfError, ConfError
 from alf_async.core.seeds import seed_global_generators
+from alf_async.core.start_folder import from_start
 from alf_async.policy.devices import find_device
 from alf_async.realtime.child_main import end_descendants
+from alf_async.storage.dead_runs import LIVE_STATES
 from alf_async.storage.run_folder import RunFolder, new_root_dir, open_holding, read_summary
 from alf_async.training.agent import build_agent, with_defaults
 from alf_async.training.conf_checks import with_place
 from alf_async.training.console import log_to_console
 from alf_async.training.control import Control
 from alf_async.training.core_split import CoreSplit
+from alf_async.training.device_trial import require_a_fit_device
 from alf_async.training.ending import DONE, REFUSED, Ending
 from alf_async.training.from_conf import RunConf, load_run_conf
 from alf_async.training.learners import make_learner
@@ -30,8 +32,11 @@ from alf_async.training.observers.compiling import UpdateCompiler
 from alf_async.training.observers.display import Display
 from alf_async.training.observers.evaluation import SameEnvEvaluator, SeparateEvaluator
 from alf_async.training.observers.events import EventWriter
+from alf_async.training.observers.idle_settings import IdleSettings
 from alf_async.training.observers.recording import EpisodeRecording
+from alf_async.training.observers.remote import RemoteControl
 from alf_async.training.observers.storing import CheckpointSaver, ExperienceSaver, SummaryWriter
+from alf_async.training.policy_conf import policy_conf
 from alf_async.training.run_state import RunState
 from alf_async.training.signals import Signals
 from alf_async.training.trainer import Trainer
@@ -53,12 +58,22 @@ def launch(
     console = log_to_console()
     try:
         run_conf = load_run_conf(conf, overrides)
-        folder = RunFolder(Path(root_dir).expanduser() if root_dir else new_root_dir(run_conf.conf.name))
+        folder = RunFolder(from_start(root_dir) if root_dir else new_root_dir(run_conf.conf.name))
     except ConfError as error:
         _logger.error("%s", error)
         return REFUSED
     with contextlib.closing(folder):
+        observers = [*observers, IdleSettings()]
         return Launch(run_conf, folder, signals, console, observers).run()
+
+
+def _made_observer(make: Callable[[], object]) -> Observer:
+    if not isinstance(observer := make(), Observer):
+        raise ConfError(
+            f"TrainerConfig.observers made {observer!r:.100}. Give subclasses of alf_async.Observer.",
+            setting="TrainerConfig.observers",
+        )
+    return observer
 
 
 class Launch:
@@ -96,9 +111,18 @@ class Launch:
         for setting, done in goals.items():
             if 0 < getattr(config, setting) <= done:
                 path = self._folder.path
+                self._conclude_a_killed_run(state)
                 _logger.info("The run in %s is complete. To go on, raise TrainerConfig.%s.", path, setting)
                 return True
         return False
+
+    def _conclude_a_killed_run(self, state: RunState) -> None:
+        """It had taken all its steps, and died before it could say so."""
+        summary = read_summary(self._folder.path)
+        if state.tell_of_lost_learning() or summary.get("status") not in ("dead", *LIVE_STATES):
+            return
+        totals = {name: getattr(state.counters, name) for name in ("env_steps", "updates", "mean_return")}
+        self._folder.write_summary(summary | totals | {"status": "done", "cause": None})
 
     def _train(self, state: RunState) -> None:
         config, counters = self._run_conf.trainer, state.counters
@@ -114,6 +138,7 @@ class Launch:
         seed_global_generators(counters.seed)
         unroller = self._open_unroller(spec, cores)
         self._run = run = self._build_run(state, unroller)
+        self._ending.control = run.control
         self._trainer = trainer = Trainer(run)
         trainer.start(observers)
         _logger.info(
@@ -138,18 +163,19 @@ class Launch:
             observers.append(SameEnvEvaluator(events.write_evaluation))
         elif config.evaluate:
             observers.append(SeparateEvaluator(events.write_evaluation, spec, seed, cores))
-        observers += self._extra_observers
+        observers += [*map(_made_observer, config.observers), *self._extra_observers]
         if interval := config.record_interval:
             before = episodes // (spec.options.num_unrollers * spec.options.num_envs)
-            folder = self._folder.path.absolute() / "episodes"
+            folder = self._folder.path / "episodes"
             observers.append(
                 EpisodeRecording(config, folder=folder, interval=interval, episodes_before=before)
             )
         return [
             *observers,
             SettingChanges(self._run_conf),
-            CheckpointSaver(self._run_conf.conf),
+            CheckpointSaver(self._run_conf.conf, self._ending),
             events,
+            RemoteControl(),
             self._summary,
         ]
 
@@ -174,10 +200,12 @@ class Launch:
         torch.manual_seed(counters.seed % 2**64)
         envs_per_unroller = unroller.num_envs // config.unroll.num_unrollers
         agent = build_agent(config, layout.observation_space, layout.action_space, envs_per_unroller)
-        agent.to(device)
         config = with_defaults(config, agent.algorithm)
+        require_a_fit_device(agent, config, layout, device)
+        agent.to(device)
         learner = make_learner(agent, config, layout, unroller.num_envs, device, counters.seed)
         state.restore(agent, learner, layout)
+        state.policy_conf = policy_conf(self._run_conf)
         state.refill_replay()
         control, monitor = Control(unroller, self._signals), Monitor(config, counters, unroller, learner)
         return Run(
@@ -205,7 +233,7 @@ class Launch:
         return self._ending.exit_code
 
     def _report(self) -> None:
-        failures, received = self._ending.failures, self._signals.received
+        failures, received = self._ending.failures, self._ending.interruption
         figures = self._summary.final_figures
         if figures is None and self._state and not self._ending.was_refused:
             self._record_failed_start(self._state)
@@ -214,7 +242,7 @@ class Launch:
                 _logger.error("%s", with_place(failure) if isinstance(failure, ConfError) else failure)
             else:
                 _logger.error("The trainer failed.", exc_info=failure)
-        headline = f"Stopped by {received.name}." if received else "The run failed." if failures else "Done."
+        headline = f"Stopped by {received}." if received else "The run failed." if failures else "Done."
         if figures:
             if (received or failures) and figures["env_steps"]:
                 headline += f" To resume, use --root_dir {self._folder.path}"

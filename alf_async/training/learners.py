@@ -14,15 +14,18 @@ from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.errors import ConfError
 from alf_async.core.layout import Layout, Rows
 from alf_async.core.nest import Nest, map_nest, map_with_path
+from alf_async.realtime.memory import require_memory
 from alf_async.replay.batches import Batch, Rollout
 from alf_async.replay.buffer import Indices, ReplayBuffer
 from alf_async.replay.capacity import choose_capacity
 from alf_async.replay.n_step import follow
 from alf_async.replay.priorities import PrioritizedBuffer
 from alf_async.training.agent import Agent, with_defaults
+from alf_async.training.outliers import OutlierFilter
 from alf_async.training.prior_data import PriorData
 
 _REPLAY_ROWS = 1_000_000
+_BYTES_PER_PATH_STEP = 16
 _WAITING_ROLLOUTS = 8  # bounds the work of an iteration, which would grow without end behind a faster env
 _ROLLOUT_COLUMNS = ("source", "policy_version", "policy_state", "policy_info", "intervened", "greedy")
 
@@ -33,8 +36,10 @@ class Learner(abc.ABC):
     capacity: int  # how many stored rows it can use on a resume
     _buffer: ReplayBuffer
 
-    def __init__(self, agent: Agent, config: TrainerConfig, device: torch.device, seed: int) -> None:
-        self._agent = agent
+    def __init__(
+        self, agent: Agent, config: TrainerConfig, layout: Layout, device: torch.device, seed: int
+    ) -> None:
+        self._agent, self._outliers = agent, OutlierFilter(layout)
         self._transformers = agent.transformers
         self._config = config
         self._device = device
@@ -59,13 +64,13 @@ class Learner(abc.ABC):
 
     def add(self, rows: Rows) -> None:
         """Takes a copy of new rows, and shows them to the transformers."""
-        for indices in self._store(rows):
+        for indices in self._store(self._outliers.of_the_env(rows)):
             self._update_statistics(self._buffer, indices)
 
-    def restore(self, rows: Rows) -> None:
+    def restore(self, rows: Rows, file: str = "a file") -> None:
         """Takes rows from before a resume, which the transformers have seen already."""
         if self.capacity:
-            deque(self._store(rows), maxlen=0)
+            deque(self._store(self._outliers.of_a_file(rows, file)), maxlen=0)
 
     def state_dict(self) -> dict[str, Any]:
         return {"random": self._random.bit_generator.state}
@@ -116,7 +121,7 @@ class OffPolicyLearner(Learner):
     ) -> None:
         assert isinstance(agent.algorithm, OffPolicyAlgorithm)
         assert config.mini_batch_size and config.mini_batch_length and config.num_updates_per_train_iter
-        super().__init__(agent, config, device, seed)
+        super().__init__(agent, config, layout, device, seed)
         self._algorithm = agent.algorithm
         self._batch_size = config.mini_batch_size
         self._steps = config.mini_batch_length - 1
@@ -131,6 +136,9 @@ class OffPolicyLearner(Learner):
         row_bytes = ReplayBuffer.bytes_per_row(layout, history, self._extras)
         if config.priority_replay:
             row_bytes += PrioritizedBuffer.EXTRA_BYTES_PER_ROW
+        setting = "TrainerConfig.mini_batch_size"
+        batch_bytes = self._batch_size * (2 * row_bytes * (history + 1) + _BYTES_PER_PATH_STEP * self._steps)
+        require_memory(batch_bytes, f"A batch of {self._batch_size:,}", f"Lower {setting}.", setting)
         # First, so that replay is sized by the memory that is left.
         self._prior = self._load_prior(layout, row_bytes) if _uses_prior_data(config) else None
         least = sources * (history + config.mini_batch_length)
@@ -257,7 +265,7 @@ class OnPolicyLearner(Learner):
                 "Unset TrainerConfig.prior_data, or choose an off-policy algorithm such as SacAlgorithm.",
                 setting="TrainerConfig.prior_data",
             )
-        super().__init__(agent, config, device, seed)
+        super().__init__(agent, config, layout, device, seed)
         self._algorithm = agent.algorithm
         self._fewest_steps = max(config.initial_collect_steps or 0, 1)
         # The versions from which learning went on. Sending unchanged weights again makes no step older.

@@ -12,8 +12,9 @@ from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.layout import Rows
 from alf_async.core.steps import StepType
 from alf_async.core.transitions import NO_ROW, PredecessorFinder
-from alf_async.training.counters import Counters
+from alf_async.training.counters import RECENT_EPISODES, Counters
 from alf_async.training.learners import Learner
+from alf_async.training.own_figures import OwnFigures
 from alf_async.unroll.group import UnrollerGroup
 
 Figures = dict[str, Any]  # by the names that summary.json has
@@ -38,13 +39,19 @@ class Monitor:
         self._samples: deque[tuple[float, int, int, float]] = deque(maxlen=_RATE_SAMPLES)
         self._sample()
         # Since this launch:
+        self.own_figures = OwnFigures(RECENT_EPISODES)
+        self.eval_info: dict[str, float] = {}
         self._lateness_counts = np.zeros(len(_LATENESS_EDGES) + 1, np.int64)
         self._periods, self._period_seconds = 0, 0.0
 
     def count(self, rows: Rows) -> None:
         counters = self._counters
         counters.transitions += int(np.count_nonzero(self._finder.find(rows) != NO_ROW))
-        counters.episodes += counters.note_episodes(rows)
+        counters.episodes += (episodes := counters.note_episodes(rows))
+        trained = rows[~rows["greedy"]] if self._config.eval_on_same_env else rows
+        self.own_figures.add_steps(trained)
+        if episodes:
+            self.own_figures.add_ends(trained)
         if self._unroller.options.is_real_time:
             lateness = rows["lateness"][rows["step_type"] != StepType.FIRST]
             np.add.at(self._lateness_counts, _LATENESS_EDGES.searchsorted(lateness), 1)
@@ -90,6 +97,8 @@ class Monitor:
             "episodes": counters.episodes,
             "mean_return": counters.mean_return,
             "eval_return": counters.eval_return,
+            "info": self.own_figures.at_episode_ends(),
+            "eval_info": self.eval_info,
             "missed_ticks": counters.missed_ticks if can_count_misses else None,
             "dropped_steps": counters.dropped_steps,
             "rate": timing.rate,

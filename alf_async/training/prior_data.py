@@ -1,18 +1,18 @@
 """Finds, checks and loads the recordings that TrainerConfig.prior_data names."""
 
 import logging
-import os
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import numpy as np
 
 from alf_async.core.errors import ConfError, StorageError
 from alf_async.core.layout import Layout, Rows
+from alf_async.core.start_folder import from_start
 from alf_async.realtime.memory import require_memory
 from alf_async.replay.buffer import Indices, ReplayBuffer
 from alf_async.storage.episodes import RecordedRun
 from alf_async.storage.minari_reader import RecordedDataset, data_folder, local_folder
+from alf_async.training.outliers import OutlierFilter
 
 _SETTING = "TrainerConfig.prior_data"
 
@@ -23,7 +23,7 @@ class PriorData:
     """Refuses all that can be seen to be wrong before a row is read."""
 
     def __init__(self, names: str | Sequence[str], layout: Layout, row_bytes: int) -> None:
-        self._recordings = open_recordings(names)
+        self._recordings, self._outliers = open_recordings(names), OutlierFilter(layout)
         for name, recording in self._recordings.items():
             if lines := recording.space_differences(layout):
                 raise _refusal(
@@ -45,10 +45,10 @@ class PriorData:
             held_before = buffer.held
             try:
                 for stored in recording.chunks():
-                    rows = stored.copy()
+                    _require_finite(stored, name)
+                    rows = self._outliers.of_a_file(stored, name).copy()
                     # Sources of its own, so that no recording can seem to continue another.
                     rows["source"] = rows["source"] * len(self._recordings) + index
-                    _require_finite(rows, name)
                     yield buffer.add(rows)
             except StorageError as error:
                 raise _refusal(error) from None
@@ -65,7 +65,7 @@ def _open(name: str) -> RecordedRun | RecordedDataset:
     if not name:
         raise _refusal("A name is empty. Give a run's folder, or a Minari dataset.")
     try:
-        folder = Path(os.path.expanduser(name))
+        folder = from_start(name)
         if folder.is_dir():
             return RecordedDataset(data) if (data := data_folder(folder)) else RecordedRun(folder)
         if folder.exists() or name.startswith(("/", ".", "~")):
@@ -76,7 +76,7 @@ def _open(name: str) -> RecordedRun | RecordedDataset:
 
 
 def _open_by_id(name: str) -> RecordedDataset:
-    no_folder = f"there is no folder {Path(name).absolute()}"
+    no_folder = f"there is no folder {from_start(name)}"
     try:
         folder = local_folder(name)
     except ConfError as error:

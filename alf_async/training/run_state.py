@@ -38,21 +38,40 @@ class RunState:
         self._checkpoint = self.checkpoints.read_newest()
         self._experience = StoredExperience(root_dir)
         self.has_checkpoint = self._checkpoint is not None
+        self.policy_conf: str | None = None  # for the checkpoints
+        self._summary = read_summary(root_dir)
         self.counters = self._recover_counters()
 
     def _recover_counters(self) -> Counters:
         stored = self._checkpoint["counters"] if self._checkpoint else {"seed": secrets.randbits(31)}
-        counters = Counters(**stored)
-        self._checkpointed_episodes = counters.episodes
+        counters = Counters(**{name: value for name, value in stored.items() if name != "last_episode_times"})
+        self._checkpointed = dataclasses.replace(counters)
         if self._config.random_seed is not None:
             counters.seed = self._config.random_seed
         # After a hard kill, the experience and the summary are newer than the checkpoint.
         if (transitions := self._experience.count_transitions()) > counters.transitions:
             counters.transitions = transitions
-            summary = read_summary(self._root_dir)
             for name in ("dropped_steps", "missed_ticks", "episodes", "seconds"):
-                setattr(counters, name, max(getattr(counters, name), summary.get(name) or 0))
+                setattr(counters, name, max(getattr(counters, name), self._summarised(name)))
         return counters
+
+    def _summarised(self, name: str) -> Any:
+        value = self._summary.get(name)
+        return value if type(value) in (int, float) and 0 <= value < 1e15 else 0
+
+    def tell_of_lost_learning(self) -> bool:
+        """Whether the run had got further than the checkpoint that it goes on from."""
+        steps, updates = self._checkpointed.env_steps, self._checkpointed.updates
+        reached = max(self.counters.env_steps, self._summarised("env_steps"))
+        if reached <= steps:
+            return False
+        kept = f"the newest is of step {steps:,}" if self.has_checkpoint else "there is none"
+        lost = max(self._summarised("updates") - updates, 0)
+        _logger.warning(
+            "The run had got to step %s, but of the whole checkpoints in %s, %s. %s",
+            *(f"{reached:,}", self.checkpoints.folder, kept, f"At least {lost:,} updates are lost."),
+        )
+        return True
 
     def restore(self, agent: Agent, learner: Learner, layout: Layout) -> None:
         """Refuses a conf that does not fit the stored run, and otherwise loads the checkpoint."""
@@ -61,10 +80,13 @@ class RunState:
         self._encoded_spaces = encode_spaces(layout.observation_space, layout.action_space)
         checkpoint, self._checkpoint = self._checkpoint, None
         self._require_same("spaces", self._experience.spaces or self._spaces, self._spaces)
+        self.tell_of_lost_learning()
         optimizers = agent.algorithm.optimizers
         if checkpoint is None:
             return
         self._require_same("spaces", checkpoint["spaces"], self._spaces)
+        if moved := [name for name, text in self._spaces.items() if checkpoint["spaces"][name] != text]:
+            _logger.warning("The bounds of %s differ from the last launch's.", ", ".join(moved))
         self._require_same("networks", shapes(checkpoint["agent"]), shapes(agent.state_dict()))
         current = {name: optimizer.state_dict() for name, optimizer in optimizers.items()}
         self._require_same("optimizers", _sizes(checkpoint["optimizers"]), _sizes(current))
@@ -81,19 +103,21 @@ class RunState:
 
     def refill_replay(self) -> None:
         """With as much experience as it can hold. Episodes that the checkpoint has not seen are counted."""
-        counters, episodes = self.counters, self._checkpointed_episodes
-        checkpointed_until = counters.last_episode_times.copy()
-        for rows in self._experience.segments(self._learner.capacity):
+        counters, experience, episodes = self.counters, self._experience, self._checkpointed.episodes
+        for path, rows in experience.newest_segments(self._learner.capacity):
             size = max(_RESTORE_CHUNK_BYTES // rows.itemsize, 1)
             for start in range(0, len(rows), size):
-                self._learner.restore(piece := rows[start : start + size])
-                episodes += counters.note_episodes(piece, after=checkpointed_until)
+                self._learner.restore(rows[start : start + size], str(path))
+        for rows in experience.episode_ends_after(self._checkpointed.transitions):
+            episodes += counters.note_episodes(rows[np.isfinite(rows["episode_return"])])
         counters.episodes = max(counters.episodes, episodes)
+        if self._learner.capacity and self._config.save_experience:
+            experience.tell_of_missing_files(self._checkpointed.transitions)
 
     def bytes_for_a_last_save(self, layout: Layout) -> int:
         """Roughly: the weights, two moments of each for Adam, and the rows that are not yet written."""
         weights = sum(value.nbytes for value in self._agent.state_dict().values() if torch.is_tensor(value))
-        return 3 * weights + _UNWRITTEN_ROWS * layout.dtype.itemsize
+        return 3 * weights + self._config.save_experience * _UNWRITTEN_ROWS * layout.dtype.itemsize
 
     def experience_writer(self, layout: Layout) -> ExperienceWriter:
         config = self._config
@@ -108,7 +132,7 @@ class RunState:
                 )
         return ExperienceWriter(self._experience, layout, budget, rows)
 
-    def save(self) -> None:
+    def save(self, is_interim: bool = False) -> Path:
         """Raises WeightsError rather than put a diverged state in place of a good one."""
         counters, optimizers = self.counters, self._agent.algorithm.optimizers
         learned = {
@@ -125,7 +149,7 @@ class RunState:
                     "checkpoint is kept. Lower the learning rate or scale the rewards, and resume."
                 )
         score, best = counters.mean_return, counters.best_checkpoint_return
-        is_best = score is not None and (best is None or score >= best)
+        is_best = not is_interim and score is not None and (best is None or score >= best)
         if is_best:
             counters.best_checkpoint_return = score
         state = {
@@ -135,8 +159,9 @@ class RunState:
             "counters": dataclasses.asdict(counters),
             "learner": self._learner.state_dict(),
             "random": _random_state(),
+            "policy_conf": self.policy_conf,
         }
-        self.checkpoints.save(state, counters.env_steps, is_best)
+        return self.checkpoints.save(state, counters.env_steps, is_best, is_interim)
 
 
 def require_same(what: str, stored: dict[str, str], now: dict[str, str], root_dir: Path, fix: str) -> None:

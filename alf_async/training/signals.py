@@ -3,16 +3,17 @@
 import contextlib
 import math
 import os
+import select
 import signal
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 
 from alf_async.realtime.descriptors import Descriptor, wait_readable
-from alf_async.realtime.watchdog import restore_signals_in_forks
+from alf_async.realtime.signal_claims import CLAIMS, survive_stray_alarms
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_ABANDON = signal.SIGRTMAX - 1 if hasattr(signal, "SIGRTMAX") else signal.SIGUSR1
 _UPDATE_PATIENCE_SECONDS = 10
 _UNWIND_SECONDS = 2
 
@@ -47,17 +48,15 @@ class Signals:
         reader, writer = os.pipe()
         os.set_blocking(reader, False)
         os.set_blocking(writer, False)
-        signal.set_wakeup_fd(writer)
-        for number in numbers:
-            signal.signal(number, self._note)
-        restore_signals_in_forks([*numbers, signal.SIGTSTP])
+        CLAIMS.claim(numbers, self._note, wakeup=writer)
+        survive_stray_alarms()
         threading.Thread(target=self._listen, args=[Descriptor(reader)], daemon=True).start()
 
     def defer_suspension(self, on_suspend: Callable[[], None]) -> None:
         """From now on Ctrl-Z only calls that, from the thread, and sets `suspend_wanted`."""
         self._on_suspend = on_suspend
-        signal.signal(signal.SIGTSTP, lambda *_: None)  # a handler is what makes it reach the thread
-        signal.signal(signal.SIGALRM, self._abandon_update)
+        CLAIMS.claim([signal.SIGTSTP], lambda *_: None)  # a handler is what makes it reach the thread
+        signal.signal(_ABANDON, self._abandon_update)
 
     def suspend(self) -> None:
         """Returns when the process is continued."""
@@ -78,7 +77,8 @@ class Signals:
         self.received = self.received or signal.Signals(number)
         if self.on_stop is None:
             with contextlib.suppress(OSError):
-                os.write(sys.stderr.fileno(), f"Stopped by {self.received.name}.\n".encode())
+                if select.select([], [2], [], 1)[1]:
+                    os.write(2, f"Stopped by {self.received.name}.\n".encode())
             os._exit(128 + number)
         self.on_stop(False)
 
@@ -104,7 +104,7 @@ class Signals:
 
     def _break_out_of_update(self) -> None:
         if self._in_update and self.received:
-            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGALRM)
+            signal.pthread_kill(threading.main_thread().ident or 0, _ABANDON)
             time.sleep(_UNWIND_SECONDS)
             if self._run_owner.acquire(blocking=False):
                 try:

@@ -5,6 +5,8 @@ import os
 import select
 import time
 
+from alf_async.realtime.prompts import keyboard
+
 _STDIN, _STDERR = 0, 2
 
 
@@ -27,9 +29,13 @@ def is_in_background() -> bool:
 def typed_lines(timeout: float) -> list[bytes]:
     """Whole lines need no change of the terminal's mode, which a kill would leave behind."""
     with contextlib.suppress(OSError):
-        # Asked again after the wait, during which Ctrl-Z and `bg` may have come.
-        if has_keyboard() and select.select([_STDIN], [], [], timeout)[0] and has_keyboard():
-            return os.read(_STDIN, 4096).splitlines()
+        is_typed = has_keyboard() and select.select([_STDIN], [], [], timeout)[0]
+        if is_typed and keyboard.acquire(timeout=timeout):
+            try:  # asked again, since Ctrl-Z and `bg` may have come, or the env's prompt taken the line
+                if has_keyboard() and select.select([_STDIN], [], [], 0)[0]:
+                    return os.read(_STDIN, 4096).splitlines()
+            finally:
+                keyboard.release()
     if not has_keyboard():
         time.sleep(timeout)
     return []

@@ -41,6 +41,7 @@ class Trainer:
             observer.run = self._run
             observer.on_start()
             self._observers.append(observer)
+        self._run.unroller.call_before_closing(self._halt)
 
     def train(self) -> None:
         """Returns when the run is complete, or is to stop."""

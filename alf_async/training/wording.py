@@ -39,6 +39,10 @@ def status_cells(figures: dict[str, Any], is_paused: bool) -> dict[str, str]:
     return cells
 
 
+def status_line(figures: dict[str, Any], is_paused: bool) -> str:
+    return " | ".join(f"{label} {value}" for label, value in status_cells(figures, is_paused).items())
+
+
 def closing_summary(figures: dict[str, Any], outcomes: list[Outcome], is_real_time: bool) -> str:
     took, mean_return = duration(figures["seconds"]), _number(figures["mean_return"], ",.1f")
     episodes = figures["episodes"]
@@ -49,6 +53,9 @@ def closing_summary(figures: dict[str, Any], outcomes: list[Outcome], is_real_ti
     }
     if figures["eval_return"] is not None:
         lines["Greedy"] = f"{figures['eval_return']:,.1f} (last evaluation)"
+    if figures["info"]:
+        means = ", ".join(f"{key} {mean:.3g}" for key, mean in figures["info"].items())
+        lines["Info"] = f"{means} (mean at the ends of recent episodes)"
     if figures["rate_asked"] is not None:
         late = "" if figures["has_own_clock"] else f"p99 lateness {_microseconds(figures['lateness_p99'])}, "
         lines["Clock"] = f"{_rate(figures)}, {late}missed ticks {figures['missed_ticks']:,}"

@@ -8,7 +8,7 @@ from alf_async.config import configurable
 from alf_async.core.errors import ConfError
 from alf_async.core.nest import Nest, Path, leaves_with_paths, map_with_path
 from alf_async.core.spaces import Space, bounds, space_nest
-from alf_async.core.validation import PositiveInt
+from alf_async.core.validation import Few
 from alf_async.transformers.leaves import map_space, space_like, where
 from alf_async.transformers.transformer import DataTransformer
 
@@ -25,7 +25,7 @@ class ActionHistory(DataTransformer):
 
     traceable = True
 
-    def __init__(self, observation_space: Space, action_space: Space, num_actions: PositiveInt = 4) -> None:
+    def __init__(self, observation_space: Space, action_space: Space, num_actions: Few = 4) -> None:
         if isinstance(observation_space, spaces.Dict):
             is_dict, entries = True, observation_space.spaces
         else:

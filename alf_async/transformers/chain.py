@@ -9,6 +9,7 @@ import torch
 from gymnasium import spaces
 from torch import nn
 
+from alf_async.core import signatures
 from alf_async.core.errors import ConfError
 from alf_async.core.nest import Nest, map_nest
 from alf_async.core.spaces import ArraySpec, Space, space_specs
@@ -93,7 +94,7 @@ def _takes_action_space(ctor: Any) -> bool:
     while isinstance(ctor, functools.partial):
         ctor = ctor.func
     # A conf's `@scope/Name` is a subclass whose own signature is (*args, **kwargs).
-    return "action_space" in inspect.signature(ctor.__init__ if inspect.isclass(ctor) else ctor).parameters
+    return "action_space" in signatures.signature(ctor.__init__ if inspect.isclass(ctor) else ctor).parameters
 
 
 def _with_actions(stage: DataTransformer, observation: Nest, actions: Nest, history: int) -> Nest:

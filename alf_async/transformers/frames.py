@@ -11,7 +11,7 @@ from alf_async.config import configurable
 from alf_async.core.images import StackedImage, has_channels_last, is_image
 from alf_async.core.nest import Nest, Path, map_with_path
 from alf_async.core.spaces import Space, bounds
-from alf_async.core.validation import PositiveInt
+from alf_async.core.validation import Few
 from alf_async.transformers.leaves import map_space, select_leaves, space_like
 from alf_async.transformers.transformer import DataTransformer
 
@@ -31,7 +31,7 @@ class FrameStacker(DataTransformer):
     def __init__(
         self,
         observation_space: Space,
-        stack_size: PositiveInt = 4,
+        stack_size: Few = 4,
         fields: Sequence[str] | None = None,
         channels_last: bool | None = None,
     ) -> None:

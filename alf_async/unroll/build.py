@@ -8,16 +8,19 @@ import numpy as np
 import torch
 
 from alf_async.core.layout import Layout
+from alf_async.core.nest import map_nest
 from alf_async.core.seeds import seed_global_generators
 from alf_async.core.spaces import ArraySpec
 from alf_async.plant.gate import ActionGate
 from alf_async.plant.plant import LocalPlant, Plant, PlantSettings
 from alf_async.plant.workers import WorkerPlant
-from alf_async.policy.call import PolicyCall, probe
+from alf_async.policy.call import PolicyCall
 from alf_async.policy.choosing import choose_runner
 from alf_async.policy.devices import find_device
 from alf_async.policy.plain import build_policy
+from alf_async.policy.probing import probe_until_accepted
 from alf_async.policy.runner import PolicyRunner, RunnerParts
+from alf_async.policy.torch_runner import TorchRunner
 from alf_async.policy.weights import WeightsLayout, WeightsLoader
 from alf_async.realtime.mailbox import Mailbox
 from alf_async.realtime.memory import SharedBlock
@@ -65,7 +68,7 @@ def build_tick(
     bare = Layout(*spaces, _info_specs(options))
     with torch.random.fork_rng(devices=[]):  # in sync mode the generator is the learner's
         policy, module = build_policy(spec.policy_factory, spec.act, spaces, plant.size)
-        recorded = probe(policy, bare.time_step(bare.example(plant.size)), options.greedy)
+        *recorded, observation = probe_until_accepted(policy, bare, plant.size, options.greedy)
     layout = Layout(*spaces, bare.env_info, *recorded)
     staging = Staging(layout, plant.size, spec.index * plant.size, time.time() - clock.now())
     gate = ActionGate(
@@ -80,8 +83,14 @@ def build_tick(
     policy_seed, *env_seeds = spec.seeds(1 + plant.size)
 
     def start_runner(greedy: bool) -> tuple[PolicyRunner, str | None]:
+        runner: PolicyRunner
+        fallback_reason: str | None
         parts = RunnerParts(PolicyCall(policy, time_step, greedy, device), time_step, loader)
-        runner, fallback_reason = choose_runner(parts, spec.runner_factories, layout)
+        if observation is None:
+            runner, fallback_reason = TorchRunner(parts), "it runs only on real observations"
+        else:
+            map_nest(np.copyto, time_step.observation, observation)
+            runner, fallback_reason = choose_runner(parts, spec.runner_factories, layout)
         runner.start(policy_seed)
         return runner, fallback_reason
 

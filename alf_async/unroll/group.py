@@ -212,6 +212,9 @@ class UnrollerGroup:
         for link in self._links:
             link.ask_to_stop(hurry)
 
+    def call_before_closing(self, call: Callable[[], None]) -> None:
+        """If closing the envs holds up this process, `call` comes between stopping and closing them."""
+
     def abort(self) -> None:
         """Asks to stop because of a failure, which counts as a death where only `emergency_stop` can help."""
         for link in self._links:

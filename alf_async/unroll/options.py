@@ -11,25 +11,30 @@ from typing import Annotated, Any, Literal
 
 from alf_async.core.errors import ConfError
 from alf_async.core.validation import (
+    Count,
+    Few,
+    Limit,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     Range,
+    Size,
     check_fields,
     nearest,
 )
 
 # A free-running unroller keeps its queue full, so each row of capacity is a row of policy lag.
 FREE_RUNNING_ROWS = 256
+_MOST_PROCESSES = 1024
 
 
 @dataclass(frozen=True)
 class Unrolling:
-    step_interval: NonNegativeFloat = 0.0
+    step_interval: Annotated[float, Range(at_least=0), Limit(1_000_000)] = 0.0
     """Time between env steps; 0 runs free. After an overrun, ticks are skipped and counted. For an env
     with its own clock, it is the period to expect."""
-    num_unrollers: PositiveInt = 1
+    num_unrollers: Few = 1
     """Unroller processes, each with its own envs and clock."""
     queue_size: PositiveInt | None = None
     """Rows in each unroller's queue. By default 30 s of a paced run or 256 rows of a free one, in 512 MB."""
@@ -93,11 +98,13 @@ class Ray:
 
 @dataclass(frozen=True)
 class Envs:
-    num_envs: PositiveInt = 1
+    num_envs: Size = 1
     """Envs in each unroller, which step together. A `VectorEnv` sets its own number."""
     env_processes: bool = False
     """Each env runs in a process of its own, and they step in parallel."""
-    info_keys: Sequence[str] | Mapping[str, Sequence[NonNegativeInt]] = ()
+    info_keys: (
+        Sequence[str] | Mapping[str, Sequence[Annotated[int, Range(at_least=0), Limit(1_000_000)]]]
+    ) = ()
     """Numeric entries of `info` to keep: keys, or a dict from key to shape. Float64, and NaN where absent."""
     safe_action: Any = None
     """Sent [whole](faults.md#how-a-plant-is-stopped) whenever control stops. It is for an env without a
@@ -112,7 +119,7 @@ class Envs:
 
 @dataclass(frozen=True)
 class ApiOnly:
-    max_env_steps: NonNegativeInt | None = None
+    max_env_steps: Count | None = None
     """Finish after this many steps of all envs, rounded up to a whole batch."""
     seed: NonNegativeInt | None = None
     """For the envs and the policy's randomness."""
@@ -167,6 +174,10 @@ class UnrollOptions(TrainerOptions, Envs, ApiOnly, Internal):
         self.require_one_env_if_needed(self.num_envs)
         if isinstance(self.max_action_change, int | float) and not self.max_action_change > 0:
             raise _refusal("max_action_change", "must be above 0, or None for no limit.")
+        if self.env_processes and (count := self.num_envs * self.num_unrollers) > _MOST_PROCESSES:
+            raise _refusal(
+                "env_processes", f"would start {count:,} processes. The limit is {_MOST_PROCESSES:,}."
+            )
         nodes, address = self.node_names, self.ray_address
         if nodes and len(nodes) != self.num_unrollers:
             raise _refusal(

@@ -11,7 +11,7 @@ from alf_async.realtime.child_main import explain
 from alf_async.realtime.descriptors import Waitable
 from alf_async.realtime.exit_trap import ExitTrap
 from alf_async.realtime.pacer import POLL_SECONDS, Clock
-from alf_async.realtime.watchdog import IDLE, Heartbeat, Interrupted, Watchdog
+from alf_async.realtime.watchdog import IDLE, Activity, Heartbeat, Interrupted, ShutdownStep, Watchdog
 from alf_async.unroll.build import build_tick
 from alf_async.unroll.group import UnrollerGroup
 from alf_async.unroll.guard import Guard
@@ -19,6 +19,8 @@ from alf_async.unroll.link import Link
 from alf_async.unroll.spec import UnrollSpec
 from alf_async.unroll.status import Status
 from alf_async.unroll.tick import State
+
+_SAVING = Activity(b"saving", 600, hurried=600)
 
 _logger = logging.getLogger("alf_async")
 
@@ -31,6 +33,7 @@ class LocalLink(Link):
         self._watchdog = Watchdog(self._heartbeat, self._report, self._abandon)
         self._guard, self._is_shut_down = Guard(spec), False
         self._guard.start()
+        self.before_closing: Callable[[], None] = lambda: None
         self._exit_trap = ExitTrap(self._on_native_exit)
 
     def step(self, patience: float) -> None:
@@ -55,7 +58,15 @@ class LocalLink(Link):
             lambda: heartbeat.stop != 0,
             self._clock,
         )
+        self._watchdog.shutdown_steps = self._shutdown_steps
         self._connect(handshake)
+
+    def _shutdown_steps(self) -> list[ShutdownStep]:
+        steps, closing = self._tick.shutdown_steps(), self._tick.plant.activities.close.name
+        at = next(
+            (index for index, (activity, _) in enumerate(steps) if activity.name == closing), len(steps)
+        )
+        return [*steps[:at], *[(_SAVING, self.before_closing)] * (not self.error), *steps[at:]]
 
     def _advance(self, give_up_at: float) -> None:
         tick = self._tick
@@ -127,6 +138,10 @@ class SyncGroup(UnrollerGroup):
         spec = spec.with_options(queue_size=None, on_full_queue="fail")
         self._local_links = [LocalLink(each, clock) for each in spec.for_each_unroller()]
         super().__init__(spec.options, self._local_links)
+
+    def call_before_closing(self, call: Callable[[], None]) -> None:
+        if len(self._local_links) == 1 and not self.options.env_processes:  # or a stop would wait for it
+            self._local_links[0].before_closing = call
 
     def _wait(self, seconds: float, waitables: Sequence[Waitable] = ()) -> None:
         """Only a wait for rows takes steps."""

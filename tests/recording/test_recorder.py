@@ -2,6 +2,8 @@
 
 import os
 import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -115,13 +117,39 @@ def test_control_goes_on_without_a_killed_writer(tmp_path, log, caplog):
     assert caplog.text.count("Recording has stopped") == 1 and "SIGKILL" in caplog.text
 
 
+@pytest.mark.system
+def test_a_required_video_is_finished_however_slow_its_writer(tmp_path):
+    class Large(Screen):
+        def render(self):
+            return self.np_random.integers(256, size=(400, 400, 3), dtype=np.uint8)
+
+    recording = settings(
+        folder=tmp_path, is_required=True, is_real_time=True, frame_rate=1e9, stop_patience=1
+    )
+    env = open_recorded(recording, partial(Large, episode=100))
+    (writer := writer_of(env)).suspend()
+    drive(env, 100)
+    env.close()
+    with ThreadPoolExecutor(1) as thread:
+        finishing = thread.submit(env.finish_recording)
+        for _ in range(15):  # it gets a tenth of a core, for longer than the patience
+            writer.resume()
+            time.sleep(0.02)
+            writer.suspend()
+            time.sleep(0.1)
+        writer.resume()
+        finishing.result()
+    assert read_episode(next(tmp_path.iterdir()))[0]["frames"] == 101
+
+
 def test_a_full_disk_is_raised_only_once_the_env_is_closed(tmp_path, log):
     (file := tmp_path / "clip.gif").symlink_to("/dev/full")
     env = open_recorded(settings(file=file, is_required=True), partial(Screen, log.path))
     drive(env, 10)
     drive(env, 10)
+    env.close()
     with pytest.raises(StorageError, match="the disk is full"):
-        env.close()
+        env.finish_recording()
     assert len(log.actions()) == 20 and log.events()[-1] == "close"
 
 

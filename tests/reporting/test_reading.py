@@ -223,7 +223,7 @@ def test_a_run_that_fell_silent_is_not_called_running(tmp_path):
     folder = trial(tmp_path, status="running")
     os.utime(tmp_path / "summary.json", (0, 0))
     assert (folder.load().status, judge(folder.load()).headline) == (
-        "killed or frozen",
+        "dead",
         "The 100 Hz clock held.",
     )
 

@@ -46,7 +46,10 @@ def test_the_budget_deletes_the_oldest_and_the_count_stays_true(tmp_path_factory
     stored = StoredExperience(root_dir)
     kept = np.concatenate([rows["sequence"] for rows in stored.segments()]).tolist()
     assert kept == written[-len(kept) :].tolist()
-    assert np.concatenate([rows["sequence"] for rows in stored.segments(newest)]).tolist() == kept[-newest:]
+    assert (
+        np.concatenate([rows["sequence"] for _, rows in stored.newest_segments(newest)]).tolist()
+        == kept[-newest:]
+    )
     assert sum(path.stat().st_size for path in stored.paths) <= 15_000
     assert stored.count_transitions() == len(written) - len(launches)
 

@@ -34,6 +34,7 @@ class Relay:
         logger.setLevel(logging.INFO)
         # A spawned process runs its parent's main script again, and this one's would import Ray.
         vars(sys.modules["__main__"]).pop("__file__", None)
+        del sys.argv[1:]  # they are Ray's, and an env may parse them
 
         if warning := share_parents_oom_score():
             logger.warning("%s", warning)

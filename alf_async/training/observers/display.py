@@ -13,7 +13,7 @@ from alf_async.training.ending import Ending
 from alf_async.training.monitor import Figures
 from alf_async.training.observer import Every, Observer
 from alf_async.training.terminal import has_keyboard
-from alf_async.training.wording import status_cells
+from alf_async.training.wording import status_cells, status_line
 
 _LINE_SECONDS = 10
 _TABLE_WIDTH = 74
@@ -36,8 +36,7 @@ class Display(Observer):
         is_paused = self.run.control.state == "paused"
         if time.monotonic() >= self._next_line:
             self._next_line = time.monotonic() + _LINE_SECONDS
-            line = " | ".join(f"{label} {value}" for label, value in status_cells(figures, is_paused).items())
-            _logger.info("%s", line, extra={"is_progress": True})
+            _logger.info("%s", status_line(figures, is_paused), extra={"is_progress": True})
         if self._console.is_terminal:
             self._live.show(self._table(figures, is_paused, self._console.width))
 

@@ -9,12 +9,15 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
 from alf_async.backends.start import start_async
-from alf_async.core.layout import Rows
+from alf_async.core.layout import Rows, join_rows
 from alf_async.core.steps import StepType
 from alf_async.training.ending import Ending
 from alf_async.training.monitor import Figures
 from alf_async.training.observer import Observer
+from alf_async.training.own_figures import OwnFigures
 from alf_async.unroll.options import Actions, Faults
 from alf_async.unroll.spec import UnrollSpec
 
@@ -30,6 +33,7 @@ class Evaluation(NamedTuple):
     env_steps: int  # of training, when the weights were taken
     returns: list[float]
     lengths: list[int]
+    own_figures: OwnFigures
 
 
 class Evaluator(Observer, abc.ABC):
@@ -44,7 +48,8 @@ class Evaluator(Observer, abc.ABC):
             self._begin()
 
     def _begin(self) -> None:
-        self._evaluation, self._rested = Evaluation(self.run.counters.env_steps, [], []), 0
+        own_figures = OwnFigures(self.run.config.num_eval_episodes)
+        self._evaluation, self._rested = Evaluation(self.run.counters.env_steps, [], [], own_figures), 0
         self._start_playing()
 
     @abc.abstractmethod
@@ -54,6 +59,7 @@ class Evaluator(Observer, abc.ABC):
         self._evaluation = None
         if evaluation.returns:
             self.run.counters.eval_return = mean = statistics.fmean(evaluation.returns)
+            self.run.monitor.eval_info = evaluation.own_figures.at_episode_ends()
             self._write(evaluation)
             steps, episodes = f"{evaluation.env_steps:,}", len(evaluation.returns)
             _logger.info("Greedy return at step %s: %.1f over %d episodes", steps, mean, episodes)
@@ -72,6 +78,8 @@ class SameEnvEvaluator(Evaluator):
         ended = rows[rows["greedy"] & (rows["step_type"] == StepType.LAST)]
         evaluation.returns.extend(ended["episode_return"].tolist())
         evaluation.lengths.extend(ended["episode_length"].tolist())
+        evaluation.own_figures.add_steps(rows[rows["greedy"]])
+        evaluation.own_figures.add_ends(ended)
         self._has_begun = self._has_begun or bool(rows["greedy"].any())
         went_on = self._has_begun and not rows["greedy"][-1]  # though the end of an episode was dropped
         if went_on or len(evaluation.returns) == self.run.config.num_eval_episodes:
@@ -107,12 +115,12 @@ class SeparateEvaluator(Evaluator):
 
     def on_end(self, ending: Ending) -> None:
         run = self.run
-        if ending.failures or run.control.signals.received:
+        if ending.failures or ending.interruption:
             return
         run.state.save()  # evaluation may be long, and whoever kills it must lose nothing
         _logger.info("Evaluating the final policy.")
         self._begin()
-        while self._evaluation and not run.control.signals.received:
+        while self._evaluation and not ending.interruption:
             self._poll(_POLL_SECONDS)
         run.monitor.update_counters(drained=True)
 
@@ -122,7 +130,7 @@ class SeparateEvaluator(Evaluator):
         self._unroller.gather_unroll_results()  # steps of the weights before
         self._unroller.update_parameter(self.run.agent, wait=True)
         self._unroller.resume()
-        self._ended: defaultdict[int, list[tuple[float, int]]] = defaultdict(list)
+        self._ended: defaultdict[int, list[Rows]] = defaultdict(list)
 
     def _poll(self, timeout: float) -> None:
         if not (evaluation := self._evaluation):
@@ -131,8 +139,9 @@ class SeparateEvaluator(Evaluator):
             self._unroller.gather_unroll_results(timeout=timeout).rows,
             self.run.config.num_eval_episodes,
         )
-        for row in rows[rows["step_type"] == StepType.LAST]:
-            self._ended[int(row["source"])].append((float(row["episode_return"]), int(row["episode_length"])))
+        evaluation.own_figures.add_steps(rows)
+        for index in np.flatnonzero(rows["step_type"] == StepType.LAST):
+            self._ended[int(rows["source"][index])].append(rows.take([index]))
         # Each env of a VectorEnv gives an equal share: the first episodes to end would be the short ones.
         share = math.ceil(wanted / self._unroller.num_envs)
         shares = [self._ended[source][:share] for source in range(self._unroller.num_envs)]
@@ -141,11 +150,12 @@ class SeparateEvaluator(Evaluator):
                 "An evaluation was cut short at an episode of %s steps. Give the env a TimeLimit.",
                 f"{_LONGEST_EPISODE:,}",
             )
-            episodes = [(float(endless["episode_return"][0]), _LONGEST_EPISODE)]
+            ends = endless[:1]
         elif all(len(each) == share for each in shares):
-            episodes = [episode for turn in zip(*shares, strict=True) for episode in turn][:wanted]
+            ends = join_rows([end for turn in zip(*shares, strict=True) for end in turn][:wanted])
         else:
             return
         self._unroller.pause()
-        returns, lengths = map(list, zip(*episodes, strict=True))
+        evaluation.own_figures.add_ends(ends)
+        returns, lengths = ends["episode_return"].tolist(), ends["episode_length"].tolist()
         self._conclude(evaluation._replace(returns=returns, lengths=lengths))

@@ -61,6 +61,7 @@ class EventWriter(Observer):
 
     def write_evaluation(self, evaluation: Evaluation) -> None:
         scalars = _spread("eval_return", evaluation.returns) | _spread("eval_length", evaluation.lengths)
+        scalars |= {f"eval_{tag}": mean for tag, mean in evaluation.own_figures.take_scalars().items()}
         self._file.write(evaluation.env_steps, scalars, {})
 
     def _write(self, figures: Figures) -> None:
@@ -71,6 +72,7 @@ class EventWriter(Observer):
             if figures[name] is not None
         }
         scalars |= {f"train/{name}": float(value) for name, value in self._metrics.items()}
+        scalars |= run.monitor.own_figures.take_scalars()
         if counters.recent_returns:
             scalars |= _spread("return", counters.recent_returns) | {"return/best": counters.best_return}
             scalars |= _spread("length", counters.recent_lengths) | {"length/best": counters.best_length}

@@ -3,6 +3,7 @@
 from alf_async.config.conf import Conf
 from alf_async.core.layout import Rows
 from alf_async.plant.outcome import summary_names
+from alf_async.storage.dead_runs import watch_for_death
 from alf_async.training.ending import Ending
 from alf_async.training.monitor import Figures
 from alf_async.training.observer import Every, Observer
@@ -30,20 +31,32 @@ class ExperienceSaver(Observer):
 class CheckpointSaver(Observer):
     """It is the first to write to the folder, so whatever may refuse the run must start before it."""
 
-    def __init__(self, conf: Conf) -> None:
-        self._conf = conf
+    def __init__(self, conf: Conf, ending: Ending) -> None:
+        self._conf, self._ending = conf, ending
 
     def on_start(self) -> None:
         run = self.run
         run.folder.begin(run.state.bytes_for_a_last_save(run.unroller.layout))
         self._conf.save(run.folder.path)
         self._time = Every(run.config.checkpoint_interval)
+        self._halted_at: int | None = None  # in updates
+        self._is_closing = False
         if not run.state.has_checkpoint:
             run.state.save()
 
     def on_status(self, figures: Figures) -> None:
         if not self.run.state.checkpoints.is_busy() and self._time.is_due():
             self.run.state.save()
+        if 0 < self.run.config.num_env_steps <= self.run.counters.env_steps and not self._is_closing:
+            self._is_closing = True  # the loop learns on until the env is closed
+            self.on_halt()
+
+    def on_halt(self) -> None:
+        """The env may be slow to close, and whoever kills the run meanwhile must lose nothing."""
+        if self._ending.learner_can_be_saved and self._halted_at != self.run.counters.updates:
+            self._halted_at = self.run.counters.updates
+            self.run.state.save(is_interim=True)
+            self.run.state.checkpoints.wait()
 
     def on_end(self, ending: Ending) -> None:
         with ending.attempt():
@@ -63,6 +76,7 @@ class SummaryWriter(Observer):
     def on_start(self) -> None:
         self._time = Every(1.0)
         self._write(self.run.monitor.figures())
+        watch_for_death(self.run.folder.path)
 
     def on_status(self, figures: Figures) -> None:
         if self._time.is_due():

@@ -1,0 +1,87 @@
+"""Controls a run from another terminal. It returns once the run has done what was asked.
+
+usage: python -m alf_async.control --root_dir DIR status|pause|resume|checkpoint|stop
+
+Exit codes: 0 done, or the status is shown; 1 the run did not do it, or did not end in order; 2 bad flags or
+folder.
+"""
+
+import os
+import time
+from pathlib import Path
+
+from alf_async.command_line import CommandLine, run_to_exit
+from alf_async.core.errors import AlfError, ConfError
+from alf_async.storage.dead_runs import CAUSE, LIVE_STATES, mark_if_dead
+from alf_async.storage.files import writing
+from alf_async.storage.locks import is_locked
+from alf_async.storage.requests import WORDS, requesting
+from alf_async.storage.run_folder import read_summary
+
+_POLL_SECONDS = 0.02
+_STATUS_SECONDS = 5
+
+
+def main() -> None:
+    command = CommandLine(__doc__, takes_arguments=True)
+    command.text("root_dir", "The run's folder. You must be allowed to write to it.", required=True)
+    command.duration("timeout", 120, f"Seconds to wait for the run; at most {_STATUS_SECONDS} for status.")
+    flags = command.parse()
+    if len(command.arguments) != 1 or command.arguments[0] not in WORDS:
+        command.refuse(f"Give one of: {', '.join(WORDS)}.")
+    [word], root_dir = command.arguments, Path(flags.root_dir).expanduser()
+    _require_a_run(root_dir)
+    seconds = min(flags.timeout, _STATUS_SECONDS) if word == "status" else flags.timeout
+    print(_ask(root_dir, word, seconds) or _how_it_ended(root_dir, word))
+
+
+def _require_a_run(root_dir: Path) -> None:
+    if os.path.isdir(root_dir) and not os.access(root_dir, os.R_OK | os.W_OK | os.X_OK):
+        raise ConfError(f"You may not write to {root_dir}, and so not control its run. Ask its owner.")
+    if os.path.exists(root_dir / "sweep.json"):
+        raise ConfError(f"{root_dir} holds a sweep. Name the folder of one of the runs in it.")
+    has_traces = os.path.exists(root_dir / "summary.json") or any(root_dir.glob("conf_[0-9]*"))
+    if not (os.path.isdir(root_dir) and (has_traces or is_locked(root_dir))):
+        raise ConfError(f"There is no run in {root_dir}. One that was only just started needs a few seconds.")
+
+
+def _ask(root_dir: Path, word: str, seconds: float) -> str | None:
+    """None once no trainer has the folder. That is the answer to a stop."""
+    give_up_at = time.monotonic() + seconds
+    with writing(root_dir), requesting(root_dir, word) as request:
+        while not (answer := request.read_answer()):
+            if not is_locked(root_dir):
+                return None
+            if time.monotonic() > give_up_at:
+                raise AlfError(
+                    f"No answer to {word} within {seconds:g} s. The run is starting, busy or frozen, or a "
+                    f"player has the folder. If it has heard the request, it will still do it; train.log "
+                    f"says so. `fuser {root_dir}` names the process, and SIGTERM stops it."
+                )
+            time.sleep(_POLL_SECONDS)
+    if not answer.is_done:
+        raise AlfError(answer.text)
+    return answer.text
+
+
+def _how_it_ended(root_dir: Path, word: str) -> str:
+    mark_if_dead(root_dir)
+    summary = read_summary(root_dir)
+    status, cause = summary.get("status", "dead"), summary.get("cause", "Its summary.json is unreadable.")
+    status, cause = ("dead", CAUSE) if status in LIVE_STATES else (status, cause)
+    lines = [f"The run is over, with the status {status}.", *([f"Cause: {cause}"] if cause else [])]
+    lines.append(f"Steps: {summary.get('env_steps', 'unknown')}")
+    if status == "dead":
+        has_env = is_locked(root_dir / ".env_lock")
+        lines.append(f"Plants: not on record{'; an unroller still has the env open' * has_env}")
+    else:
+        lines.append(f"Plants: {', '.join(summary.get('plants') or ['not on record'])}")
+    if word not in ("status", "stop"):
+        raise AlfError("\n".join([*lines, f"There can be no {word}. The train command resumes it."]))
+    if word == "stop" and status not in ("done", "stopped"):
+        raise AlfError("\n".join(lines))
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    run_to_exit(main)

@@ -1,0 +1,74 @@
+"""Keeps the signals by which a plant is stopped, although an env or a library sets handlers of its own."""
+
+import functools
+import logging
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+_RECLAIM_SECONDS = 0.5
+
+_logger = logging.getLogger("alf_async")
+
+
+class _Claims:
+    def __init__(self) -> None:
+        self._handlers: dict[int, Callable[[int, Any], object]] = {}
+        self._wakeup: int | None = None
+        self._due = 0.0
+        os.register_at_fork(after_in_child=self._give_up)
+
+    def claim(
+        self, numbers: Iterable[int], handler: Callable[[int, Any], object], wakeup: int | None = None
+    ) -> None:
+        for number in numbers:
+            signal.signal(number, handler)
+            self._handlers[number] = handler
+        if wakeup is not None:
+            signal.set_wakeup_fd(wakeup)
+            self._wakeup = wakeup
+
+    def reclaim(self, at_once: bool = False) -> None:
+        """Each is set anew, since Python does not see a handler that native code has set."""
+        if not (at_once or time.monotonic() > self._due):
+            return
+        self._due = time.monotonic() + _RECLAIM_SECONDS
+        if threading.current_thread() is threading.main_thread():
+            for number, handler in self._handlers.items():
+                if signal.signal(number, handler) is not handler:
+                    _tell_of_handler(number)
+            if self._wakeup is not None:
+                signal.set_wakeup_fd(self._wakeup)
+
+    def _give_up(self) -> None:
+        """A process that an env forks would inherit our handlers, and then ignore its own `terminate()`."""
+        for number in self._handlers:
+            signal.signal(number, signal.SIG_DFL)
+        if self._wakeup is not None:
+            signal.set_wakeup_fd(-1)
+        self._handlers, self._wakeup = {}, None
+
+
+@functools.cache
+def _tell_of_handler(number: int) -> None:
+    _logger.warning(
+        "The env, or a module of the conf, set a handler for %s. It is not called, since that signal ends "
+        "the run in order. Put its work into the env's safe_stop() or close().",
+        signal.Signals(number).name,
+    )
+
+
+def survive_stray_alarms() -> None:
+    """SIGALRM is the env's to use. Without a handler it would end the process, and the plant run on."""
+    signal.signal(signal.SIGALRM, lambda *_: _tell_of_alarm())
+
+
+@functools.cache
+def _tell_of_alarm() -> None:
+    _logger.warning("An alarm (SIGALRM) went off for which the env has set no handler. It is ignored.")
+
+
+CLAIMS = _Claims()

@@ -1,0 +1,115 @@
+"""Warns of settings that can have no effect."""
+
+import dataclasses
+import logging
+from collections.abc import Iterator
+
+import gymnasium as gym
+import numpy as np
+
+from alf_async.algorithms.algorithm import Algorithm
+from alf_async.config import registry
+from alf_async.config.api import where
+from alf_async.config.environment import EnvironmentConfig
+from alf_async.config.trainer_config import TrainerConfig
+from alf_async.core.layout import Rows
+from alf_async.core.steps import StepType
+from alf_async.training.agent import Agent
+from alf_async.training.ending import Ending
+from alf_async.training.observer import Observer
+from alf_async.transformers import DataTransformer
+
+_PATIENCE_STEPS = 2000  # of one env, before what has not happened yet is told
+_DEFAULTS = {field.name: field.default for field in dataclasses.fields(TrainerConfig)}
+
+_logger = logging.getLogger("alf_async")
+
+
+class IdleSettings(Observer):
+    """Some show at the start, and others only once the env has run for a while."""
+
+    def on_start(self) -> None:
+        for warning in (*unmet_needs(self.run.config), *_unused_classes(self.run.agent)):
+            _logger.warning("%s", warning)
+        self._absent_keys = set(self.run.unroller.layout.env_info)
+        self._has_ended, self._steps, self._has_told = self.run.counters.episodes > 0, 0, False
+
+    def on_rows(self, rows: Rows) -> None:
+        if self._has_told:
+            return
+        self._has_ended = self._has_ended or bool((rows["step_type"] == StepType.LAST).any())
+        info = self.run.unroller.layout.view(rows, "env_info")
+        self._absent_keys = {key for key in self._absent_keys if np.isnan(info[key]).all()}
+        self._steps += len(rows)
+        if self._steps > _PATIENCE_STEPS * self.run.unroller.num_envs:
+            self._tell()
+
+    def on_end(self, ending: Ending) -> None:
+        if not (self._has_told or ending.failures or ending.interruption):
+            self._tell()
+
+    def _tell(self) -> None:
+        self._has_told, config = True, self.run.config
+        waiting = {
+            "unroll_swap_between_episodes keeps the first weights": config.unroll.swap_between_episodes,
+            "eval_on_same_env evaluates nothing": config.eval_on_same_env,
+            "record_interval records one endless video": config.record_interval,
+        }
+        for effect, is_set in waiting.items():
+            if is_set and not self._has_ended:
+                _logger.warning(
+                    "No episode has ended so far. Until one does, TrainerConfig.%s. If the task has no "
+                    "episodes, unset that or give the env a TimeLimit.",
+                    effect,
+                )
+        for key in sorted(self._absent_keys):
+            _logger.warning("create_environment.info_keys has %r, which no `info` has held so far.", key)
+
+
+def unmet_needs(config: TrainerConfig) -> Iterator[str]:
+    """`config` has the algorithm's defaults filled in."""
+    unroll = config.unroll
+    needs = [
+        ("eval_interval num_eval_episodes", "evaluate = True", config.evaluate),
+        ("priority_replay_alpha priority_replay_beta", "priority_replay = True", config.priority_replay),
+        ("prior_data_share", "prior_data", config.prior_data),
+        ("experience_budget_gb", "save_experience = True", config.save_experience),
+        ("max_unroll_length", "an unroll_length of 0", not config.unroll_length),
+        ("unroll_spin_time", "an unroll_step_interval", unroll.step_interval),
+        ("unroll_link_timeout unroll_on_lost_node", "unroll_nodes", unroll.nodes),
+        (
+            "unroll_max_restarts unroll_priority unroll_lock_memory",
+            "async_unroll = True",
+            config.async_unroll,
+        ),
+    ]
+    for names, need, is_met in needs:
+        for name in names.split():
+            if not is_met and getattr(config, name) != _DEFAULTS[name]:
+                yield _placed(f"TrainerConfig.{name}", f"has no effect without {need}.")
+    if 0 < config.num_env_steps < (config.initial_collect_steps or 0):
+        yield _placed("TrainerConfig.num_env_steps", "ends the run before initial_collect_steps are taken.")
+
+
+def _unused_classes(agent: Agent) -> Iterator[str]:
+    """Wrappers are built in the unroller, so all that can be seen here is whether one could be."""
+    environment = EnvironmentConfig()
+    listed = [each for each in environment.wrappers if isinstance(each, type)]
+    knows_wrappers = not environment.env_factory and len(listed) == len(environment.wrappers)
+    for entry in registry.entries():
+        kind = entry.target if isinstance(entry.target, type) else object
+        if issubclass(kind, gym.Wrapper) and kind.__module__.startswith("alf_async."):
+            is_unused = knows_wrappers and not any(issubclass(each, kind) for each in listed)
+        else:
+            is_part = issubclass(kind, Algorithm | DataTransformer)
+            is_unused = is_part and not any(isinstance(part, kind) for part in agent.modules())
+        if is_unused:
+            for name in entry.parameters:
+                if registry.scopes_binding(entry.selector, name):
+                    yield _placed(
+                        f"{entry.name}.{name}", f"has no effect, since the run has no {entry.name}."
+                    )
+
+
+def _placed(setting: str, complaint: str) -> str:
+    return f"{f'{place}: ' if (place := where(setting)) else ''}{setting} {complaint}"

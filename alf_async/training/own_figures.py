@@ -1,0 +1,79 @@
+"""The reward and the `info_keys`, as means over steps and over the ends of episodes."""
+
+from collections import deque
+
+import numpy as np
+
+from alf_async.core.layout import Rows
+from alf_async.core.spaces import Array
+from alf_async.core.steps import StepType
+
+REWARD = "reward/step_mean"
+_PREFIX = "env_info/"
+_MOST_CURVES = 16  # of one key; a larger array gets one curve, of its mean
+
+
+class OwnFigures:
+    """Values that are absent or not finite are left out of a mean."""
+
+    def __init__(self, episodes: int) -> None:
+        self._episodes = episodes  # how many of the newest count
+        self._sums: dict[str, Array] = {}  # by column: [sum and count, curves], since `take_step_means`
+        self._ends: dict[str, deque[Array]] = {}
+
+    def add_steps(self, rows: Rows) -> None:
+        is_step = rows["step_type"] != StepType.FIRST
+        for column in ["reward", *_info_columns(rows)]:
+            self._sums[column] = self._sums.get(column, 0) + _sum_and_count(_curves(rows[column][is_step]))
+
+    def add_ends(self, rows: Rows) -> None:
+        for column in _info_columns(rows):
+            ends = _curves(rows[column][rows["step_type"] == StepType.LAST])
+            self._ends.setdefault(column, deque(maxlen=self._episodes)).extend(ends)
+
+    def take_step_means(self) -> dict[str, float]:
+        """By TensorBoard's tag."""
+        sums, self._sums = self._sums, {}
+        return {
+            REWARD if column == "reward" else f"info/{name}/step_mean": mean
+            for column, each in sums.items()
+            for name, mean in _means(column, each).items()
+        }
+
+    def at_episode_ends(self) -> dict[str, float]:
+        """By key."""
+        return {
+            name: mean
+            for column, ends in self._ends.items()
+            if ends
+            for name, mean in _means(column, _sum_and_count(np.array(ends))).items()
+        }
+
+    def take_scalars(self) -> dict[str, float]:
+        ends = {f"info/{name}/episode_end": mean for name, mean in self.at_episode_ends().items()}
+        return self.take_step_means() | ends
+
+
+def _info_columns(rows: Rows) -> list[str]:
+    return [name for name in rows.dtype.names or () if name.startswith(_PREFIX)]
+
+
+def _curves(values: Array) -> Array:
+    """[rows, curves]."""
+    flat = values.reshape(len(values), int(np.prod(values.shape[1:]))).astype(np.float64)
+    return flat if flat.shape[1] <= _MOST_CURVES else flat.mean(1, keepdims=True)
+
+
+def _sum_and_count(values: Array) -> Array:
+    is_known = np.isfinite(values)
+    return np.array([values.sum(0, where=is_known), is_known.sum(0)])
+
+
+def _means(column: str, sum_and_count: Array) -> dict[str, float]:
+    key, (sums, counts) = column.removeprefix(_PREFIX), sum_and_count
+    names = [key] if len(sums) == 1 else [f"{key}_{index}" for index in range(len(sums))]
+    return {
+        name: float(total / count)
+        for name, total, count in zip(names, sums, counts, strict=True)
+        if count and abs(total) < np.inf
+    }

@@ -1,0 +1,170 @@
+"""A stored run meets an accident, or comes from somebody else."""
+
+import json
+import re
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+from alf_async import ConfError
+from alf_async.config.conf import Conf
+from alf_async.core.layout import Layout
+from alf_async.playing.trained_run import TrainedRun
+from alf_async.reporting.outputs import write_report
+from alf_async.storage.checkpoints import Checkpoints
+from alf_async.storage.events import EventFile, event_paths
+from alf_async.storage.experience import ExperienceWriter, StoredExperience
+from alf_async.training.learners import make_learner
+from alf_async.training.policy_conf import as_conf
+from alf_async.training.run_state import RunState
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def stored(tmp_path):
+    return Path(shutil.copytree(ROOT / "tests/fixtures/runs_v1/sac", tmp_path / "run"))
+
+
+def resumed(root_dir):
+    run = TrainedRun(root_dir, None)
+    config, layout = run.run_conf.trainer, run.stored_layout()
+    agent = run.agent(layout.observation_space, layout.action_space).requires_grad_(True)
+    learner, state = make_learner(agent, config, layout, 1, "cpu", 0), RunState(root_dir, config)
+    state.restore(agent, learner, layout)
+    state.refill_replay()
+    return state, learner.replay_steps
+
+
+def edited(change):
+    return lambda path: np.save(path, change(np.load(path)))
+
+
+def with_value(column, value):
+    def change(rows):
+        rows[column][5] = value
+        return rows
+
+    return edited(change)
+
+
+@pytest.mark.parametrize(
+    ("accident", "lost", "told"),
+    [
+        (edited(lambda rows: rows), 0, ""),
+        (edited(lambda rows: rows[:-3]), 3, "lacks 3 steps in or after 00000000-0.npy"),
+        (edited(lambda rows: rows[["time", "reward"]]), None, "00000000-0.npy lacks a column"),
+        (with_value("observation", np.nan), 2, "00000000-0.npy is nan"),
+        (with_value("reward", 1e30), 2, "00000000-0.npy is 1e+30"),
+        (with_value("discount", -7), 2, "00000000-0.npy is -7"),
+        (lambda path: path.write_bytes(path.read_bytes()[:-1]), 1, "00000000-0.npy is cut short"),
+        (lambda path: path.write_bytes(b""), None, "00000000-0.npy is not a readable file"),
+        (lambda path: path.unlink(), None, "experience lacks"),
+        (lambda path: path.with_name("manifest.json").unlink(), 0, "manifest.json cannot be read"),
+        (lambda path: path.with_name("manifest.json").write_text("[]"), 0, "manifest.json cannot be read"),
+    ],
+)
+def test_it_is_whole_or_the_loss_is_named_with_its_file(stored, caplog, accident, lost, told):
+    whole = resumed(stored)[1]
+    accident(stored / "experience/00000000-0.npy")
+    assert resumed(stored)[1] == (0 if lost is None else whole - lost)
+    assert told in caplog.text and bool(caplog.text) == bool(told)
+
+
+def test_a_missing_file_between_others_is_named(tmp_path, caplog):
+    layout = Layout(spaces.Box(0, 1), spaces.Discrete(2))
+    for _ in range(3):
+        writer = ExperienceWriter(StoredExperience(tmp_path), layout, 10**9, 0)
+        writer.add(layout.empty(1), 0)
+        writer.close()
+    (tmp_path / "experience/00000001-0.npy").unlink()
+    StoredExperience(tmp_path).tell_of_missing_files(0)
+    assert "lacks 00000001-*.npy" in caplog.text
+
+
+def test_a_clock_that_was_wrong_neither_counts_episodes_twice_nor_reorders_curves(stored, monkeypatch):
+    episodes = resumed(stored)[0].counters.episodes
+    rows = np.load(path := stored / "experience/00000000-0.npy")
+    rows["time"] += 1e9
+    np.save(path, rows)
+    assert resumed(stored)[0].counters.episodes == episodes > 0
+    for step, now in enumerate([2 * 10**18, 9 * 10**9]):
+        before = event_paths(stored)
+        monkeypatch.setattr("time.time_ns", lambda now=now: now)
+        EventFile(stored, step).close()
+        assert event_paths(stored)[:-1] == before
+
+
+def test_the_docs_recipe_reads_hundreds_of_keys(tmp_path):
+    keys = spaces.Dict({f"joint_{index}_temperature": spaces.Box(0, 1) for index in range(600)})
+    writer = ExperienceWriter(
+        StoredExperience(tmp_path), layout := Layout(keys, spaces.Discrete(2)), 10**9, 0
+    )
+    writer.add(layout.empty(3), 0)
+    writer.close()
+    [code] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/storage.md").read_text(), re.DOTALL)
+    names = {"root_dir": tmp_path}
+    exec(code.replace('"observation"', '"observation/joint_7_temperature"'), names)
+    assert len(names["rows"]) == 3
+
+
+@pytest.mark.parametrize("is_async", [True, False], ids=["async", "sync"])
+def test_a_kill_during_the_last_close_loses_no_learning(runs, is_async):
+    settings = {"num_env_steps": 60, "async_unroll": is_async}
+    first = runs.train(env={"fault": "slow@close"}, **settings)
+    first.wait_for(
+        lambda: "close" in first.log.events() and len(Checkpoints(runs.root_dir).paths()) > 1, "a save"
+    )
+    first.signal(signal.SIGKILL).kill()
+    assert Checkpoints(runs.root_dir).read_newest()["counters"]["updates"] > 10
+    second = runs.train(**settings).finish()
+    assert (second.summary["status"], second.summary["env_steps"]) == ("done", 60)
+    assert "lost" not in second.output
+
+
+@pytest.mark.parametrize("way", ["dots", "absolute", "link", "no copy"])
+def test_nothing_is_read_from_outside_the_folder(stored, tmp_path, way):
+    (outside := tmp_path / "notes.gin").write_text("PRIVATE")
+    manifest = json.loads((path := stored / "conf_001/manifest.json").read_text())
+    (stored / "conf_001/link.gin").symlink_to(outside)
+    if way == "no copy":
+        manifest["path"] = str(outside)
+    else:
+        manifest["copies"]["/x.gin"] = {"dots": "../../notes.gin", "link": "link.gin"}.get(way, str(outside))
+    path.write_text(json.dumps(manifest))
+    write_report([stored], {"html": tmp_path / "report.html"})
+    assert "PRIVATE" not in (tmp_path / "report.html").read_text()
+    with pytest.raises(ConfError, match="damaged"):
+        Conf.load_saved(stored)
+
+
+def test_an_include_without_a_copy_is_not_looked_for(stored, tmp_path):
+    (tmp_path / "notes.gin").write_text("PRIVATE")
+    (stored / "conf_001/sac.gin").write_text(f"include '{tmp_path}/notes.gin'")
+    with pytest.raises(ConfError, match="has no copy"):
+        TrainedRun(stored, None)
+    with pytest.raises(ConfError, match="import or include"):
+        as_conf("import os")
+
+
+def test_a_policy_of_built_in_parts_is_exported_without_running_the_conf(runs):
+    (runs.folder / "mine.py").write_text(
+        "import pathlib, numpy as np, alf_async as alf\n"
+        "from alf_async.transformers import FrameStacker\n"
+        "pathlib.Path('ran').touch()\n"
+        "alf.import_config('xqc_pendulum')\n"
+        "alf.config('XqcAlgorithm', actor_hidden_sizes=[4 + 4])\n"
+        "alf.config('TrainerConfig', data_transformer_ctor=[FrameStacker], num_env_steps=3,\n"
+        "    async_unroll=False, unroll_max_action_change=np.full(1, 0.25), compile_updates=False)\n"
+    )
+    runs.command("--conf=mine.py", "--root_dir=root").finish()
+    (runs.folder / "ran").unlink()
+    runs.start([sys.executable, "-m", "alf_async.export", "--root_dir=root", "--policy_file=p.pt2"]).finish()
+    assert (runs.folder / "p.pt2").exists() and not (runs.folder / "ran").exists()
+    run = TrainedRun(runs.root_dir, None, needs_env=False)
+    assert run.run_conf.trainer.unroll.max_action_change == [0.25]
