@@ -139,7 +139,7 @@ def _share(value: Any, index: int) -> Any:
     """What has no entry for each env holds for them all."""
     if isinstance(value, Mapping):
         return _info_of(value, index)
-    is_batch = isinstance(value, list | tuple) or getattr(value, "ndim", 0)
+    is_batch = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
     return value[index] if is_batch and index < len(value) else value
 
 

@@ -17,7 +17,7 @@ from alf_async.policy.policy import Policy
 
 _SAMPLES = 6
 # What a policy raises for a value, as opposed to a shape or a name.
-_FOR_A_VALUE = (ValueError, AssertionError, ArithmeticError, IndexError, torch.linalg.LinAlgError)
+_FOR_A_VALUE = (ValueError, AssertionError, ArithmeticError, IndexError, torch.linalg.LinAlgError)  # type: ignore[attr-defined]
 
 
 class Probed(NamedTuple):

@@ -35,7 +35,7 @@ TIME_NAMES = {
     "observation_age": "Observation age",
     "reset": "env.reset",
 }
-_EVALUATION_STYLE = {
+_EVALUATION_STYLE: dict[str, Any] = {
     "color": ORANGE,
     "marker": "D",
     "markersize": 4,

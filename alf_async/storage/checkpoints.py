@@ -130,7 +130,7 @@ class Checkpoints:
             is_new = path == self._interim or not path.exists()
             write_atomically(path, data)
             if self._interim not in (None, path):
-                self._interim.unlink(missing_ok=True)  # type: ignore[union-attr]
+                self._interim.unlink(missing_ok=True)
             self._interim = path if is_interim and is_new else None
             if is_best:
                 write_atomically(self.folder / BEST, data)

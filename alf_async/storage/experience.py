@@ -84,7 +84,8 @@ class StoredExperience:
     def _with_known_columns(self, rows: Rows, path: Path) -> Rows:
         """Somebody may have edited the file."""
         for name in self._columns.names or ():
-            found, wanted = (rows.dtype.fields or {}).get(name, [None])[0], self._columns[name]
+            found = rows.dtype[name] if name in (rows.dtype.names or ()) else None
+            wanted = self._columns[name]
             if found is None or found.shape != wanted.shape or found.base.kind not in "biuf":
                 raise StorageError(f"{path} lacks a column {name!r} of numbers in the shape {wanted.shape}")
         return rows

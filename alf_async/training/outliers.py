@@ -39,7 +39,9 @@ class OutlierFilter:
         faults = {column: self._wild(column, rows[column]) for column in self._limits}
         for column, (low, high) in self._choices.items():
             is_outside = ~((low <= rows[column]) & (rows[column] <= high)).reshape(len(rows), -1).all(1)
-            faults[column] = is_outside & (rows["step_type"] != 0 if column.startswith("prev_") else True)
+            faults[column] = (
+                np.where(rows["step_type"] == 0, not column.startswith("prev_"), True) & is_outside
+            )
         return self._without(rows, faults, name)
 
     def _wild(self, column: str, values: Array) -> Array | None:

@@ -43,7 +43,7 @@ class RunState:
         self.counters = self._recover_counters()
 
     def _recover_counters(self) -> Counters:
-        stored = self._checkpoint["counters"] if self._checkpoint else {"seed": secrets.randbits(31)}
+        stored: Any = self._checkpoint["counters"] if self._checkpoint else {"seed": secrets.randbits(31)}
         counters = Counters(**{name: value for name, value in stored.items() if name != "last_episode_times"})
         self._checkpointed = dataclasses.replace(counters)
         if self._config.random_seed is not None:
@@ -56,7 +56,7 @@ class RunState:
         return counters
 
     def _summarised(self, name: str) -> Any:
-        value = self._summary.get(name)
+        value: Any = self._summary.get(name)
         return value if type(value) in (int, float) and 0 <= value < 1e15 else 0
 
     def tell_of_lost_learning(self) -> bool:

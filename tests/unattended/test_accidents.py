@@ -24,6 +24,7 @@ from alf_async.training.policy_conf import as_conf
 from alf_async.training.run_state import RunState
 
 ROOT = Path(__file__).parents[2]
+AROUND_A_GAP = 5  # transitions into and out of a row, and three more whose frame stack holds it
 
 
 @pytest.fixture
@@ -59,9 +60,9 @@ def with_value(column, value):
         (edited(lambda rows: rows), 0, ""),
         (edited(lambda rows: rows[:-3]), 3, "lacks 3 steps in or after 00000000-0.npy"),
         (edited(lambda rows: rows[["time", "reward"]]), None, "00000000-0.npy lacks a column"),
-        (with_value("observation", np.nan), 2, "00000000-0.npy is nan"),
-        (with_value("reward", 1e30), 2, "00000000-0.npy is 1e+30"),
-        (with_value("discount", -7), 2, "00000000-0.npy is -7"),
+        (with_value("observation", np.nan), AROUND_A_GAP, "00000000-0.npy is nan"),
+        (with_value("reward", 1e30), AROUND_A_GAP, "00000000-0.npy is 1e+30"),
+        (with_value("discount", -7), AROUND_A_GAP, "00000000-0.npy is -7"),
         (lambda path: path.write_bytes(path.read_bytes()[:-1]), 1, "00000000-0.npy is cut short"),
         (lambda path: path.write_bytes(b""), None, "00000000-0.npy is not a readable file"),
         (lambda path: path.unlink(), None, "experience lacks"),

@@ -35,7 +35,7 @@ def test_output_that_nobody_reads_costs_no_step(runs, is_async):
     settings = {"async_unroll": is_async, "num_env_steps": 100}
     run = runs.train(env_line("Chatty"), prefix=["bash", "-c", script, "-"], **settings)
     assert run.process.wait(50) == 0
-    run.signal(signal.SIGKILL)  # the reader
+    run.kill()  # the reader
     assert run.summary["replay_steps"] == run.steps == 100
     assert (runs.root_dir / "train.log").stat().st_size < 50_000
 
