@@ -12,6 +12,7 @@ from pathlib import Path
 
 from alf_async.command_line import CommandLine, run_to_exit
 from alf_async.core.errors import AlfError, ConfError
+from alf_async.plant.outcome import describe, from_summary_names
 from alf_async.storage.dead_runs import CAUSE, LIVE_STATES, mark_if_dead
 from alf_async.storage.files import writing
 from alf_async.storage.locks import is_locked
@@ -67,18 +68,18 @@ def _ask(root_dir: Path, word: str, seconds: float) -> str | None:
 def _how_it_ended(root_dir: Path, word: str) -> str:
     mark_if_dead(root_dir)
     summary = read_summary(root_dir)
-    status, cause = summary.get("status", "dead"), summary.get("cause", "Its summary.json is unreadable.")
+    status, cause = summary.get("status", "unknown"), summary.get("cause", "Its summary.json is unreadable.")
     status, cause = ("dead", CAUSE) if status in LIVE_STATES else (status, cause)
     lines = [f"The run is over, with the status {status}.", *([f"Cause: {cause}"] if cause else [])]
     lines.append(f"Steps: {summary.get('env_steps', 'unknown')}")
-    if status == "dead":
-        has_env = is_locked(root_dir / ".env_lock")
-        lines.append(f"Plants: not on record{'; an unroller still has the env open' * has_env}")
-    else:
-        lines.append(f"Plants: {', '.join(summary.get('plants') or ['not on record'])}")
+    outcomes = [] if status == "dead" else from_summary_names(summary.get("plants"))
+    lines.append(describe(outcomes) if outcomes else "What became of the plant is not on record.")
+    if is_locked(root_dir / ".env_lock"):
+        lines.append("An unroller still has the env open.")
     if word not in ("status", "stop"):
         raise AlfError("\n".join([*lines, f"There can be no {word}. The train command resumes it."]))
-    if word == "stop" and status not in ("done", "stopped"):
+    is_orderly = status in ("done", "stopped") and not any(each.may_be_moving for each in outcomes)
+    if word == "stop" and not is_orderly:
         raise AlfError("\n".join(lines))
     return "\n".join(lines)
 

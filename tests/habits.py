@@ -1,6 +1,8 @@
 """Plants with the habits of real driver code and real sensors."""
 
 import argparse
+import contextlib
+import getpass
 import logging.config
 import os
 import signal
@@ -31,6 +33,12 @@ class Selfish(Plant):
         threading.Thread(target=threading.Event().wait, name="camera reader").start()
         super().__init__(**arguments)
 
+    def step(self, action):
+        for number in (signal.SIGTERM, signal.SIGALRM, signal.SIGPIPE):
+            signal.signal(number, signal.SIG_DFL)
+        os.kill(os.getpid(), signal.SIGPIPE)  # as a write to a closed socket does
+        return super().step(action)
+
 
 class Demanding(Plant):
     def __init__(self, **arguments):
@@ -46,6 +54,13 @@ class Asking(Plant):
                 return input("Score: ")
             except Exception:
                 logging.warning("That is no score. " * 100)
+
+
+class Secretive(Plant):
+    def step(self, action):
+        while True:
+            with contextlib.suppress(EOFError):
+                return getpass.getpass()
 
 
 class Chatty(Plant):
@@ -70,7 +85,7 @@ class Gripper(Plant):
         return observation, *rest, {"is_success": is_success, "heat": [40.0, 60.0]}
 
 
-for each in (Selfish, Demanding, Asking, Chatty, Gripper):
+for each in (Selfish, Demanding, Asking, Secretive, Chatty, Gripper):
     gym.register(f"{each.__name__}-v0", each)
 
 

@@ -7,6 +7,18 @@ import torch
 from torch import nn
 
 from alf_async.networks import onednn
+from alf_async.realtime.memory import require_memory
+
+_BYTES_PER_WEIGHT = 16  # with its gradient and Adam's two moments
+
+
+def layer_sizes(input_size: int, hidden_sizes: Sequence[int], count: int = 1) -> list[int]:
+    """The input's and the hidden ones. Refuses `count` networks that cannot be trained in this memory."""
+    sizes = [input_size, *hidden_sizes]
+    weights = count * sum(inputs * outputs for inputs, outputs in pairwise(sizes))
+    what = f"Training a network of {weights:,} weights"
+    require_memory(weights * _BYTES_PER_WEIGHT, what, "Use fewer or narrower hidden layers.")
+    return sizes
 
 
 def mlp(
@@ -16,7 +28,7 @@ def mlp(
     activation: Callable[[], nn.Module] = nn.ReLU,
 ) -> nn.Sequential:
     """Linear layers with an activation after each but the last."""
-    sizes = [input_size, *hidden_sizes]
+    sizes = layer_sizes(input_size, hidden_sizes)
     layers: list[nn.Module] = []
     for inputs, outputs in pairwise(sizes):
         layers += [Linear(inputs, outputs), activation()]
@@ -76,7 +88,7 @@ class StackedMlp(nn.Module):
     ) -> None:
         super().__init__()
         self.count = count
-        sizes = [input_size, *hidden_sizes]
+        sizes = layer_sizes(input_size, hidden_sizes, count)
         layers: list[nn.Module] = []
         for inputs, outputs in pairwise(sizes):
             layers.append(StackedLinear(count, inputs, outputs))

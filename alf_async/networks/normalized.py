@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch import nn
 
-from alf_async.networks.layers import Linear, StackedLinear
+from alf_async.networks.layers import Linear, StackedLinear, layer_sizes
 
 _MOMENTUM = 0.01
 _EPSILON = 1e-5
@@ -41,7 +41,7 @@ class BatchNormCritics(nn.Module):
     def __init__(self, count: int, input_size: int, hidden_sizes: Sequence[int], output_size: int) -> None:
         super().__init__()
         self._count = count
-        sizes = [input_size, *hidden_sizes]
+        sizes = layer_sizes(input_size, hidden_sizes, count)
         self.hidden = nn.ModuleList(StackedLinear(count, *pair, bias=False) for pair in pairwise(sizes))
         self.norms = nn.ModuleList(StackedBatchNorm(count, size) for size in hidden_sizes)
         self.head = StackedLinear(count, sizes[-1], output_size)
@@ -64,7 +64,7 @@ class LayerNormActor(nn.Sequential):
     """Its layer norm needs no batch, so it acts on one observation just as it learned on many."""
 
     def __init__(self, input_size: int, hidden_sizes: Sequence[int], output_size: int) -> None:
-        sizes = [input_size, *hidden_sizes]
+        sizes = layer_sizes(input_size, hidden_sizes)
         layers: list[nn.Module] = []
         for inputs, outputs in pairwise(sizes):
             layers += [Linear(inputs, outputs), nn.LayerNorm(outputs), nn.ReLU()]

@@ -52,6 +52,14 @@ def summary_names(outcomes: Sequence[Outcome]) -> list[str]:
     return [outcome.name.lower() for outcome in outcomes]
 
 
+def from_summary_names(names: object) -> list[Outcome]:
+    """Empty if a file holds anything else."""
+    known = dict(zip(summary_names([*Outcome]), Outcome, strict=True))
+    if isinstance(names, list) and all(str(name) in known for name in names):
+        return [known[name] for name in names]
+    return []
+
+
 def stop_plan(has_safe_stop: bool, has_safe_action: bool, has_emergency_stop: bool) -> str:
     means = " and ".join(["its safe_stop()"] * has_safe_stop + ["the safe_action"] * has_safe_action)
     plan = (

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from alf_async.config.conf import Conf
 from alf_async.core.errors import ConfError
+from alf_async.core.folders import refuse_links_out
 from alf_async.core.layout import Layout
 from alf_async.core.spaces import Space, describe_spaces
 from alf_async.storage.checkpoints import Checkpoints, decode_spaces
@@ -31,6 +32,7 @@ class TrainedRun:
             raise ConfError(f"There is no folder {root_dir}. Name the folder of a run.")
         if (root_dir / "sweep.json").exists():
             raise ConfError(f"{root_dir} holds a sweep. Name the folder of one of the runs in it.")
+        refuse_links_out(root_dir, "checkpoints")
         saved = Conf.load_saved(root_dir) if needs_env else None
         self._checkpoint = Checkpoints(root_dir).read_chosen(checkpoint_step)
         counters = self._checkpoint["counters"]

@@ -26,7 +26,7 @@ from alf_async.realtime.logs import log_to, shield_our_logger
 from alf_async.realtime.memory import SharedBlock
 from alf_async.realtime.output import marked_log
 from alf_async.realtime.prompts import ADVICE, NoInput, watch_prompts
-from alf_async.realtime.signal_claims import CLAIMS, survive_stray_alarms
+from alf_async.realtime.signal_claims import CLAIMS, set_handler
 from alf_async.realtime.watchdog import Activity, Heartbeat, Interrupted, Watchdog
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -168,7 +168,7 @@ def run(connection: socket.socket, parent_pid: int) -> None:
 
     parent = Parent(channel, parent_pid, job, terminal)
     CLAIMS.claim(STOP_SIGNALS, parent.on_signal)
-    survive_stray_alarms()
+    CLAIMS.forbid_defaults()
     signal.pthread_sigmask(signal.SIG_UNBLOCK, TERMINAL_SIGNALS)
     try:
         parent.watchdog.begin(job.start._replace(name=b"starting", stopping=0))
@@ -201,7 +201,7 @@ def _prepare_exit(heartbeat: Heartbeat) -> None:
     """Lets exit handlers run, but not for ever: a thread that the env left behind could block them."""
     heartbeat.deadline, heartbeat.activity = time.monotonic() + _EXIT_SECONDS, EXITING
     end_descendants()
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    set_handler(signal.SIGALRM, signal.SIG_DFL)
     signal.alarm(_EXIT_SECONDS - 2)
 
 

@@ -1,11 +1,14 @@
-"""What becomes of an env's `input()`."""
+"""What becomes of an env's `input()` or `getpass()`."""
 
 import builtins
+import getpass
 import logging
 import sys
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
+from typing import Any
 
 ADVICE = "To wait for a person, watch a button, a pedal or a file."
 _FUTILE_TRIES, _FUTILE_SECONDS = 200, 0.1
@@ -18,12 +21,16 @@ class NoInput(BaseException):
 
 
 def watch_prompts() -> None:
-    plain_input, failed_at = builtins.input, deque[float](maxlen=_FUTILE_TRIES)
+    builtins.input, getpass.getpass = _watched(builtins.input), _watched(getpass.getpass)
 
-    def watched_input(prompt: object = "") -> str:
+
+def _watched(ask: Callable[..., str]) -> Callable[..., str]:
+    failed_at = deque[float](maxlen=_FUTILE_TRIES)
+
+    def watched(*arguments: Any, **keywords: Any) -> str:
         try:
             with keyboard:
-                return plain_input(prompt)
+                return ask(*arguments, **keywords)
         except (EOFError, OSError):  # nohup leaves a standard input that cannot be read
             caller = sys._getframe(1)
             place = f"{caller.f_code.co_filename}:{caller.f_lineno}"
@@ -35,4 +42,4 @@ def watch_prompts() -> None:
                 raise NoInput(message) from None
             raise
 
-    builtins.input = watched_input
+    return watched

@@ -12,11 +12,13 @@ from typing import Any
 _RECLAIM_SECONDS = 0.5
 
 _logger = logging.getLogger("alf_async")
+set_handler = signal.signal  # as it is before `forbid_defaults`
 
 
 class _Claims:
     def __init__(self) -> None:
         self._handlers: dict[int, Callable[[int, Any], object]] = {}
+        self._harmless: dict[int, Any] = {}  # handlers that an env may replace with its own
         self._wakeup: int | None = None
         self._due = 0.0
         os.register_at_fork(after_in_child=self._give_up)
@@ -25,11 +27,24 @@ class _Claims:
         self, numbers: Iterable[int], handler: Callable[[int, Any], object], wakeup: int | None = None
     ) -> None:
         for number in numbers:
-            signal.signal(number, handler)
+            set_handler(number, handler)
             self._handlers[number] = handler
         if wakeup is not None:
             signal.set_wakeup_fd(wakeup)
             self._wakeup = wakeup
+
+    def forbid_defaults(self) -> None:
+        """By default a stop signal, an alarm or a broken pipe ends the process, and the plant runs on."""
+        self._harmless = {signal.SIGALRM: lambda *_: _tell_of_alarm(), signal.SIGPIPE: signal.SIG_IGN}
+        set_handler(signal.SIGALRM, self._harmless[signal.SIGALRM])
+        signal.signal = self._set_unless_default
+
+    def _set_unless_default(self, signalnum: int, handler: Any) -> Any:
+        if handler is signal.SIG_DFL:
+            if signalnum in self._handlers:
+                _tell_of_handler(signalnum)
+            handler = (self._harmless | self._handlers).get(signalnum, handler)
+        return set_handler(signalnum, handler)
 
     def reclaim(self, at_once: bool = False) -> None:
         """Each is set anew, since Python does not see a handler that native code has set."""
@@ -38,7 +53,7 @@ class _Claims:
         self._due = time.monotonic() + _RECLAIM_SECONDS
         if threading.current_thread() is threading.main_thread():
             for number, handler in self._handlers.items():
-                if signal.signal(number, handler) is not handler:
+                if set_handler(number, handler) is not handler:
                     _tell_of_handler(number)
             if self._wakeup is not None:
                 signal.set_wakeup_fd(self._wakeup)
@@ -46,10 +61,10 @@ class _Claims:
     def _give_up(self) -> None:
         """A process that an env forks would inherit our handlers, and then ignore its own `terminate()`."""
         for number in self._handlers:
-            signal.signal(number, signal.SIG_DFL)
+            set_handler(number, signal.SIG_DFL)
         if self._wakeup is not None:
             signal.set_wakeup_fd(-1)
-        self._handlers, self._wakeup = {}, None
+        self._handlers, self._harmless, self._wakeup = {}, {}, None
 
 
 @functools.cache
@@ -59,11 +74,6 @@ def _tell_of_handler(number: int) -> None:
         "the run in order. Put its work into the env's safe_stop() or close().",
         signal.Signals(number).name,
     )
-
-
-def survive_stray_alarms() -> None:
-    """SIGALRM is the env's to use. Without a handler it would end the process, and the plant run on."""
-    signal.signal(signal.SIGALRM, lambda *_: _tell_of_alarm())
 
 
 @functools.cache

@@ -11,6 +11,7 @@ import numpy as np
 from alf_async.config.conf import Conf
 from alf_async.config.settings_text import read_settings
 from alf_async.core.errors import ConfError
+from alf_async.core.folders import refuse_links_out
 from alf_async.core.spaces import Array
 from alf_async.reporting.history import DROPPED, MISSED, RATE_ASKED, RETURN, History
 from alf_async.reporting.scan import Scan
@@ -60,6 +61,7 @@ class Run:
     def __init__(self, path: Path, name: str) -> None:
         self.path, self.name = path, name
         self.notes: list[str] = []
+        refuse_links_out(path, "events.*", "experience", "checkpoints")
         self.summary = read_summary(path)
         if (self.figure("version") or 0) > SUMMARY_VERSION:
             raise ConfError(f"The run in {path} is from a newer alf_async. Upgrade to report on it.")
@@ -73,7 +75,7 @@ class Run:
         self.conf = self._load_conf()
         self.settings = read_settings(self.conf) if self.conf else {}
         self._fill_holes_from_events()
-        self.notes += [f"{path.name} cannot be read." for path in history.unreadable]
+        self.notes += [f"{path.name} cannot be read to its end." for path in history.unreadable]
         if self.steps and not history.launches:
             self.notes.append(
                 "There are no TensorBoard events, so policy lag and queue fill are unknown, and wall time "

@@ -13,6 +13,7 @@ from pathlib import Path
 
 LIVE_STATES = ("running", "paused")
 CAUSE = "The trainer ended without a last word: it was killed, it crashed, or the machine went down."
+_PLAIN_FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK  # the folder may be somebody else's
 
 
 def mark_if_dead(root_dir: Path, wait: bool = False) -> None:
@@ -20,7 +21,8 @@ def mark_if_dead(root_dir: Path, wait: bool = False) -> None:
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError), contextlib.ExitStack() as held:
         held.callback(os.close, folder := os.open(root_dir, os.O_RDONLY))
         fcntl.flock(folder, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        summary = json.loads((root_dir / "summary.json").read_bytes())
+        held.callback(os.close, file := os.open(root_dir / "summary.json", _PLAIN_FILE))
+        summary = json.loads(os.read(file, os.fstat(file).st_size))
         if summary["status"] in LIVE_STATES:
             (partial := root_dir / "summary.json.partial").unlink(missing_ok=True)
             partial.write_text(json.dumps(summary | {"status": "dead", "cause": CAUSE}, indent=2) + "\n")

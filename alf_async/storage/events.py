@@ -52,8 +52,8 @@ def event_paths(root_dir: Path) -> list[Path]:
 def read_events(path: Path, spacing: int, always: bytes) -> Iterator[Any]:
     """Events at least `spacing` bytes apart, the first two, the last, and those that hold `always`.
 
-    It ends at a record that is cut short or does not parse. TensorBoard's own reader parses every record and
-    checks its sums in Python, which takes minutes on a long run.
+    It raises OSError at a record that is cut short or does not parse. TensorBoard's own reader parses every
+    record and checks its sums in Python, which takes minutes on a long run.
     """
     skipped, due = b"", 0
     try:
@@ -67,17 +67,18 @@ def read_events(path: Path, spacing: int, always: bytes) -> Iterator[Any]:
                 skipped = record
         if skipped:
             yield Event.FromString(skipped)
-    except DecodeError:
-        return
+    except DecodeError as error:
+        raise OSError(f"{path} is damaged") from error
 
 
 def _records(path: Path) -> Iterator[tuple[int, bytes]]:
     offset, size = 0, path.stat().st_size
     with path.open("rb") as file:
-        while length := int.from_bytes(file.read(_HEADER_BYTES)[:8], "little"):
+        while offset < size:
+            length = int.from_bytes(file.read(_HEADER_BYTES)[:8], "little")
             end = offset + _HEADER_BYTES + length + _FOOTER_BYTES
-            if end > size:
-                return
+            if end > size or not length:
+                raise OSError(f"{path} is damaged")
             yield offset, file.read(length + _FOOTER_BYTES)[:length]
             offset = end
 

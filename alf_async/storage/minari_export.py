@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from alf_async.core.errors import ConfError, StorageError
+from alf_async.core.folders import refuse_links_out
 from alf_async.core.layout import Layout, Rows, join_rows
 from alf_async.core.nest import Nest, map_nest
 from alf_async.storage.episodes import RecordedRun, grouped
@@ -34,6 +35,7 @@ def export_run(root_dir: Path, dataset_id: str, best: int | None = None, last: i
     from minari.dataset.minari_storage import MinariStorage
 
     folder = _free_folder(dataset_id)
+    refuse_links_out(root_dir, "experience", "checkpoints")
     run = RecordedRun(root_dir)
     layout = run.experience.layout()
     _require_storable_keys(layout.specs)

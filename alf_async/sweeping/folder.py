@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from alf_async.core.errors import ConfError
+from alf_async.core.folders import read_within
 from alf_async.core.validation import check_fields
 from alf_async.storage.files import write_atomically
 from alf_async.storage.locks import is_locked, take_folder
@@ -30,7 +31,7 @@ def read_plan(sweep_dir: Path) -> Plan | None:
             raise ConfError(f"{sweep_dir} holds runs that belong to no sweep. Choose another root_dir.")
         return None
     try:
-        stored = dict(json.loads(path.read_bytes()))
+        stored = dict(json.loads(read_within(sweep_dir, path)))
         if (version := stored.pop("version")) == SWEEP_VERSION:
             stored["trials"] = [Trial(**trial) for trial in stored["trials"]]
             plan = Plan(**stored)

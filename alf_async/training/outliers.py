@@ -4,7 +4,7 @@ import logging
 
 import numpy as np
 
-from alf_async.core.layout import Layout, Rows
+from alf_async.core.layout import Layout, Rows, join_rows
 from alf_async.core.nest import leaves_with_paths, path_name
 from alf_async.core.spaces import Array, bounds, space_nest
 
@@ -12,7 +12,12 @@ from alf_async.core.spaces import Array, bounds, space_nest
 _HARMLESS, _JUMP = 1e8, 1e3
 _UNUSABLE = 1e19  # its square does not fit float32
 _NEW_NORMAL_ROWS = 100  # so many wild ones in a row are the column's true scale
+_FIRST_ROWS = 5  # so many tell whether a large first value is wild
 _MOST_SOURCES = 2**24
+
+
+def is_wild(value: float, usual: float) -> bool:
+    return abs(value) > max(_HARMLESS, _JUMP * abs(usual))
 
 
 class OutlierFilter:
@@ -30,8 +35,16 @@ class OutlierFilter:
         self._choices |= {"step_type": (0, 2), "discount": (0, 1), "source": (0, _MOST_SOURCES)}
         self._streaks = dict.fromkeys(self._limits, 0)
         self._told: set[tuple[str, str]] = set()
+        self._undecided: list[Rows] = []
 
     def of_the_env(self, rows: Rows) -> Rows:
+        """The first few come back later, if one of them is large."""
+        if not any(self._limits.values()):
+            rows, self._undecided = join_rows([*self._undecided, rows]), []
+            sizes = (np.abs(rows[name]).max(initial=0) for name in self._limits)
+            if len(rows) < _FIRST_ROWS and max(sizes) > _HARMLESS:
+                self._undecided = [rows.copy()]
+                return rows[:0]
         return self._without(rows, {name: self._wild(name, rows[name]) for name in self._limits}, "the env")
 
     def of_a_file(self, rows: Rows, name: str) -> Rows:

@@ -21,6 +21,7 @@ from alf_async.storage.run_folder import read_summary
 from alf_async.training.agent import Agent
 from alf_async.training.counters import Counters
 from alf_async.training.learners import Learner
+from alf_async.training.outliers import is_wild
 
 _DEFAULT_BUDGET_BYTES = 10_000_000_000
 _UNWRITTEN_ROWS = 64
@@ -149,7 +150,7 @@ class RunState:
                     "checkpoint is kept. Lower the learning rate or scale the rewards, and resume."
                 )
         score, best = counters.mean_return, counters.best_checkpoint_return
-        is_best = not is_interim and score is not None and (best is None or score >= best)
+        is_best = not is_interim and score is not None and (best is None or _beats(score, best))
         if is_best:
             counters.best_checkpoint_return = score
         state = {
@@ -162,6 +163,11 @@ class RunState:
             "policy_conf": self.policy_conf,
         }
         return self.checkpoints.save(state, counters.env_steps, is_best, is_interim)
+
+
+def _beats(score: float, best: float) -> bool:
+    """A return that one wild reward has made could never be matched."""
+    return is_wild(best, usual=score) or (score >= best and not is_wild(score, usual=best))
 
 
 def require_same(what: str, stored: dict[str, str], now: dict[str, str], root_dir: Path, fix: str) -> None:

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from alf_async.realtime.descriptors import Descriptor, wait_readable
-from alf_async.realtime.signal_claims import CLAIMS, survive_stray_alarms
+from alf_async.realtime.signal_claims import CLAIMS
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _ABANDON = signal.SIGRTMAX - 1 if hasattr(signal, "SIGRTMAX") else signal.SIGUSR1
@@ -49,7 +49,7 @@ class Signals:
         os.set_blocking(reader, False)
         os.set_blocking(writer, False)
         CLAIMS.claim(numbers, self._note, wakeup=writer)
-        survive_stray_alarms()
+        CLAIMS.forbid_defaults()
         threading.Thread(target=self._listen, args=[Descriptor(reader)], daemon=True).start()
 
     def defer_suspension(self, on_suspend: Callable[[], None]) -> None:

@@ -70,8 +70,11 @@ def closing_warnings(figures: dict[str, Any]) -> list[str]:
     """About a run that went to its end, but cannot have done what was meant."""
     warnings = []
     if not figures["updates"]:
-        warnings.append("Nothing was learned: the run ended before TrainerConfig.initial_collect_steps.")
-    if (figures["missed_ticks"] or 0) > 0.01 * figures["env_steps"]:
+        warnings.append(
+            f"Nothing was learned: the run ended with {figures['replay_steps']:,} usable steps in replay, "
+            "before TrainerConfig.initial_collect_steps."
+        )
+    if figures["rate_asked"] and (figures["missed_ticks"] or 0) > 0.01 * figures["env_steps"]:
         warnings.append("Over 1% of the ticks were missed. `python -m alf_async.check` shows why.")
     return warnings
 
@@ -97,4 +100,4 @@ def _microseconds(seconds: float | None) -> str:
 
 
 def _number(value: float | None, form: str) -> str:
-    return "-" if value is None else format(value, form)
+    return "-" if value is None else format(value, form if abs(value) < 1e15 else ".3g")

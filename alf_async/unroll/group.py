@@ -196,6 +196,11 @@ class UnrollerGroup:
     def is_paused(self) -> bool:
         return all(link.status.paused or link.ended for link in self._links)
 
+    @property
+    def is_starting(self) -> bool:
+        """Whether an unroller has yet to take weights, as after a restart."""
+        return not all(link.status.acting_version or link.ended for link in self._links)
+
     def ask_to_pause(self, paused: bool) -> None:
         """Or to resume. It returns at once, and any thread may call it."""
         self._paused = paused

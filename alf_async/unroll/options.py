@@ -26,6 +26,7 @@ from alf_async.core.validation import (
 
 # A free-running unroller keeps its queue full, so each row of capacity is a row of policy lag.
 FREE_RUNNING_ROWS = 256
+_LEAST_INTERVAL = 1e-9
 _MOST_PROCESSES = 1024
 
 
@@ -174,6 +175,10 @@ class UnrollOptions(TrainerOptions, Envs, ApiOnly, Internal):
         self.require_one_env_if_needed(self.num_envs)
         if isinstance(self.max_action_change, int | float) and not self.max_action_change > 0:
             raise _refusal("max_action_change", "must be above 0, or None for no limit.")
+        if 0 < self.step_interval < _LEAST_INTERVAL:
+            raise _refusal(
+                "step_interval", f"is under the limit of {_LEAST_INTERVAL:g} s. To run free, use 0."
+            )
         if self.env_processes and (count := self.num_envs * self.num_unrollers) > _MOST_PROCESSES:
             raise _refusal(
                 "env_processes", f"would start {count:,} processes. The limit is {_MOST_PROCESSES:,}."

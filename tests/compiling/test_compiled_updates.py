@@ -298,8 +298,9 @@ def test_no_stop_waits_for_the_compiler_and_none_leaves_it_running(runs, cache, 
     run = runs.train("TrainerConfig.algorithm_ctor = @XqcAlgorithm", compile_updates=True)
 
     def compilers():
-        children = psutil.Process(run.process.pid).children()
-        return [child.pid for child in children if "alf_async.compiling.build" in child.cmdline()]
+        children = [each.info for each in psutil.process_iter(["pid", "ppid", "cmdline"])]  # some may end
+        children = [child for child in children if child["ppid"] == run.process.pid]
+        return [child["pid"] for child in children if "alf_async.compiling.build" in (child["cmdline"] or ())]
 
     [compiler] = run.wait_for(compilers, "the compiler started") and compilers()
     run.wait_for_steps(run.steps + 50).signal(number).finish(130 if number == 2 else -9)

@@ -206,6 +206,7 @@ def test_files_may_be_rotated_away_or_half_written_while_they_are_read(tmp_path,
     monkeypatch.setattr(
         scan.Scan, "add_segment", lambda *arguments: (second.unlink(missing_ok=True), add_segment(*arguments))
     )
+    monkeypatch.setattr("alf_async.reporting.run.is_locked", lambda _: True)
     run = folder.summary(status="running", env_steps=120).load()
     assert (run.steps, run.rows.spans, run.rows.drops.total) == (150, [(0, 50), (100, 150)], 0)
     assert judge(run).headline == "The 100 Hz clock is holding."

@@ -21,7 +21,7 @@ def evaluate(monkeypatch, episode):
     with run.helpers["evaluator"]:
         for action in (1, 2):
             run.agent = SimpleNamespace(policy=Constant(action))
-            evaluator.on_end(Mock(failures=[]))
+            evaluator.on_end(Mock(failures=[], interruption=None))
     return results[-1]
 
 

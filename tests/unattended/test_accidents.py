@@ -144,6 +144,42 @@ def test_nothing_is_read_from_outside_the_folder(stored, tmp_path, way):
         Conf.load_saved(stored)
 
 
+@pytest.mark.parametrize(
+    "pattern", ["checkpoints", "checkpoints/step-*", "experience", "experience/*.npy", "events.*"]
+)
+def test_a_link_out_of_the_folder_is_refused_by_name(stored, tmp_path, pattern):
+    EventFile(stored, 0).close()
+    link = next(stored.glob(pattern))
+    link.symlink_to(link.rename(tmp_path / "elsewhere"))
+    with pytest.raises(ConfError, match=f"{link} is a link"):
+        write_report([stored], {"html": tmp_path / "report.html"})
+    if "checkpoints" in pattern:
+        with pytest.raises(ConfError, match="is a link"):
+            TrainedRun(stored, None)
+    else:
+        assert resumed(stored)[1] == 40, "its own run goes on"
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:-3], lambda data: data[:40] + bytes(len(data) - 40)])
+def test_the_report_names_a_damaged_file_of_events(stored, tmp_path, damage):
+    EventFile(stored, 0).close()
+    path = event_paths(stored)[-1]
+    path.write_bytes(damage(path.read_bytes()))
+    write_report([stored], {"html": tmp_path / "report.html"})
+    assert f"{path.name} cannot be read" in (tmp_path / "report.html").read_text()
+
+
+def test_a_wild_reward_does_not_keep_the_best_checkpoint_for_ever(stored):
+    state, bests = resumed(stored)[0], []
+    state.counters.best_checkpoint_return = None
+    for score in (1e30, -5.0, 1e30, -9.0, 3.0):
+        state.counters.recent_returns = [score]
+        state.save()
+        state.checkpoints.wait()
+        bests += state.checkpoints.read_chosen("best")["counters"]["recent_returns"]
+    assert bests == [1e30, -5, -5, -5, 3]
+
+
 def test_an_include_without_a_copy_is_not_looked_for(stored, tmp_path):
     (tmp_path / "notes.gin").write_text("PRIVATE")
     (stored / "conf_001/sac.gin").write_text(f"include '{tmp_path}/notes.gin'")

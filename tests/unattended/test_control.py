@@ -74,6 +74,23 @@ def test_a_pause_does_not_wait_for_an_update_and_a_dead_run_says_so(runs):
     ask(runs.root_dir, "stop", code=1)
 
 
+def test_while_a_killed_unroller_restarts_nothing_is_said_to_be_well(runs):
+    run = runs.train(env={"fault": "slow@open"}, unroll_max_restarts=1).wait_for_steps(10)
+    os.kill(*run.log.pids(), signal.SIGKILL)
+    run.wait_for(lambda: len(run.log.pids()) == 2, "the new env is opening")
+    assert "MAY STILL BE MOVING" in ask(runs.root_dir, "status")
+    assert "No answer" in ask(runs.root_dir, "resume", "--timeout=0.3", code=1)
+    assert "MAY STILL BE MOVING" in ask(runs.root_dir, "stop", code=1)
+
+
+def test_a_summary_that_is_a_link_is_not_read(tmp_path):
+    (outside := tmp_path / "other.json").write_text('{"status": "running", "env_steps": 77}')
+    (root := tmp_path / "run").mkdir()
+    (root / "summary.json").symlink_to(outside)
+    said = ask(root, "status")
+    assert "status unknown" in said and "77" not in said and (root / "summary.json").is_symlink()
+
+
 def test_a_request_whose_author_was_killed_is_never_obeyed(tmp_path):
     (tmp_path / ".request-1.resume").touch()
     with requesting(tmp_path, "pause") as request:

@@ -22,7 +22,10 @@ def test_all_that_can_work_does(runs, is_async):
         assert "Stopped by SIGTERM" in said and "handler for SIGTERM" in said and "SIGALRM" in said
 
 
-@pytest.mark.parametrize(("env", "cause"), [("Demanding", "needs flags"), ("Asking", "no standard input")])
+@pytest.mark.parametrize(
+    ("env", "cause"),
+    [("Demanding", "needs flags"), ("Asking", "no standard input"), ("Secretive", "no standard input")],
+)
 def test_what_cannot_gets_a_short_message_with_its_line(runs, is_async, env, cause):
     run = runs.train(env_line(env), async_unroll=is_async).finish(1)
     assert cause in run.summary["cause"] and "habits.py:" in run.summary["cause"]

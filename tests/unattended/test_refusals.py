@@ -35,6 +35,7 @@ def load(tmp_path, text, name="conf.gin"):
         "TrainerConfig.num_unrollers = 1e5",
         "TrainerConfig.learner_threads = 1e9",
         "TrainerConfig.unroll_step_interval = 1e300",
+        "TrainerConfig.unroll_step_interval = 1e-300",
         "create_environment.num_parallel_environments = 5000\ncreate_environment.env_processes = True",
         "SacAlgorithm.actor_hidden_sizes = [1e9]",
         f"SacAlgorithm.actor_hidden_sizes = {[8] * 101}",
@@ -49,6 +50,16 @@ def load(tmp_path, text, name="conf.gin"):
 def test_a_size_past_any_use_is_refused_with_the_limit(tmp_path, text):
     with pytest.raises(ConfError, match=r"limit|is over 2,000,000 bytes"):
         load(tmp_path, BASE + text)
+
+
+@pytest.mark.parametrize("algorithm", ["Sac", "Xqc", "Td3", "Ppo"])
+@pytest.mark.parametrize("part", ["actor", "critic"])
+def test_a_network_that_cannot_fit_is_refused_before_it_is_made(tmp_path, monkeypatch, algorithm, part):
+    monkeypatch.setattr("alf_async.realtime.memory.available_memory", lambda: 10**7)
+    text = f"{BASE}TrainerConfig.algorithm_ctor = @{algorithm}Algorithm\n"
+    config = load(tmp_path, f"{text}{algorithm}Algorithm.{part}_hidden_sizes = [1000, 1000]").trainer
+    with pytest.raises(ConfError, match="narrower hidden layers"):
+        build_agent(config, Plant.observation_space, Plant.action_space, 1)
 
 
 @pytest.mark.parametrize(("files", "each"), [(300, 1), (30, 2)])

@@ -63,7 +63,7 @@ def test_the_wrapper_replaces_only_what_is_wild():
 
 
 @given(
-    st.floats(1e-6, 1e15), st.sampled_from([1e4, 1e9, 1e20, np.nan]), st.integers(1, 49), st.integers(1, 50)
+    st.floats(1e-6, 1e15), st.sampled_from([1e4, 1e9, 1e20, np.nan]), st.integers(0, 49), st.integers(1, 50)
 )
 def test_a_wild_row_is_left_out_at_any_scale_and_no_other(scale, factor, at, piece):
     layout = Layout(Plant.observation_space, Plant.action_space)

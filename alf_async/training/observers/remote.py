@@ -71,14 +71,19 @@ class RemoteControl(Observer):
         if control.is_stopping or control.pause_wanted != wants_pause:
             reason = "the run is ending" if control.is_stopping else "a later request has undone it"
             request.answer(False, f"No {request.word}, since {reason}.\n{self._status()}")
-        elif self.run.unroller.is_paused == wants_pause:
+        elif self.run.unroller.is_paused if wants_pause else self._is_moving():
             request.answer(True, self._status())
         else:
             return False
         return True
 
+    def _is_moving(self) -> bool:
+        return not (self.run.unroller.is_paused or self.run.unroller.is_starting)
+
     def _status(self) -> str:
         control = self.run.control
         state = "ending" if control.is_stopping else control.state
+        if state == "running" and self.run.unroller.is_starting:
+            state = "waiting for an unroller to start"
         plant = "" if state == "running" else f" {describe(self.run.unroller.outcomes())}"
         return f"The run is {state}.{plant}\n{status_line(self._figures, state == 'paused')}"
