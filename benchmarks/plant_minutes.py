@@ -87,7 +87,7 @@ def plot(results: dict[str, dict[str, list[dict[str, Any]]]], path: Path) -> Non
                 means = [[each[bins == at].mean() for at in np.unique(bins)] for each in (minutes, returns)]
                 axis.plot(*means, f"C{color}", linewidth=1.2, label=None if index else learner.upper())
         axis.set(title=env_name, xlabel="minutes on the plant", ylabel="training return")
-    axes.flat[0].legend(frameon=False)
+    figure.legend(*axes.flat[0].get_legend_handles_labels(), loc="outside upper center", ncols=2)
     figure.savefig(path, dpi=80)
 
 
