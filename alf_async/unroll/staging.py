@@ -10,6 +10,8 @@ from alf_async.core.spaces import Array
 from alf_async.core.steps import StepType
 from alf_async.realtime.memory import SharedBlock
 
+_LENGTH_WRAPS_AT = 2**31  # its column is full, after 60 hours of an endless task at 10 kHz
+
 
 class Staging:
     """The plant writes its results here and reads its actions. This class keeps the books around them."""
@@ -28,8 +30,7 @@ class Staging:
 
         # Looking a column up costs as much as writing to it.
         self._columns = {name: rows[name] for name in layout.dtype.names or ()}
-        self._counted = [(rows[name], np.ones_like(rows[name])) for name in ("sequence", "episode_length")]
-        self._counted.append((rows["episode_return"], rows["reward"]))
+        self._counted = [rows[name] for name in ("sequence", "episode_length", "episode_return", "reward")]
         actions, prev_actions = (leaves(layout.view(rows, group)) for group in ("action", "prev_action"))
         self._action_pairs = list(zip(prev_actions, actions, strict=True))
         self._recorded = leaves((layout.view(rows, "policy_state"), layout.view(rows, "policy_info")))
@@ -50,13 +51,16 @@ class Staging:
         columns["env_step_time"].fill(duration)
         columns["lateness"].fill(lateness)
         columns["missed_ticks"].fill(missed_ticks)
-        for column, increment in self._counted:
-            column[...] = column + increment  # `+=` takes four times as long, to look for overlap
         for prev_action, action in self._action_pairs:
             prev_action[...] = action
 
         self.started, self.ended = [], []
+        sequence, length, episode_return, reward = self._counted
         for index, step_type in enumerate(columns["step_type"].tolist()):
+            # In Python's numbers, which for a few envs are much faster than NumPy's sums.
+            sequence[index] = sequence.item(index) + 1
+            length[index] = (length.item(index) + 1) % _LENGTH_WRAPS_AT
+            episode_return[index] = episode_return.item(index) + reward.item(index)
             if step_type == StepType.LAST:
                 self.ended.append(index)
             elif step_type == StepType.FIRST:  # a VectorEnv has reset it
