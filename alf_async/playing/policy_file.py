@@ -8,26 +8,19 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from gymnasium import spaces
 from torch import nn
 
 from alf_async.core.errors import AlfError, ConfError
 from alf_async.core.layout import Layout
-from alf_async.core.nest import Nest, leaves, map_nest, map_with_path, pick
-from alf_async.core.nest import Path as NestPath
-from alf_async.core.spaces import Space, bounds, describe_spaces, space_nest
-from alf_async.core.steps import StepType, TimeStep
-from alf_async.plant.actions import checked_safe_action
-from alf_async.plant.change_limit import ChangeLimiter
+from alf_async.core.nest import leaves, map_nest
+from alf_async.core.spaces import bounds, describe_spaces
+from alf_async.playing.controller import Controller, space_tensor
 from alf_async.playing.trained_run import TrainedRun
-from alf_async.policy.policy import Policy
 from alf_async.storage.files import write_atomically, writing
 
 VERSION = 1
 FACTS = "alf_async.json"
 _CHECKED_STEPS = 8
-
-State = tuple[torch.Tensor, ...]
 
 
 def export_policy(run: TrainedRun, path: Path) -> None:
@@ -46,7 +39,9 @@ def export_policy(run: TrainedRun, path: Path) -> None:
         "step_interval": options.step_interval,
         "spaces": describe_spaces(layout.observation_space, layout.action_space),
     }
-    observation = map_nest(lambda leaf: _tensor(np.clip(0, *bounds(leaf)), leaf), controller.observations)
+    observation = map_nest(
+        lambda leaf: space_tensor(np.clip(0, *bounds(leaf)), leaf), controller.observations
+    )
     archive = io.BytesIO()
     try:
         with torch.no_grad():
@@ -69,92 +64,6 @@ def export_policy(run: TrainedRun, path: Path) -> None:
     write_atomically(path, archive.getvalue())
 
 
-class Controller(nn.Module):
-    """All that the unroller does between one env's observation and its greedy action, as one function.
-
-    The state is flat: whether the episode has begun, the leaves of the last action, and the policy's own.
-    """
-
-    def __init__(self, policy: Policy, layout: Layout, limits: Nest, safe_action: Nest) -> None:
-        super().__init__()
-        self.policy, self.observations = policy, space_nest(layout.observation_space)
-        if limits is not None:
-            ChangeLimiter(layout, layout.empty(1), limits, safe_action)  # refuses bad ones
-        if safe_action is not None:
-            safe_action = checked_safe_action(safe_action, layout.action_space)
-
-        def gate(path: NestPath, space: Space) -> _Gate:
-            if limits is None or not isinstance(space, spaces.Box):
-                return _Gate(space)
-            rest = np.clip(0, space.low, space.high) if safe_action is None else pick(safe_action, path)
-            return _Gate(space, limits if np.isscalar(limits) else pick(limits, path), rest)
-
-        self._gates = map_with_path(gate, space_nest(layout.action_space))
-        self.gates = nn.ModuleList(leaves(self._gates))
-        self._structure = map_nest(lambda _: None, (self._gates, policy.initial_state(1)))
-
-    def initial_state(self) -> State:
-        no_action = [gate.no_action for gate in leaves(self._gates)]
-        # Cloned, since torch.export takes one tensor in two places for one input.
-        state = [leaf.clone() for leaf in (*no_action, *leaves(self.policy.initial_state(1)))]
-        return torch.zeros(1, dtype=torch.bool), *state
-
-    def forward(self, observation: Nest, state: State) -> tuple[Nest, State]:
-        return self.act(observation, state, reward=0.0)
-
-    def act(self, observation: Nest, state: State, reward: float) -> tuple[Nest, State]:
-        has_begun, remaining = state[0], iter(state[1:])
-        # Cloned, since a policy may change its inputs in place, and the first state serves every episode.
-        prev_action, policy_state = map_nest(lambda _: next(remaining).clone(), self._structure)
-        time_step = TimeStep(
-            step_type=torch.where(has_begun, StepType.MID, StepType.FIRST).to(torch.int16),
-            reward=torch.full((1,), reward),
-            discount=torch.ones(1),
-            observation=map_nest(lambda _, leaf: leaf.unsqueeze(0).clone(), self.observations, observation),
-            prev_action=map_nest(torch.clone, prev_action),
-            env_id=torch.zeros(1, dtype=torch.int32),
-            env_info={},
-        )
-        step = self.policy.predict_step(time_step, policy_state)
-        action = map_nest(lambda gate, *pair: gate(*pair, has_begun), self._gates, step.output, prev_action)
-        carried = leaves(map_nest(lambda _, leaf: leaf, self._structure, (action, step.state)))
-        return map_nest(lambda leaf: leaf[0].clone(), action), (torch.ones_like(has_begun), *carried)
-
-
-class _Gate(nn.Module):
-    """Keeps one leaf of the action within its bounds and `limit`, as alf_async.plant.actions does."""
-
-    no_action: torch.Tensor
-    low: torch.Tensor
-    high: torch.Tensor
-    limit: torch.Tensor | None
-    rest: torch.Tensor | None
-
-    def __init__(self, space: Space, limit: Nest = None, rest: Nest = None) -> None:
-        super().__init__()
-        self._is_box = isinstance(space, spaces.Box)
-        self.no_action = _tensor(np.zeros(space.shape or ()), space).unsqueeze(0)
-        self._shape, self._dtype = self.no_action.shape, self.no_action.dtype
-        if limit is not None and not self._dtype.is_floating_point:
-            limit = np.floor(limit)
-        for name, value in zip(("low", "high", "limit", "rest"), (*bounds(space), limit, rest), strict=True):
-            self.register_buffer(name, None if value is None else torch.tensor(np.array(value, np.float64)))
-
-    def forward(self, action: torch.Tensor, before: torch.Tensor, has_begun: torch.Tensor) -> torch.Tensor:
-        action = action.reshape(self._shape)
-        if self._is_box:
-            action = action.double() if self._dtype.is_floating_point else action.double().round()
-            if self.limit is not None and self.rest is not None:
-                start = torch.where(has_begun.reshape(()), before.double(), self.rest)
-                action = action.clamp(start - self.limit, start + self.limit)
-            action = action.clamp(self.low, self.high)
-        return action.to(self._dtype)
-
-
-def _tensor(value: Nest, space: Space) -> torch.Tensor:
-    return torch.from_numpy(np.array(value, np.dtype(space.dtype).newbyteorder("=")))
-
-
 @torch.no_grad()
 def _require_same_actions(controller: Controller, exported: nn.Module, layout: Layout) -> None:
     """The policy is given rewards here, and the archive none, so that it shows if they matter."""
@@ -162,7 +71,7 @@ def _require_same_actions(controller: Controller, exported: nn.Module, layout: L
     state = exported_state = controller.initial_state()
     for index in range(_CHECKED_STEPS):
         observation = map_nest(
-            lambda space, leaf: _tensor(leaf, space),
+            lambda space, leaf: space_tensor(leaf, space),
             controller.observations,
             layout.observation_space.sample(),
         )
