@@ -50,8 +50,9 @@ def learn_in_real_time(
 
     Args:
         env_factory: `() -> env`. It is called only in the unroller's process.
-        model: a SAC, TD3, DDPG or DQN model, or a function `env -> model`. That gets a stand-in that has
-            the env's spaces and nothing else. The unroller calls it too, to learn the policy's form.
+        model: a SAC, TD3, DDPG, DQN, TQC or CrossQ model, or a function `env -> model`. That gets a
+            stand-in that has the env's spaces and nothing else, and may wrap it in a `VecNormalize`. The
+            unroller calls it too, to learn the policy's form.
         total_timesteps: the env is stepped exactly this often, unless a callback stops it sooner.
         options: those of `AsyncUnroller`. The arguments before them are those of `model.learn`.
     """

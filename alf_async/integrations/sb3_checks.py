@@ -1,20 +1,29 @@
 """Refuses what a Stable-Baselines3 model cannot do in real time, before anything moves."""
 
+import copy
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from stable_baselines3 import DQN, SAC, TD3, HerReplayBuffer
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.utils import check_for_correct_spaces
-from stable_baselines3.common.vec_env import DummyVecEnv, VecTransposeImage
+from stable_baselines3.common.vec_env import (
+    DummyVecEnv,
+    VecCheckNan,
+    VecEnvWrapper,
+    VecMonitor,
+    VecNormalize,
+    VecTransposeImage,
+)
 
 from alf_async.core.errors import ConfError
 from alf_async.core.spaces import Space
 from alf_async.integrations.sb3_envs import SpacesOnlyEnv
 from alf_async.unroll.options import UnrollOptions
 
-_SUPPORTED = (SAC, TD3, DQN)
 _FREE_RUNNING_QUEUE = 8  # it is always full, and exploration schedules reach the env that many steps late
 
 
@@ -40,37 +49,64 @@ def check_options(keywords: dict[str, Any]) -> dict[str, Any]:
     return {**keywords, "info_keys": {"is_success": (), **shapes}}
 
 
+def _supported_algorithms() -> tuple[type[Any], ...]:
+    contrib = sys.modules.get("sb3_contrib")  # optional, and already imported if a model comes from it
+    return (SAC, TD3, DQN, *(getattr(contrib, name) for name in ("TQC", "CrossQ") if hasattr(contrib, name)))
+
+
 def check_model(model: Any) -> None:
     if not isinstance(model, BaseAlgorithm):
         raise ConfError(f"The function that builds the model returned {model!r:.200}. Return the model.")
     name = type(model).__name__
-    if not isinstance(model, _SUPPORTED):
-        raise _unsupported(name, "Use SAC, TD3, DDPG or DQN.")
-    base = next(base for base in _SUPPORTED if isinstance(model, base))
+    base = next((base for base in _supported_algorithms() if isinstance(model, base)), None)
+    if base is None or not isinstance(model, OffPolicyAlgorithm):
+        raise _unsupported(name, "Use SAC, TD3, DDPG or DQN, or sb3-contrib's TQC or CrossQ.")
     for method in ("predict", "_sample_action"):
         if getattr(type(model), method) is not getattr(base, method):
             raise _unsupported(
                 f"{name}.{method}", "The unroller has only the policy, so choose actions there."
             )
-    if model.use_sde:
-        raise _unsupported("gSDE (use_sde=True)", "For smooth exploration, use OrnsteinUhlenbeckActionNoise.")
     if isinstance(model.replay_buffer, HerReplayBuffer):
         raise _unsupported("HerReplayBuffer", "It calls the env, which is in another process.")
     if model.optimize_memory_usage:
         raise _unsupported("optimize_memory_usage=True", "It would join the steps on both sides of a gap.")
     if model.get_vec_normalize_env() is not None:
-        raise _unsupported("VecNormalize", "Scale observations and rewards with wrappers in the env factory.")
+        _check_vec_normalize(model.env)
     if model.n_envs != 1:
         raise _unsupported(f"n_envs={model.n_envs}", f"Load the model with {name}.load(path, n_envs=1).")
 
 
+def _check_vec_normalize(env: Any) -> None:
+    """The unroller applies the statistics and transposes images, and knows of no other change."""
+    if isinstance(env, VecTransposeImage):
+        env = env.venv
+    name = type(env).__name__
+    if not isinstance(env, VecNormalize):
+        raise _unsupported(
+            f"{name} around VecNormalize",
+            "Make VecNormalize the outermost, and put wrappers into the env factory.",
+        )
+    for method in ("normalize_obs", "_normalize_obs"):
+        if getattr(type(env), method) is not getattr(VecNormalize, method):
+            raise _unsupported(
+                f"{name}.{method}",
+                "The unroller has only the statistics, so change observations in the env factory.",
+            )
+    while isinstance(env := env.venv, VecEnvWrapper):
+        if not isinstance(env, VecTransposeImage | VecMonitor | VecCheckNan):
+            raise _unsupported(
+                f"{type(env).__name__} inside VecNormalize", "Put wrappers into the env factory."
+            )
+
+
 def built_model(make_model: Callable[..., Any], observation_space: Space, action_space: Space) -> Any:
-    """Calls the user's function on a stand-in. A wrapper around that would never see a step."""
-    stand_in = SpacesOnlyEnv(observation_space, action_space)
+    """Calls the user's function on a stand-in. Of wrappers around that, only VecNormalize sees the steps."""
+    # A copy, since VecNormalize changes a Dict space with images in place.
+    stand_in = SpacesOnlyEnv(copy.deepcopy(observation_space), action_space)
     model = make_model(stand_in)
     check_model(model)
     env = model.env
-    if isinstance(env, VecTransposeImage):
+    while isinstance(env, VecTransposeImage | VecNormalize):
         env = env.venv
     if isinstance(env, DummyVecEnv):
         [env] = env.envs

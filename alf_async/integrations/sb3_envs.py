@@ -79,6 +79,10 @@ class RecordedEnv(DummyVecEnv):
         )
         return np.array(self._layout.view(self._current.after, "prev_action"))
 
+    @property
+    def ends_episode(self) -> bool:
+        return self._current.ends_episode
+
     def reset(self) -> Any:
         """The observation that the current step began with."""
         return self._observation(self._current.before)

@@ -19,6 +19,8 @@ from stable_baselines3.common.type_aliases import RolloutReturn, TrainFreq, Trai
 from alf_async.core.spaces import Array
 from alf_async.integrations.sb3_acting import Sb3Policy
 from alf_async.integrations.sb3_envs import RecordedEnv
+from alf_async.integrations.sb3_normalizer import ObservationNormalizer
+from alf_async.integrations.sb3_vec_normalize import VecNormalizeFeed
 from alf_async.unroll.group import UnrollerGroup
 
 _MOST_OWED = 1000  # calls of `train` that are kept to be made up later
@@ -33,8 +35,12 @@ class LearnHooks:
     def __init__(self, model: OffPolicyAlgorithm, unroller: UnrollerGroup) -> None:
         self._model, self._unroller = model, unroller
         self._env = RecordedEnv(unroller)
-        self._acting = Sb3Policy(model.policy, None)
+        vec_normalize = model.get_vec_normalize_env()
+        self._feed = VecNormalizeFeed(model.env, vec_normalize) if model.env and vec_normalize else None
+        self._acting = Sb3Policy(model.policy, ObservationNormalizer(vec_normalize))
+        self._acting.has_weights.fill_(True)
         self._sent_share: float | None = None
+        self._has_new_statistics = False
         self._owed: deque[dict[str, int]] = deque(maxlen=_MOST_OWED)
         self._hooks: dict[str, Any] = {
             "collect_rollouts": self._collect_rollouts,
@@ -43,15 +49,20 @@ class LearnHooks:
             "dump_logs": self._dump_logs,
             "_excluded_save_params": self._excluded_save_params,
         }
+        if self._feed:
+            self._hooks |= {"_init_callback": self._init_callback, "_store_transition": self._store_raw}
         self._own = {name: getattr(model, name) for name in self._hooks}
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        model, own_env = self._model, self._model.env
-        model.set_env(self._env)
+        model, own_env, feed = self._model, self._model.env, self._feed
+        model.set_env(feed.env if feed else self._env)
+        if feed:
+            feed.mark()  # `learn` begins with a reset, when there is no real observation yet
         vars(model).update(self._hooks)
         try:
-            yield
+            with feed.reading(self._env) if feed else contextlib.nullcontext():
+                yield
             self._record_timing()
         finally:
             for name in self._hooks:
@@ -60,6 +71,12 @@ class LearnHooks:
 
     def _excluded_save_params(self) -> list[str]:
         return [*self._own["_excluded_save_params"](), *self._hooks]
+
+    def _init_callback(self, *args: Any, **kwargs: Any) -> Any:
+        """Comes after the reset that `learn` begins with, and before any of the user's code."""
+        assert self._feed
+        self._feed.roll_back()
+        return self._own["_init_callback"](*args, **kwargs)
 
     def _collect_rollouts(self, *args: Any, **kwargs: Any) -> RolloutReturn:
         try:
@@ -73,23 +90,52 @@ class LearnHooks:
     def _recorded_action(self, *_: Any, **__: Any) -> tuple[Array, Array]:
         """The action as the env had it and as the replay buffer keeps it."""
         model = self._model
-        if not self._env.waiting and self._random_share() != self._sent_share:
+        if not self._env.waiting and self._is_acting_outdated():
             self._send_weights()
         action = self._env.advance()
         if action is None:
             raise _OutOfSteps
         if not self._env.follows_on:
-            assert model.env is not None
-            model._last_obs = model.env.reset()  # type: ignore[assignment]  # through the image transposer
-            self._cut_trajectory()
+            self._begin_trajectory()
+        if self._feed:
+            self._has_new_statistics |= (
+                self._feed.vec_normalize.training and self._feed.vec_normalize.norm_obs
+            )
+            if self._env.ends_episode:
+                self._feed.mark()  # under `learn`, the next episode's first observation counts in its place
         is_box = isinstance(model.action_space, spaces.Box)
         return action, model.policy.scale_action(action) if is_box else action
+
+    def _begin_trajectory(self) -> None:
+        model = self._model
+        assert model.env is not None
+        if self._feed:
+            self._feed.roll_back()
+        model._last_obs = model.env.reset()  # type: ignore[assignment]  # through the model's wrappers
+        if self._feed:
+            model._last_original_obs = self._feed.raw_observation()
+        self._cut_trajectory()
 
     def _cut_trajectory(self) -> None:
         """Ends n-step returns at the newest stored step, as a time limit would."""
         buffer = self._model.replay_buffer
         if isinstance(buffer, NStepReplayBuffer) and buffer.size() and not buffer.dones[buffer.pos - 1, 0]:
             buffer.timeouts[buffer.pos - 1] = True
+
+    def _store_raw(
+        self,
+        buffer: Any,
+        action: Array,
+        new_obs: Any,
+        reward: Array,
+        dones: Array,
+        infos: list[dict[str, Any]],
+    ) -> None:
+        assert self._feed
+        # new_obs is the final observation already. The one in the info has been clipped and rounded.
+        infos = [{key: value for key, value in infos[0].items() if key != "terminal_observation"}]
+        with self._feed.storing():
+            self._own["_store_transition"](buffer, action, new_obs, reward, dones, infos)
 
     def _train(self, gradient_steps: int, batch_size: int) -> None:
         self._owed.append({"gradient_steps": gradient_steps, "batch_size": batch_size})
@@ -108,9 +154,13 @@ class LearnHooks:
             return len(waiting) >= train_freq.frequency
         return sum(step.ends_episode for step in waiting) >= train_freq.frequency
 
+    def _is_acting_outdated(self) -> bool:
+        share = self._random_share()
+        return share != self._sent_share or (self._has_new_statistics and share < 1)
+
     def _random_share(self) -> float:
         model = self._model
-        if model.num_timesteps < model.learning_starts:
+        if model.num_timesteps < model.learning_starts and not (model.use_sde and model.use_sde_at_warmup):
             return 1.0
         if not isinstance(model, DQN):
             return 0.0
@@ -121,6 +171,9 @@ class LearnHooks:
     def _send_weights(self) -> None:
         self._sent_share = self._random_share()
         self._acting.random_share.fill_(self._sent_share)
+        if self._feed:
+            self._acting.normalizer.copy_statistics(self._feed.vec_normalize)
+            self._has_new_statistics = False
         self._unroller.update_parameter(self._acting)
 
     def _dump_logs(self) -> None:

@@ -17,7 +17,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.logger import KVWriter, Logger
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.noise import ActionNoise
-from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
 
 from alf_async import ConfError, StepType, TimeStep
 from alf_async.integrations.sb3 import learn_in_real_time
@@ -283,12 +283,10 @@ class OwnActions(SAC):
 
 REFUSED = {
     "PPO": lambda: PPO("MlpPolicy", counting_env()(), device="cpu"),
-    "gSDE": lambda: sac(use_sde=True),
     "HerReplayBuffer": her,
     "optimize_memory_usage": lambda: sac(
         optimize_memory_usage=True, replay_buffer_kwargs={"handle_timeout_termination": False}
     ),
-    "VecNormalize": lambda: sac(VecNormalize(make_vec_env(counting_env()))),
     "n_envs=2": lambda: sac(make_vec_env(counting_env(), 2)),
     "OwnActions.predict": lambda: OwnActions("MlpPolicy", counting_env()(), **small()),
     "neither a model nor a function": lambda: SAC,
