@@ -1,6 +1,6 @@
-"""Exports a run's policy to a file that runs with torch alone, or its experience as a Minari dataset.
+"""Exports a run's policy for torch alone or for ONNX Runtime, or its experience as a Minari dataset.
 
-usage: python -m alf_async.export --root_dir DIR --policy_file x.pt2 [--checkpoint_step N|best]
+usage: python -m alf_async.export --root_dir DIR --policy_file x.pt2|x.onnx [--checkpoint_step N|best]
        python -m alf_async.export --root_dir DIR --dataset_id ID [--best N] [--last N]
 
 A dataset goes under $MINARI_DATASETS_PATH or ~/.minari/datasets. Exporting one runs no code of the run.
@@ -13,6 +13,7 @@ Exit codes: 0 done; 1 it could not be written; 2 bad flags, run or id; 128+N sto
 from pathlib import Path
 
 from alf_async.command_line import CommandLine, run_to_exit
+from alf_async.core.extras import require_extra
 from alf_async.core.start_folder import from_start
 from alf_async.storage.output_file import require_writable
 
@@ -20,7 +21,7 @@ from alf_async.storage.output_file import require_writable
 def main() -> None:
     command = CommandLine(__doc__)
     command.text("root_dir", "The run's folder. The run may still be going on.", required=True)
-    command.text("policy_file", "The .pt2 file for the greedy policy, with its data transformers.")
+    command.text("policy_file", "The .pt2 or .onnx file for the greedy policy, with its data transformers.")
     command.text("checkpoint_step", "The env step of the policy's checkpoint, or best. Default: the newest.")
     command.text("dataset_id", "The new dataset's id, such as pendulum/good-v0.")
     command.count("best", "Keep only this many whole episodes, those with the highest returns.")
@@ -31,8 +32,8 @@ def main() -> None:
     for name, needed in [("checkpoint_step", "policy_file"), ("best", "dataset_id"), ("last", "dataset_id")]:
         if flags[name].value and not flags[needed].value:
             command.refuse(f"--{name} goes with --{needed}.")
-    if flags.policy_file and Path(flags.policy_file).suffix != ".pt2":
-        command.refuse(f"--policy_file is {flags.policy_file!r}. torch wants its name to end in .pt2.")
+    if flags.policy_file and Path(flags.policy_file).suffix not in (".pt2", ".onnx"):
+        command.refuse(f"--policy_file is {flags.policy_file!r}. Its name must end in .pt2 or .onnx.")
 
     root_dir = from_start(flags.root_dir)
     if flags.policy_file:
@@ -43,13 +44,22 @@ def main() -> None:
 
 def _export_policy(root_dir: Path, checkpoint_step: str | None, path: Path) -> None:
     require_writable(path)  # before the wait for torch
+    if path.suffix == ".onnx":
+        require_extra("onnx", "onnx", "onnxscript", "onnxruntime")
     from alf_async.playing.policy_file import export_policy
     from alf_async.playing.trained_run import TrainedRun
 
     run = TrainedRun(root_dir, checkpoint_step, needs_env=False)
     export_policy(run, path)
-    print(
-        f"Wrote the policy of step {run.env_steps:,} to {path}. To act with it:\n"
+    print(f"Wrote the policy of step {run.env_steps:,} to {path}. To act with it:\n{_usage(path)}")
+
+
+def _usage(path: Path) -> str:
+    if path.suffix == ".onnx":
+        from alf_async.playing.onnx_file import usage
+
+        return usage(path)
+    return (
         f"  program = torch.export.load({str(path)!r})\n"
         "  policy, state = program.module(), program.example_inputs[0][1]  # of a new episode\n"
         "  action, state = policy(torch.as_tensor(observation), state)"

@@ -1,12 +1,14 @@
 """A trained policy with the action's bounds and limits, as the one function that an export records."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from gymnasium import spaces
 from torch import nn
 
 from alf_async.core.layout import Layout
-from alf_async.core.nest import Nest, leaves, map_nest, map_with_path, pick
+from alf_async.core.nest import Nest, leaves, leaves_with_paths, map_nest, map_with_path, path_name, pick
 from alf_async.core.nest import Path as NestPath
 from alf_async.core.spaces import Space, bounds, space_nest
 from alf_async.core.steps import StepType, TimeStep
@@ -15,6 +17,7 @@ from alf_async.plant.change_limit import ChangeLimiter
 from alf_async.policy.policy import Policy
 
 State = tuple[torch.Tensor, ...]
+Arguments = dict[str, Nest]
 
 
 class Controller(nn.Module):
@@ -26,6 +29,7 @@ class Controller(nn.Module):
     def __init__(self, policy: Policy, layout: Layout, limits: Nest, safe_action: Nest) -> None:
         super().__init__()
         self.policy, self.observations = policy, space_nest(layout.observation_space)
+        self.actions = space_nest(layout.action_space)
         if limits is not None:
             ChangeLimiter(layout, layout.empty(1), limits, safe_action)  # refuses bad ones
         if safe_action is not None:
@@ -37,7 +41,7 @@ class Controller(nn.Module):
             rest = np.clip(0, space.low, space.high) if safe_action is None else pick(safe_action, path)
             return _Gate(space, limits if np.isscalar(limits) else pick(limits, path), rest)
 
-        self._gates = map_with_path(gate, space_nest(layout.action_space))
+        self._gates = map_with_path(gate, self.actions)
         self.gates = nn.ModuleList(leaves(self._gates))
         self._structure = map_nest(lambda _: None, (self._gates, policy.initial_state(1)))
 
@@ -46,6 +50,14 @@ class Controller(nn.Module):
         # Cloned, since torch.export takes one tensor in two places for one input.
         state = [leaf.clone() for leaf in (*no_action, *leaves(self.policy.initial_state(1)))]
         return torch.zeros(1, dtype=torch.bool), *state
+
+    def arguments(self, fill: Callable[[Space], Nest]) -> Arguments:
+        """Those of `forward` at an episode's start, in its order. `fill` gives a leaf space its value."""
+
+        def filled(leaf_spaces: Nest) -> Nest:
+            return map_nest(lambda space: _tensor(fill(space), space), leaf_spaces)
+
+        return {"observation": filled(self.observations), "state": self.initial_state()}
 
     def forward(self, observation: Nest, state: State) -> tuple[Nest, State]:
         return self.act(observation, state, reward=0.0)
@@ -81,7 +93,7 @@ class _Gate(nn.Module):
     def __init__(self, space: Space, limit: Nest = None, rest: Nest = None) -> None:
         super().__init__()
         self._is_box = isinstance(space, spaces.Box)
-        self.no_action = space_tensor(np.zeros(space.shape or ()), space).unsqueeze(0)
+        self.no_action = _tensor(np.zeros(space.shape or ()), space).unsqueeze(0)
         self._shape, self._dtype = self.no_action.shape, self.no_action.dtype
         if limit is not None and not self._dtype.is_floating_point:
             limit = np.floor(limit)
@@ -99,5 +111,12 @@ class _Gate(nn.Module):
         return action.to(self._dtype)
 
 
-def space_tensor(value: Nest, space: Space) -> torch.Tensor:
+def named_leaves(**nests: Nest) -> dict[str, Nest]:
+    """For example {"observation/arm/0": leaf}."""
+    return {
+        path_name(name, path): leaf for name, nest in nests.items() for path, leaf in leaves_with_paths(nest)
+    }
+
+
+def _tensor(value: Nest, space: Space) -> torch.Tensor:
     return torch.from_numpy(np.array(value, np.dtype(space.dtype).newbyteorder("=")))

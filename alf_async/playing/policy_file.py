@@ -1,9 +1,11 @@
-"""Exports a trained policy as a torch.export archive, which runs with torch alone."""
+"""Exports a trained policy as a torch.export archive or an ONNX model, once that acts as the policy does."""
 
+import contextlib
 import copy
 import io
 import json
 import logging
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +13,9 @@ import torch
 from torch import nn
 
 from alf_async.core.errors import AlfError, ConfError
-from alf_async.core.layout import Layout
-from alf_async.core.nest import leaves, map_nest
+from alf_async.core.nest import Nest
 from alf_async.core.spaces import bounds, describe_spaces
-from alf_async.playing.controller import Controller, space_tensor
+from alf_async.playing.controller import Arguments, Controller, named_leaves
 from alf_async.playing.trained_run import TrainedRun
 from alf_async.storage.files import write_atomically, writing
 
@@ -22,9 +23,11 @@ VERSION = 1
 FACTS = "alf_async.json"
 _CHECKED_STEPS = 8
 
+Outputs = dict[str, Nest]  # of one step, as in {"action": leaf, "next_state/0": leaf}
+
 
 def export_policy(run: TrainedRun, path: Path) -> None:
-    """Writes nothing unless the archive, loaded again, acts as the policy does."""
+    """Writes nothing unless the file, loaded again, acts as the policy does."""
     layout, run_conf = run.stored_layout(), run.run_conf
     policy = run.agent(layout.observation_space, layout.action_space).policy.eval()
     options = run_conf.options()
@@ -39,52 +42,76 @@ def export_policy(run: TrainedRun, path: Path) -> None:
         "step_interval": options.step_interval,
         "spaces": describe_spaces(layout.observation_space, layout.action_space),
     }
-    observation = map_nest(
-        lambda leaf: space_tensor(np.clip(0, *bounds(leaf)), leaf), controller.observations
-    )
-    archive = io.BytesIO()
+    metadata = {FACTS: json.dumps(facts, indent=2)}
+    example = controller.arguments(lambda space: np.clip(0, *bounds(space)))
+    layout.observation_space.seed(0)
+    layout.action_space.seed(0)
+    episode = [controller.arguments(lambda space: space.sample()) for _ in range(_CHECKED_STEPS)]
+
+    if path.suffix == ".onnx":
+        from alf_async.playing import onnx_file
+
+        flat = onnx_file.FlatController(controller, example)
+        with _explaining_failure():
+            program = _record(flat, flat.inputs)
+        content = onnx_file.convert(program, flat, metadata)
+        outputs = onnx_file.play(content, episode)
+    else:
+        archive = io.BytesIO()
+        with _explaining_failure():
+            torch.export.save(_record(controller, example), archive, extra_files=metadata)
+        content = archive.getvalue()
+        loaded = torch.export.load(io.BytesIO(content)).module()
+        outputs = list(_play(lambda _, arguments: loaded(*arguments.values()), episode))
+    _require_same_outputs(controller, episode, outputs)
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, content)
+
+
+@torch.no_grad()
+def _record(module: nn.Module, example: Arguments) -> torch.export.ExportedProgram:
+    # A copy, since tracing leaves its marks on a policy that keeps values in plain attributes.
+    program = torch.export.export(copy.deepcopy(module), tuple(example.values()), strict=False)
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # paths on this machine
+    return program
+
+
+@contextlib.contextmanager
+def _explaining_failure() -> Iterator[None]:
     try:
-        with torch.no_grad():
-            # A copy, since tracing leaves its marks on a policy that keeps values in plain attributes.
-            program = torch.export.export(
-                copy.deepcopy(controller), (observation, controller.initial_state()), strict=False
-            )
-        for node in program.graph.nodes:
-            node.meta.pop("stack_trace", None)  # paths on this machine
-        torch.export.save(program, archive, extra_files={FACTS: json.dumps(facts, indent=2)})
+        yield
     except Exception as error:
         raise AlfError(
             f"torch.export cannot record this policy: {type(error).__name__}: {str(error)[:600]}\n"
             "Its predict_step and its data transformers must be pure tensor code, which neither branches on "
             "a tensor's value nor reads env_info."
         ) from None
-    _require_same_actions(controller, torch.export.load(io.BytesIO(archive.getvalue())).module(), layout)
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(path, archive.getvalue())
 
 
 @torch.no_grad()
-def _require_same_actions(controller: Controller, exported: nn.Module, layout: Layout) -> None:
-    """The policy is given rewards here, and the archive none, so that it shows if they matter."""
-    layout.observation_space.seed(0)
-    state = exported_state = controller.initial_state()
-    for index in range(_CHECKED_STEPS):
-        observation = map_nest(
-            lambda space, leaf: space_tensor(leaf, space),
-            controller.observations,
-            layout.observation_space.sample(),
+def _play(act: Callable[[int, Arguments], Nest], episode: list[Arguments]) -> Iterator[Outputs]:
+    state = episode[0]["state"]
+    for index, arguments in enumerate(episode):
+        action, state = act(index, arguments | {"state": state})
+        yield named_leaves(action=action, next_state=state)
+
+
+def _require_same_outputs(controller: Controller, episode: list[Arguments], exported: list[Outputs]) -> None:
+    """The policy is given rewards here, and the file none, so that it shows if they matter."""
+    trained = list(_play(lambda index, given: controller.act(**given, reward=(-3.0) ** index), episode))
+    for name in exported[0]:
+        ours, theirs = (
+            np.array([step[name].tolist() for step in steps], np.float64) for steps in (trained, exported)
         )
-        action, state = controller.act(observation, state, reward=(-3.0) ** index)
-        exported_action, exported_state = exported(observation, exported_state)
-        if not all(leaf.double().isfinite().all() for leaf in leaves(action)):
+        if name.startswith("action") and not np.isfinite(ours).all():
             raise ConfError(
                 "This checkpoint's actions are not finite. Choose another with --checkpoint_step."
             )
-        pairs = zip(leaves((action, state)), leaves((exported_action, exported_state)), strict=True)
-        if not all(
-            torch.allclose(ours.double(), theirs.double(), 1e-4, 1e-5, True) for ours, theirs in pairs
-        ):
+        # Another runtime rounds in another way, by a share of the leaf's range and not of each value.
+        tolerance = 1e-5 + 1e-4 * np.abs(ours).max(initial=0, where=np.isfinite(ours))
+        if not np.allclose(ours.ravel(), theirs.ravel(), 0, tolerance, equal_nan=True):
             raise AlfError(
                 "The exported policy does not act as the trained one does, so nothing was written. A policy "
                 "cannot be exported if its predict_step reads the reward, draws random numbers or keeps "
