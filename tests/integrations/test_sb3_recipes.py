@@ -200,6 +200,7 @@ def test_the_env_gets_the_action_for_the_current_statistics(learn, env_class, wr
             observation = earlier[-1].normalize_obs(vec_normalize.get_original_obs())
             expected[callback.n_calls] = callback.model.predict(observation)[0][0]
         earlier.append(copy.deepcopy(vec_normalize))
+        assert callback.training_env.unroller.observation_space == env_class().observation_space
 
     model = learn(env_class, make_model, 12, callback=EachStep(predict))
     del expected[12]
