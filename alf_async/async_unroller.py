@@ -40,6 +40,10 @@ class AsyncUnroller(UnrollerGroup):
                 "themselves: AsyncUnroller(lambda: gym.make(...), lambda: MyPolicy(...))."
             )
         spec = UnrollSpec(env_factory, policy_factory, act, UnrollOptions.from_keywords(options))
+        if isinstance(run := spec.options.base_policy, str):
+            from alf_async.training.saved_policy import TrainedBase  # here, as only a trained run needs gin
+
+            spec = spec.with_options(base_policy=TrainedBase.read(run))
         super().__init__(spec.options, spawn_links(spec))
         self.wait_until_open()
 

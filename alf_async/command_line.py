@@ -49,6 +49,11 @@ class CommandLine:
     def count(self, name: str, help: str, least: int = 1) -> None:
         flags.DEFINE_integer(name, None, help, lower_bound=least, flag_values=self._values)
 
+    def number(self, name: str, help: str) -> None:
+        flags.DEFINE_float(name, None, help, flag_values=self._values)
+        message = "It must be a finite number."
+        flags.register_validator(name, lambda value: math.isfinite(value or 0), message, self._values)
+
     def duration(self, name: str, default: float, help: str) -> None:
         flags.DEFINE_float(name, default, f"{help} Default: {default:g}.", flag_values=self._values)
         message = "It must be a positive number of seconds."

@@ -51,10 +51,15 @@ def _export_policy(root_dir: Path, checkpoint_step: str | None, path: Path) -> N
 
     run = TrainedRun(root_dir, checkpoint_step, needs_env=False)
     export_policy(run, path)
-    print(f"Wrote the policy of step {run.env_steps:,} to {path}. To act with it:\n{_usage(path)}")
+    takes_base = run.run_conf.options().base_policy is not None and not run.run_conf.trained_base
+    print(
+        f"Wrote the policy of step {run.env_steps:,} to {path}. To act with it:\n{_usage(path, takes_base)}"
+    )
+    if takes_base:
+        print("The run's base_policy is NOT in the file. At each step, give its action as base_action.")
 
 
-def _usage(path: Path) -> str:
+def _usage(path: Path, takes_base: bool) -> str:
     if path.suffix == ".onnx":
         from alf_async.playing.onnx_file import usage
 
@@ -62,7 +67,7 @@ def _usage(path: Path) -> str:
     return (
         f"  program = torch.export.load({str(path)!r})\n"
         "  policy, state = program.module(), program.example_inputs[0][1]  # of a new episode\n"
-        "  action, state = policy(torch.as_tensor(observation), state)"
+        f"  action, state = policy(torch.as_tensor(observation), state{', base_action' * takes_base})"
     )
 
 

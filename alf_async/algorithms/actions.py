@@ -142,6 +142,10 @@ class DiscreteActions(nn.Module):
         finite = log_probabilities.clamp(min=_LOWEST_LOG_PROBABILITY)
         return -(finite.exp() * finite).sum((-2, -1))
 
+    def cross_entropy(self, logits: torch.Tensor, action: torch.Tensor) -> torch.Tensor:
+        """A scalar, for actions that the env took."""
+        return -self.value_of(self.log_probabilities(logits), self.from_env(action)).mean()
+
     def value_of(self, values: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
         """[..., batch] from `values` [..., batch, branches, choices] and `indices` [batch, branches]."""
         return values.gather(-1, indices.expand(values.shape[:-1]).unsqueeze(-1)).sum((-2, -1))

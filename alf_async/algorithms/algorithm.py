@@ -44,6 +44,13 @@ class Algorithm(nn.Module):
     # Values for the TrainerConfig settings that the conf leaves at None.
     trainer_defaults: ClassVar[Mapping[str, Any]] = {}
 
+    learns: ClassVar[bool] = True  # False stands in for one while steps are only collected
+    has_head_start = False  # the trainer sets it if the policy is pretrained or comes from another run
+
+    def is_trained(self, progress: Progress) -> bool:
+        """Until then, act at random to warm up."""
+        return self.has_head_start or progress.updates > 0
+
     def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:
         """Called once, on the learner's device. The unroller's copy never calls it."""
         raise NotImplementedError(f"{type(self).__name__} must define make_optimizers()")
@@ -92,6 +99,14 @@ class OffPolicyAlgorithm(Algorithm):
     def update(self, batch: Batch) -> Update:
         """Takes one gradient step."""
         raise NotImplementedError(f"{type(self).__name__} must define update(batch)")
+
+    def imitation_loss(self, batch: Batch) -> torch.Tensor:
+        """How far the policy is from the batch's actions. `pretrain_updates` needs it."""
+        raise NotImplementedError
+
+    def update_critics(self, batch: Batch) -> Update:
+        """Follows each step on `imitation_loss`. It is `update` without the actor's part, if there is one."""
+        return self.update(batch)
 
 
 class OnPolicyAlgorithm(Algorithm):

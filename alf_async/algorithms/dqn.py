@@ -133,12 +133,14 @@ class DqnAlgorithm(OffPolicyAlgorithm):
         return {"q": adam(self.policy.parameters(), self._learning_rate)}
 
     def follow_schedule(self, progress: Progress) -> None:
-        if self._epsilon_decay_steps is None and progress.fraction > 0:
+        if self.has_head_start:
+            decayed = 1.0
+        elif self._epsilon_decay_steps is None and progress.fraction > 0:
             decayed = progress.fraction / _DECAY_FRACTION
         else:
             decayed = progress.env_steps / (self._epsilon_decay_steps or _ENDLESS_DECAY_STEPS)
         epsilon = self._initial_epsilon + (self._final_epsilon - self._initial_epsilon) * min(decayed, 1.0)
-        self.policy.epsilon.fill_(epsilon if progress.updates else 1.0)
+        self.policy.epsilon.fill_(epsilon if self.is_trained(progress) else 1.0)
         decay_learning_rate(
             self.optimizers["q"], self._learning_rate, self._final_learning_rate, progress.fraction
         )
@@ -148,6 +150,11 @@ class DqnAlgorithm(OffPolicyAlgorithm):
         if self.updates.advance(self._target_update_period):
             self.target.follow(self.policy.network, self._tau)
         return update
+
+    def imitation_loss(self, batch: Batch) -> torch.Tensor:
+        """Ranks the actions that were shown above the others, whose values the data cannot tell."""
+        network = self.policy.network
+        return network.actions.cross_entropy(network.advantages(batch.observation), batch.action)
 
     def _update_network(self, batch: Batch) -> Update:
         network = self.policy.network

@@ -112,7 +112,7 @@ class SacAlgorithm(OffPolicyAlgorithm):
         }
 
     def follow_schedule(self, progress: Progress) -> None:
-        self.policy.trained.fill_(progress.updates > 0)
+        self.policy.trained.fill_(self.is_trained(progress))
         for name in ("critic", "actor"):
             optimizer = self.optimizers[name]
             decay_learning_rate(optimizer, self._learning_rate, self._final_learning_rate, progress.fraction)
@@ -122,6 +122,12 @@ class SacAlgorithm(OffPolicyAlgorithm):
         if self.updates.advance(self._actor_update_period):
             return update._replace(metrics={**update.metrics, **self._update_actor(features)})
         return update
+
+    def imitation_loss(self, batch: Batch) -> torch.Tensor:
+        return self.policy.imitation_loss(batch.observation, batch.action)
+
+    def update_critics(self, batch: Batch) -> Update:
+        return self._update_critics(batch)[0]
 
     def _update_critics(self, batch: Batch) -> tuple[Update, torch.Tensor]:
         features = self.policy.encoder(batch.observation)

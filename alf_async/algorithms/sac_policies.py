@@ -17,6 +17,7 @@ from alf_async.policy.policy import Policy
 _LOG_STD_RANGE = (-10.0, 2.0)
 # Of a random policy's entropy. With two actions, the better one is then taken 95% of the time.
 _DISCRETE_ENTROPY_SHARE = 0.3
+_IMITATION_LOG_STD = math.log(0.1)  # a pretrained policy explores little
 
 # From the input's size, the hidden sizes and the output's size to a network.
 ActorCtor: TypeAlias = Callable[[int, Sequence[int], int], Any]
@@ -49,6 +50,9 @@ class SacPolicy(Policy):
         self, critics: nn.Module, features: torch.Tensor, outputs: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Each critic's value [critics, batch] of acting on the actor's `outputs`, and the entropy."""
+        raise NotImplementedError
+
+    def imitation_loss(self, observation: Nest, action: torch.Tensor) -> torch.Tensor:
         raise NotImplementedError
 
 
@@ -97,6 +101,12 @@ class GaussianSacPolicy(SacPolicy):
         action, entropy = self.sample(outputs)
         return critics(torch.cat([features, action], dim=1)).squeeze(2), entropy
 
+    def imitation_loss(self, observation: Nest, action: torch.Tensor) -> torch.Tensor:
+        """A squared error. The likelihood would be ruled by actions on a bound, which tanh never reaches."""
+        mean, log_std = self.actor(self.encoder(observation)).chunk(2, dim=1)
+        error = self.squash(mean) - self.actions.from_env(action).clamp(-1, 1)
+        return error.square().mean() + 0.1 * (log_std - _IMITATION_LOG_STD).square().mean()
+
     def sample(self, outputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """A differentiable action [batch, size] in [-1, 1], and an estimate [batch] of the entropy."""
         mean, log_std = self._gaussian(outputs)
@@ -137,3 +147,6 @@ class CategoricalSacPolicy(SacPolicy):
         log_probabilities = self.actions.log_probabilities(self.actions.split(outputs))
         values = (log_probabilities.exp() * self.actions.split(critics(features))).sum((-2, -1))
         return values, self.actions.entropy(log_probabilities)
+
+    def imitation_loss(self, observation: Nest, action: torch.Tensor) -> torch.Tensor:
+        return self.actions.cross_entropy(self.actions.split(self.actor(self.encoder(observation))), action)

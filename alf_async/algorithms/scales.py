@@ -25,29 +25,33 @@ class StandardizedEncoder(nn.Module):
 
     def __init__(self, space: Space, encoder_ctor: EncoderCtor) -> None:
         super().__init__()
-        self._moments = {
+        self.moments_by_path = {
             path: RunningMoments(leaf.shape)
             for path, leaf in leaves_with_paths(space_nest(space, "observation"))
             if isinstance(leaf, spaces.Box) and leaf.low.size and not is_image(leaf)
         }
-        self.moments = nn.ModuleList(self._moments.values())
+        self.moments = nn.ModuleList(self.moments_by_path.values())
         self.encoder = build_encoder(encoder_ctor, map_space(self._standardized_space, space))
         self.output_size = self.encoder.output_size
 
     def observe(self, observation: Nest) -> None:
-        for path, moments in self._moments.items():
+        for path, moments in self.moments_by_path.items():
             moments.update(pick(observation, path))
 
     def forward(self, observation: Nest) -> torch.Tensor:
         return self.encoder(map_with_path(self._standardize, observation))
 
     def _standardized_space(self, path: Path, leaf: Space) -> Space:
-        return spaces.Box(-_MOST_DEVIATIONS, _MOST_DEVIATIONS, leaf.shape) if path in self._moments else leaf
+        return (
+            spaces.Box(-_MOST_DEVIATIONS, _MOST_DEVIATIONS, leaf.shape)
+            if path in self.moments_by_path
+            else leaf
+        )
 
     def _standardize(self, path: Path, values: torch.Tensor) -> torch.Tensor:
-        if path not in self._moments:
+        if path not in self.moments_by_path:
             return values
-        mean, variance = self._moments[path].mean, self._moments[path].variance
+        mean, variance = self.moments_by_path[path].mean, self.moments_by_path[path].variance
         deviation = variance.sqrt().maximum(_ROUNDING * mean.abs() + _TINY)
         return ((values.double() - mean) / deviation).clamp(-_MOST_DEVIATIONS, _MOST_DEVIATIONS).float()
 

@@ -135,7 +135,7 @@ class Td3Algorithm(OffPolicyAlgorithm):
         }
 
     def follow_schedule(self, progress: Progress) -> None:
-        self.policy.warming_up.fill_(progress.updates == 0)
+        self.policy.warming_up.fill_(not self.is_trained(progress))
         for optimizer in self.optimizers.values():
             decay_learning_rate(optimizer, self._learning_rate, self._final_learning_rate, progress.fraction)
 
@@ -144,6 +144,15 @@ class Td3Algorithm(OffPolicyAlgorithm):
         if self.updates.advance(self._actor_update_period):
             return update._replace(metrics={**update.metrics, **self._update_actor(features)})
         return update
+
+    def imitation_loss(self, batch: Batch) -> torch.Tensor:
+        outputs = self.policy.actor(self.policy.encoder(batch.observation))
+        error = outputs.tanh() - self.policy.actions.from_env(batch.action).clamp(-1, 1)
+        return error.square().mean() + _saturation(outputs)
+
+    def update_critics(self, batch: Batch) -> Update:
+        self._move_targets()
+        return self._update_critics(batch)[0]
 
     def _update_critics(self, batch: Batch) -> tuple[Update, torch.Tensor]:
         features = self.policy.encoder(batch.observation)
@@ -159,12 +168,15 @@ class Td3Algorithm(OffPolicyAlgorithm):
         outputs = self.policy.actor(features)
         with frozen(self.critics):
             value = _values(self.critics, features, outputs.tanh())[0]
-        actor_loss = nn.functional.softshrink(outputs, _SATURATION).square().mean() - value.mean()
+        actor_loss = _saturation(outputs) - value.mean()
         descend(actor_loss, self.optimizers["actor"])
+        self._move_targets()
+        return {"actor_loss": actor_loss.detach()}
+
+    def _move_targets(self) -> None:
         self.target_encoder.follow(self.policy.encoder, self._tau)
         self.target_actor.follow(self.policy.actor, self._tau)
         self.target_critics.follow(self.critics, self._tau)
-        return {"actor_loss": actor_loss.detach()}
 
     @torch.no_grad()
     def _value_target(self, batch: Batch) -> torch.Tensor:
@@ -173,6 +185,10 @@ class Td3Algorithm(OffPolicyAlgorithm):
         noise = torch.randn_like(action) * self._target_noise
         action = (action + noise.clamp(-self._target_noise_clip, self._target_noise_clip)).clamp(-1, 1)
         return batch.reward + batch.discount * _values(self.target_critics, features, action).amin(0)
+
+
+def _saturation(outputs: torch.Tensor) -> torch.Tensor:
+    return nn.functional.softshrink(outputs, _SATURATION).square().mean()
 
 
 def _values(critics: nn.Module, features: torch.Tensor, action: torch.Tensor) -> torch.Tensor:

@@ -147,7 +147,7 @@ class XqcAlgorithm(OffPolicyAlgorithm):
         }
 
     def follow_schedule(self, progress: Progress) -> None:
-        self.policy.trained.fill_(progress.updates > 0)
+        self.policy.trained.fill_(self.is_trained(progress))
         if progress.updates:
             self._open_range(progress)
         fraction = progress.fraction or progress.env_steps / _ENDLESS_DECAY_STEPS
@@ -170,6 +170,14 @@ class XqcAlgorithm(OffPolicyAlgorithm):
         if self.updates.advance(self._actor_update_period):
             return update._replace(metrics={**update.metrics, **self._update_actor(features)})
         return update
+
+    def imitation_loss(self, batch: Batch) -> torch.Tensor:
+        self.policy.reach.fill_(1)  # the demonstrations may use all of the range
+        return self.policy.imitation_loss(batch.observation, batch.action)
+
+    def update_critics(self, batch: Batch) -> Update:
+        self.policy.actor.rescale_weights()
+        return self._update_critics(batch)[0]
 
     def _update_critics(self, batch: Batch) -> tuple[Update, torch.Tensor]:
         features = self.policy.encoder(batch.observation)

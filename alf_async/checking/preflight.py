@@ -90,6 +90,8 @@ def brief_settings(given: TrainerConfig, options: UnrollOptions, seconds: float)
     soon = max(int(seconds / 10 / interval) if interval else 0, _FEWEST_STEPS)
     changes: dict[str, Any] = {"num_env_steps": 0, "num_iterations": 0}
     changes |= {"evaluate": False, "eval_on_same_env": False, "observers": ()}
+    if given.unroll.base_policy is not None:  # which drives, so the policy's start does not matter
+        changes["pretrain_updates"] = 0
     changes["compile_updates"] = False  # the check would be over before the compiler is
     if options.is_real_time:
         changes["unroll_length"] = min(unroll_length, soon)
@@ -110,12 +112,20 @@ def _announce(run_conf: RunConf, seconds: float, stand_in: bool) -> None:
             "Checking %s on a stand-in for %g s. The env is opened, but not reset or stepped.", name, seconds
         )
         return
+    config = run_conf.trainer
+    start = (
+        "a policy that has a head start and learns on"
+        if config.init_from or config.pretrain_updates
+        else "an untrained policy"
+    )
+    driver = f"{start}, whose actions may be anywhere in the action space"
     _logger.warning(
-        "This check will MOVE the env of %s: it resets it, and steps it %s for about %g s with an untrained "
-        "policy, whose actions may be anywhere in the action space. --stand_in moves nothing.",
+        "This check will MOVE the env of %s: it resets it, and steps it %s for about %g s with %s. "
+        "--stand_in moves nothing.",
         name,
         f"at {1 / interval:,.6g} Hz" if run_conf.options().is_paced else "as fast as it goes",
         seconds,
+        driver if config.unroll.base_policy is None else "its base_policy alone",
     )
     if any(stream and stream.isatty() for stream in (sys.stdin, sys.stderr)):
         _logger.info("It starts in %d s. Press Ctrl-C to call it off.", _COUNTDOWN_SECONDS)
@@ -133,6 +143,7 @@ class _Check(Observer):
         self._updates = 0
 
     def adapt_spec(self, spec: UnrollSpec) -> UnrollSpec:
+        spec = spec.with_options(residual_scale=0)  # a correction is computed and learned, but never sent
         return (
             spec.with_env_opener(open_stand_in).with_options(has_own_clock=False) if self._stand_in else spec
         )

@@ -1,10 +1,11 @@
 """Applies conf files of both kinds, their includes and the overrides to the store."""
 
+import contextlib
 import importlib
 import os
 import sys
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import gin
@@ -54,6 +55,22 @@ class Loader:
         finally:
             STORE.loading = False
 
+    @contextlib.contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """Another conf may be loaded in here. The one in force then comes back, without being run again."""
+        loader, store, path = dict(vars(self)), dict(vars(STORE)), list(sys.path)
+        modules = {name: sys.modules[name] for name in self._module_names() if name in sys.modules}
+        with registry.restoring():
+            try:
+                yield
+            finally:
+                self._clear()
+                vars(self).update(loader)
+                vars(STORE).update(store)
+                sys.path[:] = path
+                for name, module in modules.items():
+                    python_files.restore_module(name, module)
+
     def include(self, written: str, including: str) -> types.ModuleType:
         """Apply the file that `including` names. The module of a .gin file is empty."""
         path = self._kept.included_path(written, including)
@@ -80,10 +97,13 @@ class Loader:
                 self._kept.modules[frame.f_globals["__name__"]] = path
             frame = frame.f_back
 
+    def _module_names(self) -> list[str]:
+        return [*(module.__name__ for module in self._modules.values()), *self._kept.modules]
+
     def _clear(self) -> None:
         gin.clear_config()
         STORE.reset()
-        for name in [*(module.__name__ for module in self._modules.values()), *self._kept.modules]:
+        for name in self._module_names():
             python_files.forget_module(name)
         sys.path[:] = [folder for folder in sys.path if folder not in self._import_folders]
         self._kept, self._modules, self._import_folders = ConfTexts(), {}, []

@@ -48,6 +48,13 @@ def forget_module(name: str) -> None:
         delattr(sys.modules[package], attribute)
 
 
+def restore_module(name: str, module: types.ModuleType) -> None:
+    sys.modules[name] = module
+    package, _, attribute = name.rpartition(".")
+    if package in sys.modules:
+        setattr(sys.modules[package], attribute, module)
+
+
 def run(module: types.ModuleType, path: str, text: str) -> None:
     with warnings.catch_warnings():
         # Loading a conf again repeats its gymnasium.register calls.

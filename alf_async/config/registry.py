@@ -3,10 +3,11 @@
 gin offers no way to list, replace or remove configurables and bindings, so this file alone uses its tables.
 """
 
+import contextlib
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from gin import config as gin_config
@@ -80,6 +81,18 @@ def forget_module(module: str) -> None:
         if getattr(record.wrapped, "__module__", None) == module:
             gin_config._REGISTRY.pop(selector)
             gin_config._INVERSE_REGISTRY.pop(record.wrapped, None)
+
+
+@contextlib.contextmanager
+def restoring() -> Iterator[None]:
+    """Afterwards the configurables and bindings of before are back."""
+    records, bound = dict(gin_config._REGISTRY.items()), dict(gin_config._CONFIG)
+    try:
+        yield
+    finally:
+        for selector, record in records.items():
+            gin_config._REGISTRY[selector] = gin_config._INVERSE_REGISTRY[record.wrapped] = record
+        gin_config._CONFIG.update(bound)
 
 
 def is_registered(selector: str) -> bool:

@@ -86,6 +86,26 @@ class Learning:
 
 
 @dataclass(frozen=True)
+class HeadStart:
+    init_from: str | None = None
+    """A run's folder or a checkpoint, from which a new run
+    [takes networks and statistics](head_start.md#move-a-policy-from-a-simulator)."""
+    pretrain_updates: Count = 0
+    """Updates on `prior_data` before the plant moves, which
+    [fit the actor to its actions](head_start.md#learn-from-demonstrations)."""
+    imitation_steps: PositiveInt = 5000
+    """After pretraining, imitation gives way to the algorithm's own updates over this many env steps."""
+    base_episodes: Count = 5
+    """Episodes that a `base_policy` plays alone at the start, within a fifth of the run and 20,000 steps."""
+    residual_phase_in_steps: PositiveInt | None = None
+    """The correction then grows from nothing to `residual_scale` over this many env steps and as many
+    updates. By default it is a third of the run, and at most 4,000."""
+    reward_function: Callable[..., Any] | None = None
+    """`(observation, action, next_observation, info) -> reward`. All steps are learned from
+    [with its rewards](head_start.md#change-the-reward-and-keep-the-data), stored and prior ones too."""
+
+
+@dataclass(frozen=True)
 class Keeping:
     checkpoint_interval: PositiveFloat = 60.0
     """Time between checkpoints. There is also one at the start and at every exit."""
@@ -119,7 +139,7 @@ class Evaluating:
 @configurable
 @dataclass(frozen=True)
 @with_unroll_settings("TrainerConfig")
-class TrainerConfig(TheRun, Gathering, Learning, Keeping, Evaluating):
+class TrainerConfig(TheRun, Gathering, Learning, HeadStart, Keeping, Evaluating):
     def __post_init__(self) -> None:
         validation.check_fields(self)
 

@@ -1,10 +1,11 @@
 """The record that holds one step. The queue, the files on disk and gathers all use it as it is."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
+from gymnasium import spaces
 from numpy.typing import NDArray
 
 from alf_async.core.errors import ConfError
@@ -46,12 +47,14 @@ class Layout:
     env_info: Nest = field(default_factory=dict)
     policy_state: Nest = ()
     policy_info: Nest = ()
+    has_base: bool = field(default=False, kw_only=True)
 
     @cached_property
     def specs(self) -> dict[str, Nest]:
         action = space_specs(self.action_space, "action")
         return {
             "observation": space_specs(self.observation_space, "observation"),
+            "base_action": action if self.has_base else (),  # here, so that `seen` has the same bytes
             "prev_action": action,
             "env_info": self.env_info,
             "action": action,
@@ -69,6 +72,17 @@ class Layout:
                     raise ConfError(f"Two entries would both be stored as {name!r}. Rename one of the keys.")
                 columns[name] = (spec.dtype, spec.shape)
         return np.dtype(list(columns.items()), align=True)
+
+    @cached_property
+    def seen(self) -> "Layout":
+        """The same record as a policy sees it, which is with any base's action as part of the observation."""
+        if not self.has_base:
+            return self
+        space = with_base_action(self.observation_space, self.action_space)
+        return replace(self, observation_space=space, has_base=False)
+
+    def as_seen(self, rows: Rows) -> Rows:
+        return rows.view(self.seen.dtype) if self.has_base else rows
 
     def empty(self, count: int = 0) -> Rows:
         return np.zeros(count, self.dtype)
@@ -95,6 +109,10 @@ class Layout:
             env_id=rows["source"],
             env_info=self.view(rows, "env_info"),
         )
+
+
+def with_base_action(observation_space: Space, action_space: Space) -> Space:
+    return spaces.Dict([("observation", observation_space), ("base_action", action_space)])
 
 
 def join_rows(parts: list[Rows]) -> Rows:

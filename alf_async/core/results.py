@@ -24,7 +24,7 @@ class UnrollResults(Sequence[UnrollResult]):
     @cached_property
     def columns(self) -> UnrollResult:
         """One UnrollResult whose leaves are contiguous arrays [len(self), ...]."""
-        layout, rows = self._layout, self.rows
+        layout, rows = self._layout.seen, self._layout.as_seen(self.rows)
         views = UnrollResult(
             layout.time_step(rows),
             AlgStep(layout.view(rows, "action"), (), layout.view(rows, "policy_info")),

@@ -94,13 +94,14 @@ class TransitionPairer:
         return lambda rows: int((finder.find(rows) != NO_ROW).sum())
 
     def transitions(self, rows: Rows) -> Transitions:
-        before, after = self.pair(rows)
+        before, after = map(self._layout.as_seen, self.pair(rows))
+        view = self._layout.seen.view
         terminated = after["discount"] == 0
         return Transitions(
-            observation=map_nest(np.array, self._layout.view(before, "observation")),
-            action=map_nest(np.array, self._layout.view(after, "prev_action")),
+            observation=map_nest(np.array, view(before, "observation")),
+            action=map_nest(np.array, view(after, "prev_action")),
             reward=np.array(after["reward"]),
-            next_observation=map_nest(np.array, self._layout.view(after, "observation")),
+            next_observation=map_nest(np.array, view(after, "observation")),
             terminated=terminated,
             truncated=(after["step_type"] == StepType.LAST) & ~terminated,
         )

@@ -97,10 +97,10 @@ class NestEncoder(nn.Module):
 
     def __init__(self, parts: dict[Path, Any]) -> None:
         super().__init__()
-        self._paths = list(parts)
+        self.paths = list(parts)
         self.parts = nn.ModuleList(parts.values())
         self.output_size = sum(part.output_size for part in parts.values())
 
     def forward(self, nest: Nest) -> torch.Tensor:
-        pairs = zip(self._paths, self.parts, strict=True)
+        pairs = zip(self.paths, self.parts, strict=True)
         return torch.cat([part(pick(nest, path)) for path, part in pairs], dim=1)

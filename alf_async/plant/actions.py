@@ -21,7 +21,7 @@ def row_reader(layout: Layout, rows: Rows, index: int, group: str = "action") ->
         lambda space, column: getattr(
             column[index, ...], "item" if isinstance(space, spaces.Discrete) else "copy"
         ),
-        space_nest(layout.action_space if group == "action" else layout.observation_space),
+        space_nest(layout.observation_space if group == "observation" else layout.action_space),
         layout.view(rows, group),
     )
     return readers if callable(readers) else lambda: map_nest(lambda read: read(), readers)

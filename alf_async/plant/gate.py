@@ -69,18 +69,22 @@ def _filter_of_one_env(
     read_observation, read_action = (
         row_reader(layout, rows, index, group) for group in ("observation", "action")
     )
-    name, row = "action_filter's action", rows[index : index + 1]
+    write = nest_writer("action_filter's action", layout, rows[index : index + 1], "action")
+    return lambda: write(action_filter(read_observation(), read_action()))
+
+
+def nest_writer(name: str, layout: Layout, row: Rows, group: str) -> Callable[[Nest], None]:
+    """A function that checks one env's action, clips it and writes it into that group of the row."""
     writers = [
-        (path, _action_writer(path_name(name, path), space, row[path_name("action", path)]))
+        (path, _action_writer(path_name(name, path), space, row[path_name(group, path)]))
         for path, space in leaves_with_paths(space_nest(layout.action_space))
     ]
 
-    def apply_filter() -> None:
-        action = action_filter(read_observation(), read_action())
+    def write_nest(action: Nest) -> None:
         for path, write in writers:
             write(pick_leaf(name, action, path))
 
-    return apply_filter
+    return write_nest
 
 
 def _action_writer(name: str, space: Space, target: Array) -> Callable[[Any], None]:

@@ -23,11 +23,15 @@ Arguments = dict[str, Nest]
 class Controller(nn.Module):
     """All that the unroller does between one env's observation and its greedy action, as one function.
 
-    The state is flat: whether the episode has begun, the leaves of the last action, and the policy's own.
+    The state is flat: whether the episode has begun, the leaves of the last action, the policy's own and
+    that of a `base`. If the layout has a base and none is given, its action is a third argument.
     """
 
-    def __init__(self, policy: Policy, layout: Layout, limits: Nest, safe_action: Nest) -> None:
+    def __init__(
+        self, policy: Policy, layout: Layout, limits: Nest, safe_action: Nest, base: Policy | None = None
+    ) -> None:
         super().__init__()
+        self.base, self.base_gate = base, _Gate(layout.action_space) if layout.has_base else None
         self.policy, self.observations = policy, space_nest(layout.observation_space)
         self.actions = space_nest(layout.action_space)
         if limits is not None:
@@ -43,12 +47,15 @@ class Controller(nn.Module):
 
         self._gates = map_with_path(gate, self.actions)
         self.gates = nn.ModuleList(leaves(self._gates))
-        self._structure = map_nest(lambda _: None, (self._gates, policy.initial_state(1)))
+        self._structure = map_nest(lambda _: None, (self._gates, *self._policy_states()))
+
+    def _policy_states(self) -> tuple[Nest, Nest]:
+        return self.policy.initial_state(1), self.base.initial_state(1) if self.base else ()
 
     def initial_state(self) -> State:
         no_action = [gate.no_action for gate in leaves(self._gates)]
         # Cloned, since torch.export takes one tensor in two places for one input.
-        state = [leaf.clone() for leaf in (*no_action, *leaves(self.policy.initial_state(1)))]
+        state = [leaf.clone() for leaf in (*no_action, *leaves(self._policy_states()))]
         return torch.zeros(1, dtype=torch.bool), *state
 
     def arguments(self, fill: Callable[[Space], Nest]) -> Arguments:
@@ -57,15 +64,18 @@ class Controller(nn.Module):
         def filled(leaf_spaces: Nest) -> Nest:
             return map_nest(lambda space: _tensor(fill(space), space), leaf_spaces)
 
-        return {"observation": filled(self.observations), "state": self.initial_state()}
+        arguments = {"observation": filled(self.observations), "state": self.initial_state()}
+        return arguments | ({"base_action": filled(self.actions)} if self.base_gate and not self.base else {})
 
-    def forward(self, observation: Nest, state: State) -> tuple[Nest, State]:
-        return self.act(observation, state, reward=0.0)
+    def forward(self, observation: Nest, state: State, base_action: Nest = None) -> tuple[Nest, State]:
+        return self.act(observation, state, 0.0, base_action)
 
-    def act(self, observation: Nest, state: State, reward: float) -> tuple[Nest, State]:
+    def act(
+        self, observation: Nest, state: State, reward: float, base_action: Nest = None
+    ) -> tuple[Nest, State]:
         has_begun, remaining = state[0], iter(state[1:])
         # Cloned, since a policy may change its inputs in place, and the first state serves every episode.
-        prev_action, policy_state = map_nest(lambda _: next(remaining).clone(), self._structure)
+        prev_action, policy_state, base_state = map_nest(lambda _: next(remaining).clone(), self._structure)
         time_step = TimeStep(
             step_type=torch.where(has_begun, StepType.MID, StepType.FIRST).to(torch.int16),
             reward=torch.full((1,), reward),
@@ -75,9 +85,17 @@ class Controller(nn.Module):
             env_id=torch.zeros(1, dtype=torch.int32),
             env_info={},
         )
+        if self.base:
+            base_action, base_state, _ = self.base.predict_step(time_step, base_state)
+        if self.base_gate:
+            seen = {
+                "observation": time_step.observation,
+                "base_action": self.base_gate(base_action, prev_action, has_begun),
+            }
+            time_step = time_step._replace(observation=seen)
         step = self.policy.predict_step(time_step, policy_state)
         action = map_nest(lambda gate, *pair: gate(*pair, has_begun), self._gates, step.output, prev_action)
-        carried = leaves(map_nest(lambda _, leaf: leaf, self._structure, (action, step.state)))
+        carried = leaves(map_nest(lambda _, leaf: leaf, self._structure, (action, step.state, base_state)))
         return map_nest(lambda leaf: leaf[0].clone(), action), (torch.ones_like(has_begun), *carried)
 
 

@@ -117,7 +117,7 @@ class Player:
         ).adapt_spec(spec)
 
     def _play(self, run: TrainedRun, unroller: UnrollerGroup) -> None:
-        agent = run.agent(unroller.observation_space, unroller.action_space)
+        agent = run.agent(unroller.layout.observation_space, unroller.action_space)
         signals = self._signals
         _logger.info(
             "Playing %s as of step %s: %s, %s.",

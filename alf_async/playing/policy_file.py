@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import io
 import json
 import logging
@@ -17,6 +18,7 @@ from alf_async.core.nest import Nest
 from alf_async.core.spaces import bounds, describe_spaces
 from alf_async.playing.controller import Arguments, Controller, named_leaves
 from alf_async.playing.trained_run import TrainedRun
+from alf_async.policy.residual import on_top_of_base
 from alf_async.storage.files import write_atomically, writing
 
 VERSION = 1
@@ -35,7 +37,11 @@ def export_policy(run: TrainedRun, path: Path) -> None:
         logging.getLogger("alf_async").warning(
             "The run's action_filter is NOT in the exported policy. Apply it to each action yourself."
         )
-    controller = Controller(policy, layout, options.max_action_change, options.safe_action)
+    if options.base_policy is not None:
+        policy = on_top_of_base(policy, layout.action_space, options.residual_scale).eval()
+        layout = dataclasses.replace(layout, has_base=True)
+    base = run_conf.trained_base.policy if run_conf.trained_base else None
+    controller = Controller(policy, layout, options.max_action_change, options.safe_action, base)
     facts = {
         "version": VERSION,
         "env_steps": run.env_steps,

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
+import alf_async.training.policy_conf  # noqa: F401  (which registers what a policy_conf may name)
 from alf_async.config.conf import Conf
 from alf_async.core.errors import ConfError
 from alf_async.core.folders import refuse_links_out
@@ -13,8 +14,8 @@ from alf_async.core.spaces import Space, describe_spaces
 from alf_async.storage.checkpoints import Checkpoints, decode_spaces
 from alf_async.training.agent import Agent, build_agent
 from alf_async.training.from_conf import RunConf
-from alf_async.training.policy_conf import as_conf
 from alf_async.training.run_state import require_same, shapes
+from alf_async.training.saved_policy import as_conf
 
 
 class TrainedRun:
@@ -35,6 +36,8 @@ class TrainedRun:
         refuse_links_out(root_dir, "checkpoints")
         saved = Conf.load_saved(root_dir) if needs_env else None
         self._checkpoint = Checkpoints(root_dir).read_chosen(checkpoint_step)
+        if self._checkpoint.get("is_collection"):
+            raise ConfError(f"{root_dir} holds a collection, and no policy. Name it as prior_data in a run.")
         counters = self._checkpoint["counters"]
         self.env_steps: int = counters["transitions"] + counters["dropped_steps"]
         if saved is None and (text := self._checkpoint.get("policy_conf")):
@@ -45,6 +48,9 @@ class TrainedRun:
         conf = dataclasses.replace(saved, overrides=(*saved.overrides, *overrides))
         conf.apply()
         self.run_conf = RunConf(conf)
+        self.run_conf.read_trained_base(self._checkpoint.get("trained_base"))
+        if not needs_env and (base := self.run_conf.trained_base) and base.stored["conf"]:
+            logging.getLogger("alf_async").warning("Running the conf of its base_policy, to build that.")
 
     def stored_layout(self) -> Layout:
         """The spaces, without opening the env."""

@@ -76,6 +76,9 @@ class ReplayBuffer:
         self.held -= int(np.count_nonzero(self._is_held[indices]))
         self._is_held[indices] = False
 
+    def holds(self, indices: Indices) -> NDArray[np.bool_]:
+        return self._is_held[indices]
+
     def held_indices(self) -> Indices:
         """Every transition, oldest first."""
         indices = np.flatnonzero(self._is_held[: self._finder.count])

@@ -1,6 +1,7 @@
 """Reads a Minari dataset on this machine as rows. Minari is imported only when it is needed."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 from alf_async.core.errors import AlfError, ConfError
 from alf_async.core.extras import require_extra
 from alf_async.core.layout import Layout, Rows
-from alf_async.core.nest import leaves_with_paths, path_name, pick
+from alf_async.core.nest import Nest, leaves_with_paths, path_name, pick
 from alf_async.core.spaces import describe_spaces, differences, space_nest
 from alf_async.core.steps import StepType
 from alf_async.plant.writer import BadValue, as_numbers, leaf_writer
@@ -72,6 +73,10 @@ class RecordedDataset:
         stored = describe_spaces(self._layout.observation_space, self._layout.action_space)
         return differences(stored, describe_spaces(*env), "the dataset", "the env")
 
+    def also_read(self, env_info: Nest) -> None:
+        """These entries of `info`, by their ArraySpec. They are NaN where the dataset lacks them."""
+        self._layout = dataclasses.replace(self._layout, env_info=env_info)
+
     def chunks(self) -> Iterator[Rows]:
         """Minari reads a whole episode at a time."""
         size = max(CHUNK_BYTES // self._layout.dtype.itemsize, 1)
@@ -97,6 +102,13 @@ class RecordedDataset:
             for path, leaf in leaves_with_paths(space_nest(space)):
                 name = path_name(group, path)
                 leaf_writer(name.removeprefix("prev_"), leaf, target[name])(pick(values, path))
+        infos = episode.infos or {}
+        for key, column in layout.view(rows, "env_info").items():
+            values = infos.get("env_info", infos).get(key)  # the former is where our exports have them
+            column[...] = np.nan
+            if values is not None:  # with or without one for the reset
+                skipped = int(len(values) == steps)
+                column[skipped:] = as_numbers(f"infos/{key}", values, column[skipped:].shape)
         with np.errstate(over="ignore"):
             rows["reward"][1:] = as_numbers("reward", np.ravel(episode.rewards), (steps,))
         terminated = np.append(False, as_numbers("terminated", np.ravel(episode.terminations), (steps,))) != 0

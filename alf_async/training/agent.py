@@ -14,6 +14,7 @@ from alf_async.core.errors import ConfError
 from alf_async.core.spaces import Space
 from alf_async.core.validation import nearest
 from alf_async.policy.policy import Policy
+from alf_async.training.residual import ChainBesideBase, PhasedPolicy, Residual
 from alf_async.transformers.chain import TransformedPolicy, TransformerChain
 
 _GENERIC_DEFAULTS = {
@@ -24,21 +25,27 @@ _GENERIC_DEFAULTS = {
     "num_updates_per_train_iter": 1,
     "priority_replay": False,
 }
+_STEPS_AFTER_A_HEAD_START = 200  # before learning, so that the first few are not learned by heart
 
 
 class Agent(nn.Module):
     """Everything that learning changes. Its `state_dict` holds each tensor once."""
 
-    def __init__(self, algorithm: Algorithm, transformers: TransformerChain) -> None:
+    def __init__(
+        self, algorithm: Algorithm, transformers: TransformerChain, residual: Residual | None = None
+    ) -> None:
         super().__init__()
         self.algorithm = algorithm
         self.transformers = transformers
+        self.residual = residual
         self.progress = Progress(env_steps=0, updates=0, fraction=0.0)
 
     @functools.cached_property
     def policy(self) -> Policy:
-        """What the unroller runs. It is made of the two submodules, so it is not registered as a third."""
+        """What the unroller runs. It is made of the submodules, so it is not registered as another."""
         inner = self.algorithm.policy
+        if self.residual:
+            return PhasedPolicy(TransformedPolicy(self.transformers, inner), self.residual)
         return TransformedPolicy(self.transformers, inner) if self.transformers.stages else inner
 
     def set_progress(self, iteration: int, progress: Progress) -> None:
@@ -47,20 +54,23 @@ class Agent(nn.Module):
         policy.iteration.fill_(iteration)
         policy.env_steps.fill_(progress.env_steps)
         self.algorithm.follow_schedule(progress)
+        if self.residual:
+            self.residual.follow_schedule(progress, self.algorithm.is_trained(progress))
 
 
 def build_agent(
     config: TrainerConfig, observation_space: Space, action_space: Space, envs_per_unroller: int
 ) -> Agent:
-    """Runs in the trainer, and again in each unroller."""
+    """Runs in the trainer, and again in each unroller. The spaces are the env's own."""
     assert config.algorithm_ctor is not None
     ctors = config.data_transformer_ctor or ()
-    transformers = TransformerChain(
-        observation_space, ctors if isinstance(ctors, Sequence) else [ctors], action_space
-    )
+    is_residual = config.unroll.base_policy is not None and is_learning(config)
+    residual = Residual(config, action_space) if is_residual else None
+    chain = ChainBesideBase if residual else TransformerChain
+    transformers = chain(observation_space, ctors if isinstance(ctors, Sequence) else [ctors], action_space)
     task = Task(
         transformers.observation_space,
-        action_space,
+        residual.action_space if residual else action_space,
         config.unroll.num_unrollers,
         envs_per_unroller,
         config.unroll.step_interval,
@@ -75,7 +85,7 @@ def build_agent(
         )
     if not isinstance(getattr(algorithm, "policy", None), Policy):
         raise ConfError(f"{name} has no Policy to act with. Its constructor must set self.policy to one.")
-    return Agent(algorithm, transformers)
+    return Agent(algorithm, transformers, residual)
 
 
 def with_defaults(config: TrainerConfig, algorithm_or_ctor: Any) -> TrainerConfig:
@@ -92,10 +102,17 @@ def with_defaults(config: TrainerConfig, algorithm_or_ctor: Any) -> TrainerConfi
             f"{kind.__name__}.trainer_defaults has {name!r}, which is not a setting of TrainerConfig."
             + nearest(name, settings)
         )
+    if (config.init_from or config.pretrain_updates) and issubclass(kind, OffPolicyAlgorithm):
+        warm_up = min(defaults["initial_collect_steps"], _STEPS_AFTER_A_HEAD_START)
+        defaults = {**defaults, "initial_collect_steps": warm_up}
     missing = {name: value for name, value in defaults.items() if getattr(config, name) is None}
     config = dataclasses.replace(config, **missing)
     _check_combinations(config, kind)
     return config
+
+
+def is_learning(config: TrainerConfig) -> bool:
+    return getattr(config.algorithm_ctor, "learns", True)
 
 
 def is_on_policy(config: TrainerConfig) -> bool:
@@ -122,7 +139,18 @@ def _check_combinations(config: TrainerConfig, kind: type) -> None:
             f"{kind.__name__} is on-policy and has no replay. Unset TrainerConfig.priority_replay.",
             setting="TrainerConfig.priority_replay",
         )
+    if issubclass(kind, OnPolicyAlgorithm) and config.unroll.base_policy is not None:
+        raise ConfError(
+            f"{kind.__name__} is on-policy, and cannot learn a correction that is phased in. Unset "
+            "TrainerConfig.base_policy, or use XqcAlgorithm, SacAlgorithm or Td3Algorithm.",
+            setting="base_policy",
+        )
     if issubclass(kind, OffPolicyAlgorithm):
+        if config.pretrain_updates and kind.imitation_loss is OffPolicyAlgorithm.imitation_loss:
+            raise ConfError(
+                f"TrainerConfig.pretrain_updates needs {kind.__name__} to define imitation_loss(batch).",
+                setting="TrainerConfig.pretrain_updates",
+            )
         if config.mini_batch_length == 1:
             raise ConfError(
                 f"TrainerConfig.mini_batch_length is 1, but {kind.__name__} needs two rows for a transition. "

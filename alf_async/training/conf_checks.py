@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from alf_async.algorithms.algorithm import Algorithm
 from alf_async.config.api import where
 from alf_async.config.environment import EnvironmentConfig
@@ -12,7 +14,7 @@ from alf_async.core.errors import ConfError
 from alf_async.core.extras import require_extra
 from alf_async.policy.devices import find_device
 from alf_async.realtime.cores import usable_cores
-from alf_async.training.agent import with_defaults
+from alf_async.training.agent import is_learning, with_defaults
 from alf_async.training.prior_data import open_recordings
 from alf_async.transformers import DataTransformer
 from alf_async.unroll.options import CONF_NAMES
@@ -54,6 +56,16 @@ def check_trainer(trainer: TrainerConfig) -> None:
     config = with_defaults(trainer, trainer.algorithm_ctor)
     if config.replay_buffer_length and config.replay_buffer_length < (least := config.mini_batch_length or 0):
         raise _refusal("replay_buffer_length", f"must be at least mini_batch_length, {least}")
+    if trainer.pretrain_updates and not (trainer.prior_data and trainer.prior_data_share):
+        raise _refusal("pretrain_updates", "needs prior_data, and a prior_data_share above 0")
+    if (
+        trainer.unroll.base_policy is not None
+        and is_learning(trainer)
+        and not np.any(trainer.unroll.residual_scale)
+    ):
+        raise _refusal(
+            "residual_scale", "is 0, so nothing can be learned. To run the base alone, use alf_async.collect"
+        )
     if trainer.prior_data_share:
         open_recordings(trainer.prior_data)
 

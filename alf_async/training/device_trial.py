@@ -35,6 +35,7 @@ def _failure(agent: Agent, config: TrainerConfig, layout: Layout, device: torch.
     rows["step_type"] = np.where(rows["sequence"], StepType.MID, StepType.FIRST)
     is_off_policy = isinstance(agent.algorithm, OffPolicyAlgorithm)
     config = dataclasses.replace(config, initial_collect_steps=1, prior_data=(), unroll_length=len(rows))
+    config = dataclasses.replace(config, reward_function=None)
     config = dataclasses.replace(config, replay_buffer_length=2 * len(rows) if is_off_policy else None)
     try:
         with torch.random.fork_rng(devices=[]):

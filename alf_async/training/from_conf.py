@@ -1,7 +1,7 @@
 """From a conf to an unroller: the settings, and factories that load the conf again in a spawned process."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,23 +14,32 @@ from alf_async.config.conf import Conf, load_conf
 from alf_async.config.environment import EnvironmentConfig
 from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.errors import ConfError
+from alf_async.core.layout import Layout, Rows
+from alf_async.core.nest import Nest
 from alf_async.core.spaces import Space
 from alf_async.core.start_folder import Command
+from alf_async.plant.base_actions import Base, CallableBase
 from alf_async.policy.policy import Policy
 from alf_async.realtime.signal_claims import CLAIMS
 from alf_async.training.agent import Agent, build_agent, is_on_policy, with_defaults
 from alf_async.training.conf_checks import check_environment, check_trainer, with_place
+from alf_async.training.saved_policy import TrainedBase
 from alf_async.unroll.options import FREE_RUNNING_ROWS, UnrollOptions
 from alf_async.unroll.spec import UnrollSpec
 
 _ROWS_DURING_AN_UPDATE = 4096  # a tenth of a second of the fastest env
 
 
-def load_run_conf(file_or_name: str | os.PathLike[str], overrides: Sequence[str] = ()) -> "RunConf":
+def load_run_conf(
+    file_or_name: str | os.PathLike[str],
+    overrides: Sequence[str] = (),
+    adapt: Callable[[TrainerConfig], TrainerConfig] | None = None,
+) -> "RunConf":
     """Loads a conf, and refuses all that can be seen to be wrong before an env is opened."""
     run_conf = RunConf(load_conf(file_or_name, overrides))
     CLAIMS.reclaim(at_once=True)
     try:
+        run_conf.trainer = adapt(run_conf.trainer) if adapt else run_conf.trainer
         check_environment(run_conf.environment)
         check_trainer(run_conf.trainer)
         run_conf.spec()
@@ -41,7 +50,13 @@ def load_run_conf(file_or_name: str | os.PathLike[str], overrides: Sequence[str]
 
 def create_algorithm(observation_space: Space, action_space: Space) -> Agent:
     """Builds the loaded conf's algorithm and data transformers, as `AsyncUnroller.from_conf` does."""
-    return build_agent(TrainerConfig(), observation_space, action_space, EnvironmentConfig().unroll.num_envs)
+    return _agent(TrainerConfig(), observation_space, action_space, EnvironmentConfig().unroll.num_envs)
+
+
+def _agent(config: TrainerConfig, seen: Any, action_space: Space, num_envs: int) -> Agent:
+    """From the observation space of an unroller, which has any base's action in it."""
+    own = seen if config.unroll.base_policy is None else seen["observation"]
+    return build_agent(config, own, action_space, num_envs)
 
 
 @dataclass
@@ -52,6 +67,7 @@ class RunConf:
 
     def __post_init__(self) -> None:
         self.trainer, self.environment = TrainerConfig(), EnvironmentConfig()
+        self.trained_base: TrainedBase | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _load_again, (self.conf, Command.folder is not None)
@@ -64,14 +80,21 @@ class RunConf:
         return self.environment.open()
 
     def build_policy(self, observation_space: Space, action_space: Space, *, num_envs: int) -> Policy:
-        return build_agent(self.trainer, observation_space, action_space, num_envs).policy
+        return _agent(self.trainer, observation_space, action_space, num_envs).policy
 
     def options(self) -> UnrollOptions:
         options = vars(self.trainer.unroll) | vars(self.environment.unroll)
         # A conf's functions cannot be pickled, so another process gets them by loading the conf again.
         methods = {"action_filter": self._filter_action, "emergency_stop": self._stop_in_emergency}
         options.update({name: call for name, call in methods.items() if options[name]})
+        base = options["base_policy"]
+        options["base_policy"] = _ConfBase(self) if callable(base) else self.trained_base or base
         return UnrollOptions(**options)
+
+    def read_trained_base(self, kept: dict[str, Any] | None) -> None:
+        """If the base_policy is a run. What a checkpoint has `kept` of it wins, since that run may go on."""
+        if isinstance(name := self.trainer.unroll.base_policy, str):
+            self.trained_base = TrainedBase(kept) if kept and kept["name"] == name else TrainedBase.read(name)
 
     def _filter_action(self, observation: Any, action: Any) -> Any:
         return self.trainer.action_filter(observation, action)  # type: ignore[attr-defined]
@@ -98,6 +121,14 @@ class RunConf:
         elif not (rows or config.max_unroll_length):  # each gather empties the queue, so it adds no lag
             rows = _ROWS_DURING_AN_UPDATE
         return max(rows, FREE_RUNNING_ROWS)
+
+
+@dataclass
+class _ConfBase(Base):
+    run_conf: RunConf
+
+    def __call__(self, layout: Layout, row: Rows) -> Callable[[], Nest]:
+        return CallableBase(self.run_conf.trainer.base_policy)(layout, row)  # type: ignore[attr-defined]
 
 
 def _load_again(conf: Conf, is_of_a_command: bool) -> RunConf:

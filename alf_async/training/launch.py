@@ -129,6 +129,8 @@ class Launch:
         # Each launch has seeds of its own, so a resumed run does not meet its first episodes again.
         seeds = np.random.SeedSequence([counters.seed, counters.env_steps]).generate_state(2).tolist()
         cores = CoreSplit(config)
+        self._run_conf.read_trained_base(state.trained_base)
+        state.trained_base = base.stored if (base := self._run_conf.trained_base) else None
         spec = self._run_conf.spec(counters.env_steps).with_options(seed=seeds[0], cores=cores.unrollers)
         spec = spec.with_env_opener(open_holding, self._folder.env_lock)
         observers = self._observers(spec, seeds[1], cores.learner, counters.episodes)
@@ -141,14 +143,19 @@ class Launch:
         self._ending.control = run.control
         self._trainer = trainer = Trainer(run)
         trainer.start(observers)
+        learns = run.agent.algorithm.learns
         _logger.info(
-            "%s %s in %s: %s, %s, learning on %s.",
-            f"Resuming at step {counters.env_steps:,}:" if counters.env_steps else "Training",
+            "%s %s in %s: %s, %s, %s.",
+            f"Resuming at step {counters.env_steps:,}:"
+            if counters.env_steps
+            else "Training"
+            if learns
+            else "Collecting",
             self._run_conf.conf.name,
             self._folder.path,
             "async" if config.async_unroll else "sync",
             pace(spec.options),
-            run.device,
+            f"learning on {run.device}" if learns else "learning nothing",
         )
         if unroller.fallback_reason:
             _logger.info("The policy acts through torch, not NumPy: %s", unroller.fallback_reason)
@@ -203,7 +210,9 @@ class Launch:
         config = with_defaults(config, agent.algorithm)
         require_a_fit_device(agent, config, layout, device)
         agent.to(device)
-        learner = make_learner(agent, config, layout, unroller.num_envs, device, counters.seed)
+        learner = make_learner(
+            agent, config, layout, unroller.num_envs, device, counters.seed, unroller.options.base_policy
+        )
         state.restore(agent, learner, layout)
         state.policy_conf = policy_conf(self._run_conf)
         state.refill_replay()

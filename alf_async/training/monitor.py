@@ -13,7 +13,7 @@ from alf_async.core.layout import Rows
 from alf_async.core.steps import StepType
 from alf_async.core.transitions import NO_ROW, PredecessorFinder
 from alf_async.training.counters import RECENT_EPISODES, Counters
-from alf_async.training.learners import Learner
+from alf_async.training.learner import Learner
 from alf_async.training.own_figures import OwnFigures
 from alf_async.unroll.group import UnrollerGroup
 
@@ -116,6 +116,7 @@ class Monitor:
             "random_seed": counters.seed,
             "envs_per_unroller": self._unroller.num_envs // self._config.unroll.num_unrollers,
             "replay_steps": self._learner.replay_steps,
+            **self._learner.figures(),
         }
         if whole_launch and self._periods:
             figures["rate"] = self._periods / self._period_seconds

@@ -13,7 +13,7 @@ from alf_async.training.agent import Agent
 from alf_async.training.control import Control
 from alf_async.training.counters import Counters
 from alf_async.training.ending import Ending
-from alf_async.training.learners import Learner
+from alf_async.training.learner import Learner
 from alf_async.training.monitor import Figures, Monitor
 from alf_async.training.run_state import RunState
 from alf_async.unroll.group import UnrollerGroup

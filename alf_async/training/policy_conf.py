@@ -2,26 +2,28 @@
 
 import ast
 import contextlib
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
-from gin import config_parser
 
-from alf_async.config import gin_syntax, registry
-from alf_async.config.conf import Conf
-from alf_async.config.texts import ConfTexts
+from alf_async.config import configurable, registry
 from alf_async.config.values import leaves, map_leaves
 from alf_async.core.errors import ConfError
 from alf_async.training.from_conf import RunConf
 
 _PARTS = ("alf_async.algorithms.", "alf_async.networks.", "alf_async.transformers.")
 _TRAINER_SETTINGS = "algorithm_ctor data_transformer_ctor num_unrollers unroll_step_interval"
-_NAME = "the checkpoint's policy_conf"
 
 
 class _Reference(str):
     def __repr__(self) -> str:
         return f"@{self}"
+
+
+@configurable
+def given_base_action(observation: Any) -> NoReturn:
+    """Stands for a base_policy that is the user's code, whose action an export takes as an input."""
+    raise ConfError("given_base_action only stands in for a base_policy. Set the real one.")
 
 
 def policy_conf(run_conf: RunConf) -> str | None:
@@ -32,6 +34,14 @@ def policy_conf(run_conf: RunConf) -> str | None:
     names = [*_TRAINER_SETTINGS.split(), "unroll_max_action_change"]
     values = {f"TrainerConfig.{name}": getattr(run_conf.trainer, name) for name in names}
     values["create_environment.safe_action"] = run_conf.environment.unroll.safe_action
+    if run_conf.trainer.unroll.base_policy is not None:
+        if run_conf.trained_base and not run_conf.trained_base.stored["policy_conf"]:
+            return None
+        base = (
+            run_conf.trained_base.stored["name"] if run_conf.trained_base else _Reference("given_base_action")
+        )
+        values["TrainerConfig.base_policy"] = base
+        values["TrainerConfig.residual_scale"] = run_conf.trainer.unroll.residual_scale
     for (_, selector, parameter), value in registry.bindings().items():
         if selector.startswith(_PARTS):
             values[f"{selector}.{parameter}"] = value
@@ -46,11 +56,3 @@ def policy_conf(run_conf: RunConf) -> str | None:
         if all(type(leaf) is _Reference or ast.literal_eval(repr(leaf)) == leaf for leaf in leaves(values)):
             return "".join(f"{name} = {value!r}\n" for name, value in values.items())
     return None
-
-
-def as_conf(text: str) -> Conf:
-    """The checkpoint may be anybody's, so all but bindings is refused."""
-    statements = gin_syntax.parse(text, lambda line: f"{_NAME}:{line}")
-    if not all(isinstance(each, config_parser.BindingStatement) for each in statements):
-        raise ConfError(f"There is an import or include in {_NAME}, which no trainer writes.")
-    return Conf(_NAME, (), ConfTexts({_NAME: text}))

@@ -7,12 +7,14 @@ import numpy as np
 
 from alf_async.core.errors import ConfError, StorageError
 from alf_async.core.layout import Layout, Rows
+from alf_async.core.nest import Nest
 from alf_async.core.start_folder import from_start
 from alf_async.realtime.memory import require_memory
 from alf_async.replay.buffer import Indices, ReplayBuffer
 from alf_async.storage.episodes import RecordedRun
 from alf_async.storage.minari_reader import RecordedDataset, data_folder, local_folder
 from alf_async.training.outliers import OutlierFilter
+from alf_async.training.relabeling import Relabeler
 
 _SETTING = "TrainerConfig.prior_data"
 
@@ -22,7 +24,7 @@ _logger = logging.getLogger("alf_async")
 class PriorData:
     """Refuses all that can be seen to be wrong before a row is read."""
 
-    def __init__(self, names: str | Sequence[str], layout: Layout, row_bytes: int) -> None:
+    def __init__(self, names: str | Sequence[str], layout: Layout, row_bytes: int, info_specs: Nest) -> None:
         self._recordings, self._outliers = open_recordings(names), OutlierFilter(layout)
         for name, recording in self._recordings.items():
             if lines := recording.space_differences(layout):
@@ -31,6 +33,8 @@ class PriorData:
                     + "\n  ".join(lines)
                     + "\nUse data that was recorded with the same env and wrappers."
                 )
+            if isinstance(recording, RecordedDataset):
+                recording.also_read(info_specs)
         self.row_count = sum(recording.row_count for recording in self._recordings.values())
         require_memory(
             self.row_count * row_bytes,
@@ -39,7 +43,7 @@ class PriorData:
             _SETTING,
         )
 
-    def fill(self, buffer: ReplayBuffer) -> Iterator[Indices]:
+    def fill(self, buffer: ReplayBuffer, relabel: Relabeler) -> Iterator[Indices]:
         """Adds every row to `buffer`, and yields the transitions as they come in."""
         for index, (name, recording) in enumerate(self._recordings.items()):
             held_before = buffer.held
@@ -49,7 +53,7 @@ class PriorData:
                     rows = self._outliers.of_a_file(stored, name).copy()
                     # Sources of its own, so that no recording can seem to continue another.
                     rows["source"] = rows["source"] * len(self._recordings) + index
-                    yield buffer.add(rows)
+                    yield buffer.add(relabel(rows, name, is_of_this_run=False))
             except StorageError as error:
                 raise _refusal(error) from None
             if buffer.held == held_before:

@@ -18,10 +18,11 @@ from alf_async.core.spaces import describe_spaces, differences
 from alf_async.storage.checkpoints import Checkpoints, encode_spaces
 from alf_async.storage.experience import ExperienceWriter, StoredExperience
 from alf_async.storage.run_folder import read_summary
-from alf_async.training.agent import Agent
+from alf_async.training.agent import Agent, is_learning
 from alf_async.training.counters import Counters
-from alf_async.training.learners import Learner
+from alf_async.training.learner import Learner
 from alf_async.training.outliers import is_wild
+from alf_async.training.transfer import Source
 
 _DEFAULT_BUDGET_BYTES = 10_000_000_000
 _UNWRITTEN_ROWS = 64
@@ -40,8 +41,26 @@ class RunState:
         self._experience = StoredExperience(root_dir)
         self.has_checkpoint = self._checkpoint is not None
         self.policy_conf: str | None = None  # for the checkpoints
+        stored = self._checkpoint or {}
+        self.trained_base: dict[str, Any] | None = stored.get("trained_base")  # likewise
+        self._has_head_start: bool = stored.get("has_head_start", False)
+        self._source = self._read_source(stored)
         self._summary = read_summary(root_dir)
         self.counters = self._recover_counters()
+
+    def _read_source(self, stored: dict[str, Any]) -> Source | None:
+        """Only a new run needs the source of `init_from`."""
+        config, root_dir = self._config, self._root_dir
+        if stored and stored.get("is_collection", False) == is_learning(config):
+            raise ConfError(
+                f"{root_dir} holds a collection. Train in a new root_dir, and name this one as prior_data."
+                if is_learning(config)
+                else f"{root_dir} holds a run that learns. Collect into a new root_dir."
+            )
+        self._began_from = stored.get("init_from") if stored else config.init_from
+        if config.init_from not in (None, self._began_from):
+            _logger.warning("TrainerConfig.init_from has no effect on a resume. It needs a new root_dir.")
+        return Source(config.init_from) if config.init_from is not None and not stored else None
 
     def _recover_counters(self) -> Counters:
         stored: Any = self._checkpoint["counters"] if self._checkpoint else {"seed": secrets.randbits(31)}
@@ -83,6 +102,13 @@ class RunState:
         self._require_same("spaces", self._experience.spaces or self._spaces, self._spaces)
         self.tell_of_lost_learning()
         optimizers = agent.algorithm.optimizers
+        if self._source:
+            self._has_head_start, self._source = self._source.fill(agent, self._spaces), None
+        if self._config.pretrain_updates and not self.counters.env_steps:
+            self._has_head_start = True
+        elif self._config.pretrain_updates > (checkpoint or {}).get("learner", {}).get("pretrained", 0):
+            _logger.warning("TrainerConfig.pretrain_updates has no effect once the plant has moved.")
+        agent.algorithm.has_head_start = self._has_head_start
         if checkpoint is None:
             return
         self._require_same("spaces", checkpoint["spaces"], self._spaces)
@@ -161,6 +187,10 @@ class RunState:
             "learner": self._learner.state_dict(),
             "random": _random_state(),
             "policy_conf": self.policy_conf,
+            "trained_base": self.trained_base,
+            "init_from": self._began_from,
+            "has_head_start": self._has_head_start,
+            "is_collection": not self._agent.algorithm.learns,
         }
         return self.checkpoints.save(state, counters.env_steps, is_best, is_interim)
 

@@ -2,10 +2,10 @@
 
 import gc
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
-from alf_async.algorithms.algorithm import OnPolicyAlgorithm, Progress
+from alf_async.algorithms.algorithm import Metrics, OnPolicyAlgorithm, Progress
 from alf_async.training.ending import Ending
 from alf_async.training.monitor import fraction_done
 from alf_async.training.observer import Every, Observer, Run
@@ -48,8 +48,10 @@ class Trainer:
         run = self._run
         gc.freeze()  # a full collection of torch's objects would stall the loop, and slow the exit
         run.control.listen()
-        if not (self._takes_all or self._rows_per_iteration):
+        if run.agent.algorithm.learns and not (self._takes_all or self._rows_per_iteration):
             logging.getLogger("alf_async").warning(_OUTRUN_WARNING)
+        for _ in self._one_by_one(run.learner.pretrain()):
+            self._attend_to_status()
         while not (run.control.is_stopping or run.unroller.finished or self._iterations_are_done()):
             self._send_weights_if_due()
             self._gather()
@@ -122,16 +124,20 @@ class Trainer:
 
     def _learn(self) -> None:
         run = self._run
-        updates = run.learner.train(self._version)
-        while not run.control.is_stopping:
-            with run.control.signals.updating():
-                metrics = next(updates, None)
-            if metrics is None:
-                return
+        for metrics in self._one_by_one(run.learner.train(self._version)):
             run.counters.updates += 1
             for observer in self._observers:
                 observer.on_update(metrics)
             self._attend_to_status(mid_iteration=True)
+
+    def _one_by_one(self, updates: Iterator[Metrics]) -> Iterator[Metrics]:
+        """Until the run is to stop. A signal may abandon an update, but nothing in between."""
+        while not self._run.control.is_stopping:
+            with self._run.control.signals.updating():
+                metrics = next(updates, None)
+            if metrics is None:
+                return
+            yield metrics
 
     def _follow_schedule(self) -> None:
         counters = self._run.counters

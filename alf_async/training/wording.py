@@ -15,10 +15,13 @@ def pace(options: UnrollOptions) -> str:
 
 
 def status_cells(figures: dict[str, Any], is_paused: bool) -> dict[str, str]:
+    if pretraining_fraction(figures) is not None:
+        return {"pretraining": f"{figures['pretrained']:,} of {figures['pretrain_updates']:,} updates"}
     paced, goal = figures["rate_asked"] is not None, figures["num_env_steps"]
     cells = {
         "steps": f"{figures['env_steps']:,}" + (f" of {goal:,}" if goal else ""),
         "return": _number(figures["mean_return"], ",.1f"),
+        **_base_cells(figures),
         "updates/s": _number(figures["updates_per_second"], ",.0f"),
         "policy lag": _number(figures["policy_lag"], ".1f"),
         "time left": duration(figures["seconds_left"]),
@@ -30,6 +33,8 @@ def status_cells(figures: dict[str, Any], is_paused: bool) -> dict[str, str]:
     }
     if is_paused:
         cells["rate"], cells["time left"] = "paused", "-"
+    if figures.get("is_collection"):
+        del cells["updates/s"], cells["policy lag"]
     if not paced:
         del cells["missed ticks"]
     if not paced or figures["has_own_clock"]:
@@ -37,6 +42,22 @@ def status_cells(figures: dict[str, Any], is_paused: bool) -> dict[str, str]:
     if figures["eval_return"] is not None:
         cells["greedy return"] = _number(figures["eval_return"], ",.1f")
     return cells
+
+
+def pretraining_fraction(figures: dict[str, Any]) -> float | None:
+    """None unless it is under way."""
+    done, wanted = figures.get("pretrained", 0), figures.get("pretrain_updates", 0)
+    return done / wanted if done < wanted and not figures["env_steps"] else None
+
+
+def _base_cells(figures: dict[str, Any]) -> dict[str, str]:
+    if "base_return" not in figures:
+        return {}
+    share = figures["residual_share"]
+    return {
+        "base's return": _number(figures["base_return"], ",.1f"),
+        "correction": f"{share:.0%} phased in" if share else "none yet",
+    }
 
 
 def status_line(figures: dict[str, Any], is_paused: bool) -> str:
@@ -51,6 +72,10 @@ def closing_summary(figures: dict[str, Any], outcomes: list[Outcome], is_real_ti
         "Learning": f"{figures['updates']:,} updates, {figures['replay_steps']:,} steps in replay",
         "Return": f"{mean_return} (mean of the last {min(episodes, 10)} of {episodes:,} episodes)",
     }
+    if figures.get("is_collection"):
+        del lines["Learning"]
+    if figures.get("base_return") is not None:
+        lines["Base"] = f"{figures['base_return']:,.1f} (mean of the episodes that it played alone)"
     if figures["eval_return"] is not None:
         lines["Greedy"] = f"{figures['eval_return']:,.1f} (last evaluation)"
     if figures["info"]:
@@ -69,7 +94,7 @@ def closing_summary(figures: dict[str, Any], outcomes: list[Outcome], is_real_ti
 def closing_warnings(figures: dict[str, Any]) -> list[str]:
     """About a run that went to its end, but cannot have done what was meant."""
     warnings = []
-    if not figures["updates"]:
+    if not (figures["updates"] or figures.get("pretrained") or figures.get("is_collection")):
         warnings.append(
             f"Nothing was learned: the run ended with {figures['replay_steps']:,} usable steps in replay, "
             "before TrainerConfig.initial_collect_steps."

@@ -68,20 +68,20 @@ class ObservationNormalizer(DataTransformer):
 
         super().__init__(map_space(output_space, observation_space))
         self._clipping = clipping
-        self._moments = {path: RunningMoments(shape) for path, shape in shapes.items()}
-        self.moments = nn.ModuleList(self._moments.values())
+        self.moments_by_path = {path: RunningMoments(shape) for path, shape in shapes.items()}
+        self.moments = nn.ModuleList(self.moments_by_path.values())
 
     def transform_observation(self, observation: Nest) -> Nest:
         return map_with_path(self._normalize, observation)
 
     def update_statistics(self, observation: Nest, reward: torch.Tensor) -> None:
-        for path, moments in self._moments.items():
+        for path, moments in self.moments_by_path.items():
             moments.update(pick(observation, path))
 
     def _normalize(self, path: Path, values: torch.Tensor) -> torch.Tensor:
-        if path not in self._moments:
+        if path not in self.moments_by_path:
             return values
-        moments = self._moments[path]
+        moments = self.moments_by_path[path]
         scores = (values - moments.mean) / (moments.variance + _EPSILON).sqrt()
         return scores.float().clamp(-self._clipping, self._clipping)
 

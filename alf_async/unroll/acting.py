@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from alf_async.core.errors import UnrollerError
+from alf_async.plant.base_actions import BaseActions
 from alf_async.plant.gate import ActionGate
 from alf_async.policy.runner import PolicyRunner
 from alf_async.realtime.mailbox import Mailbox
@@ -21,6 +22,7 @@ class ActingPolicy:
     options: UnrollOptions
     runner: PolicyRunner
     greedy_runner: PolicyRunner | None  # for the greedy episodes that the trainer may ask for
+    base: BaseActions
     mailbox: Mailbox
     gate: ActionGate
     staging: Staging
@@ -48,7 +50,13 @@ class ActingPolicy:
             self._begin_episodes()
         self.watchdog.begin(self.thinking)
         self._asked_at = self.clock.now()
+        self.base.update()
         self._acting.submit()
+
+    def show_last_rows(self) -> None:
+        """To the base alone. The learner values an episode's last observation with the base's action."""
+        self.watchdog.begin(self.thinking)
+        self.base.update()
 
     def take_answer(self) -> bool:
         """Puts the answer into the rows, or returns False if it has yet to come."""

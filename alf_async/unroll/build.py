@@ -1,8 +1,9 @@
 """Opens the plant and builds a tick around it. Nothing moves."""
 
+import dataclasses
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from alf_async.core.layout import Layout
 from alf_async.core.nest import map_nest
 from alf_async.core.seeds import seed_global_generators
 from alf_async.core.spaces import ArraySpec
+from alf_async.plant.base_actions import BaseActions
 from alf_async.plant.gate import ActionGate
 from alf_async.plant.plant import LocalPlant, Plant, PlantSettings
 from alf_async.plant.workers import WorkerPlant
@@ -19,6 +21,7 @@ from alf_async.policy.choosing import choose_runner
 from alf_async.policy.devices import find_device
 from alf_async.policy.plain import build_policy
 from alf_async.policy.probing import probe_until_accepted
+from alf_async.policy.residual import on_top_of_base
 from alf_async.policy.runner import PolicyRunner, RunnerParts
 from alf_async.policy.torch_runner import TorchRunner
 from alf_async.policy.weights import WeightsLayout, WeightsLoader
@@ -64,20 +67,23 @@ def build_tick(
 
     # The rows hold what the policy records, so their layout is known only once it has been tried.
     watchdog.begin(activity(options, b"building the policy", "start_timeout", STOP_PATIENCE_SECONDS))
-    spaces = plant.observation_space, plant.action_space
-    bare = Layout(*spaces, _info_specs(options))
+    has_base = options.base_policy is not None
+    bare = Layout(plant.observation_space, plant.action_space, _info_specs(options), has_base=has_base)
+    spaces = bare.seen.observation_space, bare.action_space
     with torch.random.fork_rng(devices=[]):  # in sync mode the generator is the learner's
         policy, module = build_policy(spec.policy_factory, spec.act, spaces, plant.size)
-        *recorded, observation = probe_until_accepted(policy, bare, plant.size, options.greedy)
-    layout = Layout(*spaces, bare.env_info, *recorded)
+        policy = on_top_of_base(policy, bare.action_space, options.residual_scale) if has_base else policy
+        state, info, observation = probe_until_accepted(policy, bare.seen, plant.size, options.greedy)
+    layout = dataclasses.replace(bare, policy_state=state, policy_info=info)
     staging = Staging(layout, plant.size, spec.index * plant.size, time.time() - clock.now())
     gate = ActionGate(
         layout, staging.rows, options.max_action_change, options.safe_action, options.action_filter
     )
+    base = BaseActions(options.base_policy, layout, staging.rows)
     plant.attach(layout, staging.block)
 
     weights = WeightsLayout.of(module)
-    mailbox, time_step = Mailbox(weights.nbytes), layout.time_step(staging.rows)
+    mailbox, time_step = Mailbox(weights.nbytes), layout.seen.time_step(layout.as_seen(staging.rows))
     policy.to(device).eval().requires_grad_(False)
     loader = WeightsLoader(module, weights, mailbox.slots, device)
     policy_seed, *env_seeds = spec.seeds(1 + plant.size)
@@ -90,7 +96,7 @@ def build_tick(
             runner, fallback_reason = TorchRunner(parts), "it runs only on real observations"
         else:
             map_nest(np.copyto, time_step.observation, observation)
-            runner, fallback_reason = choose_runner(parts, spec.runner_factories, layout)
+            runner, fallback_reason = choose_runner(parts, spec.runner_factories, layout.seen)
         runner.start(policy_seed)
         return runner, fallback_reason
 
@@ -100,7 +106,7 @@ def build_tick(
     pacer = PeriodCounter if options.has_own_clock and options.step_interval else Pacer
     tick = Tick(
         plant,
-        ActingPolicy(options, runner, greedy_runner, mailbox, gate, staging, status, watchdog, clock),
+        ActingPolicy(options, runner, greedy_runner, base, mailbox, gate, staging, status, watchdog, clock),
         staging,
         sender,
         pacer(options.step_interval, _spin_seconds(options), clock),
@@ -131,9 +137,7 @@ def build_tick(
 
 
 def _info_specs(options: UnrollOptions) -> dict[str, ArraySpec]:
-    keys = options.info_keys
-    shapes = keys if isinstance(keys, Mapping) else dict.fromkeys(keys, ())
-    return {key: ArraySpec(tuple(shape), np.dtype(np.float64)) for key, shape in shapes.items()}
+    return {key: ArraySpec(tuple(shape), np.dtype(np.float64)) for key, shape in options.info_shapes.items()}
 
 
 def _spin_seconds(options: UnrollOptions) -> float:

@@ -61,7 +61,8 @@ class UnrollerGroup:
             if link.handshake.num_envs != first.num_envs or link.handshake.weights != first.weights:
                 raise ConfError("The factories must give every unroller the same envs and policy.")
         self.layout: Layout = first.layout
-        self.observation_space, self.action_space = self.layout.observation_space, self.layout.action_space
+        seen = self.layout.seen
+        self.observation_space, self.action_space = seen.observation_space, seen.action_space
         self.num_envs = first.num_envs * len(self._links)
         self._capacity = first.ring.capacity * len(self._links)
         self.backend, self.fallback_reason = first.backend, first.fallback_reason

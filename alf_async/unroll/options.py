@@ -29,6 +29,8 @@ FREE_RUNNING_ROWS = 256
 _LEAST_INTERVAL = 1e-9
 _MOST_PROCESSES = 1024
 
+ResidualScale = Annotated[float, Range(at_least=0, at_most=2)]  # 2 reaches from one bound to the other
+
 
 @dataclass(frozen=True)
 class Unrolling:
@@ -55,6 +57,12 @@ class Actions:
     action_filter: Callable[[Any, Any], Any] | None = None
     """`(observation, action) -> action`, in NumPy for one env. It comes after the other limits, and what it
     returns is sent and stored."""
+    base_policy: Callable[..., Any] | str | None = None
+    """A controller that the policy [only corrects](head_start.md#improve-a-controller): a function from one
+    observation to an action, a class of such callables with an optional `reset()`, or a trained run."""
+    residual_scale: ResidualScale | Sequence[ResidualScale] = 0.2
+    """The largest correction, as a share of half the action's range: a number, or one for each element.
+    With 0 the base acts alone."""
 
 
 @dataclass(frozen=True)
@@ -149,7 +157,7 @@ CONF_NAMES = {
     **{field.name: f"TrainerConfig.unroll_{field.name}" for field in dataclasses.fields(TrainerOptions)},
     **{field.name: f"create_environment.{field.name}" for field in dataclasses.fields(Envs)},
     "num_unrollers": "TrainerConfig.num_unrollers",
-    "action_filter": "TrainerConfig.action_filter",
+    **{name: f"TrainerConfig.{name}" for name in ("action_filter", "base_policy", "residual_scale")},
     "num_envs": "create_environment.num_parallel_environments",
 }
 
@@ -222,6 +230,11 @@ class UnrollOptions(TrainerOptions, Envs, ApiOnly, Internal):
     def is_paced(self) -> bool:
         """By the unroller, so that its ticks have deadlines."""
         return self.step_interval > 0 and not self.has_own_clock
+
+    @property
+    def info_shapes(self) -> Mapping[str, Sequence[int]]:
+        keys = self.info_keys
+        return keys if isinstance(keys, Mapping) else dict.fromkeys(keys, ())
 
     @property
     def node_names(self) -> Sequence[str]:

@@ -20,8 +20,8 @@ from alf_async.storage.checkpoints import Checkpoints
 from alf_async.storage.events import EventFile, event_paths
 from alf_async.storage.experience import ExperienceWriter, StoredExperience
 from alf_async.training.learners import make_learner
-from alf_async.training.policy_conf import as_conf
 from alf_async.training.run_state import RunState
+from alf_async.training.saved_policy import as_conf
 
 ROOT = Path(__file__).parents[2]
 AROUND_A_GAP = 5  # transitions into and out of a row, and three more whose frame stack holds it

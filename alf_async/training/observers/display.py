@@ -13,7 +13,7 @@ from alf_async.training.ending import Ending
 from alf_async.training.monitor import Figures
 from alf_async.training.observer import Every, Observer
 from alf_async.training.terminal import has_keyboard
-from alf_async.training.wording import status_cells, status_line
+from alf_async.training.wording import pretraining_fraction, status_cells, status_line
 
 _LINE_SECONDS = 10
 _TABLE_WIDTH = 74
@@ -62,8 +62,8 @@ class Display(Observer):
         elif has_keyboard():
             title = Text.assemble(title, ("  Enter pauses, Ctrl-C stops", "dim"))
         parts: list[RenderableType] = [title, table]
-        if figures["fraction"]:
-            bar = ProgressBar(total=1, completed=figures["fraction"], width=min(width, _TABLE_WIDTH))
+        if fraction := pretraining_fraction(figures) or figures["fraction"]:
+            bar = ProgressBar(total=1, completed=fraction, width=min(width, _TABLE_WIDTH))
             parts += [bar, Text()]
         # The last line is empty, so that what is typed has room and does not wrap.
         return Group(*parts, Text())

@@ -72,6 +72,8 @@ class EventWriter(Observer):
             if figures[name] is not None
         }
         scalars |= {f"train/{name}": float(value) for name, value in self._metrics.items()}
+        if figures.get("base_return") is not None:
+            scalars["return/base"] = figures["base_return"]
         scalars |= run.monitor.own_figures.take_scalars()
         if counters.recent_returns:
             scalars |= _spread("return", counters.recent_returns) | {"return/best": counters.best_return}

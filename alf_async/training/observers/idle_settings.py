@@ -73,6 +73,8 @@ def unmet_needs(config: TrainerConfig) -> Iterator[str]:
         ("eval_interval num_eval_episodes", "evaluate = True", config.evaluate),
         ("priority_replay_alpha priority_replay_beta", "priority_replay = True", config.priority_replay),
         ("prior_data_share", "prior_data", config.prior_data),
+        ("residual_scale base_episodes residual_phase_in_steps", "a base_policy", unroll.base_policy),
+        ("imitation_steps", "pretrain_updates", config.pretrain_updates),
         ("experience_budget_gb", "save_experience = True", config.save_experience),
         ("max_unroll_length", "an unroll_length of 0", not config.unroll_length),
         ("unroll_spin_time", "an unroll_step_interval", unroll.step_interval),

@@ -1,0 +1,74 @@
+"""The base policy: a controller that answers every row first, so that the learner only has to correct it."""
+
+import abc
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from alf_async.core.layout import Layout, Rows
+from alf_async.core.nest import Nest
+from alf_async.core.steps import StepType
+from alf_async.plant.actions import row_reader
+from alf_async.plant.gate import nest_writer
+
+
+class Base(abc.ABC):
+    """Any kind of `base_policy`, in a form that can be sent to an unroller."""
+
+    @abc.abstractmethod
+    def __call__(self, layout: Layout, row: Rows) -> Callable[[], Nest]:
+        """A controller for one env. At each call it gives the action for what `row` then holds."""
+
+
+class CallableBase(Base):
+    """A function of the observation, or a class of such callables."""
+
+    def __init__(self, given: Callable[..., Any]) -> None:
+        self._given = given
+
+    def __call__(self, layout: Layout, row: Rows) -> Callable[[], Nest]:
+        act = kind = self._given
+        while isinstance(kind, functools.partial):
+            kind = kind.func
+        if isinstance(kind, type):
+            act = act()
+        elif hasattr(act, "reset"):  # it has a state, which envs cannot share
+            act = copy.deepcopy(act)
+        reset, step_type = getattr(act, "reset", None), row["step_type"]
+        read_observation = row_reader(layout, row, 0, "observation")
+
+        def control() -> Nest:
+            if reset and step_type.item() == StepType.FIRST:
+                reset()
+            return act(read_observation())
+
+        return control
+
+
+class BaseActions:
+    """Fills the column `base_action`, checked and clipped like a policy's actions. No base, no work."""
+
+    def __init__(self, base: Any, layout: Layout, rows: Rows) -> None:
+        each_row = [] if base is None else [rows[index : index + 1] for index in range(len(rows))]
+        make = base if isinstance(base, Base) else CallableBase(base)
+        self._envs = [
+            (
+                row["sequence"],
+                make(layout, row),
+                nest_writer("base_policy's action", layout, row, "base_action"),
+            )
+            for row in each_row
+        ]
+        self._answered: list[int | None] = [None] * len(each_row)  # sequence numbers
+
+    def update(self) -> None:
+        """Each row is shown once, since a controller may count or integrate."""
+        for index, (sequence, control, write) in enumerate(self._envs):
+            if (number := sequence.item()) != self._answered[index]:
+                self._answered[index] = number
+                write(control())
+
+    def forget_sequences(self) -> None:
+        """For stored rows, whose numbers begin again at each resume."""
+        self._answered = [None] * len(self._envs)

@@ -1,0 +1,220 @@
+"""The learner for algorithms that learn from replay."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from alf_async.algorithms.algorithm import Metrics, NewSteps, OffPolicyAlgorithm, Update
+from alf_async.algorithms.checks import checked_update
+from alf_async.algorithms.optimization import adam, descend
+from alf_async.config.trainer_config import TrainerConfig
+from alf_async.core.errors import ConfError
+from alf_async.core.layout import Layout, Rows
+from alf_async.core.nest import map_nest
+from alf_async.realtime.memory import require_memory
+from alf_async.replay.batches import Batch
+from alf_async.replay.buffer import Indices, ReplayBuffer
+from alf_async.replay.capacity import choose_capacity
+from alf_async.replay.n_step import follow
+from alf_async.replay.priorities import PrioritizedBuffer
+from alf_async.training.agent import Agent
+from alf_async.training.demonstrations import Demonstrations, Draws
+from alf_async.training.learner import Learner
+from alf_async.training.prior_data import PriorData
+
+_REPLAY_ROWS = 1_000_000
+_BYTES_PER_PATH_STEP = 16
+_IMITATION_RATE = 1e-3
+
+
+class OffPolicyLearner(Learner):
+    """Samples batches of n-step transitions from replay, and a set share of each from any prior data."""
+
+    def __init__(
+        self,
+        agent: Agent,
+        config: TrainerConfig,
+        layout: Layout,
+        sources: int,
+        device: torch.device,
+        seed: int,
+        base: Any,
+    ) -> None:
+        assert isinstance(agent.algorithm, OffPolicyAlgorithm)
+        assert config.mini_batch_size and config.mini_batch_length and config.num_updates_per_train_iter
+        super().__init__(agent, config, layout, device, seed, base)
+        self._algorithm = agent.algorithm
+        self._batch_size = config.mini_batch_size
+        self._steps = config.mini_batch_length - 1
+        self._updates = config.num_updates_per_train_iter
+
+        self._is_observed = (
+            type(self._algorithm).observe_new_steps is not OffPolicyAlgorithm.observe_new_steps
+        )
+        has_prior = bool(config.prior_data and config.prior_data_share)
+        self._extras = ("source",) * self._is_observed + ("intervened",) * has_prior
+        self._pretrained = 0  # updates
+
+        history = agent.transformers.history
+        row_bytes = ReplayBuffer.bytes_per_row(layout.seen, history, self._extras)
+        if config.priority_replay:
+            row_bytes += PrioritizedBuffer.EXTRA_BYTES_PER_ROW
+        setting = "TrainerConfig.mini_batch_size"
+        batch_bytes = self._batch_size * (2 * row_bytes * (history + 1) + _BYTES_PER_PATH_STEP * self._steps)
+        require_memory(batch_bytes, f"A batch of {self._batch_size:,}", f"Lower {setting}.", setting)
+        # First, so that replay is sized by the memory that is left.
+        prior = self._load_prior(layout, row_bytes) if has_prior else None
+        least = sources * (history + config.mini_batch_length)
+        self.capacity = choose_capacity(config, sources, row_bytes, _REPLAY_ROWS, least)
+        self._buffer = self._new_buffer(layout, self.capacity)
+        self._demonstrations = prior and Demonstrations(prior, self._buffer)
+
+    def _new_buffer(self, layout: Layout, capacity: int) -> ReplayBuffer:
+        history = self._transformers.history
+        if self._config.priority_replay:
+            return PrioritizedBuffer(
+                layout.seen, capacity, history, self._config.priority_replay_alpha, self._extras
+            )
+        return ReplayBuffer(layout.seen, capacity, history, self._extras)
+
+    def _update_statistics(self, buffer: ReplayBuffer, indices: Indices) -> None:
+        super()._update_statistics(buffer, indices)
+        if self._is_observed and len(indices):
+            later = buffer.successor(indices)
+            reward, discount, source = (
+                self._tensors(buffer.column(name, later)) for name in NewSteps._fields[1:]
+            )
+            reward = self._transformers.transform_reward(reward)
+            self._algorithm.observe_new_steps(
+                NewSteps(self._observation(buffer, indices), reward, discount, source)
+            )
+
+    def _load_prior(self, layout: Layout, row_bytes: int) -> ReplayBuffer:
+        """On a resume the checkpoint then replaces the statistics, so each step still counts once."""
+        info_specs = layout.env_info if self._config.reward_function else {}
+        data = PriorData(self._config.prior_data, layout, row_bytes, info_specs)
+        buffer = self._new_buffer(layout, data.row_count)
+        for indices in data.fill(buffer, self._new_relabeler()):
+            self._update_statistics(buffer, indices)
+        return buffer
+
+    def _store(self, rows: Rows) -> Iterator[Indices]:
+        for indices in super()._store(rows):
+            if self._demonstrations:
+                self._demonstrations.note(indices)
+            yield indices
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "pretrained": self._pretrained}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._pretrained = state.get("pretrained", 0)
+
+    def figures(self) -> dict[str, Any]:
+        if not (wanted := self._config.pretrain_updates):
+            return super().figures()
+        return super().figures() | {"pretrained": self._pretrained, "pretrain_updates": wanted}
+
+    @property
+    def ready(self) -> bool:
+        has_data = bool(self._buffer.held or self._demonstrations)
+        return has_data and self._collected >= (self._config.initial_collect_steps or 0)
+
+    def pretrain(self) -> Iterator[Metrics]:
+        while self._pretrained < self._config.pretrain_updates and not self._agent.progress.env_steps:
+            batch = self._joined(self._draw_demonstrations(self._batch_size))
+            update = self._imitate(batch, batch)
+            self._pretrained += 1
+            yield update.metrics
+
+    def train(self, policy_version: int) -> Iterator[Metrics]:
+        for _ in range(self._updates):
+            if not (draws := self._draw()):
+                return
+            batch = self._joined(draws)
+            self._make_optimizers()
+            if (share := self._imitation_share()) and self._random.random() < share:
+                update = self._imitate(batch, self._joined(self._draw_demonstrations(self._batch_size)))
+            else:
+                update = checked_update(self._algorithm, self._algorithm.update(batch))
+            if self._config.priority_replay:
+                self._set_priorities(draws, update.td_error)
+            yield update.metrics
+
+    def _draw(self) -> Draws:
+        size, share, buffer = self._batch_size, self._config.prior_data_share, self._buffer
+        if not self._demonstrations:
+            return [(buffer, buffer.draw(size, self._random))] if buffer.held else []
+        shown = size if share == 1 or not buffer.held else max(min(round(share * size), size - 1), 1)
+        own = [(buffer, buffer.draw(size - shown, self._random))] if shown < size else []
+        return [*own, *self._draw_demonstrations(shown)]
+
+    def _draw_demonstrations(self, count: int) -> Draws:
+        assert self._demonstrations
+        return self._demonstrations.draw(count, self._random)
+
+    def _joined(self, draws: Draws) -> Batch:
+        batch, *others = (self._batch(buffer, indices) for buffer, indices in draws)
+        return (
+            Batch(*(map_nest(_join, *each) for each in zip(batch, *others, strict=True))) if others else batch
+        )
+
+    def _imitation_share(self) -> float:
+        """Of the updates. The critics have seen only the actions that were shown, and mislead at first."""
+        if not (self._pretrained and self._demonstrations):
+            return 0.0
+        return max(1 - self._agent.progress.env_steps / self._config.imitation_steps, 0)
+
+    def _imitate(self, batch: Batch, demonstrations: Batch) -> Update:
+        loss = self._algorithm.imitation_loss(demonstrations)
+        descend(loss, self._imitation_optimizer)
+        update = checked_update(self._algorithm, self._algorithm.update_critics(batch))
+        return update._replace(metrics={**update.metrics, "imitation_loss": loss.detach()})
+
+    @cached_property
+    def _imitation_optimizer(self) -> torch.optim.Optimizer:
+        """Its own, so that Adam evens out this loss and the algorithm's, whatever the size of the rewards."""
+        return adam(self._algorithm.policy.parameters(), _IMITATION_RATE)
+
+    def _set_priorities(self, draws: Draws, td_error: torch.Tensor | None) -> None:
+        if td_error is None or td_error.shape != (self._batch_size,):
+            raise ConfError(
+                f"Prioritised replay needs {type(self._algorithm).__name__}.update to return a "
+                "td_error of shape [batch]. Return one, or unset TrainerConfig.priority_replay.",
+                setting="TrainerConfig.priority_replay",
+            )
+        errors = td_error.detach().float().cpu().numpy()
+        for buffer, indices in draws:
+            assert isinstance(buffer, PrioritizedBuffer)
+            buffer.set_errors(indices, errors[: len(indices)])
+            errors = errors[len(indices) :]
+
+    def _batch(self, buffer: ReplayBuffer, indices: Indices) -> Batch:
+        paths = follow(buffer, indices, self._steps, self._algorithm.gamma)
+        rewards = self._transformers.transform_reward(self._tensors(paths.rewards))
+        if isinstance(buffer, PrioritizedBuffer):
+            beta = self._config.priority_replay_beta
+            weight = buffer.importance(indices, beta + (1 - beta) * self._agent.progress.fraction)
+        else:
+            weight = np.ones(len(indices), np.float32)
+        action = self._tensors(buffer.group("prev_action", paths.second))
+        if residual := self._agent.residual:
+            action = residual.correction(
+                action, self._tensors(buffer.column("observation/base_action", indices))
+            )
+        return Batch(
+            observation=self._observation(buffer, indices),
+            action=action,
+            reward=rewards[0] if self._steps == 1 else (rewards * self._tensors(paths.reward_weights)).sum(0),
+            discount=self._tensors(paths.discount),
+            next_observation=self._observation(buffer, paths.last),
+            weight=self._tensors(weight),
+        )
+
+
+def _join(*parts: torch.Tensor) -> torch.Tensor:
+    return torch.cat(parts)

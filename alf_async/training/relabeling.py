@@ -1,0 +1,112 @@
+"""Gives rows what this run learns from and their recording may lack: its base's actions and its rewards."""
+
+import logging
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from alf_async.core.errors import ConfError
+from alf_async.core.layout import Layout, Rows
+from alf_async.core.nest import leaves_with_paths, path_name
+from alf_async.core.transitions import TransitionPairer
+from alf_async.plant.actions import row_reader
+from alf_async.plant.base_actions import BaseActions
+from alf_async.plant.writer import BadValue, as_numbers
+
+_SETTING = "TrainerConfig.reward_function"
+_LARGEST_REWARD = float(np.finfo(np.float32).max)
+
+
+class Relabeler:
+    """For one stream of rows, in their order. It never changes the rows that it is given."""
+
+    def __init__(self, layout: Layout, base: Any, reward_function: Callable[..., Any] | None) -> None:
+        self._layout, self._base, self._reward_function = layout, base, reward_function
+        self._pairer, self._has_told = TransitionPairer(layout), False
+        self._controllers: dict[int, tuple[Rows, BaseActions]] = {}  # by source
+        self._base_columns = [
+            path_name("base_action", path) for path, _ in leaves_with_paths(layout.specs["base_action"])
+        ]
+
+    def __call__(self, rows: Rows, origin: str, is_of_this_run: bool) -> Rows:
+        """Rows with the columns of `layout.seen`. Another run's base actions may be another base's."""
+        layout = self._layout
+        if not (layout.has_base or self._reward_function):
+            return rows
+        names = rows.dtype.names or ()
+        has_base_actions = is_of_this_run and all(
+            name in names and np.isfinite(rows[name]).all() for name in self._base_columns
+        )
+        if rows.dtype != layout.dtype or self._reward_function or not has_base_actions:
+            rows = self._copy_in_layout(rows)
+        if layout.has_base and not has_base_actions:
+            self._ask_base(rows, origin)
+        if self._reward_function:
+            self._recompute_rewards(self._reward_function, rows, origin)
+        return layout.as_seen(rows)
+
+    def _copy_in_layout(self, rows: Rows) -> Rows:
+        copy = self._layout.empty(len(rows))
+        for name in copy.dtype.names or ():
+            if name in (rows.dtype.names or ()) and rows.dtype[name].shape == copy.dtype[name].shape:
+                copy[name] = rows[name]
+            elif name.startswith("env_info/"):
+                copy[name] = np.nan
+        return copy
+
+    def _ask_base(self, rows: Rows, origin: str) -> None:
+        for index, source in enumerate(rows["source"].tolist()):
+            if source not in self._controllers:
+                row = self._layout.example(1)
+                self._controllers[source] = row, BaseActions(self._base, self._layout, row)
+            row, base = self._controllers[source]
+            row[0] = rows[index]
+            base.forget_sequences()
+            try:
+                base.update()
+            except BadValue as error:
+                raise ConfError(f"On a step from {origin}, {error}", setting="base_policy") from None
+            rows[index] = row[0]
+
+    def _recompute_rewards(self, function: Callable[..., Any], rows: Rows, origin: str) -> None:
+        layout, pair = self._layout, self._layout.empty(2)
+        groups = [(0, "observation"), (1, "prev_action"), (1, "observation")]
+        readers = [row_reader(layout, pair, *group) for group in groups]
+        info_columns = layout.view(pair[1:], "env_info")
+        recorded, rows["reward"] = rows["reward"].copy(), np.arange(len(rows))  # to find each pair's place
+        before, after = self._pairer.pair(rows)
+        rows["reward"] = recorded
+        for place, earlier, later in zip(after["reward"].astype(int), before, after, strict=True):
+            pair[0], pair[1] = earlier, later
+            info = {key: column[0].copy() for key, column in info_columns.items()}
+            try:
+                reward = float(as_numbers("its result", function(*(read() for read in readers), info), ()))
+                if not abs(reward) <= _LARGEST_REWARD:
+                    raise BadValue(f"its result is {reward}")
+            except (BadValue, KeyError) as error:
+                raise _refusal(error, info, origin) from None
+            rows["reward"][place] = reward
+            if origin == "the env" and not self._has_told:
+                self._tell_if_different(reward, float(recorded[place]))
+
+    def _tell_if_different(self, reward: float, recorded: float) -> None:
+        if not math.isclose(reward, recorded, rel_tol=1e-3, abs_tol=1e-5):
+            self._has_told = True
+            logging.getLogger("alf_async").warning(
+                "%s gives %.6g for a step that the env rewards with %.6g. The function's rewards are learned "
+                "from, and the env's are shown and stored.",
+                *(_SETTING, reward, recorded),
+            )
+
+
+def _refusal(error: Exception, info: dict[str, Any], origin: str) -> ConfError:
+    if isinstance(error, KeyError):
+        cause = f"it looked for the key {error}. Its `info` has only create_environment.info_keys: {[*info]}"
+    else:
+        absent = [key for key, value in info.items() if np.isnan(value).any()]
+        cause = f"{error}. It must be one finite number" + f". That step has no {absent} in `info`" * bool(
+            absent
+        )
+    return ConfError(f"{_SETTING} failed on a step from {origin}: {cause}.", setting=_SETTING)

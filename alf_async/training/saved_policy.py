@@ -1,0 +1,139 @@
+"""Another run's policy, built beside the conf that is loaded: as a base policy, or to start from."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from gin import config_parser
+
+from alf_async.backends.start import RUNNER_FACTORIES
+from alf_async.config import gin_syntax
+from alf_async.config.conf import Conf
+from alf_async.config.loader import LOADER
+from alf_async.config.texts import ConfTexts
+from alf_async.config.trainer_config import TrainerConfig
+from alf_async.core.errors import ConfError, StorageError
+from alf_async.core.layout import Layout, Rows
+from alf_async.core.nest import Nest, map_nest
+from alf_async.core.spaces import describe_spaces, differences
+from alf_async.core.start_folder import from_start
+from alf_async.core.steps import StepType
+from alf_async.plant.base_actions import Base
+from alf_async.policy.call import PolicyCall
+from alf_async.policy.choosing import choose_runner
+from alf_async.policy.comparing import wait_for_answer
+from alf_async.policy.policy import Policy
+from alf_async.policy.runner import RunnerParts
+from alf_async.policy.weights import WeightsLayout, WeightsLoader
+from alf_async.storage.checkpoints import Checkpoints, decode_spaces, read_checkpoint
+from alf_async.training.agent import Agent, build_agent
+
+_NAME = "the checkpoint's policy_conf"
+
+
+def as_conf(text: str) -> Conf:
+    """Of a checkpoint's `policy_conf`. The checkpoint may be anybody's, so all but bindings is refused."""
+    statements = gin_syntax.parse(text, lambda line: f"{_NAME}:{line}")
+    if not all(isinstance(each, config_parser.BindingStatement) for each in statements):
+        raise ConfError(f"There is an import or include in {_NAME}, which no trainer writes.")
+    return Conf(_NAME, (), ConfTexts({_NAME: text}))
+
+
+def read_trained(name: str, setting: str) -> tuple[dict[str, Any], Path]:
+    """The checkpoint of that file, or the newest of that run, and the run's folder."""
+    path = from_start(name)
+    try:
+        if not (name and path.exists()):
+            raise ConfError(f"There is no {path if name else 'name'}. Give a run's folder, or a checkpoint.")
+        if path.is_dir():
+            folder = path.parent if path.name == "checkpoints" and not (path / path.name).exists() else path
+            checkpoint = Checkpoints(folder).read_chosen(None)
+        else:
+            checkpoint, folder = read_checkpoint(path), path.parent.parent
+    except (ConfError, StorageError) as error:
+        raise ConfError(f"{setting}: {error}", setting=setting) from None
+    if not (checkpoint["counters"]["updates"] or checkpoint.get("has_head_start")):
+        raise ConfError(
+            f"{setting}: {path} has learned nothing. To learn from its steps, name it as prior_data.",
+            setting=setting,
+        )
+    return checkpoint, folder
+
+
+def conf_of(checkpoint: dict[str, Any], folder: Path) -> Conf:
+    """One that runs none of the user's code, where there is one."""
+    return as_conf(text) if (text := checkpoint.get("policy_conf")) else Conf.load_saved(folder)
+
+
+def build_beside(conf: Conf, checkpoint: dict[str, Any]) -> Agent:
+    """An untrained agent of that conf and those spaces. The conf in force stays so."""
+    observation_space, action_space = decode_spaces(checkpoint)
+    with LOADER.set_aside(), torch.random.fork_rng(devices=[]):
+        conf.apply()
+        return build_agent(TrainerConfig(), observation_space, action_space, 1)
+
+
+@dataclasses.dataclass(eq=False)
+class TrainedBase(Base):
+    """A run's greedy policy. `stored` is all of it in plain values, which a checkpoint can hold."""
+
+    stored: dict[str, Any]
+
+    @classmethod
+    def read(cls, name: str) -> "TrainedBase":
+        checkpoint, folder = read_trained(name, "TrainerConfig.base_policy")
+        if "residual.share" in checkpoint["agent"]:
+            raise ConfError(
+                f"The base_policy {name} is itself a correction of a base. Name it as init_from instead, and "
+                "give the base that it had.",
+                setting="base_policy",
+            )
+        conf = conf_of(checkpoint, folder)
+        agent = build_beside(conf, checkpoint)
+        agent.load_state_dict(checkpoint["agent"])
+        stored = {key: checkpoint.get(key) for key in ("spaces", "spaces_json", "policy_conf")}
+        stored["conf"] = None if stored["policy_conf"] else dataclasses.asdict(conf)
+        logging.getLogger("alf_async").info("The base policy is that of %s.", from_start(name))
+        return cls({**stored, "name": name, "weights": dict(agent.policy.state_dict())})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TrainedBase, (self.stored,)
+
+    @functools.cached_property
+    def policy(self) -> Policy:
+        if saved := self.stored["conf"]:
+            conf = Conf(saved["path"], tuple(saved["overrides"]), ConfTexts(**saved["kept"]))
+        else:
+            conf = as_conf(self.stored["policy_conf"])
+        policy = build_beside(conf, self.stored).policy
+        policy.load_state_dict(self.stored["weights"])
+        return policy.eval().requires_grad_(False)
+
+    def __call__(self, layout: Layout, row: Rows) -> Callable[[], Nest]:
+        spaces = describe_spaces(layout.observation_space, layout.action_space)
+        if lines := differences(self.stored["spaces"], spaces, "its run", "the env"):
+            raise ConfError(
+                "\n  ".join([f"The base_policy {self.stored['name']} does not fit the env:", *lines])
+                + "\nUse the wrappers that it was trained with.",
+                setting="base_policy",
+            )
+        policy, time_step, cpu = self.policy, layout.time_step(row), torch.device("cpu")
+        loader = WeightsLoader(policy, WeightsLayout.of(policy), [], cpu)
+        parts = RunnerParts(PolicyCall(policy, time_step, True, cpu), time_step, loader)
+        runner, _ = choose_runner(parts, RUNNER_FACTORIES, layout)
+        runner.start(None)
+        is_nested = not isinstance(time_step.prev_action, np.ndarray)
+
+        def control() -> Nest:
+            if time_step.step_type.item() == StepType.FIRST:
+                runner.reset_state(np.zeros(1, np.int64))
+            actions = wait_for_answer(runner).actions
+            remaining = iter(actions)
+            return map_nest(lambda _: next(remaining), time_step.prev_action) if is_nested else actions[0]
+
+        return control
