@@ -22,7 +22,7 @@ from alf_async.unroll.options import Internal, UnrollOptions
 
 ROOT = Path(__file__).parents[1]
 DOCS = "\n".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-COMMANDS = ("train", "check", "control", "play", "export", "report", "sweep")
+COMMANDS = ("train", "check", "collect", "control", "play", "export", "report", "sweep")
 MODULES = (
     *("", ".algorithms", ".networks", ".transformers", ".config", ".config.wrappers"),
     *(".envs.wall_clock", ".envs.delay", ".integrations.sb3"),
@@ -37,7 +37,7 @@ MEMBERS = {
     "StepType": "FIRST MID LAST",
     "Policy": "rollout_step predict_step initial_state recorded_state traceable",
     "OffPolicyAlgorithm": "make_optimizers optimizers follow_schedule trainer_defaults update gamma "
-    "compiled_methods",
+    "compiled_methods imitation_loss update_critics is_trained",
     "OnPolicyAlgorithm": "make_optimizers optimizers follow_schedule trainer_defaults learn",
     "DataTransformer": "transform_observation transform_reward update_statistics history num_actions "
     "traceable",

@@ -2,7 +2,7 @@
 
 import copy
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from stable_baselines3 import DQN, SAC, TD3, HerReplayBuffer
@@ -39,14 +39,16 @@ def check_options(keywords: dict[str, Any]) -> dict[str, Any]:
     for name in ("greedy", "greedy_episodes"):
         if getattr(options, name):
             raise _unsupported(name, "It explores as model.learn does.")
+    if options.base_policy is not None:
+        raise _unsupported(
+            "base_policy", "Add the controller's action in an env wrapper, or train from a conf."
+        )
     for name in ("num_envs", "num_unrollers"):
         if getattr(options, name) > 1:
             raise _unsupported(f"{name} above 1", "It trains on one env.")
     if options.queue_size is None and not options.is_real_time and options.on_full_queue in (None, "wait"):
         keywords = {**keywords, "queue_size": _FREE_RUNNING_QUEUE}
-    keys = options.info_keys
-    shapes = keys if isinstance(keys, Mapping) else dict.fromkeys(keys, ())
-    return {**keywords, "info_keys": {"is_success": (), **shapes}}
+    return {**keywords, "info_keys": {"is_success": (), **options.info_shapes}}
 
 
 def _supported_algorithms() -> tuple[type[Any], ...]:
