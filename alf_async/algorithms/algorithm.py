@@ -105,7 +105,7 @@ class OffPolicyAlgorithm(Algorithm):
         raise NotImplementedError
 
     def update_critics(self, batch: Batch) -> Update:
-        """Follows each step on `imitation_loss`. It is `update` without the actor's part, if there is one."""
+        """`update` without the actor's part, if there is one. The critics catch up with it."""
         return self.update(batch)
 
 

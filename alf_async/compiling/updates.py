@@ -34,7 +34,7 @@ class CompiledUpdates:
         self._algorithm, self._is_forced, self._gives_way = algorithm, is_forced, gives_way
         self._arguments: dict[str, Nest] = {}
         self._compiler: Compiler | None = None
-        self._updates, self._busy_seconds = 0, 0.0
+        self._updates, self._whole_updates, self._busy_seconds = 0, 0, 0.0
         self._began: tuple[float, float] | None = None  # the time and the run's fraction at the first update
         self._step = self._watch
         self._check_at = 0.0
@@ -46,8 +46,9 @@ class CompiledUpdates:
     def is_building(self) -> bool:
         return self._compiler is not None
 
-    def advance(self, fraction: float) -> None:
+    def advance(self, fraction: float, was_whole: bool = True) -> None:
         """`fraction` is how much of the run is done; it stays 0 in a run without an end."""
+        self._whole_updates += was_whole  # a part of one does not show which methods there are
         try:
             self._step(fraction)
         except (NotCompilableError, OSError) as error:
@@ -62,7 +63,7 @@ class CompiledUpdates:
         self._updates += 1
         self._began = self._began or (monotonic(), fraction)
         methods = self._algorithm.compiled_methods
-        if len(self._arguments) < len(methods) and self._updates < _MOST_WATCHED_UPDATES:
+        if len(self._arguments) < len(methods) and self._whole_updates < _MOST_WATCHED_UPDATES:
             return
         if not self._arguments:
             if self._is_forced:

@@ -95,8 +95,8 @@ def _action_writer(name: str, space: Space, target: Array) -> Callable[[Any], No
 
     def write(value: Any) -> None:
         if type(value) is not np.ndarray or value.shape != shape or value.dtype.kind not in "biuf":
-            unbatched = len(target) == 1 and np.shape(value) == shape[1:]
-            value = as_numbers(name, np.asarray(value)[None] if unbatched else value, shape)
+            unbatched = len(target) == 1 and np.ndim(value) < len(shape)
+            value = as_numbers(name, value, shape[1:])[None] if unbatched else as_numbers(name, value, shape)
         if not is_box:
             write_checked(value)
         elif not is_finite(value):  # before clipping, which would turn infinity into full throttle

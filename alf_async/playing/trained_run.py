@@ -5,6 +5,8 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
 import alf_async.training.policy_conf  # noqa: F401  (which registers what a policy_conf may name)
 from alf_async.config.conf import Conf
 from alf_async.core.errors import ConfError
@@ -14,7 +16,7 @@ from alf_async.core.spaces import Space, describe_spaces
 from alf_async.storage.checkpoints import Checkpoints, decode_spaces
 from alf_async.training.agent import Agent, build_agent
 from alf_async.training.from_conf import RunConf
-from alf_async.training.run_state import require_same, shapes
+from alf_async.training.run_state import require_same, require_same_networks
 from alf_async.training.saved_policy import as_conf
 
 
@@ -61,6 +63,8 @@ class TrainedRun:
         spaces = describe_spaces(observation_space, action_space)
         require_same("spaces", stored["spaces"], spaces, self.root_dir, fix)
         agent = build_agent(self.run_conf.trainer, observation_space, action_space, 1)
-        require_same("networks", shapes(stored["agent"]), shapes(agent.state_dict()), self.root_dir, fix)
+        require_same_networks(stored["agent"], agent, self.root_dir, fix)
         agent.load_state_dict(stored["agent"])
+        if agent.residual and np.any(self.run_conf.trainer.unroll.residual_scale):
+            agent.residual.follow_scale()
         return agent.eval().requires_grad_(False)

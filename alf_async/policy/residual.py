@@ -90,8 +90,8 @@ def largest_correction(space: Space, residual_scale: Any) -> Array:
         isinstance(space, spaces.Box) and is_float_box and np.abs([space.low, space.high]).max() < _NO_BOUND
     ):
         raise ConfError(
-            f"A correction of base_policy needs actions in a Box of floats with bounds, not {space}. Wrap "
-            "the env, or record the controller with `python -m alf_async.collect` and pretrain on that.",
+            f"A correction of base_policy needs actions in a Box of floats with bounds, not {space}. To "
+            "imitate it instead, record it with alf_async.collect, and train with base_policy = None.",
             setting="base_policy",
         )
     scale = np.array(residual_scale, np.float64)

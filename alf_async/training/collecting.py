@@ -25,7 +25,7 @@ from alf_async.plant.base_actions import Base
 from alf_async.policy.policy import Policy
 from alf_async.storage.episodes import RecordedRun, grouped
 from alf_async.storage.experience import StoredExperience
-from alf_async.storage.run_folder import RunFolder
+from alf_async.storage.run_folder import RunFolder, read_summary
 from alf_async.training.console import log_to_console
 from alf_async.training.ending import DONE, REFUSED, Ending
 from alf_async.training.from_conf import load_run_conf
@@ -112,7 +112,11 @@ class Collector(Observer):
             spec = spec.with_options(base_policy=_AtRest(options.safe_action))
         if self.success_key:
             spec = spec.with_options(info_keys={**options.info_shapes, self.success_key: ()})
-        if self.num_episodes and not self._is_choosy and options.num_envs == options.num_unrollers == 1:
+        if (
+            self.num_episodes
+            and not (self._is_choosy or self.is_complete)
+            and options.num_envs == options.num_unrollers == 1
+        ):
             spec = spec.with_options(max_episodes=self.num_episodes - self.kept)  # no reset follows the last
         return dataclasses.replace(spec, policy_factory=_NoPolicy)
 
@@ -195,11 +199,10 @@ def collect(
         except ConfError as error:
             _logger.error("%s", error)
             return REFUSED
+        is_done = collector.is_complete and read_summary(folder.path).get("is_collection")
         if collector.num_episodes:
             run_conf.trainer = dataclasses.replace(run_conf.trainer, num_env_steps=0)
-        code = (
-            DONE if collector.is_complete else Launch(run_conf, folder, signals, console, [collector]).run()
-        )
+        code = DONE if is_done else Launch(run_conf, folder, signals, console, [collector]).run()
     if code != REFUSED:
         _logger.info("%s", collector.describe(folder.path))
     return code

@@ -17,7 +17,7 @@ from alf_async.core.errors import ConfError
 from alf_async.core.layout import Layout, Rows
 from alf_async.core.nest import Nest
 from alf_async.core.spaces import Space
-from alf_async.core.start_folder import Command
+from alf_async.core.start_folder import Command, from_start
 from alf_async.plant.base_actions import Base, CallableBase
 from alf_async.policy.policy import Policy
 from alf_async.realtime.signal_claims import CLAIMS
@@ -94,7 +94,8 @@ class RunConf:
     def read_trained_base(self, kept: dict[str, Any] | None) -> None:
         """If the base_policy is a run. What a checkpoint has `kept` of it wins, since that run may go on."""
         if isinstance(name := self.trainer.unroll.base_policy, str):
-            self.trained_base = TrainedBase(kept) if kept and kept["name"] == name else TrainedBase.read(name)
+            is_kept = kept and from_start(kept["name"]).resolve() == from_start(name).resolve()
+            self.trained_base = TrainedBase(kept) if kept and is_kept else TrainedBase.read(name)
 
     def _filter_action(self, observation: Any, action: Any) -> Any:
         return self.trainer.action_filter(observation, action)  # type: ignore[attr-defined]

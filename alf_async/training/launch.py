@@ -253,7 +253,7 @@ class Launch:
                 _logger.error("The trainer failed.", exc_info=failure)
         headline = f"Stopped by {received}." if received else "The run failed." if failures else "Done."
         if figures:
-            if (received or failures) and figures["env_steps"]:
+            if (received or failures) and (figures["env_steps"] or figures.get("pretrained")):
                 headline += f" To resume, use --root_dir {self._folder.path}"
             lines = closing_summary(figures, self._ending.outcomes(), self._run_conf.is_real_time)
             _logger.info("%s\n%s\n  Folder   %s", headline, lines, self._folder.path)

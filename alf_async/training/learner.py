@@ -13,16 +13,21 @@ from alf_async.algorithms.algorithm import Metrics
 from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.layout import Layout, Rows
 from alf_async.core.nest import Nest, map_with_path
+from alf_async.core.steps import StepType
+from alf_async.core.transitions import continues
 from alf_async.replay.buffer import Indices, ReplayBuffer
 from alf_async.training.agent import Agent
 from alf_async.training.outliers import OutlierFilter
 from alf_async.training.relabeling import Relabeler
+
+_COMPARED_ROWS = 1000
 
 
 class Learner(abc.ABC):
     """One interface to off-policy and on-policy learning."""
 
     capacity: int  # how many stored rows it can use on a resume
+    made_whole_update = True  # whether the last one was the algorithm's own, and not a part of it
     _buffer: ReplayBuffer
 
     def __init__(
@@ -78,6 +83,18 @@ class Learner(abc.ABC):
             deque(
                 self._store(self._relabel_stored(self._outliers.of_a_file(rows, file), file, True)), maxlen=0
             )
+
+    def check_base(self, newest: Rows) -> None:
+        """On a resume. A correction that was learned for one base is no safer for another than a new one."""
+        if not (self._agent.residual and "base_action" in (newest.dtype.names or ())):
+            return
+        rows = newest[newest["source"] == newest["source"][-1]]
+        # The base does not answer a row at which the plant is stopped.
+        is_answered = np.append(continues(rows[:-1], rows[1:]), False)
+        for start in np.flatnonzero(is_answered & (rows["step_type"] == StepType.FIRST))[-1:]:
+            episode = rows[start : start + min(is_answered[start:].argmin(), _COMPARED_ROWS)]
+            if self._new_relabeler().has_another_base(episode):
+                self._agent.residual.start_over()
 
     def state_dict(self) -> dict[str, Any]:
         return {"random": self._random.bit_generator.state}

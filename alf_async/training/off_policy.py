@@ -28,6 +28,7 @@ from alf_async.training.prior_data import PriorData
 _REPLAY_ROWS = 1_000_000
 _BYTES_PER_PATH_STEP = 16
 _IMITATION_RATE = 1e-3
+_CRITIC_UPDATES = 1000  # before another run's actor follows critics that have yet to learn this plant
 
 
 class OffPolicyLearner(Learner):
@@ -137,13 +138,20 @@ class OffPolicyLearner(Learner):
                 return
             batch = self._joined(draws)
             self._make_optimizers()
-            if (share := self._imitation_share()) and self._random.random() < share:
-                update = self._imitate(batch, self._joined(self._draw_demonstrations(self._batch_size)))
-            else:
-                update = checked_update(self._algorithm, self._algorithm.update(batch))
+            update = self._update(batch)
             if self._config.priority_replay:
                 self._set_priorities(draws, update.td_error)
             yield update.metrics
+
+    def _update(self, batch: Batch) -> Update:
+        algorithm, self.made_whole_update = self._algorithm, False
+        if (share := self._imitation_share()) and self._random.random() < share:
+            return self._imitate(batch, self._joined(self._draw_demonstrations(self._batch_size)))
+        is_from_another_run = algorithm.has_head_start and not self._pretrained
+        if is_from_another_run and self._agent.progress.updates < _CRITIC_UPDATES:
+            return checked_update(algorithm, algorithm.update_critics(batch))
+        self.made_whole_update = True
+        return checked_update(algorithm, algorithm.update(batch))
 
     def _draw(self) -> Draws:
         size, share, buffer = self._batch_size, self._config.prior_data_share, self._buffer

@@ -10,6 +10,7 @@ import numpy as np
 from alf_async.core.errors import ConfError
 from alf_async.core.layout import Layout, Rows
 from alf_async.core.nest import leaves_with_paths, path_name
+from alf_async.core.spaces import bounds
 from alf_async.core.transitions import TransitionPairer
 from alf_async.plant.actions import row_reader
 from alf_async.plant.base_actions import BaseActions
@@ -46,6 +47,13 @@ class Relabeler:
         if self._reward_function:
             self._recompute_rewards(self._reward_function, rows, origin)
         return layout.as_seen(rows)
+
+    def has_another_base(self, stored: Rows) -> bool:
+        """Whether the base answers these rows, from an episode's start on, otherwise than it did."""
+        rows = self._copy_in_layout(stored)
+        self._ask_base(rows, "this run")
+        size = np.ptp(bounds(self._layout.action_space), axis=0)
+        return bool((np.abs(rows["base_action"] - stored["base_action"]) > 1e-4 * size).any())
 
     def _copy_in_layout(self, rows: Rows) -> Rows:
         copy = self._layout.empty(len(rows))

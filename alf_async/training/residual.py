@@ -1,5 +1,6 @@
 """Residual learning as the trainer sees it: the algorithm acts in a space of corrections from -1 to 1."""
 
+import logging
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -23,11 +24,14 @@ from alf_async.transformers.chain import TransformerChain
 _ALONE_STEPS, _ALONE_FRACTION = 20_000, 1 / 5
 _PHASE_IN_STEPS, _PHASE_IN_FRACTION = 4000, 1 / 3  # the default is the shorter of these
 
+_logger = logging.getLogger("alf_async")
+
 
 class Residual(nn.Module):
     """Decides how much of the correction is let through, and keeps the base's own returns."""
 
     largest: torch.Tensor  # the correction that 1 stands for, in the action's units
+    largest_before: torch.Tensor  # the same, when `share` was reached
     share: torch.Tensor
     opened_at: torch.Tensor  # [2]: the env steps and updates then; -1 while the base acts alone
     base_episodes: torch.Tensor  # [2]: all of them, and those without a takeover
@@ -41,11 +45,13 @@ class Residual(nn.Module):
         reach = np.array(largest > 0, np.float32)
         self.action_space = spaces.Box(-reach, reach, largest.shape)
         self.register_buffer("largest", torch.tensor(largest), persistent=False)
+        self.register_buffer("largest_before", torch.tensor(largest))
         self.register_buffer("share", torch.tensor(0.0))
         self.register_buffer("opened_at", torch.tensor([-1, -1]))
         self.register_buffer("base_episodes", torch.zeros(2, dtype=torch.int64))
         self.register_buffer("base_returns", torch.zeros((), dtype=torch.float64))
         self._episodes_alone, self._phase_in_steps = config.base_episodes, config.residual_phase_in_steps
+        self._alone_since: int | None = None  # in env steps, within this launch
         self._helped: set[int] = set()  # the sources whose episode has had a takeover
 
     @property
@@ -56,6 +62,26 @@ class Residual(nn.Module):
     def correction(self, executed: torch.Tensor, base: torch.Tensor) -> torch.Tensor:
         """It lies beyond 1 where a person or a filter went further. The critics must know what was done."""
         return torch.where(self.largest > 0, (executed - base) / self.largest, 0).float()
+
+    def follow_scale(self) -> None:
+        """After loading. Under a larger residual_scale, corrections stay as they were and then grow."""
+        ratio = float((self.largest_before / self.largest)[self.largest > 0].min())
+        if ratio < 1 - 1e-6 and self.share > 0:
+            _logger.info(
+                "The residual_scale is larger than before. Corrections grow to it only as they are learned."
+            )
+            self.share *= ratio
+            self.opened_at.fill_(-1)
+        self.largest_before.copy_(self.largest)
+
+    def start_over(self) -> None:
+        _logger.warning(
+            "The base_policy no longer gives the actions that are stored. It plays alone again, and the "
+            "correction is then phased in anew."
+        )
+        self.opened_at.fill_(-1)
+        for count in (self.share, self.base_episodes, self.base_returns):
+            count.zero_()
 
     def note_rows(self, rows: Rows) -> None:
         if self.share > 0:
@@ -77,7 +103,10 @@ class Residual(nn.Module):
         steps = progress.env_steps
         run_steps = steps / progress.fraction if progress.fraction else math.inf
         if self.opened_at[0] < 0:
-            is_enough = steps >= min(_ALONE_STEPS, _ALONE_FRACTION * run_steps)
+            self._alone_since = steps if self._alone_since is None else self._alone_since
+            is_enough = self.share > 0 or steps - self._alone_since >= min(
+                _ALONE_STEPS, _ALONE_FRACTION * run_steps
+            )
             if not (is_trained and (is_enough or self.base_episodes[0] >= self._episodes_alone)):
                 return
             self.opened_at.copy_(torch.tensor(progress[:2]))

@@ -26,6 +26,7 @@ from alf_async.training.transfer import Source
 
 _DEFAULT_BUDGET_BYTES = 10_000_000_000
 _UNWRITTEN_ROWS = 64
+_RESUME_FIX = "Use the conf that is saved there, or a new root_dir."
 _RESTORE_CHUNK_BYTES = 16_000_000
 
 _logger = logging.getLogger("alf_async")
@@ -57,10 +58,21 @@ class RunState:
                 if is_learning(config)
                 else f"{root_dir} holds a run that learns. Collect into a new root_dir."
             )
-        self._began_from = stored.get("init_from") if stored else config.init_from
-        if config.init_from not in (None, self._began_from):
-            _logger.warning("TrainerConfig.init_from has no effect on a resume. It needs a new root_dir.")
-        return Source(config.init_from) if config.init_from is not None and not stored else None
+        self._began_from = stored.get("init_from")
+        if config.init_from is None or config.init_from == self._began_from:
+            return None
+        if stored and (self._experience.paths or stored["counters"]["transitions"]):
+            raise ConfError(
+                f"{root_dir} holds a run that did not begin from {config.init_from}. Use a new root_dir, or "
+                "unset TrainerConfig.init_from to resume that run.",
+                setting="TrainerConfig.init_from",
+            )
+        self._began_from, self._checkpoint, self.has_checkpoint = (
+            config.init_from,
+            None,
+            False,
+        )  # it never moved
+        return Source(config.init_from)
 
     def _recover_counters(self) -> Counters:
         stored: Any = self._checkpoint["counters"] if self._checkpoint else {"seed": secrets.randbits(31)}
@@ -109,12 +121,17 @@ class RunState:
         elif self._config.pretrain_updates > (checkpoint or {}).get("learner", {}).get("pretrained", 0):
             _logger.warning("TrainerConfig.pretrain_updates has no effect once the plant has moved.")
         agent.algorithm.has_head_start = self._has_head_start
+        if agent.residual and self._config.pretrain_updates and not self.counters.env_steps:
+            _logger.warning(
+                "With a base_policy, pretraining fits only its correction. If the policy should act by "
+                "itself, set TrainerConfig.base_policy = None."
+            )
         if checkpoint is None:
             return
         self._require_same("spaces", checkpoint["spaces"], self._spaces)
         if moved := [name for name, text in self._spaces.items() if checkpoint["spaces"][name] != text]:
             _logger.warning("The bounds of %s differ from the last launch's.", ", ".join(moved))
-        self._require_same("networks", shapes(checkpoint["agent"]), shapes(agent.state_dict()))
+        require_same_networks(checkpoint["agent"], agent, self._root_dir, _RESUME_FIX)
         current = {name: optimizer.state_dict() for name, optimizer in optimizers.items()}
         self._require_same("optimizers", _sizes(checkpoint["optimizers"]), _sizes(current))
         agent.load_state_dict(checkpoint["agent"])
@@ -125,8 +142,7 @@ class RunState:
         _set_random_state(checkpoint["random"])
 
     def _require_same(self, what: str, stored: dict[str, str], current: dict[str, str]) -> None:
-        fix = "Use the conf that is saved there, or a new root_dir."
-        require_same(what, stored, current, self._root_dir, fix)
+        require_same(what, stored, current, self._root_dir, _RESUME_FIX)
 
     def refill_replay(self) -> None:
         """With as much experience as it can hold. Episodes that the checkpoint has not seen are counted."""
@@ -135,6 +151,10 @@ class RunState:
             size = max(_RESTORE_CHUNK_BYTES // rows.itemsize, 1)
             for start in range(0, len(rows), size):
                 self._learner.restore(rows[start : start + size], str(path))
+        if self._agent.residual:
+            self._agent.residual.follow_scale()
+            for rows in filter(len, experience.read(experience.paths[-1]) if experience.paths else ()):
+                self._learner.check_base(rows)
         for rows in experience.episode_ends_after(self._checkpointed.transitions):
             episodes += counters.note_episodes(rows[np.isfinite(rows["episode_return"])])
         counters.episodes = max(counters.episodes, episodes)
@@ -206,7 +226,16 @@ def require_same(what: str, stored: dict[str, str], now: dict[str, str], root_di
         raise ConfError(f"The conf's {what} do not fit the run in {root_dir}:\n  {listing}\n{fix}")
 
 
-def shapes(state_dict: dict[str, Any]) -> dict[str, str]:
+def require_same_networks(stored: dict[str, Any], agent: Agent, root_dir: Path, fix: str) -> None:
+    if ("residual.share" in stored) != bool(agent.residual):
+        had, has = ("no", "one") if agent.residual else ("a", "none")
+        raise ConfError(
+            f"The run in {root_dir} had {had} TrainerConfig.base_policy, and the conf has {has}. {fix}"
+        )
+    require_same("networks", _shapes(stored), _shapes(agent.state_dict()), root_dir, fix)
+
+
+def _shapes(state_dict: dict[str, Any]) -> dict[str, str]:
     return {key: str(list(getattr(value, "shape", ()))) for key, value in state_dict.items()}
 
 

@@ -55,7 +55,11 @@ def read_trained(name: str, setting: str) -> tuple[dict[str, Any], Path]:
             checkpoint = Checkpoints(folder).read_chosen(None)
         else:
             checkpoint, folder = read_checkpoint(path), path.parent.parent
-    except (ConfError, StorageError) as error:
+    except StorageError as error:
+        raise ConfError(
+            f"{setting}: {error}. Is it a checkpoint that alf_async wrote?", setting=setting
+        ) from None
+    except ConfError as error:
         raise ConfError(f"{setting}: {error}", setting=setting) from None
     if not (checkpoint["counters"]["updates"] or checkpoint.get("has_head_start")):
         raise ConfError(

@@ -19,6 +19,7 @@ from alf_async.transformers.chain import TransformerChain
 _SETTING = "TrainerConfig.init_from"
 # Counts of steps and updates, and the returns of the base on another plant.
 _OF_THE_RUN = re.compile(r"\.(iteration|env_steps|warm_up_steps|updates\._extra_state|opened_at|base_\w+s)$")
+_EARNED = ("policy.reach", "residual.share")  # how far a policy may move the plant; a new one starts small
 _FIRST_LAYER = re.compile(r"(\.0\.weight|\.weight_ih\w*)$")
 _SHOWN = 12
 
@@ -74,10 +75,11 @@ class Source:
                 f"no network of {self._name} fits this conf's. Use its algorithm and its hidden sizes.\n"
                 + _listing(misfits)
             )
-        agent.load_state_dict(own | taken)
-        self._tell(spaces, inputs, len(taken), misfits | dict.fromkeys(offered, "only there"))
         acting = {id(weight) for weight in agent.policy.parameters()}
         is_whole = not any(key in misfits for key, each in agent.named_parameters() if id(each) in acting)
+        taken = {key: value for key, value in taken.items() if is_whole or not key.endswith(_EARNED)}
+        agent.load_state_dict(own | taken)
+        self._tell(spaces, inputs, len(taken), misfits | dict.fromkeys(offered, "only there"))
         if not is_whole:
             _logger.warning("Part of the policy is new, so the run warms up as one from scratch does.")
         return is_whole

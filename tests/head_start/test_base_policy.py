@@ -81,7 +81,7 @@ def test_limits_filters_and_takeovers_come_after_the_sum():
     [
         (np.inf, controller, "the policy's action is not finite"),
         (0.0, lambda _: [np.nan], "base_policy's action is not finite"),
-        (0.0, lambda _: [1, 2], r"base_policy's action has shape \(2,\)"),
+        (0.0, lambda _: [1, 2], r"base_policy's action has shape \(2,\) instead of \(1,\)"),
         (0.0, lambda _: None, "base_policy's action is not numeric"),
         (lambda _: torch.zeros(1, 3), controller, r"correction has shape \(1, 3\)"),
     ],

@@ -108,9 +108,34 @@ def test_the_correction_is_zero_for_the_bases_episodes_and_then_grows_with_steps
 
 def test_the_base_does_not_act_alone_for_ever_in_an_endless_episode():
     agent, _ = build(Spy, BASED, base_policy=controller)
-    for steps in (19_999, 20_000, 22_000):
+    for steps in (0, 19_999, 20_000, 22_000):
         assert agent.residual.share == 0
         agent.set_progress(0, Progress(steps, steps, 0.0))
+    assert agent.residual.share == 0.5
+
+
+def test_a_larger_scale_is_phased_in_and_another_base_starts_over():
+    def resumed(**settings):
+        agent, learner = build(Spy, BASED, **{"base_policy": controller, "residual_scale": 0.1} | settings)
+        agent.load_state_dict(first.state_dict())
+        agent.residual.follow_scale()
+        learner.check_base(rows)
+        agent.set_progress(0, Progress(50_000, 50_000, 0.0))
+        return agent, learner.figures()
+
+    first, learner = build(Spy, BASED, base_policy=controller, residual_scale=0.1)
+    learner.add(rows := episodes(BASED, 5))
+    rows["base_action"][-1] = 0  # the plant was stopped there
+    for steps in (25, 5000):
+        first.set_progress(0, Progress(steps, steps, 0.0))
+    assert resumed()[1] == resumed(residual_scale=0.05)[1] == {"base_return": 5, "residual_share": 1}
+    assert resumed(base_policy=functools.partial(controller, gain=0.6))[1] == {
+        "base_return": None,
+        "residual_share": 0,
+    }
+    agent, figures = resumed(residual_scale=0.4)
+    assert figures["residual_share"] == 0.25
+    agent.set_progress(0, Progress(52_000, 52_000, 0.0))
     assert agent.residual.share == 0.5
 
 
@@ -158,6 +183,17 @@ def test_pretraining_resumes_and_then_gives_way(tmp_path):
         assert least <= len(agent.algorithm.shown) <= most
         assert all((batch.action > 10).all() for batch in agent.algorithm.shown)
     assert (agent.algorithm.critic_batches[-1].action == 10).any()
+
+
+def test_another_runs_actor_rests_until_the_critics_have_learned_this_plant():
+    agent, learner = build(Spy, layout_of())
+    agent.algorithm.has_head_start = True
+    learner.add(episodes(layout_of(), 2))
+    for updates, whole in [(0, 0), (999, 0), (1000, 1)]:
+        agent.set_progress(0, Progress(10, updates, 0.0))
+        list(learner.train(1))
+        assert len(agent.algorithm.seen) == learner.made_whole_update == whole
+    assert len(agent.algorithm.critic_batches) == 2
 
 
 def test_an_algorithm_that_cannot_imitate_is_refused_pretraining():

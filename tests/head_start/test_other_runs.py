@@ -12,9 +12,11 @@ from unrollers import SyncUnroller
 
 from alf_async import AlgStep, ConfError, Policy, StepType, get_config_value
 from alf_async.config.conf import load_conf
+from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.spaces import describe_spaces
 from alf_async.storage.checkpoints import Checkpoints
 from alf_async.training.from_conf import create_algorithm
+from alf_async.training.run_state import RunState
 from alf_async.training.saved_policy import TrainedBase
 from alf_async.training.transfer import Source
 
@@ -110,6 +112,7 @@ def test_weights_follow_entries_that_change_places_and_a_lost_entry_is_told(tmp_
 def test_what_does_not_fit_is_listed_and_counters_stay_behind(tmp_path, messages):
     source = trained(tmp_path / "source", "Xqc")
     source.algorithm.updates.count = 7
+    source.policy.reach.fill_(1)
     state = (checkpoints := Checkpoints(tmp_path / "source")).read_newest()
     checkpoints.save(state | {"agent": source.state_dict()}, 5, False)
     checkpoints.wait()
@@ -119,7 +122,12 @@ def test_what_does_not_fit_is_listed_and_counters_stay_behind(tmp_path, messages
     assert is_whole
     assert "algorithm.critics.hidden.1.weight: [2, 128, 128] there, [2, 128, 8] here" in messages.text
     assert agent.algorithm.updates.count == 0
-    assert not started_from(tmp_path / "source", "Xqc", lines="XqcAlgorithm.actor_hidden_sizes = (128, 8)")[1]
+    assert agent.policy.reach == 1
+    agent, is_whole = started_from(
+        tmp_path / "source", "Xqc", lines="XqcAlgorithm.actor_hidden_sizes = (128, 8)"
+    )
+    assert not is_whole
+    assert agent.policy.reach < 0.5
     assert "warms up as one from scratch" in messages.text
 
 
@@ -165,3 +173,14 @@ def test_a_trained_base_acts_as_its_run_did_and_leaves_the_conf_in_force(tmp_pat
     assert (get_config_value("gain.value"), get_config_value("SacAlgorithm.actor_hidden_sizes")) == (3, (5,))
     with pytest.raises(ConfError, match="does not fit the env"):
         greedy_rows(Silent(), VECTOR, base_policy=base)
+
+
+def test_only_a_folder_whose_plant_never_moved_can_be_given_another_start(tmp_path):
+    trained(tmp_path / "source", "Sac")
+    trained(tmp_path / "own", "Sac")
+    config = TrainerConfig(init_from=str(tmp_path / "source"))
+    with pytest.raises(ConfError, match="did not begin from"):
+        RunState(tmp_path / "own", config)
+    (checkpoints := Checkpoints(tmp_path / "own")).save({"counters": {"transitions": 0}}, 5, False)
+    checkpoints.wait()
+    assert not RunState(tmp_path / "own", config).has_checkpoint

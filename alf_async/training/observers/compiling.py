@@ -19,7 +19,7 @@ class UpdateCompiler(Observer):
 
     def on_update(self, metrics: Metrics) -> None:
         if self._updates:
-            self._updates.advance(self.run.agent.progress.fraction)
+            self._updates.advance(self.run.agent.progress.fraction, self.run.learner.made_whole_update)
 
     def on_end(self, ending: Ending) -> None:
         if self._updates:
