@@ -19,7 +19,12 @@ from alf_async.algorithms.optimization import (
     descend,
     frozen,
 )
-from alf_async.algorithms.sac_policies import CategoricalSacPolicy, GaussianSacPolicy, SacPolicy
+from alf_async.algorithms.sac_policies import (
+    IMITATION_LOG_TEMPERATURE,
+    CategoricalSacPolicy,
+    GaussianSacPolicy,
+    SacPolicy,
+)
 from alf_async.config import configurable
 from alf_async.core.errors import ConfError
 from alf_async.core.validation import (
@@ -124,6 +129,7 @@ class SacAlgorithm(OffPolicyAlgorithm):
         return update
 
     def imitation_loss(self, batch: Batch) -> torch.Tensor:
+        self.log_temperature.detach().fill_(IMITATION_LOG_TEMPERATURE)
         return self.policy.imitation_loss(batch.observation, batch.action)
 
     def update_critics(self, batch: Batch) -> Update:

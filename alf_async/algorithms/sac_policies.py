@@ -17,7 +17,10 @@ from alf_async.policy.policy import Policy
 _LOG_STD_RANGE = (-10.0, 2.0)
 # Of a random policy's entropy. With two actions, the better one is then taken 95% of the time.
 _DISCRETE_ENTROPY_SHARE = 0.3
-_IMITATION_LOG_STD = math.log(0.1)  # a pretrained policy explores little
+_IMITATION_LOG_STD = math.log(0.03)  # a pretrained policy explores little
+# Its entropy is thus far below the target. At the usual temperature each step would cost so much that the
+# critics would prefer to end the episode, so the temperature is held here for as long as it imitates.
+IMITATION_LOG_TEMPERATURE = math.log(1e-4)
 
 # From the input's size, the hidden sizes and the output's size to a network.
 ActorCtor: TypeAlias = Callable[[int, Sequence[int], int], Any]

@@ -20,7 +20,7 @@ from alf_async.algorithms.optimization import (
     descend,
     frozen,
 )
-from alf_async.algorithms.sac_policies import GaussianSacPolicy
+from alf_async.algorithms.sac_policies import IMITATION_LOG_TEMPERATURE, GaussianSacPolicy
 from alf_async.algorithms.scales import RewardScale, StandardizedEncoder
 from alf_async.config import configurable
 from alf_async.core.validation import (
@@ -173,6 +173,7 @@ class XqcAlgorithm(OffPolicyAlgorithm):
 
     def imitation_loss(self, batch: Batch) -> torch.Tensor:
         self.policy.reach.fill_(1)  # the demonstrations may use all of the range
+        self.log_temperature.detach().fill_(IMITATION_LOG_TEMPERATURE)
         return self.policy.imitation_loss(batch.observation, batch.action)
 
     def update_critics(self, batch: Batch) -> Update:

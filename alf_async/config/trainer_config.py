@@ -93,8 +93,9 @@ class HeadStart:
     pretrain_updates: Count = 0
     """Updates on `prior_data` before the plant moves, which
     [fit the actor to its actions](head_start.md#learn-from-demonstrations)."""
-    imitation_steps: PositiveInt = 5000
-    """After pretraining, imitation gives way to the algorithm's own updates over this many env steps."""
+    imitation_steps: PositiveInt | None = None
+    """After pretraining, imitation gives way to the algorithm's own updates over this many env steps. By
+    default it is five times the prior data's steps, from 5,000 to 100,000."""
     base_episodes: Count = 5
     """Episodes that a `base_policy` plays alone at the start, within a fifth of the run and 20,000 steps."""
     residual_phase_in_steps: PositiveInt | None = None

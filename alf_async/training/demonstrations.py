@@ -13,7 +13,7 @@ class Demonstrations:
     """One pool, as in HIL-SERL. A takeover is not copied: it is in the pool while replay holds it."""
 
     def __init__(self, prior: ReplayBuffer, replay: ReplayBuffer) -> None:
-        self._prior, self._replay = prior, replay
+        self.prior, self._replay = prior, replay
         self._takeovers: Indices = np.zeros(0, np.intp)
 
     def note(self, added: Indices) -> None:
@@ -27,8 +27,8 @@ class Demonstrations:
     def draw(self, count: int, random: np.random.Generator) -> Draws:
         takeovers, draws = self._takeovers, Draws()
         if len(takeovers) and (
-            taken := random.binomial(count, len(takeovers) / (len(takeovers) + self._prior.held))
+            taken := random.binomial(count, len(takeovers) / (len(takeovers) + self.prior.held))
         ):
             draws.append((self._replay, random.choice(takeovers, taken)))
             count -= taken
-        return [*draws, (self._prior, self._prior.draw(count, random))] if count else draws
+        return [*draws, (self.prior, self.prior.draw(count, random))] if count else draws

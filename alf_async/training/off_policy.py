@@ -175,7 +175,9 @@ class OffPolicyLearner(Learner):
         """Of the updates. The critics have seen only the actions that were shown, and mislead at first."""
         if not (self._pretrained and self._demonstrations):
             return 0.0
-        return max(1 - self._agent.progress.env_steps / self._config.imitation_steps, 0)
+        # A task that takes long to show also takes the critics long to learn.
+        length = self._config.imitation_steps or min(max(5 * self._demonstrations.prior.held, 5000), 100_000)
+        return max(1 - self._agent.progress.env_steps / length, 0)
 
     def _imitate(self, batch: Batch, demonstrations: Batch) -> Update:
         loss = self._algorithm.imitation_loss(demonstrations)

@@ -53,7 +53,9 @@ def test_the_policy_and_the_learner_see_the_bases_action_also_at_an_episodes_end
     assert (step.observation["base_action"][:, 0] == 12 + 0.5 * step.observation["observation"][:, 0]).all()
 
 
-@pytest.mark.parametrize("base", [Counting, functools.partial(Counting), Counting()], ids=str)
+@pytest.mark.parametrize(
+    "base", [Counting, functools.partial(Counting), Counting()], ids=["class", "partial", "object"]
+)
 @pytest.mark.parametrize("is_vector", [False, True])
 def test_each_env_has_a_controller_of_its_own_that_sees_each_row_once(base, is_vector):
     lengths = iter([2, 3])

@@ -1,8 +1,10 @@
 """The commands, as a user chains them, judged by what the motor gets."""
 
+import json
 import shutil
 import signal
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -126,3 +128,18 @@ def test_a_person_is_collected_without_a_controller_or_an_algorithm(command, run
     [rows] = RecordedRun(runs.root_dir).chunks()
     assert rows["prev_action"][rows["intervened"]].tolist() == [[14], [14]]
     assert "Train in a new root_dir" in command("train", "--root_dir=root", code=2).output
+
+
+def test_a_stored_residual_run_resumes_with_a_stored_collection(runs):
+    """The fixture holds XQC on a trained base whose folder is gone. Never change it."""
+    shutil.copytree(Path(__file__).parents[1] / "fixtures/head_start_v1", runs.folder, dirs_exist_ok=True)
+    before = json.loads((runs.folder / "residual/summary.json").read_text())
+    settings = [
+        f"--conf_param=TrainerConfig.{each}" for each in ("num_env_steps=30", "prior_data='collection'")
+    ]
+    resumed = runs.command("--conf=residual/conf_001/residual.gin", "--root_dir=residual", *settings).finish()
+    after = json.loads((runs.folder / "residual/summary.json").read_text())
+    assert "Prior data: 10 steps" in resumed.output
+    assert after["replay_steps"] == 30
+    assert after["base_return"] == before["base_return"] < 0
+    assert after["residual_share"] >= before["residual_share"] > 0

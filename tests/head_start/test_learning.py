@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ from alf_async.algorithms import (
     Update,
     XqcAlgorithm,
 )
+from alf_async.config.conf import load_conf
 from alf_async.core.nest import map_nest
 from alf_async.transformers import ActionHistory, FrameStacker, ObservationNormalizer
 
@@ -266,3 +268,22 @@ def test_a_function_that_disagrees_with_the_env_is_told_once(reward, warnings, c
     _, learner = build(Spy, layout_of(), reward_function=lambda *_: reward)
     learner.add(episodes(layout_of(), 2))
     assert caplog.text.count("for a step that the env rewards with 1") == warnings
+
+
+@pytest.mark.parametrize("ctor", CONTINUOUS[:2], ids=["xqc", "sac"])
+def test_a_quiet_imitation_is_not_taught_that_staying_alive_costs(ctor, tmp_path):
+    layout = layout_of()
+    rows = episodes(layout, 20)
+    rows["reward"] = 0
+    agent, learner = build(
+        ctor, layout, prior_data=store(tmp_path / "shown", layout, rows), pretrain_updates=3
+    )
+    list(learner.pretrain())
+    assert agent.algorithm.log_temperature.exp() < 1e-3
+
+
+@pytest.mark.parametrize("name", ["cart_simulator", "cart_robot", "pendulum_demonstrations"])
+def test_an_examples_conf_loads(name, tmp_path):
+    assert load_conf(Path(__file__).parents[2] / f"examples/{name}.gin").name == name
+    (tmp_path / "empty.gin").touch()
+    load_conf(tmp_path / "empty.gin")

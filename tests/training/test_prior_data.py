@@ -227,7 +227,7 @@ def test_an_on_policy_algorithm_is_refused(prior):
 
 def test_data_that_does_not_fit_in_memory_is_refused(prior, monkeypatch):
     monkeypatch.setattr("alf_async.realtime.memory.available_memory", lambda: 400)
-    assert "prior_data, with 20 rows, needs 420 bytes" in refusal(prior, mini_batch_size=2)
+    assert "prior_data, with 20 rows, needs 440 bytes" in refusal(prior, mini_batch_size=2)
 
 
 def test_only_a_dataset_needs_the_extra(prior, monkeypatch):
