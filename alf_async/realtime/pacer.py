@@ -4,6 +4,10 @@ import time
 
 # No wait goes longer than this without looking for new weights, a pause or a stop.
 POLL_SECONDS = 0.01
+# A core that idles for longer than about 0.2 ms is put into a deep sleep, or lent to another virtual machine,
+# and may come back milliseconds late. Naps are shorter than that, and still leave the core to other programs.
+_NAP_SECONDS = 0.0001
+_HALF_LIFE_SECONDS = 60  # of the memory of a late wake-up
 
 
 class Clock:
@@ -25,8 +29,12 @@ class Pacer:
     so there is never a burst to catch up.
     """
 
-    def __init__(self, interval: float, spin: float, clock: Clock) -> None:
-        """Sleeps overshoot, so the last `spin` seconds of a wait are spun."""
+    def __init__(self, interval: float, spin: float, clock: Clock, adapts: bool = False) -> None:
+        """Sleeps overshoot, so the last `spin` seconds of a wait are spun.
+
+        If it `adapts`, it naps before that, for as long as the wake-ups that it has measured call for.
+        """
+        self._adapts, self._worst_overshoot, self._worst_at = adapts, 0.0, 0.0
         self._interval, self._spin, self._clock = interval, min(spin, POLL_SECONDS), clock
         self.lateness = 0.0  # of the last tick
         self.missed = 0  # deadlines skipped because of the last tick
@@ -43,14 +51,24 @@ class Pacer:
         if not self._interval:
             return clock.now()
         deadline = self.deadline
-        if (slack := deadline - self._spin - clock.now()) > 1e-6:
-            clock.sleep(min(slack, POLL_SECONDS))
+        if (slack := deadline - self._spin - (now := clock.now())) > 1e-6:
+            self._sleep(now, slack)
             return None
         now = clock.spin_until(deadline)
         self.lateness = now - deadline
         self.missed = int(self.lateness / self._interval + 0.5)
         self._ticks += 1 + self.missed
         return now
+
+    def _sleep(self, now: float, slack: float) -> None:
+        worst = self._worst_overshoot * 0.5 ** ((now - self._worst_at) / _HALF_LIFE_SECONDS)
+        napping = max(2 * worst - self._spin, 0)
+        seconds = min(max(slack - napping, _NAP_SECONDS), slack, POLL_SECONDS)
+        self._clock.sleep(seconds)
+        # Napping is no cure for a nap that overshoots, and a process that was frozen says nothing of sleeps.
+        overshoot = min(self._clock.now() - now - seconds, POLL_SECONDS)
+        if self._adapts and overshoot > worst and seconds > _NAP_SECONDS:
+            self._worst_overshoot, self._worst_at = overshoot, now
 
     def stop_clock(self, new_grid: bool = False) -> None:
         """The time from now until `start_clock` makes no tick late. A new grid begins with the next tick."""

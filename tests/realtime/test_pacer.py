@@ -70,6 +70,34 @@ def test_a_long_wait_comes_in_short_sleeps():
     assert next_tick(pacer) == start + 60
 
 
+class DeepSleeper(FakeClock):
+    """While it is `noisy`, every tenth sleep of over 0.2 ms ends 2 ms late."""
+
+    noisy, long_sleeps, naps = True, 0, 0
+
+    def sleep(self, seconds):
+        is_long = seconds > 0.0002
+        self.long_sleeps, self.naps = self.long_sleeps + is_long, self.naps + (not is_long)
+        super().sleep(seconds + 0.002 * (self.noisy and is_long and self.long_sleeps % 10 == 0))
+
+
+@pytest.mark.parametrize(("adapts", "late"), [(False, 100), (True, 1)])
+def test_one_late_wake_up_is_enough_to_avoid_the_next(adapts, late):
+    pacer = Pacer(0.005, 0.0004, DeepSleeper(), adapts)
+    assert sum(next_tick(pacer) and pacer.lateness > 1e-9 for _ in range(1001)) == late
+
+
+def test_it_sleeps_through_again_once_the_host_is_quiet():
+    clock = DeepSleeper()
+    pacer, naps = Pacer(0.01, 0.0004, clock, adapts=True), []
+    for clock.noisy, ticks in [(True, 100), (False, 21_000), (False, 100)]:
+        before = clock.naps
+        for _ in range(ticks):
+            next_tick(pacer)
+        naps.append(clock.naps - before)
+    assert naps[0] > 1000 and naps[2] == 0
+
+
 def test_interval_zero_never_waits():
     times, missed = run(0, [0.25, 0, 0.25, 0])
     assert (times.tolist(), missed) == ([0, 0.25, 0.25, 0.5], 0)
