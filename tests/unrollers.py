@@ -1,21 +1,39 @@
 """The unroller's parts as tests use them."""
 
+from functools import partial
+
+import numpy as np
 import torch
 
+from alf_async.backends.inference.batch import BatchedPolicy
+from alf_async.backends.inference.chunks import ChunkRunner
+from alf_async.backends.inference.remote import RemoteRunner
 from alf_async.backends.start import RUNNER_FACTORIES, start_sync
+from alf_async.core.nest import map_nest
 from alf_async.policy.call import PolicyCall
 from alf_async.policy.choosing import choose_runner
 from alf_async.policy.runner import RunnerParts
 from alf_async.policy.torch_runner import TorchRunner
 from alf_async.policy.weights import WeightsLayout, WeightsLoader
+from alf_async.realtime.channel import Channel, socket_pair
+from alf_async.realtime.pacer import Clock
 from alf_async.unroll.options import UnrollOptions
 from alf_async.unroll.spec import UnrollSpec
+from alf_async.unroll.staging import Staging
+from alf_async.unroll.status import Status
+from alf_async.unroll.sync import SyncGroup
 
 
 def SyncUnroller(env_factory, policy_factory, act=None, *, clock=None, runners=(), **options):
     """Takes AsyncUnroller's arguments, a fake clock, and runner factories to try first."""
     spec = UnrollSpec(env_factory, policy_factory, act, UnrollOptions.from_keywords(options), runners)
     return start_sync(spec, clock).wait_until_open()
+
+
+def hosted_unroller(env_factory, host, clock, **options):
+    """A sync one, whose policy is wherever `host` has it."""
+    spec = UnrollSpec(env_factory, None, None, UnrollOptions(**options), host=host)
+    return SyncGroup(spec, clock).wait_until_open()
 
 
 class Runner:
@@ -43,6 +61,41 @@ class Runner:
         while (answer := self._runner.poll(0.01)) is None:
             pass
         return answer
+
+
+class HostedRunner(Runner):
+    """Both ends of a policy in another process. The far one is served here, before each poll."""
+
+    def __init__(self, kind, policy, layout, time_step, slots, *, greedy, device, seed):
+        size, device, options = len(time_step.reward), torch.device(device), UnrollOptions(inference=kind)
+        self._batched = BatchedPolicy(policy, layout, size, device, greedy, None)
+        self._loader = WeightsLoader(policy, WeightsLayout.of(policy), slots, device)
+        self._sitter, self._line = self._batched.new_sitter(greedy), socket_pair()
+        self._staging, self._time_step = Staging(layout, size, 0, 0.0), time_step
+        self._question = layout.time_step(self._staging.rows)
+        connect = partial(RemoteRunner, self._sitter.seat, Channel.over(self._line[0]), float)
+        if kind == "server":
+            runner = connect(self._question, self._staging.rows["policy_version"])
+        else:
+            runner = ChunkRunner(connect, layout, self._staging, options, Status(), Clock(), float)
+        runner.start(seed)
+        runner.reset_state(np.arange(size))
+        self._runner, self.backend, self.reset_state = runner, runner.name, runner.reset_state
+
+    def use_weights(self, slot):
+        self._runner.use_weights(slot + 1)  # they go by versions
+
+    def step(self):
+        map_nest(np.copyto, self._question, self._time_step)
+        self._staging.rows["sequence"] += 1
+        self._runner.submit()
+        seat = self._sitter.seat
+        assert seat.asked.take() is not None
+        if version := int(seat.record["version"]):
+            self._loader.load(version - 1)
+        self._batched.answer([self._sitter])
+        seat.answered.put(0)
+        return self._runner.poll(1)
 
 
 class LateRunner(TorchRunner):

@@ -3,9 +3,13 @@
 import dataclasses
 from collections.abc import Iterator
 
+from alf_async.backends.compiled.runner import make_compiled_runner
+from alf_async.backends.inference.background import BackgroundHost, SlowBaseHost
+from alf_async.backends.inference.server import served_links
 from alf_async.backends.numpy_replay.runner import make_numpy_runner
 from alf_async.backends.ray.link import RemoteGroup
 from alf_async.policy.runner import RunnerFactory
+from alf_async.realtime.cores import usable_cores
 from alf_async.realtime.pacer import Clock
 from alf_async.unroll.group import UnrollerGroup
 from alf_async.unroll.link import Link
@@ -15,6 +19,8 @@ from alf_async.unroll.sync import SyncGroup
 
 # Tried in turn, after any that the spec names. A policy that none of them takes runs in torch.
 RUNNER_FACTORIES: list[RunnerFactory] = [make_numpy_runner]
+# With a longer interval, the microseconds that Numba saves are not worth its memory and its time to load.
+_COMPILED_UNDER_SECONDS = 0.001
 
 
 def start_async(spec: UnrollSpec) -> UnrollerGroup:
@@ -22,13 +28,23 @@ def start_async(spec: UnrollSpec) -> UnrollerGroup:
 
 
 def start_sync(spec: UnrollSpec, clock: Clock | None = None) -> UnrollerGroup:
-    return SyncGroup(_with_runners(spec), clock or Clock())
+    """There is no server, since the unrollers take turns in one process."""
+    return SyncGroup(_equipped(spec), clock or Clock())
 
 
 def spawn_links(spec: UnrollSpec) -> Iterator[Link]:
-    specs = _with_runners(spec).for_each_unroller()
-    yield from RemoteGroup(specs).links if spec.options.nodes else map(ProcessLink, specs)
+    specs = _equipped(spec).for_each_unroller()
+    if spec.options.nodes:
+        yield from RemoteGroup(specs).links
+    else:
+        yield from served_links(specs) if spec.options.inference == "server" else map(ProcessLink, specs)
 
 
-def _with_runners(spec: UnrollSpec) -> UnrollSpec:
-    return dataclasses.replace(spec, runner_factories=[*spec.runner_factories, *RUNNER_FACTORIES])
+def _equipped(spec: UnrollSpec) -> UnrollSpec:
+    options = spec.options
+    if options.cores and not options.ray_address:
+        spec = spec.with_options(policy_cores=sorted({*usable_cores()} - {*options.cores}))
+    if options.is_in_background:
+        spec = dataclasses.replace(spec, host=SlowBaseHost if options.has_slow_base else BackgroundHost)
+    compiled = [make_compiled_runner] if options.step_interval < _COMPILED_UNDER_SECONDS else []
+    return dataclasses.replace(spec, runner_factories=[*spec.runner_factories, *compiled, *RUNNER_FACTORIES])

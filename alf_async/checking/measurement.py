@@ -38,6 +38,7 @@ class Measurement:
     fallback_reason: str | None = None
     has_own_clock: bool = False
     stand_in: bool = False
+    steps_without_action: int = 0
 
     @property
     def interval(self) -> float:

@@ -192,5 +192,6 @@ class _Check(Observer):
             fallback_reason=unroller.fallback_reason,
             has_own_clock=unroller.options.has_own_clock,
             stand_in=self._stand_in,
+            steps_without_action=unroller.stats().steps_without_action,
         )
         return measurement if len(measurement.ticks) > 1 else None  # a period takes two

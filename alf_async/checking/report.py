@@ -69,6 +69,11 @@ def _verdict(measured: Measurement) -> Iterator[str]:
         envs = measured.envs_per_unroller * measured.config.unroll.num_unrollers
         ceiling = envs / measured.work.mean()
         yield f"No rate is set or judged. The env and the policy alone would allow {ceiling:,.0f} steps/s."
+    if measured.config.unroll.is_in_background:
+        yield (
+            "The policy runs in the background, so the table has only the tick's share of its time, and the "
+            f"observation's age shows the rest. {measured.steps_without_action:,} steps had no action."
+        )
     if measured.stand_in:
         yield "A stand-in was stepped, so the time and the load of the env and its wrappers are left out."
 
@@ -141,8 +146,9 @@ def _clock_advice(measured: Measurement) -> Iterator[str]:
         yield (
             f"The policy {takes(policy)}. Use a smaller network or smaller images, or a GPU as "
             "TrainerConfig.unroll_device."
-            + " A small one is faster in NumPy, for which it must be `traceable`."
-            * in_torch
+            + " A small one is faster in NumPy, for which it must be `traceable`." * in_torch
+            + " Or hold the clock beside it, with TrainerConfig.unroll_inference = 'background'."
+            * (not config.unroll.is_in_background)
         )
     if measured.holds:
         return

@@ -17,4 +17,12 @@ if sys.version_info >= (3, 14):  # there, reading an annotation evaluates it
 else:
     signature, own_annotations = inspect.signature, inspect.get_annotations
 
-__all__ = ["own_annotations", "signature"]
+
+def has_parameter(function: Callable[..., Any], name: str) -> bool:
+    try:
+        return name in signature(function).parameters
+    except (TypeError, ValueError):  # native code, without a signature
+        return False
+
+
+__all__ = ["has_parameter", "own_annotations", "signature"]

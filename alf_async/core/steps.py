@@ -25,6 +25,14 @@ class TimeStep(NamedTuple):
     env_info: Nest
 
 
+class Committed(NamedTuple):
+    """What a policy that gives chunks is told of the actions that are sent while it works."""
+
+    actions: Nest  # entry i is for the same step as entry i of the chunk that is asked for
+    count: Any  # how many are of the chunk in hand; the others are what is sent once that has run out
+    delay: Any  # how many steps were taken during the last answer
+
+
 class AlgStep(NamedTuple):
     """What a policy makes of a time step."""
 

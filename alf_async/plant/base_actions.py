@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from alf_async.core.layout import Layout, Rows
-from alf_async.core.nest import Nest
+from alf_async.core.nest import Nest, map_nest
+from alf_async.core.signatures import has_parameter
 from alf_async.core.steps import StepType
 from alf_async.plant.actions import row_reader
 from alf_async.plant.gate import nest_writer
@@ -15,6 +16,8 @@ from alf_async.plant.gate import nest_writer
 
 class Base(abc.ABC):
     """Any kind of `base_policy`, in a form that can be sent to an unroller."""
+
+    depends_on_timing = False  # so only an episode's first action can be computed again
 
     @abc.abstractmethod
     def __call__(self, layout: Layout, row: Rows) -> Callable[[], Nest]:
@@ -37,13 +40,19 @@ class CallableBase(Base):
             act = copy.deepcopy(act)
         reset, step_type = getattr(act, "reset", None), row["step_type"]
         read_observation = row_reader(layout, row, 0, "observation")
+        is_told = "committed" in layout.env_info and has_parameter(act, "committed")
+        told = {"committed": layout.view(row, "env_info")["committed"]} if is_told else {}
 
         def control() -> Nest:
             if reset and step_type.item() == StepType.FIRST:
                 reset()
-            return act(read_observation())
+            return act(read_observation(), **(told and map_nest(lambda column: column[0].copy(), told)))
 
         return control
+
+
+def as_base(given: Any) -> Base:
+    return given if isinstance(given, Base) else CallableBase(given)
 
 
 class BaseActions:
@@ -51,7 +60,7 @@ class BaseActions:
 
     def __init__(self, base: Any, layout: Layout, rows: Rows) -> None:
         each_row = [] if base is None else [rows[index : index + 1] for index in range(len(rows))]
-        make = base if isinstance(base, Base) else CallableBase(base)
+        make = as_base(base)
         self._envs = [
             (
                 row["sequence"],

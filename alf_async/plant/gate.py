@@ -11,7 +11,7 @@ from alf_async.core.nest import Nest, leaves_with_paths, path_name
 from alf_async.core.spaces import Array, Space, bounds, space_nest
 from alf_async.plant.actions import row_reader
 from alf_async.plant.change_limit import ChangeLimiter
-from alf_async.plant.writer import BadValue, as_numbers, is_finite, leaf_writer, pick_leaf
+from alf_async.plant.writer import SMALL, BadValue, as_numbers, is_finite, leaf_writer, pick_leaf
 
 ActionFilter = Callable[[Nest, Nest], Nest]
 
@@ -27,10 +27,8 @@ class ActionGate:
         safe_action: Nest | None = None,
         action_filter: ActionFilter | None = None,
     ) -> None:
-        self._writers, self._observation = [], layout.view(rows, "observation")
-        for path, space in leaves_with_paths(space_nest(layout.action_space)):
-            name = path_name("action", path)
-            self._writers.append(_action_writer(f"the policy's {name}", space, rows[name]))
+        self._writers = batch_writers("the policy's action", layout, rows, "action")
+        self._observation = layout.view(rows, "observation")
         self._limiter = None if max_change is None else ChangeLimiter(layout, rows, max_change, safe_action)
         self._filters = [
             _filter_of_one_env(action_filter, layout, rows, index)
@@ -73,12 +71,18 @@ def _filter_of_one_env(
     return lambda: write(action_filter(read_observation(), read_action()))
 
 
-def nest_writer(name: str, layout: Layout, row: Rows, group: str) -> Callable[[Nest], None]:
-    """A function that checks one env's action, clips it and writes it into that group of the row."""
-    writers = [
-        (path, _action_writer(path_name(name, path), space, row[path_name(group, path)]))
+def batch_writers(name: str, layout: Layout, rows: Rows, group: str) -> list[Callable[[Any], None]]:
+    """For each leaf of the action, a function that checks a batch, clips it and writes it into that group."""
+    return [
+        _action_writer(path_name(name, path), space, rows[path_name(group, path)])
         for path, space in leaves_with_paths(space_nest(layout.action_space))
     ]
+
+
+def nest_writer(name: str, layout: Layout, row: Rows, group: str) -> Callable[[Nest], None]:
+    """A function that checks one env's action, clips it and writes it into that group of the row."""
+    paths = [path for path, _ in leaves_with_paths(layout.specs["action"])]
+    writers = list(zip(paths, batch_writers(name, layout, row, group), strict=True))
 
     def write_nest(action: Nest) -> None:
         for path, write in writers:
@@ -89,11 +93,27 @@ def nest_writer(name: str, layout: Layout, row: Rows, group: str) -> Callable[[N
 
 def _action_writer(name: str, space: Space, target: Array) -> Callable[[Any], None]:
     write_checked = leaf_writer(name, space, target)
-    shape, is_box = target.shape, isinstance(space, spaces.Box)
+    shape, dtype, is_box = target.shape, target.dtype, isinstance(space, spaces.Box)
     # In full, since broadcasting at each step would cost more than the clipping.
     low, high = (np.broadcast_to(bound, shape).copy() for bound in bounds(space))
+    # Any value between these is allowed in every element.
+    surely_low, surely_high = (
+        np.nan_to_num([low.max(), high.min()]).tolist() if 0 < target.size <= SMALL else (1, 0)
+    )
 
     def write(value: Any) -> None:
+        if (
+            type(value) is np.ndarray
+            and value.dtype == dtype
+            and value.shape == shape
+            and surely_low <= surely_high
+        ):
+            for element in value.ravel().tolist():
+                if not surely_low <= element <= surely_high:
+                    break
+            else:
+                target[...] = value
+                return
         if type(value) is not np.ndarray or value.shape != shape or value.dtype.kind not in "biuf":
             unbatched = len(target) == 1 and np.ndim(value) < len(shape)
             value = as_numbers(name, value, shape[1:])[None] if unbatched else as_numbers(name, value, shape)

@@ -25,7 +25,7 @@ _REPLACE_THEM = (
     " If the sensor may give that, wrap the env in alf_async.config.wrappers.FiniteObservations; in a conf, "
     "create_environment.wrappers = [@FiniteObservations]."
 )
-_SMALL = 64  # up to this many elements, plain Python checks values faster than NumPy
+SMALL = 64  # up to this many elements, plain Python checks values faster than NumPy
 
 
 class BadValue(UnrollerError):
@@ -48,7 +48,7 @@ def as_numbers(name: str, value: Any, shape: tuple[int, ...]) -> Array:
 
 
 def is_finite(array: Array) -> bool:
-    if array.size <= _SMALL and math.isfinite(sum(array.ravel().tolist())):
+    if array.size <= SMALL and math.isfinite(sum(array.ravel().tolist())):
         return True
     return bool(np.isfinite(array).all())
 

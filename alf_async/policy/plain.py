@@ -17,13 +17,16 @@ from alf_async.policy.policy import Policy
 class PlainPolicy(Policy):
     """Any module, with a function `act(module, observation) -> action`. Its `state_dict` is the module's."""
 
-    def __init__(self, module: nn.Module, act: Callable[[Any, Nest], Nest] | None) -> None:
+    def __init__(self, module: nn.Module, act: Callable[..., Nest] | None) -> None:
         super().__init__()
         self.module = module
         self._act = act or _call_module
+        self._takes_committed = signatures.has_parameter(self._act, "committed")
 
     def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
-        answer = self._act(self.module, time_step.observation)
+        is_told = self._takes_committed and "committed" in time_step.env_info
+        extra = {"committed": time_step.env_info["committed"]} if is_told else {}
+        answer = self._act(self.module, time_step.observation, **extra)
         return answer if isinstance(answer, AlgStep) else AlgStep(answer)
 
 

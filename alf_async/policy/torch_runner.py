@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from alf_async.core.nest import leaves, map_nest
+from alf_async.core.nest import Nest, leaves, map_nest
 from alf_async.core.spaces import Array
-from alf_async.policy.call import leaf_paths, to_numpy
+from alf_async.policy.call import PolicyCall, leaf_paths, to_numpy
 from alf_async.policy.runner import Answer, RunnerParts
 
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
@@ -37,14 +37,9 @@ class TorchRunner:
         self._weights.load(slot)
 
     def reset_state(self, envs: Array) -> None:
-        if not self._stateful:
-            return
-        with self._no_gradients():
-            index = torch.tensor(envs, dtype=torch.int64, device=self._call.device)
-            initial = self._call.initial_state()
-            current = self._call.pick("state", self._state, leaf_paths(initial))
-            for leaf, fresh in zip(current, leaves(initial), strict=True):
-                _signed(leaf)[index] = _signed(fresh.to(leaf.dtype))[index]
+        if self._stateful:
+            with self._no_gradients():
+                reset_rows(self._call, self._state, envs)
 
     def submit(self) -> None:
         call, inputs = self._call, self._inputs
@@ -62,6 +57,13 @@ class TorchRunner:
 
     def poll(self, seconds: float) -> Answer:
         return self._answer
+
+
+def reset_rows(call: PolicyCall, state: Nest, envs: Array) -> None:
+    """Gives these envs the initial state, in place."""
+    index, initial = torch.tensor(envs, dtype=torch.int64, device=call.device), call.initial_state()
+    for leaf, fresh in zip(call.pick("state", state, leaf_paths(initial)), leaves(initial), strict=True):
+        _signed(leaf)[index] = _signed(fresh.to(leaf.dtype))[index]
 
 
 def _signed(tensor: Tensor) -> Tensor:

@@ -1,9 +1,12 @@
 """Rare messages between a process and its child: the job, the handshake and failures."""
 
+import contextlib
 import io
+import os
 import pickle
 import socket
 import struct
+import weakref
 from collections import deque
 from typing import Any
 
@@ -13,6 +16,12 @@ from alf_async.realtime.descriptors import Descriptor
 
 _LENGTH = struct.Struct("!Q")
 _MAX_DESCRIPTORS = 64
+
+
+def socket_pair() -> tuple[Descriptor, Descriptor]:
+    """The ends of a Channel between two other processes."""
+    one, other = socket.socketpair()
+    return Descriptor(one.detach()), Descriptor(other.detach())
 
 
 class Channel:
@@ -29,6 +38,12 @@ class Channel:
         self._inbox = bytearray()
         self._received_descriptors: deque[Descriptor] = deque()
         self.peer_closed = False
+
+    @classmethod
+    def over(cls, end: Descriptor) -> "Channel":
+        channel = cls(connection := socket.socket(fileno=os.dup(end.fileno())))
+        weakref.finalize(channel, connection.close)
+        return channel
 
     def fileno(self) -> int:
         return self._socket.fileno()
@@ -81,6 +96,12 @@ class Channel:
             self.peer_closed = not data
             self._inbox += data
             self._received_descriptors.extend(map(Descriptor, numbers))
+
+    def hang_up(self) -> None:
+        """Closes so that the peer sees it, even if there are other copies of this end."""
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self.close()
 
     def close(self) -> None:
         self._socket.close()

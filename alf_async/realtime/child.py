@@ -83,6 +83,13 @@ class Child:
         """Safe to call from a signal handler."""
         self.heartbeat.ask_to_stop(hurry)
 
+    def kill(self) -> None:
+        """Ends it now, as no failure of its own."""
+        self.poll()
+        if not self.ended:
+            self._kill()
+            self._end(None)
+
     def poll(self) -> list[Any]:
         """Returns the child's new messages, and updates `error` and `ended`."""
         if self.ended:

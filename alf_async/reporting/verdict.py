@@ -44,6 +44,7 @@ def judge(run: Run) -> Verdict:
         *stragglers,
         *_lateness(run),
         _drops(run),
+        *_slow_policy(run),
         *([] if holds else _causes(run, 1 / run.rate_asked)),
     ]
     if len(rates := np.unique(run.history[RATE_ASKED].values)) > 1:
@@ -76,6 +77,16 @@ def _drops(run: Run) -> str:
         f"{counted(run.dropped_steps, 'step')} ({percent(run.dropped_steps / run.steps)}) never reached the "
         "trainer, because the queue was full or an unroller failed."
     )
+
+
+def _slow_policy(run: Run) -> Iterator[str]:
+    if (count := run.figure("steps_without_action")) is not None:
+        ages = run.rows.durations["observation_age"]
+        age = f", from observations that were {short_time(ages.quantile(0.5))} old as a rule" if ages else ""
+        yield (
+            f"The policy acted in the background{age}. In the last launch, {counted(int(count), 'step')} "
+            "had no action in hand."
+        )
 
 
 def _causes(run: Run, interval: float) -> Iterator[str]:

@@ -33,6 +33,7 @@ from alf_async.training.launch import Launch
 from alf_async.training.monitor import Figures
 from alf_async.training.observer import Observer
 from alf_async.training.signals import Signals
+from alf_async.unroll.options import Inference
 from alf_async.unroll.spec import UnrollSpec
 
 _FREE_RUNNING_STEPS = 64  # gathered at a time
@@ -109,7 +110,7 @@ class Collector(Observer):
         if not self._has_guidance:
             rest = "the action nearest to 0" if options.safe_action is None else "its safe_action"
             _logger.warning("There is no base_policy, so until a person takes over the env is sent %s.", rest)
-            spec = spec.with_options(base_policy=_AtRest(options.safe_action))
+            spec = spec.with_options(base_policy=_AtRest(options.safe_action), **vars(Inference()))
         if self.success_key:
             spec = spec.with_options(info_keys={**options.info_shapes, self.success_key: ()})
         if (

@@ -14,7 +14,7 @@ from alf_async.core.errors import ConfError
 from alf_async.core.extras import require_extra
 from alf_async.policy.devices import find_device
 from alf_async.realtime.cores import usable_cores
-from alf_async.training.agent import is_learning, with_defaults
+from alf_async.training.agent import is_learning, is_on_policy, with_defaults
 from alf_async.training.prior_data import open_recordings
 from alf_async.transformers import DataTransformer
 from alf_async.unroll.options import CONF_NAMES
@@ -56,6 +56,12 @@ def check_trainer(trainer: TrainerConfig) -> None:
     config = with_defaults(trainer, trainer.algorithm_ctor)
     if config.replay_buffer_length and config.replay_buffer_length < (least := config.mini_batch_length or 0):
         raise _refusal("replay_buffer_length", f"must be at least mini_batch_length, {least}")
+    if trainer.unroll.is_in_background and is_on_policy(config):
+        raise _refusal(
+            "unroll_chunk_length" if trainer.unroll.chunk_length else "unroll_inference",
+            "puts the policy in the background, so its probabilities are not those of the steps that are "
+            "taken. Use an off-policy algorithm, such as XqcAlgorithm",
+        )
     if trainer.pretrain_updates and not (trainer.prior_data and trainer.prior_data_share):
         raise _refusal("pretrain_updates", "needs prior_data, and a prior_data_share above 0")
     if (

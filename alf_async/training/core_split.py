@@ -14,7 +14,7 @@ _MOST_THREADS = 8  # more only slow down the small batches of RL
 
 
 class CoreSplit:
-    """Leaves a core to each unroller, as far as there are any.
+    """Leaves a core to each unroller and to each process of a policy, as far as there are any.
 
     Unless `unroll_cores` pins them, the scheduler finds the unrollers the free cores, so that several runs on
     one machine do not pile up on the same one.
@@ -24,7 +24,9 @@ class CoreSplit:
         self._config = config
         cores = usable_cores()
         self.unrollers: Sequence[int] | None = config.unroll.cores or cores
-        reserved = config.unroll.cores or cores[-config.unroll.num_unrollers :]
+        unroll, has_server = config.unroll, config.unroll.inference == "server" and config.async_unroll
+        self._policies = unroll.num_unrollers if unroll.is_in_background else int(has_server)  # processes
+        reserved = config.unroll.cores or cores[-unroll.num_unrollers - self._policies :]
         if config.unroll.ray_address:  # the unrollers are elsewhere, and Ray needs a core here
             self.unrollers, reserved = config.unroll.cores, cores[-1:]
         self.learner = [core for core in cores if core not in reserved] or cores[:1]
@@ -33,7 +35,9 @@ class CoreSplit:
         threadpoolctl.threadpool_limits(1, "blas")  # NumPy's threads would spin for work that never comes
         config, quota = self._config, cpu_quota()
         unrollers = (
-            config.unroll.num_unrollers if config.async_unroll and not config.unroll.ray_address else 0
+            0
+            if config.unroll.ray_address
+            else config.unroll.num_unrollers * config.async_unroll + self._policies
         )
         threads = config.learner_threads or max(
             int(min(len(self.learner), _MOST_THREADS, quota - unrollers)), 1

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from rich.console import Console
 
+from alf_async.backends.inference.slow_base import base_for_stored_rows
 from alf_async.backends.start import start_async, start_sync
 from alf_async.core.errors import AlfError, ConfError
 from alf_async.core.seeds import seed_global_generators
@@ -210,9 +211,8 @@ class Launch:
         config = with_defaults(config, agent.algorithm)
         require_a_fit_device(agent, config, layout, device)
         agent.to(device)
-        learner = make_learner(
-            agent, config, layout, unroller.num_envs, device, counters.seed, unroller.options.base_policy
-        )
+        base = base_for_stored_rows(unroller.options)
+        learner = make_learner(agent, config, layout, unroller.num_envs, device, counters.seed, base)
         state.restore(agent, learner, layout)
         state.policy_conf = policy_conf(self._run_conf)
         state.refill_replay()

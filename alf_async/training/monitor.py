@@ -101,6 +101,7 @@ class Monitor:
             "eval_info": self.eval_info,
             "missed_ticks": counters.missed_ticks if can_count_misses else None,
             "dropped_steps": counters.dropped_steps,
+            "steps_without_action": timing.steps_without_action if options.is_in_background else None,
             "rate": timing.rate,
             "rate_asked": timing.rate_asked,
             "lateness_p99": timing.lateness_p99 if options.is_paced else None,

@@ -13,7 +13,7 @@ from alf_async.core.nest import leaves_with_paths, path_name
 from alf_async.core.spaces import bounds
 from alf_async.core.transitions import TransitionPairer
 from alf_async.plant.actions import row_reader
-from alf_async.plant.base_actions import BaseActions
+from alf_async.plant.base_actions import BaseActions, as_base
 from alf_async.plant.writer import BadValue, as_numbers
 
 _SETTING = "TrainerConfig.reward_function"
@@ -50,6 +50,7 @@ class Relabeler:
 
     def has_another_base(self, stored: Rows) -> bool:
         """Whether the base answers these rows, from an episode's start on, otherwise than it did."""
+        stored = stored[:1] if as_base(self._base).depends_on_timing else stored
         rows = self._copy_in_layout(stored)
         self._ask_base(rows, "this run")
         size = np.ptp(bounds(self._layout.action_space), axis=0)

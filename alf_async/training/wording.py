@@ -39,6 +39,8 @@ def status_cells(figures: dict[str, Any], is_paused: bool) -> dict[str, str]:
         del cells["missed ticks"]
     if not paced or figures["has_own_clock"]:
         del cells["p99 lateness"]
+    if figures.get("steps_without_action") is not None:
+        cells["no action"] = f"{figures['steps_without_action']:,}"
     if figures["eval_return"] is not None:
         cells["greedy return"] = _number(figures["eval_return"], ",.1f")
     return cells
@@ -88,6 +90,8 @@ def closing_summary(figures: dict[str, Any], outcomes: list[Outcome], is_real_ti
         lines["Clock"] = f"{_rate(figures)}, {late}missed ticks {figures['missed_ticks']:,}"
     elif figures["has_own_clock"]:
         lines["Clock"] = f"{_rate(figures)}. To count missed ticks, set TrainerConfig.unroll_step_interval"
+    if figures.get("steps_without_action") is not None:
+        lines["Policy"] = f"in the background, {figures['steps_without_action']:,} steps without an action"
     if is_real_time or is_worth_telling(outcomes, is_real_time):
         lines["Plant"] = describe(outcomes)
     return "\n".join(f"  {label:<9}{text}" for label, text in lines.items())

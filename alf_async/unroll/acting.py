@@ -5,12 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from alf_async.core.errors import UnrollerError
-from alf_async.plant.base_actions import BaseActions
 from alf_async.plant.gate import ActionGate
-from alf_async.policy.runner import PolicyRunner
-from alf_async.realtime.mailbox import Mailbox
 from alf_async.realtime.pacer import POLL_SECONDS, Clock
 from alf_async.realtime.watchdog import Watchdog
+from alf_async.unroll.hosting import Hosted
 from alf_async.unroll.options import UnrollOptions
 from alf_async.unroll.staging import Staging
 from alf_async.unroll.status import Status
@@ -20,10 +18,7 @@ from alf_async.unroll.time_limits import activity, interruptible
 @dataclass
 class ActingPolicy:
     options: UnrollOptions
-    runner: PolicyRunner
-    greedy_runner: PolicyRunner | None  # for the greedy episodes that the trainer may ask for
-    base: BaseActions
-    mailbox: Mailbox
+    hosted: Hosted
     gate: ActionGate
     staging: Staging
     status: Status
@@ -31,13 +26,15 @@ class ActingPolicy:
     clock: Clock
 
     def __post_init__(self) -> None:
+        self.runner, self.greedy_runner, self._update_base, self.posts = self.hosted[:4]
         self.thinking = interruptible(self.options, b"the policy's step", "step_timeout")
         self._loading = activity(self.options, b"taking new weights", "step_timeout")
+        self._versions = self.staging.rows["policy_version"]
         self._acting = self.runner  # the one that plays this episode
         self._holds_weights = False  # until the episode ends
 
     def take_weights(self) -> None:
-        if not self._holds_weights and (post := self.mailbox.collect()):
+        if not self._holds_weights and (post := self.posts.collect()):
             self.watchdog.begin(self._loading)
             version, slot = post
             for runner in filter(None, [self.runner, self.greedy_runner]):
@@ -50,13 +47,14 @@ class ActingPolicy:
             self._begin_episodes()
         self.watchdog.begin(self.thinking)
         self._asked_at = self.clock.now()
-        self.base.update()
+        self._versions.fill(self.status.acting_version)  # a runner that answers with others corrects it
+        self._update_base()
         self._acting.submit()
 
     def show_last_rows(self) -> None:
         """To the base alone. The learner values an episode's last observation with the base's action."""
         self.watchdog.begin(self.thinking)
-        self.base.update()
+        self._update_base()
 
     def take_answer(self) -> bool:
         """Puts the answer into the rows, or returns False if it has yet to come."""
@@ -70,7 +68,7 @@ class ActingPolicy:
         self.gate.admit(answer.actions, self.staging.started)
         # What a greedy step records need not fit the rows, and no learner reads it.
         recorded = answer.recorded if self._acting is self.runner else None
-        self.staging.record_answer(recorded, self.status.acting_version, self.clock.now() - self._asked_at)
+        self.staging.record_answer(recorded, self.clock.now() - self._asked_at)
         return True
 
     def count_episode(self) -> None:

@@ -289,6 +289,7 @@ class UnrollerGroup:
             self._capacity,
             1 / interval if interval else math.inf,
             *self._timing.figures(),
+            sum(status.steps_without_action for status in statuses),
         )
 
     def outcomes(self) -> list[Outcome]:
@@ -298,7 +299,9 @@ class UnrollerGroup:
 
     def processes(self) -> list[tuple[int, int]]:
         """The id of each process that it has spawned, and the bytes of GPU memory that this holds."""
-        return [(link.pid, link.status.gpu_bytes) for link in self._links if link.pid is not None]
+        local = [(link.pid, link) for link in self._links if link.pid is not None]
+        policies = dict.fromkeys(link.handshake.policy_process for _, link in local if link.connected)
+        return [*((pid, link.status.gpu_bytes) for pid, link in local), *filter(None, policies)]
 
     def _poll(self, max_age: float = 0) -> bool:
         """True when all unrollers have ended. One that fails ends the others."""

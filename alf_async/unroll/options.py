@@ -32,6 +32,10 @@ _MOST_PROCESSES = 1024
 ResidualScale = Annotated[float, Range(at_least=0, at_most=2)]  # 2 reaches from one bound to the other
 
 
+class DefaultDevice(str):
+    """Tells the default, which for a server is a GPU if there is one, from a 'cpu' that was chosen."""
+
+
 @dataclass(frozen=True)
 class Unrolling:
     step_interval: Annotated[float, Range(at_least=0), Limit(1_000_000)] = 0.0
@@ -49,8 +53,8 @@ class Unrolling:
 
 @dataclass(frozen=True)
 class Actions:
-    device: str = "cpu"
-    """Where the policy acts."""
+    device: str = DefaultDevice("cpu")
+    """Where the policy acts. Unless it is set, a policy server takes a GPU if there is one."""
     max_action_change: Any = None
     """The most that a Box action may change in one step: a number, or values shaped like the action.
     An episode starts from `safe_action`, or else from the action nearest 0."""
@@ -66,6 +70,27 @@ class Actions:
 
 
 @dataclass(frozen=True)
+class Inference:
+    inference: Literal["inline", "background", "server"] = "inline"
+    """`'inline'` runs the policy in the tick, `'background'` in a process that no tick waits for, and
+    `'server'` in one process for all unrollers. With a `base_policy`, `'background'` is for the base."""
+    chunk_length: Size | None = None
+    """The policy gives this many actions at once, as `[envs, steps, ...]`, and runs in the background.
+    Entry `i` is for the `i`-th step after its observation, counted from 0."""
+    chunk_stride: Size = 1
+    """Steps from one question in the background to the next, unless the answer takes longer or the chunk
+    would run out."""
+    chunk_blend: Count = 0
+    """Steps over which float actions fade from one chunk to the next."""
+    on_no_action: Literal["hold", "safe_action"] | None = None
+    """What is sent when the actions have run out: `'hold'` repeats the last one. The default is
+    `'safe_action'` if there is one."""
+    action_timeout: PositiveFloat = 2.0
+    """A real-time plant is stopped, and the run fails, after this long without an action in hand. For a
+    policy that gives single actions, it is the longest that one is held."""
+
+
+@dataclass(frozen=True)
 class Tuning:
     cores: Sequence[NonNegativeInt] | None = None
     """Pins the unrollers to these cores. The built-in trainer then keeps off them."""
@@ -74,7 +99,8 @@ class Tuning:
     must take under half the interval."""
     spin_time: NonNegativeFloat | None = None
     """How much of each wait is spun instead of slept, up to 0.01. Less saves power and costs precision. The
-    default is 0.0004, and with SCHED_FIFO at most half the interval."""
+    default is 0.0004, and with SCHED_FIFO at most half the interval. Unless it is set, the wait also
+    [adapts to late wake-ups](architecture.md#the-wait)."""
     lock_memory: bool = False
     """Keeps the memory that the unroller has at its start from being paged out, on Linux."""
 
@@ -146,11 +172,16 @@ class Internal:
     greedy_episodes: bool = False  # lets the trainer ask for some between the others
     free_running_rows: PositiveInt = FREE_RUNNING_ROWS  # the default of queue_size, where there is no clock
     max_episodes: PositiveInt | None = None  # of the first env; no reset follows the last
+    policy_cores: Sequence[int] = ()  # for a policy in another process, if the unrollers are pinned
 
 
 @dataclass(frozen=True)
-class TrainerOptions(Unrolling, Actions, Tuning, Faults, Ray):
+class TrainerOptions(Inference, Unrolling, Actions, Tuning, Faults, Ray):
     """Those that a conf sets on TrainerConfig."""
+
+    @property
+    def is_in_background(self) -> bool:
+        return self.inference == "background" or self.chunk_length is not None
 
 
 CONF_NAMES = {
@@ -191,6 +222,7 @@ class UnrollOptions(TrainerOptions, Envs, ApiOnly, Internal):
             raise _refusal(
                 "env_processes", f"would start {count:,} processes. The limit is {_MOST_PROCESSES:,}."
             )
+        self._check_inference()
         nodes, address = self.node_names, self.ray_address
         if nodes and len(nodes) != self.num_unrollers:
             raise _refusal(
@@ -206,6 +238,24 @@ class UnrollOptions(TrainerOptions, Envs, ApiOnly, Internal):
                 f"is {address!r}. Write the HOST:PORT that `ray start --head` printed, or 'auto' for a "
                 "cluster that this machine is part of.",
             )
+
+    def _check_inference(self) -> None:
+        if self.inference == "server":
+            obstacles = {
+                "chunks, which need 'background'": self.chunk_length,
+                "unrollers on Ray nodes, since it answers through shared memory": self.nodes,
+                "swap_between_episodes or eval_on_same_env for several unrollers, since they share one set "
+                "of weights": self.num_unrollers > 1 and (self.swap_between_episodes or self.greedy_episodes),
+            }
+            for obstacle in filter(obstacles.get, obstacles):
+                raise _refusal("inference", f"is 'server', which does not work with {obstacle}.")
+        if self.chunk_blend and not self.chunk_length:
+            raise _refusal("chunk_blend", f"needs {option_name('chunk_length')}.")
+        for name in ("chunk_stride", "chunk_blend"):
+            if self.chunk_length and getattr(self, name) > self.chunk_length:
+                raise _refusal(name, f"must not be more than the chunk's length, {self.chunk_length}.")
+        if self.on_no_action == "safe_action" and self.safe_action is None:
+            raise _refusal("on_no_action", f"is 'safe_action', so set {option_name('safe_action')}.")
 
     def require_one_env_if_needed(self, num_envs: int) -> None:
         if num_envs > 1 and (self.swap_between_episodes or self.greedy_episodes):
@@ -230,6 +280,10 @@ class UnrollOptions(TrainerOptions, Envs, ApiOnly, Internal):
     def is_paced(self) -> bool:
         """By the unroller, so that its ticks have deadlines."""
         return self.step_interval > 0 and not self.has_own_clock
+
+    @property
+    def has_slow_base(self) -> bool:
+        return self.is_in_background and self.base_policy is not None
 
     @property
     def info_shapes(self) -> Mapping[str, Sequence[int]]:

@@ -6,6 +6,7 @@ import dataclasses
 import logging
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import psutil
 
@@ -37,13 +38,17 @@ class ProcessLink(Link):
     def _spawn(self) -> None:
         start = activity(self._spec.options, b"starting", "start_timeout")
         self._guard = Guard(self._spec)
-        shared = self._status_block, self._guard.block
+        shared = self._status_block, self._guard.block, *self._shared_with_host()
         self._child = Child(self._name, partial(run_unroller, self._spec), start, shared)
         try:
             self._guard.start()
         except BaseException:
             self._child.ask_to_stop()
             raise
+
+    def _shared_with_host(self) -> tuple[Any, ...]:
+        """The first arguments of the spec's `host`, for what cannot be pickled with the spec."""
+        return ()
 
     @property
     def waitables(self) -> Sequence[Waitable]:

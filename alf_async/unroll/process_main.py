@@ -1,8 +1,10 @@
 """What a spawned unroller does from its start to its end."""
 
 import contextlib
+import dataclasses
 import gc
 import time
+from functools import partial
 
 import threadpoolctl
 import torch
@@ -28,7 +30,8 @@ def run_unroller(spec: UnrollSpec, parent: Parent) -> None:
         lower_priority(options.nice)
     torch.set_num_threads(1)
     threadpoolctl.threadpool_limits(1)
-    status_block, stop_records = parent.shared
+    status_block, stop_records, *for_host = parent.shared
+    spec = dataclasses.replace(spec, host=partial(spec.host, *for_host))
     status, record = Status.from_buffer(status_block.memory), records_in(stop_records)[0]
     while not record.is_guarded:
         if parent.wants_stop():

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from alf_async.policy.runner import RunnerFactory
+from alf_async.unroll.hosting import HostFactory, InlineHost
 from alf_async.unroll.options import UnrollOptions
 
 
@@ -21,6 +22,7 @@ class UnrollSpec:
     runner_factories: Sequence[RunnerFactory] = ()  # tried in turn; without one, the policy runs in torch
     index: int = 0  # among the unrollers of its group
     restarts: int = 0
+    host: HostFactory = InlineHost
 
     def with_options(self, **changes: Any) -> "UnrollSpec":
         return dataclasses.replace(self, options=dataclasses.replace(self.options, **changes))

@@ -25,6 +25,7 @@ class Staging:
         self.started: list[int] = []  # the envs whose episode has had no step yet
         self.ended = list(range(size))  # the envs that need a reset
         self.action_left_at: float | None = None  # if that was before the step
+        self.planned_from: Array | None = None  # when the actions' observations came, if not the newest
         self._unix_offset = unix_offset
         self._stepped_at = self._step_returned_at = self._reset_returned_at = 0.0
 
@@ -45,6 +46,8 @@ class Staging:
         for index in self.started:
             columns["step_time"][index] = 0
             columns["observation_age"][index] = left_at - self._reset_returned_at
+        if self.planned_from is not None:
+            columns["observation_age"][:] = left_at - self.planned_from
         self._stepped_at = time
         self._step_returned_at = self._reset_returned_at = time + duration
         columns["time"].fill(time + self._unix_offset)
@@ -83,13 +86,18 @@ class Staging:
         for prev_action, _ in self._action_pairs:
             prev_action[index] = 0
 
+    def observed_at(self) -> Array:
+        """When each row's observation came."""
+        times = np.full(len(self.rows), self._step_returned_at)
+        times[self.started] = self._reset_returned_at
+        return times
+
     def cut_episodes(self) -> None:
         self.ended = list(range(len(self.rows)))
 
-    def record_answer(self, recorded: Sequence[Array] | None, version: int, duration: float) -> None:
+    def record_answer(self, recorded: Sequence[Array] | None, duration: float) -> None:
         for index, column in enumerate(self._recorded):
             column[...] = 0 if recorded is None else recorded[index]
-        self._columns["policy_version"].fill(version)
         self._columns["policy_time"].fill(duration)
 
     def copy_unanswered(self, indices: list[int]) -> tuple[Rows, memoryview]:

@@ -23,6 +23,7 @@ COUNTERS: dict[str, Any] = {
     "env_steps": ctypes.c_int64,
     "missed_ticks": ctypes.c_int64,
     "dropped_steps": ctypes.c_int64,
+    "steps_without_action": ctypes.c_int64,
     "gpu_bytes": ctypes.c_int64,
     "outcome": ctypes.c_int32,  # an Outcome, which the link copies from the plant's records
 }
@@ -54,3 +55,4 @@ class Handshake(NamedTuple):
     worker_pids: list[int]
     has_safe_stop: bool
     notes: list[str]  # for the user, on how commands reach the envs
+    policy_process: tuple[int, int] | None  # its id and GPU bytes, if the policy has one of its own

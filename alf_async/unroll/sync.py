@@ -3,7 +3,8 @@
 import logging
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 from alf_async.core.errors import UnrollerError, joined
 from alf_async.plant.outcome import describe
@@ -58,11 +59,11 @@ class LocalLink(Link):
             lambda: heartbeat.stop != 0,
             self._clock,
         )
-        self._watchdog.shutdown_steps = self._shutdown_steps
+        self._watchdog.shutdown_steps = partial(self._with_saving, self._watchdog.shutdown_steps)
         self._connect(handshake)
 
-    def _shutdown_steps(self) -> list[ShutdownStep]:
-        steps, closing = self._tick.shutdown_steps(), self._tick.plant.activities.close.name
+    def _with_saving(self, shutdown_steps: Callable[[], Iterable[ShutdownStep]]) -> list[ShutdownStep]:
+        steps, closing = list(shutdown_steps()), self._tick.plant.activities.close.name
         at = next(
             (index for index, (activity, _) in enumerate(steps) if activity.name == closing), len(steps)
         )

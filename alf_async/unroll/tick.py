@@ -102,7 +102,7 @@ class Tick:
 
     def _idle(self) -> State:
         if not self.status.acting_version:
-            return self._wait_for(self.policy.mailbox.posted)
+            return self._wait_for(self.policy.posts.posted)
         if not self.sender.ring.has_room(self.plant.size):
             return self._wait_for(self.sender.ring.freed)
         self.watchdog.set_last_resort(self.plant.activities.last_resort)
@@ -177,7 +177,7 @@ class Tick:
         return State.RESETTING
 
     def _paused(self) -> State:
-        return self._wait_for(self.policy.mailbox.posted)
+        return self._wait_for(self.policy.posts.posted)
 
     def _finished(self) -> State:
         return State.FINISHED

@@ -27,14 +27,16 @@ class TimingStats(NamedTuple):
     lateness_median: float
     lateness_p99: float
     policy_lag: float  # how many versions behind the newest the acting weights were, on average
+    steps_without_action: int = 0  # since the start: a policy in the background had none in hand
 
     def __str__(self) -> str:
         asked = f" of {self.rate_asked:,.4g}" if np.isfinite(self.rate_asked) else ""
         missed = f"{self.missed_ticks:,} missed, " if asked else ""
+        without = f"{self.steps_without_action:,} without an action, " if self.steps_without_action else ""
         return (
             f"{self.env_steps:,} steps at {self.rate:,.2f}{asked} Hz, p99 lateness "
             f"{self.lateness_p99 * 1e6:,.0f} us, longest gap {self.longest_gap * 1e3:,.1f} ms, "
-            f"{missed}{self.dropped_steps:,} dropped, "
+            f"{missed}{without}{self.dropped_steps:,} dropped, "
             f"queue {self.queue_size:,}/{self.queue_capacity:,}, policy lag {self.policy_lag:.1f}"
         )
 
@@ -54,7 +56,7 @@ class RecentTiming:
         self._count += len(rows)
 
     def figures(self) -> tuple[float, float, float, float, float]:
-        """The last five fields of TimingStats."""
+        """The five fields of TimingStats that are about recent rows."""
         _, gaps, lateness, lag = self._table[:, self._table[0] != StepType.FIRST]
         gaps = gaps[gaps > 0]
         rate, longest = (1 / gaps.mean(), gaps.max()) if len(gaps) else (np.nan, np.nan)

@@ -1,4 +1,4 @@
-"""Every built-in policy with vector observations acts in NumPy, and as it would in torch."""
+"""Every built-in policy with vector observations acts in NumPy or compiled, and as it would in torch."""
 
 import copy
 import itertools
@@ -11,6 +11,8 @@ from gymnasium import spaces
 from unrollers import Runner
 
 from alf_async.algorithms import DqnAlgorithm, PpoAlgorithm, SacAlgorithm, Task, Td3Algorithm
+from alf_async.backends.compiled.runner import make_compiled_runner
+from alf_async.backends.numpy_replay.runner import make_numpy_runner
 from alf_async.backends.numpy_replay.values import Noise
 from alf_async.core.layout import Layout
 from alf_async.core.nest import leaves
@@ -89,6 +91,12 @@ def test_numpy_acts_as_torch_does(
     in_numpy, in_torch = (Runner(one, time_step, slots, greedy=greedy) for one in (policy, twin))
     assert (in_numpy.fallback_reason, in_numpy.backend, in_torch.backend) == (None, "numpy", "torch")
 
+    compiled = Runner(
+        build(0), time_step, slots, greedy=greedy, factories=[make_compiled_runner, make_numpy_runner]
+    )
+    if observation_space is VECTOR and (action_space is BOX or (action_space is DISCRETE and greedy)):
+        assert compiled.backend == "numba"
+
     clock, fake_in_torch = noise
     fake_in_torch()
     observation_space = copy.deepcopy(observation_space)
@@ -99,7 +107,9 @@ def test_numpy_acts_as_torch_does(
             leaves(time_step.observation), leaves(space_nest(observation_space)), strict=True
         ):
             column[:] = [space.sample() for _ in range(envs)]
-        for runner in (in_numpy, in_torch):
+        for runner in (in_numpy, in_torch, compiled):
             runner.use_weights(clock["step"] % 2)
             runner.reset_state(np.flatnonzero(time_step.step_type == 0))
-        torch.testing.assert_close(in_numpy.step(), in_torch.step(), rtol=1e-4, atol=1e-5)
+        expected = in_torch.step()
+        for runner in (in_numpy, compiled):
+            torch.testing.assert_close(runner.step(), expected, rtol=1e-4, atol=1e-5)

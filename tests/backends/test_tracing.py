@@ -1,3 +1,4 @@
+import itertools
 import math
 
 import numpy as np
@@ -6,8 +7,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from alf_async.backends.compiled.program import CompiledProgram, NotCompiled
 from alf_async.backends.numpy_replay.tracing import trace
-from alf_async.backends.numpy_replay.values import UntraceableError
+from alf_async.backends.numpy_replay.values import Program, UntraceableError
 
 torch.manual_seed(0)
 LINEAR, NORM, EMBEDDING = nn.Linear(4, 4), nn.LayerNorm(4), nn.Embedding(4, 2)
@@ -188,6 +190,35 @@ def test_numpy_agrees_with_torch_on_other_inputs_and_weights(case, batch_size):
         torch.testing.assert_close(
             [torch.tensor(r) for r in results], expected, equal_nan=True, rtol=1e-4, atol=1e-5
         )
+
+
+def test_compiled_code_agrees_with_numpy_or_declines():
+    compiled = []
+    for case, batch_size in itertools.product(CASES, [1, 3]):
+        whole = trace(as_list(CASES[case]), inputs(batch_size, 0), WEIGHTS)
+        for output in whole.outputs:  # one by one, so that one that is declined hides no other
+            program = Program(whole.inputs, whole.weights, [output])
+            try:
+                twin = CompiledProgram(program)
+            except NotCompiled:
+                compiled.append(False)
+                continue
+            compiled.append(True)
+            for seed, extreme in enumerate([0.0, 1e4, -1e4, math.nan], start=1):
+                arrays = inputs(batch_size, seed)
+                arrays[0][0, 1] = extreme
+                with np.errstate(all="ignore"):
+                    results = [torch.tensor(bound(each)(*arrays)[0]) for each in (twin, program)]
+                torch.testing.assert_close(*results, equal_nan=True, rtol=1e-4, atol=1e-5, msg=case)
+    assert 0.7 < np.mean(compiled) < 1
+
+
+def test_compiled_code_reads_the_weights_in_place():
+    x = inputs(1, 0)[0]
+    step = bound(CompiledProgram(trace(lambda x: [LINEAR(x)], [x], WEIGHTS)))
+    for weight in LINEAR.parameters():
+        weight.data.normal_()
+    torch.testing.assert_close(torch.tensor(step(x)[0]), LINEAR(torch.tensor(x)).detach())
 
 
 @pytest.mark.parametrize(

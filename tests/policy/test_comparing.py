@@ -97,4 +97,4 @@ def test_the_built_in_policies_pass(algorithm, greedy):
     space = gym.spaces.Discrete(4) if algorithm is DqnAlgorithm else gym.spaces.Box(-1, 1, (6,))
     make = lambda *spaces: algorithm(Task(*spaces)).policy  # noqa: E731
     with SyncUnroller(lambda: Grid(space), lambda a, b: make(a, b), greedy=greedy) as unroller:
-        assert (unroller.backend, unroller.fallback_reason) == ("numpy", None)
+        assert (unroller.backend, unroller.fallback_reason) == ("numba", None)

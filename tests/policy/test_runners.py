@@ -8,9 +8,10 @@ import pytest
 import torch
 from gymnasium import spaces
 from torch import nn
-from unrollers import LateRunner, Runner
+from unrollers import HostedRunner, LateRunner, Runner
 
 from alf_async import AlgStep, Policy, UnrollerError
+from alf_async.backends.compiled.runner import make_compiled_runner
 from alf_async.backends.numpy_replay.runner import make_numpy_runner
 from alf_async.core.layout import Layout
 from alf_async.core.spaces import ArraySpec
@@ -23,9 +24,11 @@ exec(re.findall(r"```python\n(.*?)```", ARCHITECTURE, re.DOTALL)[0], FROM_THE_DO
 FACTORIES = {
     "torch": [],
     "numpy": [make_numpy_runner],
+    "numba": [make_compiled_runner],
     "late": [LateRunner],
     "thread": [FROM_THE_DOCS["ThreadRunner"]],
 }
+HOSTED = ("server", "background")  # these have no factory, since another process builds their policy
 
 BOX = spaces.Box(-1, 1, (2,))
 PAIR = spaces.Dict({"arm": BOX, "grip": spaces.Discrete(2)})
@@ -60,7 +63,7 @@ class Recurrent(Policy):
         return AlgStep(-time_step.observation, state)
 
 
-@pytest.fixture(params=list(FACTORIES))
+@pytest.fixture(params=[*FACTORIES, *HOSTED])
 def backend(request):
     return request.param
 
@@ -71,14 +74,16 @@ def staging(action_space=BOX):
 
 
 def start(policy, time_step, *, backend="torch", weights=(), greedy=False, device="cpu", seed=0):
-    policy.traceable = backend == "numpy"
+    policy.traceable = backend in ("numpy", "numba")
     layout = WeightsLayout.of(policy)
     slots = [np.zeros(layout.nbytes, np.uint8) for _ in weights]
     for source, slot in zip(weights, slots, strict=True):
         WeightsPacker(layout).pack(source, slot)
-    runner = Runner(
-        policy, time_step, slots, greedy=greedy, device=device, seed=seed, factories=FACTORIES[backend]
-    )
+    options = {"greedy": greedy, "device": device, "seed": seed}
+    if backend in HOSTED:
+        runner = HostedRunner(backend, policy, Layout(BOX, BOX), time_step, slots, **options)
+    else:
+        runner = Runner(policy, time_step, slots, **options, factories=FACTORIES[backend])
     assert runner.backend == backend
     return runner
 
@@ -109,16 +114,18 @@ def test_state_is_carried_recorded_and_reset_with_the_current_weights(backend):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-def test_acting_on_cuda():
-    check_a_recurrent_run(device="cuda")
+@pytest.mark.parametrize("backend", ["torch", *HOSTED])
+def test_acting_on_cuda(backend):
+    check_a_recurrent_run(device="cuda", backend=backend)
 
 
-def test_acting_on_another_device():
+@pytest.mark.parametrize("backend", ["torch", *HOSTED])
+def test_acting_on_another_device(backend):
     try:
         torch.zeros(1, device="lazy")
     except RuntimeError:
         pytest.importorskip("torch._lazy.ts_backend").init()
-    check_a_recurrent_run(device="lazy")
+    check_a_recurrent_run(device="lazy", backend=backend)
 
 
 def test_greedy_acts_with_predict_step(backend):

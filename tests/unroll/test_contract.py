@@ -18,11 +18,15 @@ KINDS = {
     "async": AsyncUnroller,
     "grouped": partial(AsyncUnroller, num_unrollers=2, num_envs=2),
     "env processes": partial(AsyncUnroller, num_envs=2, env_processes=True),
+    "background": partial(AsyncUnroller, inference="background"),
+    "server": partial(AsyncUnroller, inference="server", num_unrollers=2, num_envs=2),
     "ray": partial(AsyncUnroller, nodes="robot_a"),
 }
 
 
-@pytest.mark.parametrize("kind", [*list(KINDS)[:-1], pytest.param("ray", marks=pytest.mark.system)])
+@pytest.mark.parametrize(
+    "kind", [*list(KINDS)[:4], *(pytest.param(kind, marks=pytest.mark.system) for kind in list(KINDS)[4:])]
+)
 def test_from_start_to_close(kind, log, request):
     if kind == "ray":
         request.getfixturevalue("offline")

@@ -1,21 +1,27 @@
 """Runs the recorded programs as a PolicyRunner."""
 
 import contextvars
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from alf_async.backends.numpy_replay.tracing import trace
-from alf_async.backends.numpy_replay.values import UntraceableError
+from alf_async.backends.numpy_replay.values import Program, UntraceableError
 from alf_async.core.nest import leaves, map_nest
 from alf_async.core.spaces import Array
 from alf_async.policy.call import leaf_paths
 from alf_async.policy.runner import Answer, RunnerParts
 
 
+def can_be_replayed(parts: RunnerParts) -> bool:
+    return parts.call.policy.traceable and parts.call.device.type == "cpu"
+
+
 def make_numpy_runner(parts: RunnerParts) -> "NumpyRunner | None":
-    return NumpyRunner(parts) if parts.call.policy.traceable and parts.call.device.type == "cpu" else None
+    return NumpyRunner(parts) if can_be_replayed(parts) else None
 
 
 class NumpyRunner:
@@ -23,14 +29,16 @@ class NumpyRunner:
 
     name = "numpy"
 
-    def __init__(self, parts: RunnerParts) -> None:
+    def __init__(self, parts: RunnerParts, convert: Callable[[Program], Any] = lambda same: same) -> None:
+        """`convert` may replace the step's Program by something that acts like it."""
         call, time_step, loader = parts
         if not loader.is_direct or any(map(_is_compiled, call.policy.modules())):
             raise UntraceableError("a module is compiled or loads its weights in its own way")
         with torch.no_grad():
             initial = call.initial_state()
         self._inputs, self._state = leaves(time_step), [leaf.numpy() for leaf in leaves(initial)]
-        self._action_count = len(leaves(time_step.prev_action))
+        actions = slice(len(self._state), len(self._state) + len(leaves(time_step.prev_action)))
+        self._parts = slice(actions.start), actions, slice(actions.stop, None)  # of the step's results
 
         def step(*tensors: Tensor) -> list[Tensor]:
             remaining = iter(tensors)
@@ -44,7 +52,7 @@ class NumpyRunner:
 
         weights = loader.tensors()
         self._programs = [
-            trace(step, [*self._inputs, *self._state], weights),
+            convert(trace(step, [*self._inputs, *self._state], weights)),
             trace(lambda: leaves(call.unchecked_initial_state()), [], weights),
         ]
         self._slots = [self._select(dict(enumerate(views))) for views in loader.slot_views]
@@ -79,14 +87,12 @@ class NumpyRunner:
             leaf[envs] = fresh[envs]
 
     def submit(self) -> None:
-        self._results = self._quietly(self._step, *self._inputs, *self._state)
-        self._state = self._results[: len(self._state)]
+        results = self._quietly(self._step, *self._inputs, *self._state)
+        state, actions, recorded = self._parts
+        self._state, self._answer = results[state], Answer(results[actions], results[recorded])
 
     def poll(self, seconds: float) -> Answer:
-        results = self._results
-        actions_start = len(self._state)
-        actions_end = actions_start + self._action_count
-        return Answer(results[actions_start:actions_end], results[actions_end:])
+        return self._answer
 
 
 def _is_compiled(module: torch.nn.Module) -> bool:

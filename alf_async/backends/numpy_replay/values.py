@@ -12,7 +12,9 @@ import numpy as np
 
 from alf_async.core.spaces import Array
 
-_NOISE_BLOCK = 256  # numbers drawn at once: enough to spread the cost of a call, too few to make a tick late
+# Numbers drawn at once. It spreads the cost of a call, which if it were rarer would find its code out of the
+# cache and make a tick late.
+_NOISE_BLOCK = 24
 
 
 class UntraceableError(Exception):
@@ -36,6 +38,7 @@ class Value:
     function: Callable[..., Any] | None = None
     args: tuple[Any, ...] = ()
     number: int = field(default_factory=itertools.count().__next__)
+    method_call: tuple[str, tuple[Any, ...]] = ("", ())  # if the function calls one of the array's methods
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -46,7 +49,9 @@ class Value:
         return self.example.dtype
 
     def method(self, name: str, *args: Any, **kwargs: Any) -> "Value":
-        return apply(operator.methodcaller(name, *args, **kwargs), self)
+        result = apply(operator.methodcaller(name, *args, **kwargs), self)
+        result.method_call = name, args
+        return result
 
     def reshape(self, shape: tuple[int, ...]) -> "Value":
         return self if shape == self.shape else self.method("reshape", shape)
@@ -77,14 +82,14 @@ def values_in(argument: Any) -> Iterator[Value]:
 
 def apply(function: Callable[..., Any], *args: Any) -> Value:
     """`function` must leave its arguments as they are: values share memory freely."""
-    example = np.asarray(function(*map(_example, args)))
+    example = np.asarray(function(*map(example_of, args)))
     stage = max((value.stage for value in values_in(args)), default=Stage.CONSTANT)
     return Value(example, stage) if stage is Stage.CONSTANT else Value(example, stage, function, args)
 
 
-def _example(argument: Any) -> Any:
+def example_of(argument: Any) -> Any:
     if isinstance(argument, tuple):
-        return tuple(map(_example, argument))
+        return tuple(map(example_of, argument))
     return argument.example if isinstance(argument, Value) else argument
 
 
@@ -141,16 +146,27 @@ class Noise:
 class Program:
     """Computes `outputs` from `inputs` and `weights`, with one line of Python for each value that matters."""
 
-    def __init__(self, inputs: Sequence[Value], weights: dict[int, Value], outputs: Sequence[Value]) -> None:
+    def __init__(
+        self,
+        inputs: Sequence[Value],
+        weights: dict[int, Value],
+        outputs: Sequence[Value],
+        copies: bool = True,
+    ) -> None:
+        """Without `copies`, a result may be a view of an input or a weight."""
+        self.inputs, self.weights, self.outputs = list(inputs), weights, outputs
         borrowed = [value.example for value in (*inputs, *weights.values())]
         results = tuple(
             value.method("copy")
-            if value.stage < Stage.STEP
-            or any(np.may_share_memory(value.example, other) for other in borrowed)
+            if copies
+            and (
+                value.stage < Stage.STEP
+                or any(np.may_share_memory(value.example, other) for other in borrowed)
+            )
             else value
             for value in outputs
         )
-        needed = _needed(results)
+        self.needed = needed = _needed(results)
         self.elements_per_step = sum(
             value.example.size for value in needed if value.stage is Stage.STEP and value.function
         )
@@ -190,7 +206,7 @@ class Program:
         if isinstance(thing, Value) and thing.stage is not Stage.CONSTANT:
             return f"v{thing.number}"
         name = f"c{len(self._globals)}"
-        self._globals[name] = _example(thing)
+        self._globals[name] = example_of(thing)
         return name
 
 

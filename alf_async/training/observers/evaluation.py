@@ -1,12 +1,12 @@
 """Evaluation with the greedy policy, every so many iterations."""
 
 import abc
-import dataclasses
 import logging
 import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import fields, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +18,7 @@ from alf_async.training.ending import Ending
 from alf_async.training.monitor import Figures
 from alf_async.training.observer import Observer
 from alf_async.training.own_figures import OwnFigures
-from alf_async.unroll.options import Actions, Faults
+from alf_async.unroll.options import Actions, Faults, Inference
 from alf_async.unroll.spec import UnrollSpec
 
 _NICE = 10
@@ -99,9 +99,13 @@ class SeparateEvaluator(Evaluator):
                 "Evaluation opens a second env and steps it unpaced, also during a pause. If there is "
                 "only one plant, stop now and set TrainerConfig.eval_on_same_env = True."
             )
-        spec = dataclasses.replace(spec, options=given.only(Actions, Faults))
+        spec = replace(spec, options=given.only(Actions, Faults))
         spec = spec.with_options(info_keys=given.info_keys, seed=seed)
         spec = spec.with_options(safe_action=given.safe_action, emergency_stop=given.emergency_stop)
+        if given.is_in_background:
+            spec = spec.with_options(
+                **{field.name: getattr(given, field.name) for field in fields(Inference)}
+            )
         self._spec = spec.with_options(
             name="evaluator", greedy=True, cores=cores, nice=_NICE, queue_size=_QUEUE_ROWS
         )

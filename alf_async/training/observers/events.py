@@ -25,6 +25,7 @@ _TIMING_TAGS = {
     "timing/lateness_p99_us": ("lateness_p99", 1e6),
     "timing/missed_ticks": ("missed_ticks", 1),
     "timing/dropped_steps": ("dropped_steps", 1),
+    "timing/steps_without_action": ("steps_without_action", 1),
     "timing/queue_size": ("queue_size", 1),
     "timing/queue_fill": ("queue_fill", 1),
     "timing/policy_lag": ("policy_lag", 1),

@@ -16,7 +16,7 @@ from alf_async.core.layout import Rows
 from alf_async.core.steps import StepType
 from alf_async.training.agent import Agent
 from alf_async.training.ending import Ending
-from alf_async.training.observer import Observer
+from alf_async.training.observer import Observer, Run
 from alf_async.transformers import DataTransformer
 
 _PATIENCE_STEPS = 2000  # of one env, before what has not happened yet is told
@@ -29,7 +29,11 @@ class IdleSettings(Observer):
     """Some show at the start, and others only once the env has run for a while."""
 
     def on_start(self) -> None:
-        for warning in (*unmet_needs(self.run.config), *_unused_classes(self.run.agent)):
+        for warning in (
+            *unmet_needs(self.run.config),
+            *_unused_classes(self.run.agent),
+            *_skipped_frames(self.run),
+        ):
             _logger.warning("%s", warning)
         self._absent_keys = set(self.run.unroller.layout.env_info)
         self._has_ended, self._steps, self._has_told = self.run.counters.episodes > 0, 0, False
@@ -78,6 +82,11 @@ def unmet_needs(config: TrainerConfig) -> Iterator[str]:
         ("experience_budget_gb", "save_experience = True", config.save_experience),
         ("max_unroll_length", "an unroll_length of 0", not config.unroll_length),
         ("unroll_spin_time", "an unroll_step_interval", unroll.step_interval),
+        (
+            "unroll_chunk_stride unroll_on_no_action unroll_action_timeout",
+            "a policy in the background",
+            unroll.is_in_background,
+        ),
         ("unroll_link_timeout unroll_on_lost_node", "unroll_nodes", unroll.nodes),
         (
             "unroll_max_restarts unroll_priority unroll_lock_memory",
@@ -89,8 +98,23 @@ def unmet_needs(config: TrainerConfig) -> Iterator[str]:
         for name in names.split():
             if not is_met and getattr(config, name) != _DEFAULTS[name]:
                 yield _placed(f"TrainerConfig.{name}", f"has no effect without {need}.")
+    if unroll.inference == "server" and not config.async_unroll:
+        yield _placed(
+            "TrainerConfig.unroll_inference", "= 'server' has no effect without async_unroll = True."
+        )
     if 0 < config.num_env_steps < (config.initial_collect_steps or 0):
         yield _placed("TrainerConfig.num_env_steps", "ends the run before initial_collect_steps are taken.")
+
+
+def _skipped_frames(run: Run) -> Iterator[str]:
+    options = run.unroller.options
+    for part in run.agent.modules() if options.is_in_background and not options.has_slow_base else []:
+        if isinstance(part, DataTransformer) and (part.history or part.num_actions):
+            yield (
+                f"In the background, {type(part).__name__} sees only the steps that the policy is asked "
+                "about, and in the learner it sees all. Keep the history in an env wrapper instead, such as "
+                "gymnasium's FrameStackObservation."
+            )
 
 
 def _unused_classes(agent: Agent) -> Iterator[str]:

@@ -11,6 +11,7 @@ NAMES = {
     "rltools": "RLtools",
     "sample_factory": "Sample Factory",
     "plain_loop": "Plain torch loop",
+    "bare_env": "The env alone",
     "empty_loop": "Empty loop",
     "busy_empty_loop": "Empty loop, other cores busy",
 }

@@ -1,4 +1,4 @@
-"""Target 1: how steady the clock is from 50 Hz to 10 kHz, while SAC (256x256, batch 256) trains flat out."""
+"""Target 1: how steady the clock is from 50 Hz to 20 kHz, while SAC (256x256, batch 256) trains flat out."""
 
 from pathlib import Path
 
@@ -12,11 +12,19 @@ from compare.targets.windows import Window, labels, trials_for
 
 _CURVE = (OURS, "empty_loop", "torchrl")
 _ALL = (OURS, "empty_loop", "busy_empty_loop", "torchrl", "queue")
-_JUDGED = ("5000hz", "1000hz")
+_JUDGED = ("5000hz", "1000hz", "200hz", "100hz")
 WINDOWS = {
-    f"{rate}hz": Window(f"{rate:,} Hz", "Idle", rate, seconds, _ALL if rate == 5000 else _CURVE)
-    for rate, seconds in [(50, 4), (200, 3), (1000, 6), (2000, 2), (5000, 8), (10_000, 2)]
+    f"{rate}hz": Window(f"{rate:,} Hz", "Idle", rate, seconds, _ALL if rate >= 5000 else _CURVE)
+    for rate, seconds in [(50, 4), (100, 10), (200, 8), (1000, 6), (2000, 2), (5000, 8), (10_000, 6)]
 }
+WINDOWS["20000hz"] = Window(
+    "20,000 Hz, width 64",
+    "Idle",
+    20_000,
+    4,
+    _CURVE[:2],
+    our_settings={"SacAlgorithm.actor_hidden_sizes": (64, 64)},
+)
 TRIALS = trials_for(WINDOWS)
 COLUMNS = {
     "steps_per_second": "Rate, Hz",
@@ -35,7 +43,12 @@ def late_check(results: Results, case: str, label: str) -> Check:
 
 
 def checks(results: Results) -> list[Check]:
-    return steadiness_checks(results, {case: WINDOWS[case].label for case in _JUDGED})
+    error = 100 * abs(results.median("10000hz", OURS, "steps_per_second") / 10_000 - 1)
+    return [
+        *steadiness_checks(results, {case: WINDOWS[case].label for case in _JUDGED}),
+        Check("Error of the rate at 10,000 Hz, %", error, "at most", 0.5),
+        late_check(results, "10000hz", "10,000 Hz"),
+    ]
 
 
 def steadiness_checks(results: Results, cases: dict[str, str]) -> list[Check]:

@@ -19,6 +19,14 @@ WINDOWS = {
         our_conf=ours.SAC_WITHOUT_GRADIENTS,
         our_settings={"SacAlgorithm.actor_hidden_sizes": (64, 64)},
     ),
+    "cart_pole": Window(
+        "CartPole, 64x64, while SAC trains",
+        "CartPole",
+        rate=0,
+        seconds=3,
+        contenders=(OURS, "bare_env"),
+        our_settings={"SacAlgorithm.actor_hidden_sizes": (64, 64)},
+    ),
     "with_sac": Window(
         "256x256, only ours learns", "Idle", rate=0, seconds=10, contenders=(OURS, "plain_loop")
     ),
@@ -30,6 +38,9 @@ _STEPS = "steps_per_second"
 def checks(results: Results) -> list[Check]:
     return [
         ratio_check(results, "Steps/s with no learner, times TorchRL's", "no_learner", "torchrl", _STEPS, 8),
+        ratio_check(
+            results, "Steps/s on CartPole, times the env's alone", "cart_pole", "bare_env", _STEPS, 1 / 3
+        ),
         ratio_check(
             results, "Steps/s while SAC trains, times a plain loop's", "with_sac", "plain_loop", _STEPS, 1.2
         ),
@@ -45,7 +56,7 @@ def tables(results: Results) -> list[str]:
 
 
 def plot(results: Results, path: Path) -> None:
-    with plots.panels(path, 1, 2, height=2.2) as panels:
+    with plots.panels(path, 1, 3, height=2.2) as panels:
         for panel, (case, window) in zip(panels, WINDOWS.items(), strict=True):
             spreads = {contender: results.spread(case, contender, _STEPS) for contender in window.contenders}
             plots.bars(panel, spreads, window.label, "Steps/s")

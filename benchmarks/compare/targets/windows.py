@@ -73,7 +73,7 @@ def _measure_peer(
 ) -> Iterator[Figures]:
     first = windows[cases[0]]
     with stage.running([*peer_command(peer, first.env, stage.settings.device), *first.peer_flags]):
-        stage.warm_up(first.learns and peer != "plain_loop")
+        stage.warm_up(first.learns and peer not in ("plain_loop", "bare_env"))
         for window in (windows[case] for case in cases):
             shared_interval(stage.folder)[0] = window.interval
             yield stage.watch(window.seconds, window.interval)

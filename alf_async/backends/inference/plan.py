@@ -1,0 +1,108 @@
+"""The actions that a slow policy has given, by the step that each is meant for. No clock is involved."""
+
+import dataclasses
+
+import numpy as np
+from gymnasium import spaces
+
+from alf_async.core.errors import ConfError
+from alf_async.core.layout import Layout
+from alf_async.core.nest import leaves, map_nest
+from alf_async.core.spaces import Array, ArraySpec, space_nest
+from alf_async.core.steps import Committed
+from alf_async.envs.delay import action_at_rest
+from alf_async.unroll.options import UnrollOptions, option_name
+
+
+def with_committed(layout: Layout, chunk_length: int | None) -> Layout:
+    """The layout of a question, which tells a policy that gives chunks of the actions in hand."""
+    if not chunk_length:
+        return layout
+    actions = map_nest(
+        lambda spec: ArraySpec((chunk_length, *spec.shape), spec.dtype), layout.specs["action"]
+    )
+    count = ArraySpec((), np.dtype(np.int64))
+    return dataclasses.replace(
+        layout, env_info={**layout.env_info, "committed": Committed(actions, count, count)}
+    )
+
+
+class Plan:
+    """A step is known by the `sequence` of the row that it answers. Arrays have the envs as first axis."""
+
+    def __init__(self, layout: Layout, size: int, options: UnrollOptions) -> None:
+        self._length, self._blend = options.chunk_length or 1, options.chunk_blend
+        self._is_chunked = options.chunk_length is not None
+        self.falls_back_on_rest = options.safe_action is not None and options.on_no_action != "hold"
+        rest = action_at_rest(layout.action_space, options.safe_action, "create_environment")
+        self._rest = [np.array(leaf, np.float64) for leaf in leaves(rest)]
+        self._chunks = [np.zeros((size, self._length, *leaf.shape)) for leaf in self._rest]
+        self._sent = [np.zeros((size, *leaf.shape)) + leaf for leaf in self._rest]
+        self._is_smooth = [
+            isinstance(space, spaces.Box) and space.dtype.kind == "f"
+            for space in leaves(space_nest(layout.action_space))
+        ]
+        if self._blend and not any(self._is_smooth):
+            raise ConfError(
+                f"{option_name('chunk_blend')} needs a Box of floats, and the actions are "
+                f"{layout.action_space}. Set it to 0.",
+                setting="chunk_blend",
+            )
+        self._envs, self._first = (
+            np.arange(size),
+            np.zeros(size, np.int64),
+        )  # the step of each chunk's entry 0
+        self.is_made = np.zeros(size, bool)
+        self.lacks = np.zeros(size, bool)  # as of the last `actions_at`
+        question = with_committed(layout, self._length)
+        self.committed: Committed = question.view(question.empty(size), "env_info")["committed"]
+
+    def covers(self, steps: Array) -> Array:
+        return self.is_made & (steps - self._first < self._length)
+
+    def drop(self, envs: Array, held: list[Array] | None = None) -> None:
+        """What is `held` for them from now on is the rest action, unless it is given for all envs."""
+        self.is_made[envs] = False
+        for index, sent in enumerate(self._sent):
+            sent[envs] = held[index][envs] if held else self._rest[index]
+
+    def adopt(self, envs: Array, chunks: list[Array], first: Array, steps: Array) -> None:
+        """Entry 0 of each chunk is for its step in `first`, and `steps` are those that are now to be sent."""
+        for env in envs.tolist():
+            new_at, old_at = steps[env] - first[env], steps[env] - self._first[env]
+            overlap = min(self._blend, self._length - max(new_at, old_at)) * self.is_made[env]
+            for kept, chunk, is_smooth in zip(self._chunks, chunks, self._is_smooth, strict=True):
+                old, kept[env] = kept[env].copy(), chunk[env]
+                for step in range(overlap * is_smooth):
+                    old_share = 1 - (step + 1) / (overlap + 1)
+                    kept[env, new_at + step] += old_share * (old[old_at + step] - kept[env, new_at + step])
+        self.committed.delay[envs] = (steps - first)[envs]
+        self._first[envs], self.is_made[envs] = first[envs], True
+
+    def actions_at(self, steps: Array) -> list[Array]:
+        self.lacks = ~(self.covers(steps) if self._is_chunked else self.is_made)
+        for sent, upcoming in zip(self._sent, self._upcoming(steps, 1), strict=True):
+            sent[...] = upcoming[:, 0]
+        return self._sent
+
+    def show_committed(self, steps: Array) -> None:
+        self.committed.count[:] = self.covers(steps) * (self._first + self._length - steps)
+        for target, upcoming in zip(
+            leaves(self.committed.actions), self._upcoming(steps, self._length), strict=True
+        ):
+            np.copyto(target, upcoming, "unsafe")
+
+    def _upcoming(self, steps: Array, count: int) -> list[Array]:
+        """[envs, count, ...]: what is sent from these steps on, unless an answer comes."""
+        entries = (steps - self._first)[:, None] + np.arange(count)
+        has_run_out = ~self.is_made[:, None] | ((entries >= self._length) & self._is_chunked)
+        is_in_hand = self.covers(steps) if self._is_chunked else self.is_made
+        results = []
+        for chunk, sent, rest in zip(self._chunks, self._sent, self._rest, strict=True):
+            upcoming = chunk[self._envs[:, None], entries.clip(0, self._length - 1)]
+            # A chunk that came too late is not held either: its last action was never sent.
+            upcoming[~is_in_hand] = sent[~is_in_hand, None]
+            if self.falls_back_on_rest:
+                upcoming[has_run_out] = rest
+            results.append(upcoming)
+        return results

@@ -1,0 +1,97 @@
+"""The unroller's end of a policy in another process."""
+
+import select
+from collections.abc import Callable
+
+from alf_async.backends.inference.seat import NO_SEED, Hello, Seat, Welcome
+from alf_async.core.errors import UnrollerError
+from alf_async.core.nest import map_nest
+from alf_async.core.spaces import Array
+from alf_async.core.steps import TimeStep
+from alf_async.policy.runner import Answer
+from alf_async.realtime.channel import Channel
+from alf_async.realtime.descriptors import TokenPipe, wait_readable
+from alf_async.realtime.pacer import POLL_SECONDS
+from alf_async.unroll.status import Status
+
+HAS_ENDED = "The policy's process has ended."
+
+
+def introduce(channel: Channel, hello: Hello, meanwhile: Callable[[], object] = tuple) -> Welcome:
+    """The watchdog has the time limit."""
+    channel.send(hello)
+    while (welcome := channel.receive()) is None:
+        meanwhile()
+        if channel.peer_closed:
+            raise UnrollerError(HAS_ENDED)
+        wait_readable([channel], POLL_SECONDS)
+    return welcome
+
+
+class PostNotices:
+    """Stands in for the mailbox, which the policy's process reads. It gives versions in place of slots."""
+
+    def __init__(self, status: Status) -> None:
+        self._status, self.posted = status, TokenPipe()
+
+    def collect(self) -> tuple[int, int] | None:
+        version = self._status.posted_version
+        return (version, version) if version > self._status.acting_version else None
+
+
+class RemoteRunner:
+    """A PolicyRunner whose other calls take effect with the next question."""
+
+    name = "server"
+
+    def __init__(
+        self,
+        seat: Seat,
+        channel: Channel,
+        deadline: Callable[[], float],
+        time_step: TimeStep,
+        versions: Array,
+    ) -> None:
+        """Each answer fills `versions` with that of its weights, which may be newer than was asked for."""
+        self.seat, self._channel, self._deadline, self._versions = seat, channel, deadline, versions
+        self._copies: list[tuple[Array, Array]] = []
+        map_nest(lambda *pair: self._copies.append(pair), seat.time_step, time_step)
+        self._poller = select.poll()
+        for source in (seat.answered, channel):
+            self._poller.register(source.fileno(), select.POLLIN)
+        self._version, self._seed, self._resets = 0, NO_SEED, seat.record["resets"].copy()
+        self.is_busy = False  # the seat is the policy's
+        self._has_next = False  # a question waits for the seat
+
+    def start(self, seed: int | None) -> None:
+        self._seed, self._resets[:] = NO_SEED if seed is None else seed, True
+
+    def use_weights(self, slot: int) -> None:
+        self._version = slot
+
+    def reset_state(self, envs: Array) -> None:
+        self._resets[envs] = True
+
+    def submit(self) -> None:
+        self._has_next = self.is_busy
+        if self.is_busy:
+            return
+        record = self.seat.record
+        for target, source in self._copies:
+            target[...] = source
+        record["version"], record["deadline"] = self._version, self._deadline()
+        record["seed"], record["resets"] = self._seed, self._resets
+        self._seed, self._resets[:], self.is_busy = NO_SEED, False, True
+        self.seat.asked.put(0)
+
+    def poll(self, seconds: float) -> Answer | None:
+        if not self._poller.poll(int(seconds * 1000)):  # rounded down, since a tick may be due
+            return None
+        if self.seat.answered.take() is None:  # so it is the channel, on which nothing comes but its end
+            raise UnrollerError(HAS_ENDED)
+        self.is_busy = False
+        if self._has_next:
+            self.submit()
+            return None
+        self._versions[...] = self.seat.record["version"]
+        return self.seat.answer

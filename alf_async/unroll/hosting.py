@@ -1,0 +1,120 @@
+"""Where an unroller's policy lives. Here it is the tick's own process; backends/inference has others."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import nn
+
+from alf_async.core.layout import Layout
+from alf_async.core.nest import map_nest
+from alf_async.plant.base_actions import BaseActions
+from alf_async.policy.call import PolicyCall
+from alf_async.policy.choosing import choose_runner
+from alf_async.policy.devices import find_device
+from alf_async.policy.plain import build_policy
+from alf_async.policy.policy import Policy
+from alf_async.policy.probing import probe_until_accepted
+from alf_async.policy.residual import on_top_of_base
+from alf_async.policy.runner import PolicyRunner, RunnerParts
+from alf_async.policy.torch_runner import TorchRunner
+from alf_async.policy.weights import WeightsLayout, WeightsLoader
+from alf_async.realtime.descriptors import Waitable
+from alf_async.realtime.mailbox import Mailbox
+from alf_async.realtime.pacer import Clock
+from alf_async.realtime.watchdog import ShutdownStep
+from alf_async.unroll.options import option_name
+from alf_async.unroll.staging import Staging
+from alf_async.unroll.status import Status
+
+if TYPE_CHECKING:
+    from alf_async.unroll.spec import UnrollSpec
+
+Deadline = Callable[[], float]  # the monotonic time at which the action that is asked for is to be sent
+
+
+class Posts(Protocol):
+    """The reading end of a Mailbox, or a stand-in if another process reads that."""
+
+    @property
+    def posted(self) -> Waitable: ...
+
+    def collect(self) -> tuple[int, int] | None: ...
+
+
+class Hosted(NamedTuple):
+    runner: PolicyRunner
+    greedy_runner: PolicyRunner | None  # for the greedy episodes that the trainer may ask for
+    update_base: Callable[[], None]  # fills the rows' `base_action`, if there is a base policy
+    posts: Posts
+    # For the trainer:
+    mailbox: Mailbox
+    weights: WeightsLayout
+    fallback_reason: str | None = None
+    process: tuple[int, int] | None = None  # the id and GPU bytes of one that runs the policy
+
+
+class PolicyHost(Protocol):
+    """It is made before the plant opens, and then gets these calls in this order."""
+
+    def build(self, bare: Layout, size: int) -> Layout:
+        """Builds and tries the policy for `size` envs, and adds the columns of what it records."""
+
+    def connect(self, layout: Layout, staging: Staging, deadline: Deadline, seed: int) -> Hosted: ...
+
+    def shutdown_steps(self) -> list[ShutdownStep]:
+        """They follow the plant's, whatever has failed."""
+
+
+HostFactory = Callable[["UnrollSpec", Status, Clock], PolicyHost]
+
+
+def build_acting_policy(spec: "UnrollSpec", bare: Layout, size: int) -> tuple[Policy, nn.Module]:
+    """The policy, and the module in it whose weights the trainer sends."""
+    spaces = bare.seen.observation_space, bare.action_space
+    policy, module = build_policy(spec.policy_factory, spec.act, spaces, size)
+    if bare.has_base:
+        policy = on_top_of_base(policy, bare.action_space, spec.options.residual_scale)
+    return policy, module
+
+
+class InlineHost:
+    def __init__(self, spec: "UnrollSpec", status: Status, clock: Clock) -> None:
+        self._spec, self._device = spec, find_device(spec.options.device, option_name("device"))
+
+    def build(self, bare: Layout, size: int) -> Layout:
+        with torch.random.fork_rng(devices=[]):  # in sync mode the generator is the learner's
+            self._policy, self._module = build_acting_policy(self._spec, bare, size)
+            state, info, self._observation = probe_until_accepted(
+                self._policy, bare.seen, size, self._spec.options.greedy
+            )
+        return dataclasses.replace(bare, policy_state=state, policy_info=info)
+
+    def connect(self, layout: Layout, staging: Staging, deadline: Deadline, seed: int) -> Hosted:
+        options, policy, device = self._spec.options, self._policy, self._device
+        base = BaseActions(options.base_policy, layout, staging.rows)
+        weights = WeightsLayout.of(self._module)
+        mailbox, time_step = Mailbox(weights.nbytes), layout.seen.time_step(layout.as_seen(staging.rows))
+        policy.to(device).eval().requires_grad_(False)
+        loader = WeightsLoader(self._module, weights, mailbox.slots, device)
+
+        def start_runner(greedy: bool) -> tuple[PolicyRunner, str | None]:
+            runner: PolicyRunner
+            fallback_reason: str | None
+            parts = RunnerParts(PolicyCall(policy, time_step, greedy, device), time_step, loader)
+            if self._observation is None:
+                runner, fallback_reason = TorchRunner(parts), "it runs only on real observations"
+            else:
+                map_nest(np.copyto, time_step.observation, self._observation)
+                runner, fallback_reason = choose_runner(parts, self._spec.runner_factories, layout.seen)
+            runner.start(seed)
+            return runner, fallback_reason
+
+        runner, fallback_reason = start_runner(options.greedy)
+        greedy_runner = start_runner(greedy=True)[0] if options.greedy_episodes else None
+        return Hosted(runner, greedy_runner, base.update, mailbox, mailbox, weights, fallback_reason)
+
+    def shutdown_steps(self) -> list[ShutdownStep]:
+        return []
