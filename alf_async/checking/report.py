@@ -32,7 +32,7 @@ def _table(measured: Measurement) -> Iterator[str]:
     # A time of 0 is one that was not taken: no policy answers an episode's last step.
     lines = {
         "stand-in's step" if measured.stand_in else "env.step": ticks["env_step_time"],
-        f"policy ({measured.backend})": ticks["policy_time"][ticks["policy_time"] > 0],
+        f"policy ({measured.backend.split()[-1]})": ticks["policy_time"][ticks["policy_time"] > 0],
         "idle": (interval - measured.work).clip(min=0) if is_paced else None,
         "lateness": ticks["lateness"] if is_paced else None,
         "step to step": ticks["step_time"][ticks["step_time"] > 0],

@@ -17,7 +17,7 @@ from alf_async.plant.gate import nest_writer
 class Base(abc.ABC):
     """Any kind of `base_policy`, in a form that can be sent to an unroller."""
 
-    depends_on_timing = False  # so only an episode's first action can be computed again
+    depends_on_timing = False  # if so, its stored actions cannot be computed again to compare them
 
     @abc.abstractmethod
     def __call__(self, layout: Layout, row: Rows) -> Callable[[], Nest]:

@@ -56,12 +56,8 @@ def check_trainer(trainer: TrainerConfig) -> None:
     config = with_defaults(trainer, trainer.algorithm_ctor)
     if config.replay_buffer_length and config.replay_buffer_length < (least := config.mini_batch_length or 0):
         raise _refusal("replay_buffer_length", f"must be at least mini_batch_length, {least}")
-    if trainer.unroll.is_in_background and is_on_policy(config):
-        raise _refusal(
-            "unroll_chunk_length" if trainer.unroll.chunk_length else "unroll_inference",
-            "puts the policy in the background, so its probabilities are not those of the steps that are "
-            "taken. Use an off-policy algorithm, such as XqcAlgorithm",
-        )
+    if trainer.unroll.is_in_background and trainer.unroll.base_policy is None:
+        _check_background(config)
     if trainer.pretrain_updates and not (trainer.prior_data and trainer.prior_data_share):
         raise _refusal("pretrain_updates", "needs prior_data, and a prior_data_share above 0")
     if (
@@ -74,6 +70,22 @@ def check_trainer(trainer: TrainerConfig) -> None:
         )
     if trainer.prior_data_share:
         open_recordings(trainer.prior_data)
+
+
+def _check_background(config: TrainerConfig) -> None:
+    has_chunks = config.unroll.chunk_length is not None
+    if is_on_policy(config):
+        raise _refusal(
+            "unroll_chunk_length" if has_chunks else "unroll_inference",
+            "puts the policy in the background, so its probabilities are not those of the steps that are "
+            "taken. Use an off-policy algorithm, such as XqcAlgorithm",
+        )
+    if has_chunks and config.algorithm_ctor.__module__.startswith("alf_async.algorithms"):
+        raise _refusal(
+            "unroll_chunk_length",
+            "needs a base_policy or an algorithm of your own that gives chunks. The built-in ones give one "
+            "action, for which there is TrainerConfig.unroll_inference = 'background'",
+        )
 
 
 def _check_placement(trainer: TrainerConfig) -> None:

@@ -50,7 +50,8 @@ class Relabeler:
 
     def has_another_base(self, stored: Rows) -> bool:
         """Whether the base answers these rows, from an episode's start on, otherwise than it did."""
-        stored = stored[:1] if as_base(self._base).depends_on_timing else stored
+        if as_base(self._base).depends_on_timing:
+            return False
         rows = self._copy_in_layout(stored)
         self._ask_base(rows, "this run")
         size = np.ptp(bounds(self._layout.action_space), axis=0)

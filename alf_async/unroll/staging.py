@@ -26,6 +26,7 @@ class Staging:
         self.ended = list(range(size))  # the envs that need a reset
         self.action_left_at: float | None = None  # if that was before the step
         self.planned_from: Array | None = None  # when the actions' observations came, if not the newest
+        self.follows_reset = False  # no step has come since the last call of `reset`
         self._unix_offset = unix_offset
         self._stepped_at = self._step_returned_at = self._reset_returned_at = 0.0
 
@@ -48,7 +49,7 @@ class Staging:
             columns["observation_age"][index] = left_at - self._reset_returned_at
         if self.planned_from is not None:
             columns["observation_age"][:] = left_at - self.planned_from
-        self._stepped_at = time
+        self._stepped_at, self.follows_reset = time, False
         self._step_returned_at = self._reset_returned_at = time + duration
         columns["time"].fill(time + self._unix_offset)
         columns["env_step_time"].fill(duration)
@@ -73,6 +74,7 @@ class Staging:
         """Of the envs that had ended."""
         columns, reset = self._columns, self.ended
         self.started, self.ended, self._reset_returned_at = [], [], time + duration
+        self.follows_reset = True
         for index in reset:
             columns["time"][index], columns["env_step_time"][index] = time + self._unix_offset, duration
             columns["lateness"][index] = columns["missed_ticks"][index] = 0

@@ -1,6 +1,6 @@
 """Runs alf_async and its peers in turn on the same work, and writes the tables and plots of a page.
 
-It needs an idle machine, and about 15 minutes for each repeat. A run replaces the earlier results of the cases
+It needs an idle machine, and 15 minutes for each repeat. A run replaces the earlier results of the cases
 and contenders that it covers, and the page is then written from all results in the output folder.
 Exit codes: 0 the chosen targets hold; 1 one is missed or lacks results; 2 bad flags or set-up.
 """

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from fakes import FakeClock, Plant
 from gymnasium import spaces
+from gymnasium.vector import SyncVectorEnv
 from hypothesis import given
 from hypothesis import strategies as st
 from unrollers import hosted_unroller
@@ -44,6 +45,7 @@ class FakeRemote:
     def poll(self, seconds):
         if self.is_busy and self.ready_at <= self.clock.now() + seconds:
             self.clock.time, self.is_busy = max(self.clock.time, self.ready_at), False
+            self.answered_at = self.ready_at
             return Answer([self.chunk], [])
         self.clock.time += seconds
         return None
@@ -61,10 +63,10 @@ class Motor(Plant):
 
 
 class Bench:
-    def __init__(self, delays, env=None, step_interval=INTERVAL, **options):
+    def __init__(self, delays, env=None, step_interval=INTERVAL, kind=Motor, **options):
         self.sent, self.delays = [], itertools.cycle(delays)
         self.unroller = hosted_unroller(
-            lambda: Motor(self.sent, **env or {}),
+            lambda: kind(self.sent, **env or {}),
             self._host,
             FakeClock(),
             step_interval=step_interval,
@@ -128,8 +130,40 @@ def test_a_single_action_is_held_until_the_next():
     assert bench.stats.missed_ticks == bench.stats.steps_without_action == 0
 
 
-def test_a_quick_answer_is_not_a_step_late():
-    assert Bench([0.3]).run(5) == [0, 1000, 2000, 3000, 4000]
+def test_a_quick_answer_is_not_a_step_late_even_after_a_slow_one():
+    lags = np.arange(12) - np.array(Bench([0.3, 0.3, 0.3, 2, *[0.3] * 20]).run(12)) // 1000
+    assert lags[3] > 0 and not lags[:3].any() and not lags[7:].any()
+
+
+class Blocks(Motor):
+    """Each step takes the next of `periods`, on the unroller's clock."""
+
+    def step(self, action):
+        self.clock.time += next(self.periods)
+        return super().step(action)
+
+
+def blocking_bench(delays, periods, **options):
+    bench = Bench(delays, kind=Blocks, **options)
+    Blocks.clock, Blocks.periods = bench.remote.clock, itertools.cycle(periods)
+    return bench
+
+
+def test_a_slow_step_is_not_held_against_the_policy():
+    assert blocking_bench([0.3], [0, 0, 3]).run(7)[-1] >= 5000
+
+
+def test_on_an_envs_own_clock_of_unknown_period_the_next_chunk_is_asked_for_in_time():
+    options = {"step_interval": 0, "has_own_clock": True, "chunk_length": 40, "chunk_stride": 35}
+    bench = blocking_bench([10], [INTERVAL], **options)
+    assert [meant_for(action) for action in bench.run(150)] == list(range(150))
+    assert len(bench.remote.questions) < 12
+
+
+def test_no_tick_waits_for_the_first_chunk_of_a_vector_env_that_has_reset_itself():
+    vector = lambda sent, **env: SyncVectorEnv([lambda: Motor(sent, **env)])  # noqa: E731
+    bench = Bench([3], {"episode": 8}, kind=vector, chunk_length=20, safe_action=SAFE)
+    assert SAFE in bench.run(16)[8:] and bench.stats.missed_ticks == 0
 
 
 @pytest.mark.parametrize(
@@ -234,3 +268,14 @@ def test_waiting_for_a_fuller_batch_makes_no_answer_late(deadlines, batch_second
     closes_at = batch_closes_at(100, deadlines, batch_seconds)
     assert 100 <= closes_at <= 100 + batch_seconds
     assert closes_at == 100 or closes_at + batch_seconds <= min(deadlines) + 1e-9
+
+
+@pytest.mark.parametrize(
+    ("conf", "setting", "message"),
+    [
+        ("sac_pendulum", "unroll_chunk_length=20", "needs a base_policy or an algorithm of your own"),
+        ("ppo_cart_pole", "unroll_inference='background'", "Use an off-policy algorithm"),
+    ],
+)
+def test_confs_that_cannot_work_are_refused_before_the_env_opens(conf, setting, message, runs):
+    assert message in runs.command(f"--conf={conf}", f"--conf_param=TrainerConfig.{setting}").finish(2).output

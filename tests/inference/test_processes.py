@@ -251,6 +251,20 @@ def test_a_correction_reacts_at_every_tick_over_a_slow_base_but_not_over_the_saf
     assert (sent[len(planned) :] == -7).all() and unroller.stats().steps_without_action > 3
 
 
+def test_a_persons_last_action_is_held_without_a_correction(log):
+    class TakenOver(Plant):
+        def step(self, action):
+            *result, info = super().step(action)
+            return *result, {"intervene_action": [-3]} if self._steps == 5 else info
+
+    options = {"step_interval": 0.01, "chunk_length": 200, "residual_scale": 1e-6, "max_env_steps": 6}
+    env, correct = partial(TakenOver, log.path), lambda module, observation: torch.ones(1, 1)
+    with AsyncUnroller(env, Constant, correct, base_policy=SlowBase, **options) as unroller:
+        unroller.update_parameter(Constant())
+        unroller.gather_transitions(6)
+    assert np.allclose(log.actions(), [1, 2, 3, 4, 5, -3])
+
+
 def test_a_conf_trains_through_the_server_and_a_signal_for_all_is_no_failure(runs):
     run = runs.train(unroll_inference="server", num_unrollers=2).wait_for_steps(200)
     for process in [*psutil.Process(run.process.pid).children(), run.process]:  # as systemd does

@@ -65,7 +65,7 @@ class ChunkRunner:
         self._is_unannounced = np.ones(size, bool)  # the policy has yet to be told that its episode is new
         self._is_new = np.ones(size, bool)  # its episode has had no answer
         self._observed_at = np.zeros(size)  # of the observation behind its plan
-        self._served_at = np.zeros(size)  # when it last had what it needs
+        self._lacking_since = np.full(size, math.inf)
         self._has_warned = False
 
     def start(self, seed: int | None) -> None:
@@ -79,7 +79,7 @@ class ChunkRunner:
         self.plan.drop(envs)
         self._is_void[envs] = self._is_unannounced[envs] = self._is_new[envs] = True
         self._observed_at[envs] = self._staging.observed_at()[envs]
-        self._served_at[envs] = self._clock.now()
+        self._lacking_since[envs] = math.inf
 
     def submit(self) -> None:
         self._steps_since += 1
@@ -108,19 +108,18 @@ class ChunkRunner:
         return answer is not None
 
     def _take(self, answer: Answer) -> None:
-        now, envs = self._clock.now(), np.flatnonzero(~self._is_void)
-        self._durations.append(now - self._asked_at)
+        envs = np.flatnonzero(~self._is_void)
+        self._durations.append(self._remote.answered_at - self._asked_at)
         self.plan.adopt(envs, answer.actions, self._asked_sequence, self._sequence)
         for kept, given in zip(self._recorded, answer.recorded, strict=True):
             kept[envs] = given[envs]
         self._is_new[envs], self._observed_at[envs] = False, self._asked_observed_at[envs]
-        if not self._options.chunk_length:
-            self._served_at[envs] = now
 
     def _is_question_due(self) -> bool:
         options, stride = self._options, float(self._options.chunk_stride)
-        if options.chunk_length and options.step_interval:  # early enough for twice the longest recent wait
-            stride = min(stride, options.chunk_length - 2 * max(self._durations) / options.step_interval - 1)
+        if options.chunk_length and options.is_real_time:  # early enough for twice the longest recent wait
+            period = options.step_interval or max(self._staging.rows["step_time"].max(), 1e-9)
+            stride = min(stride, options.chunk_length - 2 * max(self._durations) / period - 1)
         is_due = self._is_void.any() or self._steps_since >= max(stride, 1)
         return bool(is_due and (self._step_type != StepType.LAST).any())
 
@@ -135,8 +134,8 @@ class ChunkRunner:
     def _patience(self) -> float:
         """The seconds for which this tick may wait for the answer that is under way."""
         options = self._options
-        if not options.is_real_time or self._is_new.all():  # nothing moves meanwhile
-            return math.inf
+        if not options.is_real_time or (self._staging.follows_reset and self._is_new.all()):
+            return math.inf  # no clock runs meanwhile
         if self.plan.covers(self._sequence).all():
             return 0
         slack = self._deadline() - options.step_interval / 2 - self._clock.now()
@@ -146,9 +145,11 @@ class ChunkRunner:
         options, now = self._options, self._clock.now()
         is_excused = self._is_taken_over | (self._step_type == StepType.LAST)
         lacks = self.plan.lacks & ~is_excused
-        self._served_at[~lacks if options.chunk_length else is_excused] = now
         self._status.steps_without_action += int(lacks.sum())
-        waited = now - self._served_at.min() - options.step_interval
+        self._lacking_since = np.where(lacks, np.minimum(self._lacking_since, now), math.inf)
+        waited = now - self._lacking_since.min()
+        if not options.chunk_length and self._remote.is_busy and not is_excused.all():
+            waited = max(waited, now - self._asked_at)  # for which the last action has been held
         if options.is_real_time and waited > options.action_timeout:
             raise UnrollerError(
                 f"The policy has given no action that can be used for over {options.action_timeout:g} s. "

@@ -63,6 +63,11 @@ class RemoteRunner:
         self.is_busy = False  # the seat is the policy's
         self._has_next = False  # a question waits for the seat
 
+    @property
+    def answered_at(self) -> float:
+        """When the last answer was ready, which may be long before it was taken."""
+        return float(self.seat.record["answered_at"])
+
     def start(self, seed: int | None) -> None:
         self._seed, self._resets[:] = NO_SEED if seed is None else seed, True
 

@@ -34,6 +34,7 @@ class Seat:
         fields = [
             ("version", np.int64),  # of the weights: the oldest that will do, and then the one that answered
             ("deadline", np.float64),  # the monotonic time at which the action is to be sent
+            ("answered_at", np.float64),
             ("seed", np.int64),
             ("resets", np.bool_, (size,)),  # the envs that begin from the initial state
             ("rows", layout.dtype, (size,)),

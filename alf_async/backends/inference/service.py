@@ -186,4 +186,5 @@ class Service:
         self._batch_seconds = time.monotonic() - began
         for sitter in sitters:
             sitter.seat.record["version"] = self._version
+            sitter.seat.record["answered_at"] = began + self._batch_seconds
             sitter.seat.answered.put(0)

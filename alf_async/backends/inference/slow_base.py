@@ -76,10 +76,12 @@ class OverSlowBase:
             self._correction.submit()
             self._is_corrected = True
         answer, plan = self._correction.poll(seconds), self._base.plan
-        if answer and plan.falls_back_on_rest and plan.lacks.any():  # nothing is added to the safe action
+        # Nothing is added to a safe action, or to a person's.
+        is_final = plan.lacks if plan.falls_back_on_rest else ~plan.is_made
+        if answer and is_final.any():
             actions = [np.array(action) for action in answer.actions]
             for action, base_action in zip(actions, self._base_actions, strict=True):
-                action[plan.lacks] = base_action[plan.lacks]
+                action[is_final] = base_action[is_final]
             return answer._replace(actions=actions)
         return answer
 
