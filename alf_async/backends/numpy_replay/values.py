@@ -12,9 +12,7 @@ import numpy as np
 
 from alf_async.core.spaces import Array
 
-# Numbers drawn at once. It spreads the cost of a call, which if it were rarer would find its code out of the
-# cache and make a tick late.
-_NOISE_BLOCK = 24
+_NOISE_BLOCK = 256  # numbers drawn at once: enough to spread the cost of a call, too few to make a tick late
 
 
 class UntraceableError(Exception):
