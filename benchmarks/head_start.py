@@ -9,6 +9,7 @@ import math
 import statistics
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import gymnasium as gym
@@ -170,6 +171,15 @@ def demonstrations(output: Path, seeds: list[int]) -> bool:
     return min(columns[3]) >= 80
 
 
+def run_parts(parts: dict[str, Callable], chosen: list[str], output: Path, seeds: list[int]) -> int:
+    """The chosen ones, or all. Each says whether it has met its target."""
+    print(describe_machine())
+    missed = [name for name in chosen or parts if not parts[name](output.absolute(), seeds)]
+    if missed:
+        print(f"\nShort of the target: {', '.join(missed)}")
+    return bool(missed)
+
+
 def main() -> int:
     parts = {part.__name__: part for part in (residual, transfer, demonstrations)}
     parser = argparse.ArgumentParser(description=__doc__)
@@ -177,11 +187,7 @@ def main() -> int:
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     parser.add_argument("--output", type=Path, default=Path("runs/head_start"))
     flags = parser.parse_args()
-    print(describe_machine())
-    missed = [name for name in flags.parts or parts if not parts[name](flags.output.absolute(), flags.seeds)]
-    if missed:
-        print(f"\nShort of the target: {', '.join(missed)}")
-    return bool(missed)
+    return run_parts(parts, flags.parts, flags.output, flags.seeds)
 
 
 if __name__ == "__main__":

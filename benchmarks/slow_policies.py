@@ -16,8 +16,8 @@ import gymnasium as gym
 import numpy as np
 import psutil
 import torch
-from head_start import EXAMPLES, collect, episodes, heading, row
-from probes import HERE, describe_machine, step_times, train_once
+from head_start import EXAMPLES, collect, episodes, heading, row, run_parts
+from probes import HERE, step_times, train_once
 from torch import nn
 
 from alf_async import AsyncUnroller
@@ -150,11 +150,7 @@ def main() -> int:
     parser.add_argument("--output", type=Path, default=Path("runs/slow_policies"))
     flags = parser.parse_args()
     parts = {"clock": clock, "returns": returns, "server": partial(server, device=flags.device)}
-    print(describe_machine())
-    missed = [name for name in flags.parts or parts if not parts[name](flags.output.absolute(), flags.seeds)]
-    if missed:
-        print(f"\nShort of the target: {', '.join(missed)}")
-    return bool(missed)
+    return run_parts(parts, flags.parts, flags.output, flags.seeds)
 
 
 if __name__ == "__main__":

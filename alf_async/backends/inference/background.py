@@ -37,12 +37,12 @@ class BackgroundHost:
     def build(self, bare: Layout, size: int) -> Layout:
         try:
             hello = Hello(with_committed(bare, self._options.chunk_length), size)
-            self._welcome = welcome = introduce(self._channel, hello, self._hear)
+            self._welcome = introduce(self._channel, hello, self._hear)
         except UnrollerError:
             self._end()  # its own error says more, and nothing is moving
             raise
         self._hear()
-        return dataclasses.replace(bare, policy_state=welcome.state_specs, policy_info=welcome.info_specs)
+        return self._welcome.with_recorded(bare)
 
     def connect(self, layout: Layout, staging: Staging, deadline: Deadline, seed: int) -> Hosted:
         (runner, *others), welcome = self.runners(layout, staging, deadline, seed), self._welcome

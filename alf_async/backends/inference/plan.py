@@ -48,10 +48,8 @@ class Plan:
                 f"{layout.action_space}. Set it to 0.",
                 setting="chunk_blend",
             )
-        self._envs, self._first = (
-            np.arange(size),
-            np.zeros(size, np.int64),
-        )  # the step of each chunk's entry 0
+        self._envs = np.arange(size)
+        self._first = np.zeros(size, np.int64)  # the step of each chunk's entry 0
         self.is_made = np.zeros(size, bool)
         self.lacks = np.zeros(size, bool)  # as of the last `actions_at`
         question = with_committed(layout, self._length)
@@ -80,7 +78,7 @@ class Plan:
         self._first[envs], self.is_made[envs] = first[envs], True
 
     def actions_at(self, steps: Array) -> list[Array]:
-        self.lacks = ~(self.covers(steps) if self._is_chunked else self.is_made)
+        self.lacks = ~self._is_in_hand(steps)
         for sent, upcoming in zip(self._sent, self._upcoming(steps, 1), strict=True):
             sent[...] = upcoming[:, 0]
         return self._sent
@@ -92,11 +90,15 @@ class Plan:
         ):
             np.copyto(target, upcoming, "unsafe")
 
+    def _is_in_hand(self, steps: Array) -> Array:
+        """A single action does not run out."""
+        return self.covers(steps) if self._is_chunked else self.is_made
+
     def _upcoming(self, steps: Array, count: int) -> list[Array]:
         """[envs, count, ...]: what is sent from these steps on, unless an answer comes."""
         entries = (steps - self._first)[:, None] + np.arange(count)
         has_run_out = ~self.is_made[:, None] | ((entries >= self._length) & self._is_chunked)
-        is_in_hand = self.covers(steps) if self._is_chunked else self.is_made
+        is_in_hand = self._is_in_hand(steps)
         results = []
         for chunk, sent, rest in zip(self._chunks, self._sent, self._rest, strict=True):
             upcoming = chunk[self._envs[:, None], entries.clip(0, self._length - 1)]

@@ -1,6 +1,7 @@
 """What an unroller and the policy's process exchange."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -75,3 +76,6 @@ class Welcome(NamedTuple):
     weights: WeightsLayout
     seats: list[Seat]  # the second is for greedy episodes, if there are to be any
     process: tuple[int, int]  # its id, and the bytes of GPU memory that it holds
+
+    def with_recorded(self, bare: Layout) -> Layout:
+        return replace(bare, policy_state=self.state_specs, policy_info=self.info_specs)

@@ -34,8 +34,8 @@ class ServedHost:
         self._channel, self._options, self._status = Channel.over(line), spec.options, status
 
     def build(self, bare: Layout, size: int) -> Layout:
-        self._welcome = welcome = introduce(self._channel, Hello(bare, size))
-        return dataclasses.replace(bare, policy_state=welcome.state_specs, policy_info=welcome.info_specs)
+        self._welcome = introduce(self._channel, Hello(bare, size))
+        return self._welcome.with_recorded(bare)
 
     def connect(self, layout: Layout, staging: Staging, deadline: Deadline, seed: int) -> Hosted:
         rows, welcome = staging.rows, self._welcome
