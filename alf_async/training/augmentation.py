@@ -8,18 +8,22 @@ from alf_async.core.nest import Nest, Path, leaves_with_paths, map_with_path
 from alf_async.core.spaces import Space, space_nest
 
 
+def shifted_images(space: Space, share: float) -> dict[Path, tuple[int, int]]:
+    """For each, the most pixels that it moves, `share` of its shorter side, and the axis of its height."""
+    images = {}
+    for path, leaf in leaves_with_paths(space_nest(space, "observation")):
+        if is_image(leaf):
+            channels_last = has_channels_last(leaf)
+            if pixels := int(share * min(height_and_width(leaf.shape, channels_last))):
+                images[path] = pixels, -3 if channels_last else -2
+    return images
+
+
 class RandomShifts:
     """The edge's pixels fill the gap. The frames of a stack move together, and each camera on its own."""
 
     def __init__(self, space: Space, share: float, random: np.random.Generator) -> None:
-        """`share` of an image's shorter side, rounded down, is the most that it moves in each direction."""
-        self._random = random
-        self._images: dict[Path, tuple[int, int]] = {}  # the most pixels, and the axis of the height
-        for path, leaf in leaves_with_paths(space_nest(space, "observation")):
-            if is_image(leaf):
-                channels_last = has_channels_last(leaf)
-                if pixels := int(share * min(height_and_width(leaf.shape, channels_last))):
-                    self._images[path] = pixels, -3 if channels_last else -2
+        self._images, self._random = shifted_images(space, share), random
 
     def __call__(self, observation: Nest) -> Nest:
         return map_with_path(self._shift, observation) if self._images else observation

@@ -96,6 +96,7 @@ class Launch:
         self._unroller: UnrollerGroup | None = None
         self._run: Run | None = None
         self._trainer: Trainer | None = None
+        self._is_resumed = False
 
     def run(self) -> int:
         self._signals.on_stuck_update = self._end_without_the_learner
@@ -127,6 +128,7 @@ class Launch:
 
     def _train(self, state: RunState) -> None:
         config, counters = self._run_conf.trainer, state.counters
+        self._is_resumed = counters.env_steps > 0
         # Each launch has seeds of its own, so a resumed run does not meet its first episodes again.
         seeds = np.random.SeedSequence([counters.seed, counters.env_steps]).generate_state(2).tolist()
         cores = CoreSplit(config)
@@ -148,7 +150,7 @@ class Launch:
         doing = "Training" if learns else "Collecting"
         _logger.info(
             "%s %s in %s: %s, %s, %s.",
-            f"Resuming at step {counters.env_steps:,}:" if counters.env_steps else doing,
+            f"Resuming at step {counters.env_steps:,}:" if self._is_resumed else doing,
             self._run_conf.conf.name,
             self._folder.path,
             "async" if config.async_unroll else "sync",
@@ -254,7 +256,9 @@ class Launch:
         if figures:
             if (received or failures) and (figures["env_steps"] or figures.get("pretrained")):
                 headline += f" To resume, use --root_dir {self._folder.path}"
-            lines = closing_summary(figures, self._ending.outcomes(), self._run_conf.is_real_time)
+            lines = closing_summary(
+                figures, self._ending.outcomes(), self._run_conf.is_real_time, self._is_resumed
+            )
             _logger.info("%s\n%s\n  Folder   %s", headline, lines, self._folder.path)
             for warning in [] if received or failures else closing_warnings(figures):
                 _logger.warning("%s", warning)

@@ -72,7 +72,10 @@ def status_line(figures: dict[str, Any], is_paused: bool) -> str:
     return " | ".join(f"{label} {value}" for label, value in status_cells(figures, is_paused).items())
 
 
-def closing_summary(figures: dict[str, Any], outcomes: list[Outcome], is_real_time: bool) -> str:
+def closing_summary(
+    figures: dict[str, Any], outcomes: list[Outcome], is_real_time: bool, is_resumed: bool
+) -> str:
+    since = " since the resume" if is_resumed else ""  # for figures that no checkpoint keeps
     took, mean_return = duration(figures["seconds"]), _number(figures["mean_return"], ",.1f")
     episodes = figures["episodes"]
     lines = {
@@ -97,12 +100,15 @@ def closing_summary(figures: dict[str, Any], outcomes: list[Outcome], is_real_ti
         means = ", ".join(f"{key} {mean:.3g}" for key, mean in figures["info"].items())
         lines["Info"] = f"{means} (mean at the ends of recent episodes)"
     if figures["rate_asked"] is not None:
-        late = "" if figures["has_own_clock"] else f"p99 lateness {_microseconds(figures['lateness_p99'])}, "
-        lines["Clock"] = f"{_rate(figures)}, {late}missed ticks {figures['missed_ticks']:,}"
+        late = "" if figures["has_own_clock"] else f", p99 lateness {_microseconds(figures['lateness_p99'])}"
+        missed = f"missed ticks {figures['missed_ticks']:,}" + (" in the whole run" if is_resumed else "")
+        lines["Clock"] = f"{_rate(figures)}{late}{since}, {missed}"
     elif figures["has_own_clock"]:
-        lines["Clock"] = f"{_rate(figures)}. To count missed ticks, set TrainerConfig.unroll_step_interval"
-    if figures.get("steps_without_action") is not None:
-        lines["Policy"] = f"in the background, {figures['steps_without_action']:,} steps without an action"
+        lines["Clock"] = (
+            f"{_rate(figures)}{since}. To count missed ticks, set TrainerConfig.unroll_step_interval"
+        )
+    if (unanswered := figures.get("steps_without_action")) is not None:
+        lines["Policy"] = f"in the background, {unanswered:,} steps without an action{since}"
     if is_real_time or is_worth_telling(outcomes, is_real_time):
         lines["Plant"] = describe(outcomes)
     return "\n".join(f"  {label:<9}{text}" for label, text in lines.items())

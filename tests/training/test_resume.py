@@ -19,6 +19,7 @@ def test_the_same_command_carries_on(runs):
     assert (second.steps, second.summary["env_steps"], second.summary["replay_steps"]) == (80, 200, 200)
     assert second.log.actions()[0] == updates > 0
     assert second.summary["updates"] > updates
+    assert "us since the resume" in second.output and "since the resume" not in first.output
     returns = np.concatenate(
         [
             rows["episode_return"][rows["step_type"] == 2]

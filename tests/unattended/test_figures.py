@@ -38,6 +38,7 @@ def test_info_keys_get_curves_in_training_and_evaluation(runs):
 def test_a_task_without_episodes_gets_a_curve_and_idle_settings_a_warning(runs):
     lines = ["create_environment.info_keys = ['agee']", "SacAlgorithm.gamma = 0.9", "WallClock.dt = 0.1"]
     settings = {"unroll_swap_between_episodes": True, "eval_interval": 5, "summary_interval": 10**9}
+    settings["image_shift"] = 0.1
     run = runs.train(*lines, env={"episode": 10**9}, num_env_steps=50, **settings).finish()
     assert curves(run)["reward/step_mean"] == [pytest.approx(run.log.actions().mean())]
     assert "Reward per step" in page(run)
@@ -45,6 +46,7 @@ def test_a_task_without_episodes_gets_a_curve_and_idle_settings_a_warning(runs):
         "SacAlgorithm.gamma has no effect",
         "WallClock.dt has no effect",
         "eval_interval has no effect without evaluate",
+        "image_shift has no effect",
         "unroll_swap_between_episodes keeps the first weights",
         "info_keys has 'agee'",
     ]:

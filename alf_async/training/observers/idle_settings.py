@@ -15,6 +15,7 @@ from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.layout import Rows
 from alf_async.core.steps import StepType
 from alf_async.training.agent import Agent
+from alf_async.training.augmentation import shifted_images
 from alf_async.training.ending import Ending
 from alf_async.training.observer import Observer, Run
 from alf_async.transformers import DataTransformer
@@ -34,6 +35,7 @@ class IdleSettings(Observer):
             *unmet_needs(self.run.config),
             *_unused_classes(self.run.agent),
             *_skipped_frames(self.run),
+            *_nothing_to_shift(self.run),
         ):
             _logger.warning("%s", warning)
         self._absent_keys = set(self.run.unroller.layout.env_info)
@@ -121,6 +123,18 @@ def _skipped_frames(run: Run) -> Iterator[str]:
                 "about, and in the learner it sees all. Keep the history in an env wrapper instead, such as "
                 "gymnasium's FrameStackObservation."
             )
+
+
+def _nothing_to_shift(run: Run) -> Iterator[str]:
+    """Only a value from the conf is told of, since XQC has one by default."""
+    setting, share = "TrainerConfig.image_shift", run.config.image_shift
+    spaces = [member.transformers.observation_space for member in run.agent.members.values()]
+    if share and where(setting) and not any(shifted_images(space, share) for space in spaces):
+        yield _placed(
+            setting,
+            "has no effect, since the learner sees no image that it would move by a whole pixel. "
+            "Images that go to a frozen encoder are not shifted.",
+        )
 
 
 def _unused_classes(agent: Agent) -> Iterator[str]:
