@@ -93,6 +93,8 @@ def plot(results: dict[str, dict[str, list[dict[str, Any]]]], path: Path) -> Non
     for axis, (env_name, learners) in zip(axes.flat, results.items(), strict=False):
         draw_curves(axis, learners)
         axis.set_title(env_name)
+    for axis in axes.flat[len(results) :]:
+        axis.set_visible(False)
     figure.legend(*axes.flat[0].get_legend_handles_labels(), loc="outside upper center", ncols=2)
     figure.savefig(path, dpi=80)
 
