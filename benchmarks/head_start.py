@@ -7,14 +7,13 @@ runs in the output folder are not repeated. Prints Markdown tables, and exits 1 
 import argparse
 import math
 import statistics
-import subprocess
 import sys
 from collections.abc import Callable
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
-from probes import HERE, describe_machine, train_once
+from probes import HERE, describe_machine, output_of, train_once
 
 from alf_async.backends.start import start_sync
 from alf_async.core.steps import StepType
@@ -30,16 +29,8 @@ FIRST_EPISODES = 5
 
 def collect(conf: str, root_dir: Path, seed: int, *flags: str) -> None:
     """A complete collection is left as it is."""
-    command = [
-        sys.executable,
-        "-m",
-        "alf_async.collect",
-        f"--conf={EXAMPLES / conf}",
-        f"--root_dir={root_dir}",
-    ]
-    subprocess.run(
-        [*command, f"--conf_param=TrainerConfig.random_seed={seed}", *flags], check=True, capture_output=True
-    )
+    seeded = f"--conf_param=TrainerConfig.random_seed={seed}"
+    output_of("collect", f"--conf={EXAMPLES / conf}", f"--root_dir={root_dir}", seeded, *flags)
 
 
 def episodes(root_dir: Path) -> dict[str, np.ndarray]:

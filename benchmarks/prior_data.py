@@ -12,7 +12,6 @@ import argparse
 import math
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -42,13 +41,6 @@ VARIANTS = {
     "None, learning at once": {"initial_collect_steps": 0},
     "10 good episodes, learning at once": {"initial_collect_steps": 0, "prior_data": DATASET},
 }
-
-
-def command(module: str, *flags: str) -> str:
-    done = subprocess.run([sys.executable, "-m", module, *flags], capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(f"{module} exited with {done.returncode}:\n{done.stderr}")
-    return done.stdout
 
 
 def train(root_dir: Path, **settings: object) -> np.ndarray:
@@ -97,7 +89,7 @@ def main() -> None:
         source = options.source or folder / "source"
         if not options.source:
             train(source, random_seed=SOURCE_SEED, num_env_steps=7000)
-        exported = command("alf_async.export", f"--root_dir={source}", f"--dataset_id={DATASET}", "--last=10")
+        exported = probes.output_of("export", f"--root_dir={source}", f"--dataset_id={DATASET}", "--last=10")
         futures = {
             variant: [
                 pool.submit(

@@ -68,6 +68,15 @@ def step_times(log: Path) -> np.ndarray:
     return times[times > 0]
 
 
+def output_of(command: str, *flags: str) -> str:
+    """What a command of alf_async prints. If it fails, the benchmark exits with its error."""
+    words = [sys.executable, "-m", f"alf_async.{command}", *flags]
+    done = subprocess.run(words, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"alf_async.{command} exited with {done.returncode}:\n{done.stdout}{done.stderr}")
+    return done.stdout
+
+
 def train_command(conf: str, root_dir: Path, settings: dict[str, Any]) -> list[str]:
     """A setting without a dot is one of TrainerConfig's."""
     command = [sys.executable, "-m", "alf_async.train", f"--conf={conf}", f"--root_dir={root_dir}"]
