@@ -5,13 +5,12 @@ folder are not repeated. Prints Markdown tables, and exits 1 if a target is miss
 """
 
 import re
-import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 from head_start import EXAMPLES, heading, parts_parser, row, run_parts
-from probes import read_summary, train_once
+from probes import output_of, read_summary, train_once
 
 from alf_async.reporting.history import RETURN, History
 
@@ -22,8 +21,7 @@ SEARCH = "PpoAlgorithm.learning_rate=log_uniform(1e-6, 1e-1)"
 
 def output_once(record: Path, command: str, *flags: object) -> str:
     if not record.exists():
-        words = [sys.executable, "-m", f"alf_async.{command}", *map(str, flags)]
-        record.write_text(subprocess.run(words, check=True, stdout=subprocess.PIPE, text=True).stdout)
+        record.write_text(output_of(command, *map(str, flags)))
     return record.read_text()
 
 
