@@ -8,6 +8,8 @@ from hypothesis import settings
 from ray_lab import NoNamespaces, only_loopback
 from runs import Runs
 
+from alf_async.core.seeds import seed_global_generators
+
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
 
@@ -34,6 +36,13 @@ def cache_of_its_own(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def same_draws():
+    """A module's first weights must depend neither on luck nor on the tests that ran before."""
+    torch.manual_seed(0)
+    seed_global_generators(0)
 
 
 @pytest.fixture

@@ -123,9 +123,10 @@ def test_a_vector_env_gives_the_same_episodes_in_every_autoreset_mode(mode, log)
 
 
 def test_a_native_vector_env_runs():
-    policy = lambda: torch.nn.Linear(4, 2)  # noqa: E731
-    act = lambda module, observation: module(observation).argmax(1)  # noqa: E731
-    rows = gather_all(lambda: gym.make_vec("CartPole-v1", 3), policy, act=act, max_env_steps=600).rows
+    def push_left(_, observation):  # a random linear policy sometimes balances, and then no episode ends
+        return torch.zeros(len(observation), dtype=torch.int64)
+
+    rows = gather_all(lambda: gym.make_vec("CartPole-v1", 3), act=push_left, max_env_steps=600).rows
     ended = rows[rows["step_type"] == StepType.LAST]
     assert set(ended["source"]) == {0, 1, 2}
     assert (ended["episode_return"] == ended["episode_length"]).all()
