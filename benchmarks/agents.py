@@ -15,7 +15,6 @@ from probes import output_of, read_summary, train_once
 from alf_async.reporting.history import RETURN, History
 
 TEST_EPISODES = 200
-CURVE_GAMES = 40
 SEARCH = "PpoAlgorithm.learning_rate=log_uniform(1e-6, 1e-1)"
 
 
@@ -103,17 +102,11 @@ def population(output: Path, seeds: list[int]) -> bool:
 def plot(output: Path, seeds: list[int], path: Path) -> None:
     import matplotlib.pyplot as plt
 
-    figure, (left, middle, right) = plt.subplots(1, 3, figsize=(12, 3.4), layout="constrained")
+    figure, (left, right) = plt.subplots(1, 2, figsize=(9, 3.4), layout="constrained")
     for number, seed in enumerate(seeds):
         style = {"color": f"C{number}", "label": f"Seed {seed}"}
         steps, means = History(output / f"spread-{seed}")[RETURN]
         left.plot(steps[9:] / 1000, np.convolve(means, np.ones(10) / 10, "valid"), **style)
-
-        kept = list(checkpoints(run := output / f"self_play-{seed}").items())
-        kept = [*kept[:-2:6], kept[-1]]
-        games = [results(run / f"curve-{step}.txt", each, "random", CURVE_GAMES, seed) for step, each in kept]
-        shares = [100 * won / (won + lost) for won, _, lost in games]
-        middle.plot([step / 1000 for step, _ in kept], shares, marker=".", **style)
 
         steps = np.linspace(0, 150_000, 76)
         for name, line in [("population", style), ("plain", {"color": style["color"], "linestyle": ":"})]:
@@ -121,9 +114,8 @@ def plot(output: Path, seeds: list[int], path: Path) -> None:
             right.plot(steps / 1000, np.median(curves, axis=0), **line)
     left.axhline(random_return(0), color="grey", linestyle="--", label="Random")
     left.set(title="simple_spread", ylabel="Return of an agent")
-    middle.set(title="Paddles by self-play", ylabel="Decided games won against random, %")
     right.set(title="Population, and plain sweep (dotted)", ylabel="Return of the median member")
-    for panel in (left, middle, right):
+    for panel in (left, right):
         panel.set_xlabel("Thousands of env steps")
     left.legend(frameon=False)
     figure.savefig(path, dpi=90)
@@ -132,7 +124,7 @@ def plot(output: Path, seeds: list[int], path: Path) -> None:
 def main() -> int:
     parts = {part.__name__: part for part in (spread, self_play, population)}
     parser = parts_parser(__doc__, parts, Path("runs/agents"))
-    parser.add_argument("--plot", type=Path, help="a picture of the curves, once all parts have run")
+    parser.add_argument("--plot", type=Path, help="a picture of the curves of spread and population")
     flags = parser.parse_args()
     flags.output.mkdir(parents=True, exist_ok=True)
     code = run_parts(parts, flags.parts, flags.output, flags.seeds)
