@@ -50,10 +50,10 @@ def spread(output: Path, seeds: list[int]) -> bool:
     return min(gains) > 0
 
 
-def results(record: Path, player: Path, opponent: object, games: int, seed: int) -> tuple[int, ...]:
+def results(record: Path, player: Path, opponent: object, seed: int) -> tuple[int, ...]:
     """Won, drawn and lost. The game waits, so a match runs off the clock."""
-    flags = [f"--num_episodes={games}", "--rate=0", f"--conf_param=TrainerConfig.random_seed={1000 + seed}"]
-    text = output_once(record, "match", player, opponent, *flags)
+    flags = [f"--num_episodes={TEST_EPISODES}", f"--conf_param=TrainerConfig.random_seed={1000 + seed}"]
+    text = output_once(record, "match", player, opponent, "--rate=0", *flags)
     return tuple(map(int, re.findall(r"(\d+) won, (\d+) drawn, (\d+) lost", text)[0]))
 
 
@@ -75,7 +75,7 @@ def self_play(output: Path, seeds: list[int]) -> bool:
             "random": "random",
             "script": "paddles:follow_the_ball",
         }.items():
-            won, drawn, lost = results(run / f"match-{name}.txt", run, opponent, TEST_EPISODES, seed)
+            won, drawn, lost = results(run / f"match-{name}.txt", run, opponent, seed)
             cells.append(f"{won}-{drawn}-{lost}" + (f", {won / (won + lost):.0%}" if won + lost else ""))
             shares += [won / (won + lost)] if name != "script" else []
         ticks = summary["missed_ticks"] + summary["env_steps"] / summary["envs_per_unroller"]
