@@ -22,6 +22,10 @@ SHORTENED = {
     "alf_async.check": ["--seconds=1"],
     **{f"alf_async.{command}": ["--num_episodes=1"] for command in ("play", "match", "collect")},
 }
+# This guide exports whole episodes, which last up to 100 steps.
+SHORTENED_FOR = {
+    ("guides/demonstrations", "alf_async.train"): ["--conf_param=TrainerConfig.num_env_steps=110"]
+}
 
 
 @pytest.mark.timeout(3600)
@@ -40,8 +44,8 @@ def test_its_commands_work(runs, name, length):
             module = words[1] if words[0] == "-m" else None
             if module == "venv":
                 continue
-            more = SHORTENED.get(module, []) if length == "shortened" else []
-            run = runs.start([sys.executable, *words, *more])
+            more = [*SHORTENED.get(module, []), *SHORTENED_FOR.get((name, module), [])]
+            run = runs.start([sys.executable, *words, *(more if length == "shortened" else [])])
             got = run.process.wait()
             is_busy = module == "alf_async.check" and "DOES NOT HOLD" in run.output  # beside other tests
             assert got == (1 if is_busy else code), run.output
