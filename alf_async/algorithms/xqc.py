@@ -23,6 +23,7 @@ from alf_async.algorithms.sac_policy import IMITATION_LOG_TEMPERATURE, Proposal,
 from alf_async.algorithms.scales import RewardScale, StandardizedEncoder
 from alf_async.algorithms.xqc_choices import Choices
 from alf_async.config import configurable
+from alf_async.core.nest import Nest
 from alf_async.core.validation import (
     Limit,
     NonNegativeFloat,
@@ -35,6 +36,7 @@ from alf_async.core.validation import (
 from alf_async.networks import make_encoder
 from alf_async.networks.encoders import EncoderCtor
 from alf_async.networks.normalized import BatchNormCritics, LayerNormActor
+from alf_async.policy.upgrading import Upgradable
 from alf_async.replay.batches import Batch
 
 _LARGEST_VALUE = 5.0  # in units of the reward's scale
@@ -64,10 +66,11 @@ def _within(value: float, least: float, most: float) -> float:
     return min(max(value, least), most)
 
 
-class XqcPolicy(SacPolicy):
-    """Its actions begin near the middle of their range, which spares the plant and keeps a robot upright."""
+class XqcPolicy(SacPolicy, Upgradable):
+    """Its actions begin near the calm command, which spares the plant and keeps a robot upright."""
 
     reach: torch.Tensor  # the share of the range that is open
+    calm: torch.Tensor  # [size], from -1 to 1: the point from which the range opens
 
     def __init__(
         self,
@@ -79,9 +82,14 @@ class XqcPolicy(SacPolicy):
     ) -> None:
         super().__init__(encoder, hidden_sizes, actions, noise_color, LayerNormActor)
         self.register_buffer("reach", torch.tensor(float(reach)))
+        self.register_buffer("calm", torch.zeros(actions.size))
 
     def squash(self, sample: torch.Tensor) -> torch.Tensor:
-        return sample.tanh() * self.reach
+        return torch.addcmul(self.calm, sample.tanh() - self.calm, self.reach)
+
+    def upgrade(self, stored: dict[str, Any], prefix: str) -> None:
+        if f"{prefix}reach" in stored:  # a policy that was stored without `calm` opened from the middle
+            stored.setdefault(f"{prefix}calm", torch.zeros_like(self.calm))
 
 
 @configurable
@@ -154,6 +162,10 @@ class XqcAlgorithm(OffPolicyAlgorithm):
             ),
             "actor": adam([*self.policy.actor.parameters(), self.log_temperature], self._learning_rate),
         }
+
+    def start_around(self, calm_action: Nest) -> None:
+        if (unit := self.policy.actions.from_env(calm_action).unit) is not None:
+            self.policy.calm.copy_(unit[0].clamp(-1, 1))
 
     def follow_schedule(self, progress: Progress) -> None:
         self.policy.trained.fill_(self.is_trained(progress))

@@ -6,12 +6,13 @@ import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
 from alf_async.algorithms.algorithm import Algorithm, OffPolicyAlgorithm, OnPolicyAlgorithm, Progress
 from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.errors import ConfError
-from alf_async.core.nest import Path
+from alf_async.core.nest import Nest, Path, map_nest
 from alf_async.core.validation import nearest
 from alf_async.policy.policy import Policy
 from alf_async.training.residual import PhasedPolicy, Residual
@@ -68,6 +69,13 @@ class Agent(nn.Module):
         if self.residual:
             policy = PhasedPolicy(policy, self.residual)
         return EncodedPolicy(self.frozen_encoder, policy, self.own_path) if self.frozen_encoder else policy
+
+    def start_around(self, calm_action: Nest) -> None:
+        """The calm command is in the env's units. An algorithm that learns a correction starts around 0."""
+        for member in self.members.values():
+            own = calm_action[member.acts_for[0]] if member.acts_for else calm_action
+            if not member.residual:
+                member.algorithm.start_around(map_nest(lambda leaf: torch.as_tensor(leaf)[None], own))
 
     def set_progress(self, iteration: int, progress: Progress) -> None:
         self.progress = progress

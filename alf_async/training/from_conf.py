@@ -18,6 +18,7 @@ from alf_async.core.layout import Layout, Rows
 from alf_async.core.nest import Nest
 from alf_async.core.spaces import Space
 from alf_async.core.start_folder import Command, from_start
+from alf_async.plant.actions import rest_action
 from alf_async.plant.base_actions import Base, CallableBase
 from alf_async.policy.policy import Policy
 from alf_async.realtime.signal_claims import CLAIMS
@@ -51,7 +52,10 @@ def load_run_conf(
 
 def create_algorithm(observation_space: Space, action_space: Space) -> Agent:
     """Builds the loaded conf's algorithm and data transformers, as `AsyncUnroller.from_conf` does."""
-    return _agent(TrainerConfig(), observation_space, action_space, EnvironmentConfig().unroll.num_envs)
+    envs = EnvironmentConfig().unroll
+    agent = _agent(TrainerConfig(), observation_space, action_space, envs.num_envs)
+    agent.start_around(rest_action(envs.safe_action, action_space))
+    return agent
 
 
 def _agent(config: TrainerConfig, seen: Any, action_space: Space, num_envs: int) -> Agent:

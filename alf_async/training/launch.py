@@ -13,6 +13,7 @@ from alf_async.backends.start import start_async, start_sync
 from alf_async.core.errors import AlfError, ConfError
 from alf_async.core.seeds import seed_global_generators
 from alf_async.core.start_folder import from_start
+from alf_async.plant.actions import rest_action
 from alf_async.policy.devices import find_device
 from alf_async.realtime.child_main import end_descendants
 from alf_async.storage.dead_runs import LIVE_STATES
@@ -209,6 +210,7 @@ class Launch:
         torch.manual_seed(counters.seed % 2**64)
         envs_per_unroller = unroller.num_envs // config.unroll.num_unrollers
         agent = build_agent(config, layout.observation_space, layout.action_space, envs_per_unroller)
+        agent.start_around(rest_action(unroller.options.safe_action, layout.action_space))
         config = with_defaults(config, agent.first_member.algorithm)
         require_a_fit_device(agent, config, layout, device)
         agent.to(device)

@@ -15,6 +15,7 @@ from alf_async.core.errors import ConfError, WeightsError
 from alf_async.core.layout import Layout
 from alf_async.core.nest import leaves_with_paths, path_name
 from alf_async.core.spaces import describe_spaces, differences
+from alf_async.policy.upgrading import upgraded
 from alf_async.storage.checkpoints import Checkpoints, encode_spaces
 from alf_async.storage.experience import ExperienceWriter, StoredExperience
 from alf_async.storage.run_folder import read_summary
@@ -235,7 +236,7 @@ def _policies(agent: Agent) -> dict[str, list[str]]:
 
 
 def require_same_networks(checkpoint: dict[str, Any], agent: Agent, root_dir: Path, fix: str) -> None:
-    stored, own = checkpoint["agent"], agent.state_dict()
+    stored, own = upgraded(checkpoint["agent"], agent), agent.state_dict()
     old, new = (
         {name: repr(agents) for name, agents in each.items()}
         for each in (checkpoint.get("policies", {}), _policies(agent))

@@ -12,6 +12,7 @@ from alf_async.core.errors import ConfError
 from alf_async.core.nest import Path
 from alf_async.core.spaces import differences
 from alf_async.networks.encoders import NestEncoder
+from alf_async.policy.upgrading import upgraded
 from alf_async.training.agent import Agent
 from alf_async.training.saved_policy import build_beside, conf_of, read_trained
 from alf_async.transformers.chain import TransformerChain
@@ -19,7 +20,8 @@ from alf_async.transformers.chain import TransformerChain
 _SETTING = "TrainerConfig.init_from"
 # Counts of steps and updates, and the returns of the base on another plant.
 _OF_THE_RUN = re.compile(r"\.(iteration|env_steps|warm_up_steps|updates\._extra_state|opened_at|base_\w+s)$")
-_EARNED = ("policy.reach", "choices.settled", "residual.share")  # what a policy that is new starts without
+# What a policy that is partly new does not take over, so that it starts as gently as a new one.
+_EARNED = ("policy.reach", "policy.calm", "choices.settled", "residual.share")
 _FIRST_LAYER = re.compile(r"(\.0\.weight|\.weight_ih\w*)$")
 _FEATURE_STATISTIC = re.compile(r"\.renorm\.(mean|variance)$")  # it has an element for each feature
 _SHOWN = 12
@@ -60,6 +62,7 @@ class Source:
                 else f"{self._name} learned a correction. Set the base_policy that it had."
             )
         form = self._agent or agent
+        stored = upgraded(stored, form)
         offered = {name: stored[key] for key, name in _lasting_names(form, stored).items()}
         inputs = _InputMap(_parts(form), _parts(agent), _reshaped(self._checkpoint["spaces"], spaces))
         taken, misfits = {}, {}

@@ -116,6 +116,25 @@ def test_the_range_of_actions_opens_and_never_closes():
         assert reach - 0.01 < widest <= reach + 1e-6
 
 
+@pytest.mark.parametrize(("calm", "low", "high"), [(10.0, 10, 11.2), (13.0, 12.1, 13.3), (14.0, 12.8, 14)])
+def test_the_range_opens_from_the_calm_command_to_all_of_the_space(calm, low, high):
+    algorithm, step = build(XqcAlgorithm, BOX), time_step(torch.zeros(5000, 3))
+    algorithm.start_around(torch.tensor([[calm]]))
+    for reach, expected in [(0.3, (low, high)), (1, (10, 14))]:
+        algorithm.policy.reach.fill_(reach)
+        algorithm.policy.trained.zero_()
+        actions = act(algorithm.policy.rollout_step, step)
+        assert (float(actions.min()), float(actions.max())) == pytest.approx(expected, abs=0.02)
+
+
+def test_a_policy_that_was_stored_without_a_calm_command_opens_from_the_middle():
+    algorithm = build(XqcAlgorithm, BOX)
+    stored = {key: value for key, value in algorithm.state_dict().items() if key != "policy.calm"}
+    algorithm.start_around(torch.tensor([[10.0]]))
+    algorithm.load_state_dict(stored)
+    assert algorithm.policy.calm.tolist() == [0]
+
+
 def warm_up_actions(algorithm, steps=200, envs=500):
     algorithm.follow_schedule(Progress(10**6, 0, 1))
     policy, actions = algorithm.policy, []
