@@ -12,6 +12,7 @@ from pathlib import Path
 
 from alf_async.command_line import CommandLine, run_to_exit
 from alf_async.core.errors import AlfError, ConfError
+from alf_async.core.shell import shell_line
 from alf_async.plant.outcome import describe, from_summary_names
 from alf_async.storage.dead_runs import CAUSE, LIVE_STATES, mark_if_dead
 from alf_async.storage.files import writing
@@ -57,7 +58,7 @@ def _ask(root_dir: Path, word: str, seconds: float) -> str | None:
                 raise AlfError(
                     f"No answer to {word} within {seconds:g} s. The run is starting, busy or frozen, or a "
                     f"player has the folder. If it has heard the request, it will still do it; train.log "
-                    f"says so. `fuser {root_dir}` names the process, and SIGTERM stops it."
+                    f"says so. `{shell_line('fuser', root_dir)}` names the process, and SIGTERM stops it."
                 )
             time.sleep(_POLL_SECONDS)
     if not answer.is_done:

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 
 from alf_async.command_line import CommandLine, run_to_exit
 from alf_async.core.extras import require_extra
+from alf_async.core.shell import conf_param
 from alf_async.core.start_folder import from_start
 from alf_async.storage.output_file import require_writable
 
@@ -97,7 +98,7 @@ def _tell(export: "Export", name: str) -> None:
     print(
         f"Wrote {export.episodes:,} episodes ({export.cut_episodes:,} cut short) with {export.steps:,} steps "
         f"and a mean return of {export.mean_return:,.1f} to {export.folder}.\n"
-        f"To learn from them: --conf_param \"TrainerConfig.prior_data='{name}'\""
+        f"To learn from them: {conf_param('TrainerConfig.prior_data', name)}"
     )
 
 

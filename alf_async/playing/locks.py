@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from alf_async.core.errors import ConfError
+from alf_async.core.shell import shell_line
 from alf_async.storage.locks import PATIENCE_SECONDS, is_locked, take_lock
 
 
@@ -26,6 +27,7 @@ def sole_use_of(root_dir: Path, env_lock: Path, is_real_time: bool) -> Iterator[
             held.callback(os.close, lock)
         if is_locked(env_lock):  # an unroller outlives its killed parent, to stop the plant
             raise ConfError(
-                f"The last run in {root_dir} still has the env open. `fuser {env_lock}` names its process."
+                f"The last run in {root_dir} still has the env open. "
+                f"`{shell_line('fuser', env_lock)}` names its process."
             )
         yield

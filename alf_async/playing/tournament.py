@@ -13,6 +13,7 @@ import numpy as np
 from alf_async.core.errors import ConfError
 from alf_async.core.joint import Sides, agent_column, side_of_each, stem_of
 from alf_async.core.layout import Rows
+from alf_async.core.shell import conf_param
 from alf_async.core.spaces import Array
 from alf_async.core.steps import StepType
 from alf_async.plant.joint_env import open_seated
@@ -99,10 +100,10 @@ def _in_turns(
     if side.max() != 1:
         stems = dict.fromkeys(map(stem_of, agents))
         teams = [[agent for agent in agents if stem_of(agent) == stem] for stem in stems]
-        example = f"{teams!r:.300}" if len(teams) == 2 else "[['a', 'b'], ['c']]"
+        example = teams if len(teams) == 2 and len(repr(teams)) <= 300 else [["a", "b"], ["c"]]
         raise ConfError(
             f"A match needs two sides, and this env has {side.max() + 1}. Say who of {agents!r:.300} plays "
-            f'together, as in --conf_param "TrainerConfig.agent_sides={example}".'
+            f"together, as in: {conf_param('TrainerConfig.agent_sides', example)}"
         )
     turns = itertools.cycle(orders)
     return lambda _: np.array(next(turns))[side]

@@ -12,6 +12,7 @@ from typing import Any, BinaryIO
 
 from alf_async.core.errors import ConfError
 from alf_async.core.folders import read_within
+from alf_async.core.shell import shell_line
 from alf_async.core.start_folder import from_start
 from alf_async.realtime.logs import outlets
 from alf_async.storage.files import PARTIAL_SUFFIX, write_atomically, writing
@@ -66,7 +67,7 @@ class RunFolder:
                 if time.monotonic() > give_up_at:
                     raise ConfError(
                         f"A process of the last run in {self.path} still has the env open. "
-                        f"`fuser {self.env_lock}` names it."
+                        f"`{shell_line('fuser', self.env_lock)}` names it."
                     )
                 if not said:
                     said = True

@@ -5,13 +5,13 @@ import dataclasses
 import json
 import logging
 import os
-import shlex
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from alf_async.core.errors import ConfError
 from alf_async.core.folders import read_within
+from alf_async.core.shell import shell_line
 from alf_async.core.validation import check_fields
 from alf_async.storage.files import write_atomically
 from alf_async.storage.locks import ENV_LOCK, is_locked, take_folder
@@ -73,7 +73,7 @@ def is_in_use(run_dir: Path) -> bool:
 
 
 def still_in_use(run_dir: Path) -> str:
-    command = shlex.join(["fuser", str(run_dir), str(run_dir / ENV_LOCK)])
+    command = shell_line("fuser", run_dir, run_dir / ENV_LOCK)
     return f"A process is still using {run_dir}. Stop it; `{command}` names it."
 
 

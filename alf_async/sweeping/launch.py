@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import os
-import shlex
 import signal
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import NamedTuple
 from rich.console import Console
 
 from alf_async.core.errors import AlfError, ConfError
+from alf_async.core.shell import shell_line
 from alf_async.storage.run_folder import new_root_dir, read_summary
 from alf_async.sweeping import folder
 from alf_async.sweeping.checks import Needs, check_effect, check_names, check_sharing, check_trial
@@ -76,7 +76,7 @@ class Sweep:
         lines = [f"# {self._headline(runs, shares)}"]
         lines += [f"# Share {number}: {share}" for number, share in enumerate(shares, 1)]
         for run in self._population.runs(sweep_dir) if self._population else runs:
-            lines.append(f"# Done: {run.trial.name}" if run.state == "done" else shlex.join(run.command))
+            lines.append(f"# Done: {run.trial.name}" if run.state == "done" else shell_line(*run.command))
         say("\n".join(lines))
         return DONE
 

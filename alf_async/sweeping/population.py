@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from alf_async.core.errors import ConfError
+from alf_async.core.shell import shell_line
 from alf_async.storage.checkpoints import Checkpoints
 from alf_async.storage.lineage import Lineage, Round, read_lineage
 from alf_async.sweeping.checks import Needs
@@ -51,7 +52,7 @@ class Population:
     def continue_from(self, stored: Lineage | None) -> None:
         if stored and stored.rounds:
             if dataclasses.replace(stored, rounds=[], has_copied=True) != self._lineage:
-                key = f" --pbt_info_key {stored.info_key}" * bool(stored.info_key)
+                key = f" --pbt_info_key {shell_line(stored.info_key)}" * bool(stored.info_key)
                 raise ConfError(
                     f"This population has {len(stored.first_settings)} members and --pbt_interval "
                     f"{stored.interval}{key}. Resume it with those, or use a new root_dir."

@@ -1,12 +1,12 @@
 """What a sweep prints in the end: the ranking, the runs that did not finish, and what to do next."""
 
-import shlex
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from alf_async.core.shell import shell_line
 from alf_async.sweeping.display import rounded, tally
 from alf_async.sweeping.run import Run
 from alf_async.training.ranking import ranking_figure
@@ -46,7 +46,7 @@ def standings(runs: Sequence[Run], figure: str, info_key: str | None = None) -> 
 
 
 def closing_text(runs: Sequence[Run], sweep_dir: Path, info_key: str | None = None) -> str:
-    folder = shlex.quote(str(sweep_dir))
+    folder = shell_line(sweep_dir)
     last = [tally(runs)]
     if any(run.state != "done" for run in runs):
         last.append(f"To resume, run the same command with --root_dir {folder}")

@@ -17,6 +17,7 @@ from alf_async.config.trainer_config import Cameras, Evaluating, Gathering, Head
 from alf_async.core.errors import ConfError
 from alf_async.core.layout import Layout, Rows, join_rows
 from alf_async.core.nest import Nest
+from alf_async.core.shell import conf_param
 from alf_async.core.start_folder import from_start
 from alf_async.core.steps import AlgStep, StepType, TimeStep
 from alf_async.core.transitions import NO_ROW, PredecessorFinder
@@ -184,7 +185,7 @@ class Collector(Observer):
             return f"Nothing is kept in {folder}."
         return (
             f"{folder} holds {self._transitions:,} steps, with {self.kept:,} whole episodes. To learn from "
-            f"them: --conf_param \"TrainerConfig.prior_data='{folder}'\""
+            f"them: {conf_param('TrainerConfig.prior_data', str(folder))}"
         )
 
 

@@ -12,6 +12,7 @@ from alf_async.backends.inference.slow_base import base_for_stored_rows
 from alf_async.backends.start import start_async, start_sync
 from alf_async.core.errors import AlfError, ConfError
 from alf_async.core.seeds import seed_global_generators
+from alf_async.core.shell import shell_line
 from alf_async.core.start_folder import from_start
 from alf_async.plant.actions import rest_action
 from alf_async.policy.devices import find_device
@@ -257,7 +258,7 @@ class Launch:
         headline = f"Stopped by {received}." if received else "The run failed." if failures else "Done."
         if figures:
             if (received or failures) and (figures["env_steps"] or figures.get("pretrained")):
-                headline += f" To resume, use --root_dir {self._folder.path}"
+                headline += f" To resume, use {shell_line('--root_dir', self._folder.path)}"
             lines = closing_summary(
                 figures, self._ending.outcomes(), self._run_conf.is_real_time, self._is_resumed
             )

@@ -10,6 +10,7 @@ import numpy as np
 from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.errors import ConfError, StorageError
 from alf_async.core.layout import Layout, Rows
+from alf_async.core.shell import shell_line
 from alf_async.core.start_folder import from_start
 from alf_async.realtime.memory import require_memory
 from alf_async.replay.buffer import Indices, ReplayBuffer
@@ -95,7 +96,7 @@ def _open(name: str, config: TrainerConfig, agents: Sequence[str]) -> Recording:
 
 
 def _open_by_id(name: str) -> RecordedDataset:
-    no_folder, hub = f"there is no folder {from_start(name)}", _FROM_THE_HUB.format(name)
+    no_folder, hub = f"there is no folder {from_start(name)}", _FROM_THE_HUB.format(shell_line(name))
     try:
         folder = local_folder(name)
     except ConfError as error:
@@ -103,8 +104,8 @@ def _open_by_id(name: str) -> RecordedDataset:
     if data := data_folder(folder):
         return RecordedDataset(data)
     raise ConfError(
-        f"{no_folder}, and no Minari dataset in {folder}. To fetch a public one, run: minari download {name}"
-        f"\n{hub}"
+        f"{no_folder}, and no Minari dataset in {folder}. To fetch a public one, run: "
+        f"{shell_line('minari', 'download', name)}\n{hub}"
     )
 
 

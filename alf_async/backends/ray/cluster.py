@@ -1,6 +1,7 @@
 """Starting or joining a Ray cluster, and placing an actor on it. Only the gateway's process calls this."""
 
 import collections
+import json
 import logging
 import os
 import secrets
@@ -14,6 +15,7 @@ from typing import Any
 
 from alf_async.backends.ray import host
 from alf_async.core.errors import ConfError
+from alf_async.core.shell import shell_line
 from alf_async.unroll.options import option_name
 
 _CONNECT_SECONDS = 5
@@ -120,7 +122,7 @@ def explain_if_missing(node: str) -> str | None:
     listing = "; ".join(f"{address} has {offer or 'none'}" for address, offer in offers.items())
     return (
         f"No Ray node has the resource {node!r}: {listing}. Check {option_name('nodes')}, or run "
-        f"""`ray start --resources='{{"{node}": 1}}'` there."""
+        f"`ray start --resources={shell_line(json.dumps({node: 1}))}` there."
     )
 
 
