@@ -12,6 +12,7 @@ from torch import nn
 from alf_async.core.errors import ConfError
 from alf_async.core.nest import Nest, Path, leaves, leaves_with_paths, map_with_path, pick
 from alf_async.core.spaces import Space, bounds, space_nest
+from alf_async.policy.masks import Legal
 
 _logger = logging.getLogger("alf_async")
 
@@ -127,7 +128,7 @@ class DiscreteActions(nn.Module):
         counts = high - low + 1
         real = torch.arange(int(counts.max())) < counts[:, None]
         self.size = real.numel()
-        self.max_entropy = float(counts.log().sum())
+        self._max_entropy = float(counts.log().sum())
         self._is_padded, self._is_shifted = not real.all(), bool(low.any())
         self.register_buffer("start", low, persistent=False)
         self.register_buffer("padding", real.log(), persistent=False)
@@ -137,6 +138,16 @@ class DiscreteActions(nn.Module):
         """[..., size] to [..., branches, choices]."""
         return outputs.reshape(*outputs.shape[:-1], *self.padding.shape)
 
+    def only_legal(self, scores: torch.Tensor, legal: Legal) -> torch.Tensor:
+        """Gives the other choices a score of -inf, so that no method below picks or counts them."""
+        return torch.where(legal, scores, -math.inf) if isinstance(legal, torch.Tensor) else scores
+
+    def max_entropy(self, legal: Legal) -> torch.Tensor:
+        """That of a policy which picks among the legal choices at random, as a mean over the batch."""
+        if isinstance(legal, torch.Tensor):
+            return legal.sum(2).log().sum(1).mean()
+        return self.uniform.new_full((), self._max_entropy)
+
     def without_padding(self, scores: torch.Tensor) -> torch.Tensor:
         return scores + self.padding if self._is_padded else scores
 
@@ -144,10 +155,14 @@ class DiscreteActions(nn.Module):
         """The indices [batch, branches] of the highest of `scores` [batch, branches, choices]."""
         return self.without_padding(scores).argmax(-1)
 
-    def sample(self, logits: torch.Tensor) -> torch.Tensor:
-        """Indices [batch, branches] drawn from the softmax of `logits`, by the Gumbel-max trick."""
+    def sample(self, logits: torch.Tensor, draws: torch.Tensor | None = None) -> torch.Tensor:
+        """Indices [batch, branches] drawn from the softmax of `logits`, by the Gumbel-max trick.
+
+        `draws` are uniform in [0, 1), [batch, size]. By default they are fresh.
+        """
+        draws = torch.rand_like(logits) if draws is None else self.split(draws)
         # A draw of exactly 0 would make a real choice tie with the padding.
-        return self.best(logits - torch.rand_like(logits).clamp(min=1e-20).log().neg().log())
+        return self.best(logits - draws.clamp(min=1e-20).log().neg().log())
 
     def log_probabilities(self, logits: torch.Tensor) -> torch.Tensor:
         """[batch, branches, choices], like `logits`, with -inf for the padding."""
@@ -158,9 +173,9 @@ class DiscreteActions(nn.Module):
         finite = log_probabilities.clamp(min=_LOWEST_LOG_PROBABILITY)
         return -((finite if under is None else under).exp() * finite).sum((-2, -1))
 
-    def cross_entropy(self, logits: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
-        """A scalar."""
-        return -self.value_of(self.log_probabilities(logits), indices).mean()
+    def log_likelihood(self, logits: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+        """[batch]. An illegal choice, as a demonstration may hold, counts for nothing."""
+        return self.value_of(self.log_probabilities(logits).masked_fill(logits == -math.inf, 0), indices)
 
     def value_of(self, values: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
         """[..., batch] from `values` [..., batch, branches, choices] and `indices` [batch, branches]."""
@@ -207,7 +222,6 @@ class MixedActions(nn.Module):
         choices = spaces.Tuple(parts[path] for path in self._choice_paths)
         self.choices = DiscreteActions(choices) if self._choice_paths else None
         self.num_choices = self.choices.size if self.choices else 0  # with the padding
-        self.max_choice_entropy = self.choices.max_entropy if self.choices else 0.0
 
     def warn_if_unbounded(self, algorithm: str) -> None:
         for box in self._boxes.values():

@@ -45,6 +45,8 @@ class Algorithm(nn.Module):
     trainer_defaults: ClassVar[Mapping[str, Any]] = {}
 
     learns: ClassVar[bool] = True  # False stands in for one while steps are only collected
+    # True asks for the legal choices beside each transformed observation. An ActionMask takes the two apart.
+    obeys_action_mask: ClassVar[bool] = False
     has_head_start = False  # the trainer sets it if the policy is pretrained or comes from another run
 
     def is_trained(self, progress: Progress) -> bool:

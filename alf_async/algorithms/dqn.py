@@ -11,10 +11,12 @@ from alf_async.algorithms.algorithm import OffPolicyAlgorithm, Progress, Task, U
 from alf_async.algorithms.optimization import Target, Tau, UpdateCounter, adam, decay_learning_rate, descend
 from alf_async.config import configurable
 from alf_async.core.nest import Nest
+from alf_async.core.spaces import space_nest
 from alf_async.core.steps import AlgStep, TimeStep
 from alf_async.core.validation import NonNegativeFloat, PositiveFloat, PositiveInt, UnitFloat, Widths
 from alf_async.networks import make_encoder, mlp
 from alf_async.networks.encoders import EncoderCtor, build_encoder
+from alf_async.policy.masks import ActionMask, Legal
 from alf_async.policy.policy import Policy
 from alf_async.replay.batches import Batch
 
@@ -56,25 +58,29 @@ class DqnPolicy(Policy):
     epsilon: torch.Tensor
     env_epsilons: torch.Tensor | None  # not in the state_dict, so a run can resume with other unrollers
 
-    def __init__(self, network: QNetwork, epsilon: float, env_epsilons: torch.Tensor | None) -> None:
+    def __init__(
+        self, network: QNetwork, mask: ActionMask, epsilon: float, env_epsilons: torch.Tensor | None
+    ) -> None:
         super().__init__()
-        self.network = network
+        self.network, self.mask = network, mask
         self.register_buffer("epsilon", torch.tensor(float(epsilon)))
         self.register_buffer("env_epsilons", env_epsilons, persistent=False)
 
     def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
-        scores = self.network.advantages(time_step.observation)
-        epsilon = self.epsilon
+        observation, legal = self.mask(time_step.observation)
+        scores, epsilon = self.network.advantages(observation), self.epsilon
         if self.env_epsilons is not None:
             epsilon = self.env_epsilons.index_select(0, time_step.env_id).maximum(epsilon).reshape(-1, 1, 1)
         explores = torch.rand_like(scores[:, :1, :1]) < epsilon
-        return self._choose(torch.where(explores, torch.rand_like(scores), scores))
+        return self._choose(torch.where(explores, torch.rand_like(scores), scores), legal)
 
     def predict_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
-        return self._choose(self.network.advantages(time_step.observation))
+        observation, legal = self.mask(time_step.observation)
+        return self._choose(self.network.advantages(observation), legal)
 
-    def _choose(self, scores: torch.Tensor) -> AlgStep:
-        return AlgStep(self.network.actions.to_env(self.network.actions.best(scores)))
+    def _choose(self, scores: torch.Tensor, legal: Legal) -> AlgStep:
+        actions = self.network.actions
+        return AlgStep(actions.to_env(actions.best(actions.only_legal(scores, legal))))
 
 
 @configurable
@@ -98,6 +104,7 @@ class DqnAlgorithm(OffPolicyAlgorithm):
 
     policy: DqnPolicy
     trainer_defaults: ClassVar[Mapping[str, Any]] = {"mini_batch_size": 64, "mini_batch_length": 4}
+    obeys_action_mask = True
     compiled_methods = ("_update_network",)
 
     def __init__(
@@ -131,7 +138,8 @@ class DqnAlgorithm(OffPolicyAlgorithm):
             first, last = unroller_epsilons
             position = torch.linspace(0, 1, task.num_unrollers).repeat_interleave(task.envs_per_unroller)
             env_epsilons, final_epsilon = first ** (1 - position) * last**position, 0.0
-        self.policy = DqnPolicy(network, initial_epsilon, env_epsilons)
+        mask = ActionMask(space_nest(task.observation_space), task.action_space)
+        self.policy = DqnPolicy(network, mask, initial_epsilon, env_epsilons)
         self.target = Target(network)
         self.updates = UpdateCounter()
 
@@ -171,7 +179,9 @@ class DqnAlgorithm(OffPolicyAlgorithm):
     def imitation_loss(self, batch: Batch) -> torch.Tensor:
         """Ranks the actions that were shown above the others, whose values the data cannot tell."""
         network, actions = self.policy.network, self.policy.network.actions
-        return actions.cross_entropy(network.advantages(batch.observation), actions.from_env(batch.action))
+        observation, legal = self.policy.mask(batch.observation)
+        scores = actions.only_legal(network.advantages(observation), legal)
+        return -actions.log_likelihood(scores, actions.from_env(batch.action)).mean()
 
     def _update_network(self, batch: Batch) -> Update:
         value, target = self._value(batch), self._value_target(batch)
@@ -187,12 +197,13 @@ class DqnAlgorithm(OffPolicyAlgorithm):
         return Update(metrics, (value - target).abs())
 
     def _value(self, batch: Batch) -> torch.Tensor:
-        network = self.policy.network
-        return network.actions.value_of(network(batch.observation), network.actions.from_env(batch.action))
+        network, (observation, _) = self.policy.network, self.policy.mask(batch.observation)
+        return network.actions.value_of(network(observation), network.actions.from_env(batch.action))
 
     @torch.no_grad()
     def _value_target(self, batch: Batch) -> torch.Tensor:
-        network = self.policy.network
-        values = self.target(batch.next_observation)
-        best = network.actions.best(network.advantages(batch.next_observation) if self._double else values)
+        network, (observation, legal) = self.policy.network, self.policy.mask(batch.next_observation)
+        values = self.target(observation)
+        scores = network.advantages(observation) if self._double else values
+        best = network.actions.best(network.actions.only_legal(scores, legal))
         return batch.reward + batch.discount * network.actions.value_of(values, best)

@@ -22,6 +22,7 @@ from alf_async.core.validation import NonNegativeFloat, PositiveFloat, UnitFloat
 from alf_async.networks import make_encoder
 from alf_async.networks.encoders import EncoderCtor, build_encoder
 from alf_async.networks.recurrent import Cell, Memory
+from alf_async.policy.masks import Legal
 from alf_async.replay.batches import Rollout
 from alf_async.replay.minibatches import Minibatch, Windows
 
@@ -55,6 +56,7 @@ class PpoAlgorithm(OnPolicyAlgorithm):
     """
 
     policy: PpoPolicy
+    obeys_action_mask = True
 
     trainer_defaults: ClassVar = {
         "unroll_length": 16,
@@ -91,7 +93,7 @@ class PpoAlgorithm(OnPolicyAlgorithm):
         encoder = build_encoder(encoder_ctor, task.observation_space)
         memory = Memory(recurrent, encoder.output_size, recurrent_size) if recurrent else None
         self.policy = PpoPolicy(
-            task.action_space, encoder, memory, actor_hidden_sizes, initial_action_std, unbounded_action_range
+            task, encoder, memory, actor_hidden_sizes, initial_action_std, unbounded_action_range
         )
         self.critic = Critic(self.policy.feature_size, critic_hidden_sizes)
         if recurrent:
@@ -134,10 +136,11 @@ class PpoAlgorithm(OnPolicyAlgorithm):
     def _targets(self, rollout: Rollout, in_order: Iterator[Minibatch]) -> tuple[_Targets, Metrics]:
         parts = []
         for minibatch in in_order:
-            features, states = self._replay(rollout, minibatch)
-            next_features, _ = self.policy.advance(_take(rollout.next_observation, minibatch), states)
+            features, states, legal = self._replay(rollout, minibatch)
+            next_observation, _ = self.policy.mask(_take(rollout.next_observation, minibatch))
+            next_features, _ = self.policy.advance(next_observation, states)
             samples = _take(rollout.policy_info["samples"], minibatch)
-            log_prob = self.policy.log_prob(self.policy.outputs(features), samples)
+            log_prob = self.policy.log_prob(self.policy.outputs(features, legal), samples)
             parts.append((log_prob, self.critic.values(features), self.critic.values(next_features)))
         log_prob, values, next_values = map(torch.cat, zip(*parts, strict=True))
 
@@ -160,8 +163,8 @@ class PpoAlgorithm(OnPolicyAlgorithm):
         return _Targets(log_prob, advantages, self.critic.adapt_to(returns)), figures
 
     def _update(self, rollout: Rollout, minibatch: Minibatch, targets: _Targets) -> Metrics:
-        features, _ = self._replay(rollout, minibatch)
-        outputs = self.policy.outputs(features)
+        features, _, legal = self._replay(rollout, minibatch)
+        outputs = self.policy.outputs(features, legal)
         log_prob = self.policy.log_prob(outputs, _take(rollout.policy_info["samples"], minibatch))
         ratios, kl = _ratios_and_kl(log_prob, targets.log_prob)
         clipped = ratios.clamp(1 - self._clipping, 1 + self._clipping)
@@ -185,16 +188,20 @@ class PpoAlgorithm(OnPolicyAlgorithm):
             "clipped_share": (ratios != clipped).float().mean(),
         }
 
-    def _replay(self, rollout: Rollout, minibatch: Minibatch) -> tuple[torch.Tensor, Nest]:
-        """What `policy.advance` gives for each step. Each window starts from the state that was recorded."""
-        encoded = self.policy.encoder(_take(rollout.observation, minibatch))
+    def _replay(self, rollout: Rollout, minibatch: Minibatch) -> tuple[torch.Tensor, Nest, Legal]:
+        """What `policy.advance` gives for each step, and its legal choices.
+
+        Each window starts from the state that was recorded.
+        """
+        observation, legal = self.policy.mask(_take(rollout.observation, minibatch))
+        encoded = self.policy.encoder(observation)
         if self.policy.memory is None:
-            return encoded, ()
+            return encoded, (), legal
         inputs = encoded.index_select(0, minibatch.grid.flatten()).unflatten(0, minibatch.grid.shape)
         first_states = _take(rollout.policy_state, minibatch).index_select(0, minibatch.grid[0])
         states = self.policy.memory.unroll(inputs, first_states)
         states = states.flatten(0, 1).index_select(0, minibatch.cells)
-        return self.policy.features(encoded, states), states
+        return self.policy.features(encoded, states), states, legal
 
 
 def _take(nest: Nest, minibatch: Minibatch) -> Nest:

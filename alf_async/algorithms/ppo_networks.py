@@ -10,12 +10,15 @@ from gymnasium import spaces
 from torch import nn
 
 from alf_async.algorithms.actions import BoxActions, DiscreteActions
+from alf_async.algorithms.algorithm import Task
+from alf_async.algorithms.noise import HeldNoise
 from alf_async.core.errors import ConfError
 from alf_async.core.nest import Nest, leaves, map_nest
-from alf_async.core.spaces import Space, space_nest
+from alf_async.core.spaces import space_nest
 from alf_async.core.steps import AlgStep, TimeStep
 from alf_async.networks.layers import mlp
 from alf_async.networks.recurrent import Memory
+from alf_async.policy.masks import ActionMask, Legal
 from alf_async.policy.policy import Policy
 from alf_async.transformers.normalizers import RunningMoments
 
@@ -35,7 +38,8 @@ class GaussianHead(nn.Module):
     def mode(self, outputs: torch.Tensor) -> torch.Tensor:
         return outputs
 
-    def sample(self, outputs: torch.Tensor) -> torch.Tensor:
+    def sample(self, outputs: torch.Tensor, draws: torch.Tensor | None) -> torch.Tensor:
+        """The draws are for choices. A Gaussian's noise is always fresh."""
         return torch.addcmul(outputs, self._log_std().exp(), torch.randn_like(outputs))
 
     def log_prob(self, outputs: torch.Tensor, sample: torch.Tensor) -> torch.Tensor:
@@ -56,20 +60,17 @@ class CategoricalHead(nn.Module):
         super().__init__()
         self.actions = actions
 
-    def mode(self, outputs: torch.Tensor) -> torch.Tensor:
-        return self.actions.best(self.actions.split(outputs))
+    def mode(self, logits: torch.Tensor) -> torch.Tensor:
+        return self.actions.best(logits)
 
-    def sample(self, outputs: torch.Tensor) -> torch.Tensor:
-        return self.actions.sample(self.actions.split(outputs))
+    def sample(self, logits: torch.Tensor, draws: torch.Tensor | None) -> torch.Tensor:
+        return self.actions.sample(logits, draws)
 
-    def log_prob(self, outputs: torch.Tensor, sample: torch.Tensor) -> torch.Tensor:
-        return self.actions.value_of(self._log_probs(outputs), sample)
+    def log_prob(self, logits: torch.Tensor, sample: torch.Tensor) -> torch.Tensor:
+        return self.actions.log_likelihood(logits, sample)
 
-    def mean_entropy(self, outputs: torch.Tensor) -> torch.Tensor:
-        return self.actions.entropy(self._log_probs(outputs)).mean()
-
-    def _log_probs(self, outputs: torch.Tensor) -> torch.Tensor:
-        return self.actions.log_probabilities(self.actions.split(outputs))
+    def mean_entropy(self, logits: torch.Tensor) -> torch.Tensor:
+        return self.actions.entropy(self.actions.log_probabilities(logits)).mean()
 
 
 class PpoPolicy(Policy):
@@ -79,7 +80,7 @@ class PpoPolicy(Policy):
 
     def __init__(
         self,
-        action_space: Space,
+        task: Task,
         encoder: Any,
         memory: Memory | None,
         hidden_sizes: Sequence[int],
@@ -87,6 +88,7 @@ class PpoPolicy(Policy):
         unbounded_range: float,
     ) -> None:
         super().__init__()
+        action_space = task.action_space
         self._spaces = space_nest(action_space, "action")
         heads: list[GaussianHead | CategoricalHead] = [
             GaussianHead(BoxActions(leaf, unbounded_range), initial_std)
@@ -102,26 +104,41 @@ class PpoPolicy(Policy):
         self.feature_size: int = encoder.output_size + (memory.output_size if memory else 0)
         self._edges = [0, *accumulate(head.actions.size for head in heads)]
         self.actor = _tanh_mlp(self.feature_size, hidden_sizes, self._edges[-1], output_gain=0.01)
+        self.mask = ActionMask(space_nest(task.observation_space), action_space)
+        is_mixed = len(set(map(type, heads))) > 1
+        self.held_noise = HeldNoise(self._edges[-1], task.step_interval) if is_mixed else None
 
     def initial_state(self, batch_size: int) -> Nest:
-        if self.memory is None:
-            return ()
-        return torch.zeros(batch_size, self.memory.state_size, device=self.iteration.device)
+        """The memory's. With mixed actions it is paired with the held noise's."""
+        device = self.iteration.device
+        state = torch.zeros(batch_size, self.memory.state_size, device=device) if self.memory else ()
+        return (state, self.held_noise.initial_state(batch_size)) if self.held_noise else state
+
+    def recorded_state(self, state: Nest) -> Nest:
+        return state[0] if self.held_noise else state
 
     def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
-        features, state = self.advance(time_step.observation, state)
-        outputs = self.outputs(features)
-        samples = tuple(head.sample(output) for head, output in zip(self.heads, outputs, strict=True))
+        outputs, state = self._step(time_step.observation, state)
+        draws: Sequence[torch.Tensor | None] = [None] * len(self.heads)
+        if self.held_noise:
+            noise, held = self.held_noise(state[1])
+            draws, state = self._by_head(noise), (state[0], held)
+        samples = tuple(head.sample(*pair) for head, *pair in zip(self.heads, outputs, draws, strict=True))
         info = {"samples": samples, "log_prob": self.log_prob(outputs, samples)}
         return AlgStep(self._action(samples), state, info)
 
     def predict_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
-        features, state = self.advance(time_step.observation, state)
-        modes = [head.mode(output) for head, output in zip(self.heads, self.outputs(features), strict=True)]
+        outputs, state = self._step(time_step.observation, state)
+        modes = [head.mode(output) for head, output in zip(self.heads, outputs, strict=True)]
         return AlgStep(self._action(modes), state)
 
+    def _step(self, observation: Nest, state: Nest) -> tuple[Sequence[torch.Tensor], Nest]:
+        observation, legal = self.mask(observation)
+        features, remembered = self.advance(observation, self.recorded_state(state))
+        return self.outputs(features, legal), (remembered, state[1]) if self.held_noise else remembered
+
     def advance(self, observation: Nest, state: Nest) -> tuple[torch.Tensor, Nest]:
-        """The actor's input for an observation, and the state after it."""
+        """The actor's input for an observation, and the memory's state after it."""
         encoded = self.encoder(observation)
         if self.memory is not None:
             state = self.memory(encoded, state)
@@ -130,9 +147,18 @@ class PpoPolicy(Policy):
     def features(self, encoded: torch.Tensor, state: Nest) -> torch.Tensor:
         return encoded if self.memory is None else torch.cat([encoded, self.memory.output(state)], dim=1)
 
-    def outputs(self, features: torch.Tensor) -> Sequence[torch.Tensor]:
-        """The parameters of each head's distribution."""
-        outputs = self.actor(features)
+    def outputs(self, features: torch.Tensor, legal: Legal = ()) -> Sequence[torch.Tensor]:
+        """The parameters of each head's distribution: means, or logits [batch, branches, choices]."""
+        outputs, end = self._by_head(self.actor(features)), 0
+        for index, head in enumerate(self.heads):
+            if isinstance(head, CategoricalHead):
+                logits = head.actions.split(outputs[index])
+                start, end = end, end + logits.shape[1]
+                own = legal[:, start:end, : logits.shape[2]] if isinstance(legal, torch.Tensor) else ()
+                outputs[index] = head.actions.only_legal(logits, own)
+        return outputs
+
+    def _by_head(self, outputs: torch.Tensor) -> list[torch.Tensor]:
         if len(self.heads) == 1:
             return [outputs]
         return [outputs[:, start:end] for start, end in pairwise(self._edges)]

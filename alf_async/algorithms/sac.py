@@ -32,6 +32,7 @@ from alf_async.core.validation import (
 )
 from alf_async.networks import StackedMlp, make_encoder
 from alf_async.networks.encoders import EncoderCtor, build_encoder
+from alf_async.policy.masks import Legal
 from alf_async.replay.batches import Batch
 
 # Of a random policy's entropy. With two actions, the better one is then taken 95% of the time.
@@ -50,6 +51,7 @@ class SacAlgorithm(OffPolicyAlgorithm):
     """
 
     policy: SacPolicy
+    obeys_action_mask = True
     compiled_methods = ("_update_critics", "_update_actor")
 
     def __init__(
@@ -79,7 +81,7 @@ class SacAlgorithm(OffPolicyAlgorithm):
         actions = MixedActions(space, unbounded_action_range, "SacAlgorithm")
         if noise_color != "white" and not actions.size:
             raise ConfError(f"SacAlgorithm.noise_color is for Box actions, not for {space}. Unset it.")
-        self.policy = SacPolicy(encoder, actor_hidden_sizes, actions, noise_color)
+        self.policy = SacPolicy(task, encoder, actor_hidden_sizes, actions, noise_color)
         self.critics = StackedMlp(
             num_critics,
             self.policy.critic_input_size,
@@ -100,8 +102,7 @@ class SacAlgorithm(OffPolicyAlgorithm):
         self._temperature_learning_rate = temperature_learning_rate
         self._tau = target_update_tau
         self._actor_update_period = actor_update_period
-        usual_entropy = _DISCRETE_ENTROPY_SHARE * actions.max_choice_entropy - actions.size
-        self._target_entropy = usual_entropy if target_entropy is None else target_entropy
+        self._target_entropy = target_entropy
 
     def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:
         self.policy.actions.warn_if_unbounded("SacAlgorithm")  # here, so that only the learner says it
@@ -120,9 +121,9 @@ class SacAlgorithm(OffPolicyAlgorithm):
             decay_learning_rate(optimizer, self._learning_rate, self._final_learning_rate, progress.fraction)
 
     def update(self, batch: Batch) -> Update:
-        update, features = self._update_critics(batch)
+        update, features, legal = self._update_critics(batch)
         if self.updates.advance(self._actor_update_period):
-            return update._replace(metrics={**update.metrics, **self._update_actor(features)})
+            return update._replace(metrics={**update.metrics, **self._update_actor(features, legal)})
         return update
 
     def imitation_loss(self, batch: Batch) -> torch.Tensor:
@@ -132,8 +133,8 @@ class SacAlgorithm(OffPolicyAlgorithm):
     def update_critics(self, batch: Batch) -> Update:
         return self._update_critics(batch)[0]
 
-    def _update_critics(self, batch: Batch) -> tuple[Update, torch.Tensor]:
-        features = self.policy.encoder(batch.observation)
+    def _update_critics(self, batch: Batch) -> tuple[Update, torch.Tensor, Legal]:
+        features, legal = self.policy.read(batch.observation)
         action, choices = self.policy.actions.from_env(batch.action), self.policy.actions.choices
         outputs = self.critics(critic_inputs(features, action.unit))
         values = choices.value_of(choices.split(outputs), action.indices) if choices else outputs.squeeze(2)
@@ -144,12 +145,13 @@ class SacAlgorithm(OffPolicyAlgorithm):
         self.target_encoder.follow(self.policy.encoder, self._tau)
 
         metrics = {"critic_loss": critic_loss.detach(), "value": values.detach().mean()}
-        return Update(metrics, errors.detach().abs().mean(0)), features.detach()
+        return Update(metrics, errors.detach().abs().mean(0)), features.detach(), legal
 
     @torch.no_grad()
     def _value_target(self, batch: Batch) -> torch.Tensor:
-        proposal = self.policy.propose(self.policy.encoder(batch.next_observation))
-        features = self.target_encoder(batch.next_observation)
+        observation, legal = self.policy.mask(batch.next_observation)
+        proposal = self.policy.propose(self.policy.encoder(observation), legal)
+        features = self.target_encoder(observation)
         values, entropy = self._expected_values(self.target_critics, features, proposal), proposal.entropy
         if len(values) > self._num_target_critics:
             values = values[torch.randperm(len(values), device=values.device)[: self._num_target_critics]]
@@ -164,13 +166,19 @@ class SacAlgorithm(OffPolicyAlgorithm):
             return (proposal.log_probabilities.exp() * choices.split(outputs)).sum((-2, -1))
         return outputs.squeeze(2)
 
-    def _update_actor(self, features: torch.Tensor) -> Metrics:
-        proposal = self.policy.propose(features)
+    def _update_actor(self, features: torch.Tensor, legal: Legal) -> Metrics:
+        proposal = self.policy.propose(features, legal)
         with frozen(self.critics):
             values = self._expected_values(self.critics, features, proposal)
         value = values.mean(0) if self._actor_uses_mean else values.min(0).values
         temperature, entropy = self.log_temperature.detach().exp(), proposal.entropy.mean()
         actor_loss = -(value.mean() + temperature * entropy)
-        temperature_loss = self.log_temperature * (entropy.detach() - self._target_entropy)
+        temperature_loss = self.log_temperature * (entropy.detach() - self._wanted_entropy(legal))
         descend(actor_loss + temperature_loss, self.optimizers["actor"], self.optimizers["temperature"])
         return {"actor_loss": actor_loss.detach(), "entropy": entropy.detach(), "temperature": temperature}
+
+    def _wanted_entropy(self, legal: Legal) -> torch.Tensor | float:
+        if self._target_entropy is not None:
+            return self._target_entropy
+        choices, size = self.policy.actions.choices, self.policy.actions.size
+        return _DISCRETE_ENTROPY_SHARE * choices.max_entropy(legal) - size if choices else -size

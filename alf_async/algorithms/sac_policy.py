@@ -8,10 +8,13 @@ import torch
 from torch import nn
 
 from alf_async.algorithms.actions import FlatAction, MixedActions
-from alf_async.algorithms.noise import NoiseColor, make_noise
+from alf_async.algorithms.algorithm import Task
+from alf_async.algorithms.noise import HeldNoise, NoiseColor, make_noise
 from alf_async.core.nest import Nest
+from alf_async.core.spaces import space_nest
 from alf_async.core.steps import AlgStep, TimeStep
 from alf_async.networks import mlp
+from alf_async.policy.masks import ActionMask, Legal
 from alf_async.policy.policy import Policy
 
 _LOG_STD_RANGE = (-10.0, 2.0)
@@ -47,6 +50,7 @@ class SacPolicy(Policy):
 
     def __init__(
         self,
+        task: Task,
         encoder: Any,
         hidden_sizes: Sequence[int],
         actions: MixedActions,
@@ -59,33 +63,49 @@ class SacPolicy(Policy):
         self.register_buffer("trained", torch.tensor(1.0))
         self.actions = actions
         self.noise = make_noise(noise_color if actions.size else "white", actions.size)
+        is_mixed = actions.size and actions.choices  # a game of choices alone needs a fresh one at each move
+        self.held_noise = HeldNoise(actions.num_choices, task.step_interval) if is_mixed else None
+        self.mask = ActionMask(space_nest(task.observation_space), task.action_space)
         self.critic_input_size = encoder.output_size + actions.size
 
     def initial_state(self, batch_size: int) -> Nest:
-        return self.noise.initial_state(batch_size)
+        state = self.noise.initial_state(batch_size)
+        return (state, self.held_noise.initial_state(batch_size)) if self.held_noise else state
 
     def recorded_state(self, state: Nest) -> Nest:
         return ()
 
     def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
-        outputs, unit = self.actor(self.encoder(time_step.observation)) * self.trained, None
+        features, legal = self.read(time_step.observation)
+        outputs, unit, indices, draws = self.actor(features) * self.trained, None, None, None
+        if self.held_noise:
+            state, (draws, held) = state[0], self.held_noise(state[1])
         if self.actions.size:
             mean, log_std = self._gaussian(outputs)
             noise, state = self.noise(mean, time_step, state)
             unit = self.squash(torch.addcmul(mean, log_std.exp(), noise))
-        indices = choices.sample(self._logits(outputs)) if (choices := self.actions.choices) else None
-        return AlgStep(self.actions.to_env(FlatAction(unit, indices)), state)
+        if choices := self.actions.choices:
+            indices = choices.sample(self._logits(outputs, legal), draws)
+        return AlgStep(
+            self.actions.to_env(FlatAction(unit, indices)), (state, held) if self.held_noise else state
+        )
 
     def predict_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
-        outputs, size = self.actor(self.encoder(time_step.observation)), self.actions.size
+        features, legal = self.read(time_step.observation)
+        outputs, size = self.actor(features), self.actions.size
         unit = self.squash(outputs[:, :size]) if size else None
-        indices = choices.best(self._logits(outputs)) if (choices := self.actions.choices) else None
+        indices = choices.best(self._logits(outputs, legal)) if (choices := self.actions.choices) else None
         return AlgStep(self.actions.to_env(FlatAction(unit, indices)), state)
+
+    def read(self, observation: Nest) -> tuple[torch.Tensor, Legal]:
+        """The features of an observation, and the choices that it allows."""
+        observation, legal = self.mask(observation)
+        return self.encoder(observation), legal
 
     def squash(self, sample: torch.Tensor) -> torch.Tensor:
         return sample.tanh()
 
-    def propose(self, features: torch.Tensor) -> Proposal:
+    def propose(self, features: torch.Tensor, legal: Legal = ()) -> Proposal:
         outputs, size = self.actor(features), self.actions.size
         unit = log_probabilities = None
         box_entropy = choice_entropy = outputs.new_zeros(len(outputs))
@@ -97,29 +117,31 @@ class SacPolicy(Policy):
             box_entropy = entropy + size * (math.log(2 * math.pi * math.e) / 2 + 2 * math.log(2))
             unit = self.squash(sample)
         if choices := self.actions.choices:
-            log_probabilities = choices.log_probabilities(self._logits(outputs))
+            log_probabilities = choices.log_probabilities(self._logits(outputs, legal))
             choice_entropy = choices.entropy(log_probabilities)
         return Proposal(unit, log_probabilities, box_entropy, choice_entropy)
 
     def imitation_loss(self, observation: Nest, action: Nest) -> torch.Tensor:
         """Boxes get a squared error. A likelihood would be ruled by the bounds, which tanh never reaches."""
-        outputs, shown = self.actor(self.encoder(observation)), self.actions.from_env(action)
+        features, legal = self.read(observation)
+        outputs, shown = self.actor(features), self.actions.from_env(action)
         loss = outputs.new_zeros(())
         if size := self.actions.size:
             mean, log_std = outputs[:, : 2 * size].chunk(2, dim=1)
             error = self.squash(mean) - shown.unit.clamp(-1, 1)
             loss = error.square().mean() + 0.1 * (log_std - _IMITATION_LOG_STD).square().mean()
         if choices := self.actions.choices:
-            loss = loss + choices.cross_entropy(self._logits(outputs), shown.indices)
+            loss = loss - choices.log_likelihood(self._logits(outputs, legal), shown.indices).mean()
         return loss
 
     def _gaussian(self, outputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         size = self.actions.size
         return outputs[:, :size], outputs[:, size : 2 * size].clamp(*_LOG_STD_RANGE)
 
-    def _logits(self, outputs: torch.Tensor) -> torch.Tensor:
-        assert self.actions.choices
-        return self.actions.choices.split(outputs[:, 2 * self.actions.size :])
+    def _logits(self, outputs: torch.Tensor, legal: Legal) -> torch.Tensor:
+        choices = self.actions.choices
+        assert choices
+        return choices.only_legal(choices.split(outputs[:, 2 * self.actions.size :]), legal)
 
 
 def critic_inputs(features: torch.Tensor, unit: torch.Tensor | None) -> torch.Tensor:

@@ -9,7 +9,7 @@ from torch import nn
 
 from alf_async.algorithms.actions import MixedActions
 from alf_async.algorithms.algorithm import Metrics, NewSteps, OffPolicyAlgorithm, Progress, Task, Update
-from alf_async.algorithms.noise import NoiseColor
+from alf_async.algorithms.noise import UNPACED_INTERVAL, NoiseColor
 from alf_async.algorithms.optimization import (
     Target,
     Tau,
@@ -36,6 +36,7 @@ from alf_async.core.validation import (
 from alf_async.networks import make_encoder
 from alf_async.networks.encoders import EncoderCtor
 from alf_async.networks.normalized import BatchNormCritics, LayerNormActor
+from alf_async.policy.masks import Legal
 from alf_async.policy.upgrading import Upgradable
 from alf_async.replay.batches import Batch
 
@@ -44,7 +45,6 @@ _ENDLESS_DECAY_STEPS = 100_000  # the learning rate of a run without an end fall
 _REACH_STEPS, _REACH_FRACTION = 4000, 1 / 3  # the range of actions opens over the shorter of these
 
 # What follows the plant's rate is fixed in seconds, within limits in steps.
-_UNPACED_INTERVAL = 0.02
 _HORIZON_SECONDS, _GAMMAS = 2.0, (0.98, 0.995)
 _RETURN_SECONDS, _RETURN_STEPS = 0.04, (1, 5)
 _WARM_UP_SECONDS, _WARM_UP_STEPS = 10.0, (400, 1000)
@@ -74,13 +74,14 @@ class XqcPolicy(SacPolicy, Upgradable):
 
     def __init__(
         self,
+        task: Task,
         encoder: Any,
         hidden_sizes: Sequence[int],
         actions: MixedActions,
         noise_color: NoiseColor,
         reach: float,
     ) -> None:
-        super().__init__(encoder, hidden_sizes, actions, noise_color, LayerNormActor)
+        super().__init__(task, encoder, hidden_sizes, actions, noise_color, LayerNormActor)
         self.register_buffer("reach", torch.tensor(float(reach)))
         self.register_buffer("calm", torch.zeros(actions.size))
 
@@ -106,8 +107,9 @@ class XqcAlgorithm(OffPolicyAlgorithm):
     policy: XqcPolicy
     bins: torch.Tensor  # [num_bins]: the values to which the critics give probabilities
     warm_up_steps: torch.Tensor  # the env steps at the first update
+    obeys_action_mask = True
     compiled_methods = ("_update_critics", "_update_actor")
-    trainer_defaults = _defaults_for(_UNPACED_INTERVAL)  # until the rate is known
+    trainer_defaults = _defaults_for(UNPACED_INTERVAL)  # until the rate is known
 
     def __init__(
         self,
@@ -130,13 +132,13 @@ class XqcAlgorithm(OffPolicyAlgorithm):
         unbounded_action_range: PositiveFloat = 1.0,
     ) -> None:
         super().__init__()
-        interval = task.step_interval or _UNPACED_INTERVAL
+        interval = task.step_interval or UNPACED_INTERVAL
         self.trainer_defaults = _defaults_for(interval)  # type: ignore[misc]
         self.gamma = _within(1 - interval / _HORIZON_SECONDS, *_GAMMAS) if gamma is None else gamma
 
         actions = MixedActions(task.action_space, unbounded_action_range, "XqcAlgorithm")
         encoder = StandardizedEncoder(task.observation_space, encoder_ctor)
-        self.policy = XqcPolicy(encoder, actor_hidden_sizes, actions, noise_color, initial_reach)
+        self.policy = XqcPolicy(task, encoder, actor_hidden_sizes, actions, noise_color, initial_reach)
         outputs = (1 + actions.num_choices) * num_bins
         self.critics = BatchNormCritics(2, self.policy.critic_input_size, critic_hidden_sizes, outputs)
         self.choices = Choices(actions.choices, num_bins, choice_entropy_share) if actions.choices else None
@@ -185,13 +187,13 @@ class XqcAlgorithm(OffPolicyAlgorithm):
             self.choices.settled.clamp_(min=opened.clamp(max=1))
 
     def observe_new_steps(self, steps: NewSteps) -> None:
-        self.policy.encoder.observe(steps.observation)
+        self.policy.encoder.observe(self.policy.mask(steps.observation)[0])
         self.reward_scale.observe(steps.reward, steps.discount, steps.source)
 
     def update(self, batch: Batch) -> Update:
-        update, features = self._update_critics(batch)
+        update, features, legal = self._update_critics(batch)
         if self.updates.advance(self._actor_update_period):
-            return update._replace(metrics={**update.metrics, **self._update_actor(features)})
+            return update._replace(metrics={**update.metrics, **self._update_actor(features, legal)})
         return update
 
     def imitation_loss(self, batch: Batch) -> torch.Tensor:
@@ -205,13 +207,13 @@ class XqcAlgorithm(OffPolicyAlgorithm):
         self.policy.actor.rescale_weights()
         return self._update_critics(batch)[0]
 
-    def _update_critics(self, batch: Batch) -> tuple[Update, torch.Tensor]:
-        features = self.policy.encoder(batch.observation)
+    def _update_critics(self, batch: Batch) -> tuple[Update, torch.Tensor, Legal]:
+        features, legal = self.policy.read(batch.observation)
         action = self.policy.actions.from_env(batch.action)
         pairs = critic_inputs(features, action.unit)
         with torch.no_grad():
-            next_features = self.policy.encoder(batch.next_observation)
-            proposal = self.policy.propose(next_features)
+            next_features, next_legal = self.policy.read(batch.next_observation)
+            proposal = self.policy.propose(next_features, next_legal)
             next_pairs = critic_inputs(next_features, proposal.unit)
             # Both batches pass through both networks, so that all normalise by the same mixture.
             next_logits = self._logits(self.target_critics(next_pairs, pairs), self._choose(proposal))
@@ -228,10 +230,14 @@ class XqcAlgorithm(OffPolicyAlgorithm):
 
         values = (log_probabilities.detach().exp() * self.bins).sum(2)
         errors = (values - (target * self.bins).sum(1)).abs().mean(0)
-        return Update({"critic_loss": loss.detach(), "value": values.mean()}, errors), features.detach()
+        return (
+            Update({"critic_loss": loss.detach(), "value": values.mean()}, errors),
+            features.detach(),
+            legal,
+        )
 
-    def _update_actor(self, features: torch.Tensor) -> Metrics:
-        proposal = self.policy.propose(features)
+    def _update_actor(self, features: torch.Tensor, legal: Legal) -> Metrics:
+        proposal = self.policy.propose(features, legal)
         with frozen(self.critics):
             outputs, indices = self.critics(critic_inputs(features, proposal.unit)), self._choose(proposal)
         temperature, entropy = self.log_temperature.detach().exp(), proposal.box_entropy.mean()
@@ -239,7 +245,7 @@ class XqcAlgorithm(OffPolicyAlgorithm):
         loss = actor_loss + self.log_temperature * (entropy.detach() - self._target_entropy)
         if self.choices:
             values = self._lower_mean(self.choices.alternatives(outputs.detach(), indices))
-            loss = loss + self.choices.loss(values, proposal)
+            loss = loss + self.choices.loss(values, proposal, legal)
         descend(loss, self.optimizers["actor"])
         self.policy.actor.rescale_weights()
         metrics = {"actor_loss": actor_loss.detach(), "entropy": entropy.detach(), "temperature": temperature}

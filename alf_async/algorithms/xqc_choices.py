@@ -7,6 +7,7 @@ from torch import nn
 
 from alf_async.algorithms.actions import DiscreteActions
 from alf_async.algorithms.sac_policy import IMITATION_LOG_TEMPERATURE, Proposal
+from alf_async.policy.masks import Legal
 
 _PACE = 0.2  # the most that the log of the temperature moves in an update
 _LOG_TEMPERATURES = (math.log(1e-6), 0.0)
@@ -41,16 +42,16 @@ class Choices(nn.Module):
         chosen = offsets.gather(3, indices[..., None, None].expand(len(outputs), -1, -1, 1, bins))
         return outputs[..., :bins] + chosen.sum((2, 3)), offsets, chosen
 
-    def loss(self, values: torch.Tensor, proposal: Proposal) -> torch.Tensor:
+    def loss(self, values: torch.Tensor, proposal: Proposal, legal: Legal) -> torch.Tensor:
         """Fits the actor to a softmax of `values` [batch, branches, choices], and tunes its temperature.
 
         SAC's loss has the same minimum, but next to no gradient once the actor is sure of a wrong choice.
         """
         temperature = self.log_temperature.exp()
-        wanted = self.actions.log_probabilities(values / temperature)
+        wanted = self.actions.log_probabilities(self.actions.only_legal(values / temperature, legal))
         # It steers by entropy alone, since the gaps between values differ by orders of magnitude.
-        share = self.actions.entropy(wanted).mean() / max(self.actions.max_entropy, 1e-6)
-        excess = share - (1 + (self._entropy_share - 1) * self.settled)
+        most, share = self.actions.max_entropy(legal), 1 + (self._entropy_share - 1) * self.settled
+        excess = (self.actions.entropy(wanted).mean() - share * most) / most.clamp(min=1e-6)
         self.log_temperature.copy_((self.log_temperature - _PACE * excess).clamp(*_LOG_TEMPERATURES))
         return temperature * self.actions.entropy(proposal.log_probabilities, under=wanted).mean()
 

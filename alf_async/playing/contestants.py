@@ -15,18 +15,20 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
+from alf_async.algorithms.actions import DiscreteActions, is_discrete
 from alf_async.config.conf import Conf
 from alf_async.core import signatures
 from alf_async.core.errors import ConfError
 from alf_async.core.joint import AGENTS, STEPS
 from alf_async.core.layout import Layout
-from alf_async.core.nest import Nest, map_nest
-from alf_async.core.spaces import Space, describe_spaces, differences
+from alf_async.core.nest import Nest, leaves, map_nest
+from alf_async.core.spaces import Space, describe_spaces, differences, space_nest
 from alf_async.core.start_folder import from_start
 from alf_async.core.steps import AlgStep, StepType, TimeStep
 from alf_async.plant.actions import row_reader
 from alf_async.plant.gate import nest_writer
 from alf_async.policy.joint import CompositePolicy
+from alf_async.policy.masks import MASK, ActionMask
 from alf_async.policy.players import step_of_players
 from alf_async.policy.policy import Policy
 from alf_async.training.joint_agent import JointAgent
@@ -117,11 +119,20 @@ class RandomPlayer:
     def __init__(self, action_space: Space) -> None:
         self._space = copy.deepcopy(action_space)
         self._space.seed(int(np.random.randint(2**31)))
+        self._parts = space_nest(action_space)
+        choices = spaces.Tuple(filter(is_discrete, leaves(self._parts)))
+        self._choices = DiscreteActions(choices) if len(choices) else None
+        self._mask: ActionMask | None = None  # made from the first observation
 
     def __call__(self, observation: Nest) -> Nest:
-        has_mask = isinstance(observation, dict) and isinstance(self._space, spaces.Discrete)
-        mask = observation.get("action_mask") if has_mask else None
-        return self._space.sample(None if mask is None else (mask != 0).astype(np.int8))
+        action, choices = self._space.sample(), self._choices
+        self._mask = self._mask or ActionMask(observation, self._space)
+        if not (choices and self._mask.is_given):
+            return action
+        legal = self._mask.legal({MASK: map_nest(lambda leaf: torch.tensor(leaf)[None], observation[MASK])})
+        logits = choices.only_legal(choices.split(torch.zeros(1, choices.size)), legal)
+        chosen = (leaf.numpy()[0] for leaf in choices.to_env(choices.sample(logits)))
+        return map_nest(lambda part, drawn: next(chosen) if is_discrete(part) else drawn, self._parts, action)
 
 
 class _Script:

@@ -6,13 +6,14 @@ import torch
 from alf_async.core.images import has_channels_last, height_and_width, is_image
 from alf_async.core.nest import Nest, Path, leaves_with_paths, map_with_path
 from alf_async.core.spaces import Space, space_nest
+from alf_async.policy.masks import MASK
 
 
 def shifted_images(space: Space, share: float) -> dict[Path, tuple[int, int]]:
     """For each, the most pixels that it moves, `share` of its shorter side, and the axis of its height."""
     images = {}
     for path, leaf in leaves_with_paths(space_nest(space, "observation")):
-        if is_image(leaf):
+        if is_image(leaf) and path[:1] != (MASK,):  # a shifted mask would allow other moves
             channels_last = has_channels_last(leaf)
             if pixels := int(share * min(height_and_width(leaf.shape, channels_last))):
                 images[path] = pixels, -3 if channels_last else -2

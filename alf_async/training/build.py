@@ -62,4 +62,6 @@ def _build_one(
         )
     if not isinstance(getattr(algorithm, "policy", None), Policy):
         raise ConfError(f"{name} has no Policy to act with. Its constructor must set self.policy to one.")
+    if algorithm.obeys_action_mask:
+        transformers.carry_legal_choices()
     return Agent(algorithm, transformers, residual, frozen)

@@ -94,6 +94,8 @@ class BufferLearner(Learner):
         self._new_relabeler = partial(Relabeler, layout, base, config.reward_function, features)
         self._relabel, self._relabel_stored = self._new_relabeler(), self._new_relabeler()
         self._transformers = agent.transformers
+        if agent.algorithm.obeys_action_mask:
+            agent.transformers.mask.warn_if_unfit()  # here, so that only the learner says it
         self._config = config
         self._device = device
         self._random = np.random.default_rng(seed)

@@ -12,8 +12,9 @@ from torch import nn
 from alf_async.core import signatures
 from alf_async.core.errors import ConfError
 from alf_async.core.nest import Nest, map_nest
-from alf_async.core.spaces import ArraySpec, Space, space_specs
+from alf_async.core.spaces import ArraySpec, Space, space_nest, space_specs
 from alf_async.core.steps import AlgStep, StepType, TimeStep
+from alf_async.policy.masks import MASK, ActionMask, space_beside_legal, with_legal
 from alf_async.policy.policy import Policy
 from alf_async.transformers.leaves import where
 from alf_async.transformers.transformer import DataTransformer
@@ -55,16 +56,25 @@ class TransformerChain(DataTransformer):
         )
         self.traceable = all(stage.traceable for stage in self)
         self.has_statistics = any(_overrides(stage, "update_statistics") for stage in self)
+        self.mask, self._carries_legal = ActionMask(space_nest(observation_space), action_space), False
+
+    def carry_legal_choices(self) -> None:
+        """Has them read from the env's own `action_mask`, whatever the stages make of that entry."""
+        if self.mask.is_given and any(_overrides(stage, "transform_observation") for stage in self):
+            self._carries_legal, self.observation_space = True, space_beside_legal(self.observation_space)
 
     def __iter__(self) -> Iterator[DataTransformer]:
         return cast(Iterator[DataTransformer], iter(self.stages))
 
     def transform_observation(self, observation: Nest) -> Nest:
         (observation, actions), history = self._split(observation), self._observation_history
+        if self._carries_legal:
+            newest = map_nest(lambda leaf: leaf[:, -1], observation[MASK]) if history else observation[MASK]
+            legal = self.mask.legal({MASK: newest})
         for stage in self:
             observation = _slide(stage, _with_actions(stage, observation, actions, history), history)
             history -= stage.history
-        return observation
+        return with_legal(observation, legal) if self._carries_legal else observation
 
     def transform_reward(self, reward: torch.Tensor) -> torch.Tensor:
         for stage in self:

@@ -87,9 +87,11 @@ def test_samples_log_probabilities_and_entropy_match_torch_distributions():
     policy = PpoAlgorithm(Task(VECTOR, MIXED)).policy.requires_grad_(False)
     policy.actor[-1].bias.normal_()
     layout = Layout(VECTOR, MIXED)
-    info = policy.rollout_step(tensors(layout.time_step(layout.empty(20_000))), ()).info
+    info = policy.rollout_step(
+        tensors(layout.time_step(layout.empty(20_000))), policy.initial_state(20_000)
+    ).info
     outputs = policy.outputs(torch.zeros(1, 2))
-    mean, choices, lights = (output[0] for output in outputs)
+    mean, choices, lights = (output[0].flatten() for output in outputs)
     normal = torch.distributions.Normal(mean, 0.6)
     logits = [choices[:2], choices[4:], lights[:2], lights[2:]]
     categoricals = [torch.distributions.Categorical(logits=each) for each in logits]
@@ -131,7 +133,8 @@ def test_learns_every_kind_of_action_at_once_despite_lag():
     layout = session.layout
     rows = layout.empty(2)
     rows["observation"] = [[-1, 1], [1, 1]]
-    action = session.agent.policy.predict_step(tensors(layout.time_step(rows)), ()).output
+    policy = session.agent.policy
+    action = policy.predict_step(tensors(layout.time_step(rows)), policy.initial_state(2)).output
     assert action["tool"][0][:, 0].tolist() == [5, 6]
     assert action["tool"][1].tolist() == [[0, 0], [1, 1]]
     assert (action["move"] - torch.tensor([[11], [13]])).abs().max() < 0.5
