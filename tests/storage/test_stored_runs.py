@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from alf_async import StepType
 from alf_async.core.nest import leaves, map_nest
 from alf_async.playing.trained_run import TrainedRun
 from alf_async.storage.experience import StoredExperience
@@ -15,6 +16,7 @@ from alf_async.training.learners import make_learner
 from alf_async.training.run_state import RunState
 
 RUNS = Path(__file__).parents[1] / "fixtures/runs_v1"
+XQC = RUNS.with_name("xqc_v1")  # it has constant, growing and rare readings, and three kinds of picture
 # What the release that wrote each run found in it.
 EXPECTED = json.loads((RUNS / "expected.json").read_text())
 
@@ -57,3 +59,25 @@ def test_a_stored_run_resumes(runs):
     assert (summary["env_steps"], summary["replay_steps"]) == (45, 45)
     assert summary["updates"] > EXPECTED["sac"]["updates"]
     assert summary.keys() >= json.loads((RUNS / "sac/summary.json").read_text()).keys()
+
+
+def greedy_actions(root_dir, change=lambda rows: None):
+    """For the readings that the XQC run was trained on."""
+    layout, [rows] = StoredExperience(XQC).layout(), StoredExperience(XQC).segments()
+    rows = rows[rows["step_type"] != StepType.LAST]
+    change(rows)
+    policy = TrainedRun(root_dir, None).agent(layout.observation_space, layout.action_space).policy.eval()
+    time_step = map_nest(lambda column: torch.tensor(np.array(column)), layout.time_step(rows))
+    return policy.predict_step(time_step, policy.initial_state(len(rows))).output.flatten().tolist()
+
+
+def test_a_stored_xqc_run_acts_as_it_did_before_and_after_a_resume(runs):
+    expected = json.loads((XQC / "greedy_actions.json").read_text())
+    assert greedy_actions(XQC) == pytest.approx(expected, abs=1e-5)
+
+    shutil.copytree(XQC, runs.root_dir)
+    flags = f"--conf={runs.root_dir / 'conf_001/xqc.py'}", f"--root_dir={runs.root_dir}"
+    summary = runs.command(*flags, "--conf_param=TrainerConfig.num_env_steps=42").finish().summary
+    assert (summary["env_steps"], summary["replay_steps"]) == (42, 42)
+    assert summary["updates"] > json.loads((XQC / "summary.json").read_text())["updates"]
+    assert greedy_actions(runs.root_dir) == pytest.approx(expected, abs=0.1)
