@@ -87,7 +87,7 @@ class Learning:
     """Earlier runs, or LeRobot or Minari datasets, to [learn from too](prior_data.md)."""
     prior_data_share: UnitFloat = 0.5
     """The share of each batch that is drawn from the prior data."""
-    prior_data_features: Mapping[str, str | Callable[..., Any]] | None = None
+    prior_data_features: Mapping[str, str | Sequence[str] | Callable[..., Any]] | None = None
     """For a LeRobot dataset: [which of its features](lerobot.md#say-which-feature-is-which) holds what."""
     prior_data_final_reward: float | None = None
     """For a LeRobot dataset of successes: each episode terminates with this reward, and earns no other."""

@@ -1,15 +1,20 @@
 """Turns one episode's rows into LeRobot's table, videos and statistics."""
 
 import contextlib
+import math
+import tempfile
 from collections import defaultdict
+from collections.abc import Callable
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
+from alf_async.core.images import is_image
 from alf_async.core.layout import Rows
 from alf_async.core.spaces import Array
+from alf_async.storage.episodes import CHUNK_BYTES
 from alf_async.storage.lerobot_names import DONE, JOINED, REWARD, TRUNCATED, Leaf
 
 _INTERVENED = "complementary_info.is_intervention"
@@ -49,7 +54,7 @@ def features_of(leaves: list[Leaf], fps: float) -> dict[str, dict[str, Any]]:
             }
         else:
             feature = features.setdefault(_feature_of(leaf), {"dtype": "float32", "shape": [0], "names": []})
-            feature["shape"][0] += len(leaf.element_names)
+            feature["shape"][0] += math.prod(leaf.shape)
             feature["names"] = feature["names"] + leaf.element_names if leaf.is_joined else None
     return features | {
         name: {"dtype": dtype, "shape": [1], "names": None} for name, dtype in _SCALARS.items()
@@ -57,10 +62,10 @@ def features_of(leaves: list[Leaf], fps: float) -> dict[str, dict[str, Any]]:
 
 
 class Episode(contextlib.ExitStack):
-    """Frames are encoded as they come, so only the numbers stay in memory."""
+    """Pictures go to a video or a file in `scratch` as they come, so only other numbers stay in memory."""
 
     def __init__(
-        self, leaves: list[Leaf], fps: float, videos: dict[str, Path], place: dict[str, int]
+        self, leaves: list[Leaf], fps: float, videos: dict[str, Path], place: dict[str, int], scratch: Path
     ) -> None:
         import av
 
@@ -69,31 +74,51 @@ class Episode(contextlib.ExitStack):
         self.video_keys, self.video_place = list(videos), place
         self._values: defaultdict[str, list[Array]] = defaultdict(list)  # pieces of [frames or pixels, size]
         self._streams: dict[str, Any] = {}
-        for leaf in filter(lambda leaf: leaf.is_video, leaves):
-            container = self.enter_context(av.open(str(videos[leaf.own_feature]), "w", "mp4"))
-            stream = container.add_stream("libx264", Fraction(fps).limit_denominator(1000), _ENCODER_OPTIONS)
-            stream.height, stream.width, _ = _picture_shape(leaf)
-            stream.pix_fmt = _pixel_format(stream.height, stream.width)
-            self._streams[leaf.own_feature] = stream
+        self._flat_pictures: dict[str, IO[bytes]] = {}
+        for leaf in leaves:
+            if leaf.is_video:
+                container = self.enter_context(av.open(str(videos[leaf.own_feature]), "w", "mp4"))
+                rate = Fraction(fps).limit_denominator(1000)
+                stream = self._streams[leaf.own_feature] = container.add_stream(
+                    "libx264", rate, _ENCODER_OPTIONS
+                )
+                stream.height, stream.width, _ = _picture_shape(leaf)
+                stream.pix_fmt = _pixel_format(stream.height, stream.width)
+            elif is_image(leaf.space) and not leaf.is_joined:
+                file = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115
+                self._flat_pictures[leaf.own_feature] = self.enter_context(file)
 
     def add(self, before: Rows, after: Rows) -> None:
         """The rows before and after each of some steps."""
         if not len(before):
             return
-        parts = defaultdict(list)
-        for leaf in self._leaves:
-            values = (after if leaf.group == "action" else before)[leaf.column]
-            if leaf.is_video:
-                self._encode(
-                    leaf.own_feature, np.moveaxis(values, 1, 3) if leaf.has_channels_first else values
-                )
-            else:
-                parts[_feature_of(leaf)].append(values.reshape(len(values), -1).astype(np.float32))
+        features = self.as_features(before, "observation") | self.as_features(after, "action")
         for name, column in [(REWARD, "reward"), ("discount", "discount"), (_INTERVENED, "intervened")]:
-            parts[name].append(after[column][:, None])
-        for name, each in parts.items():
-            self._values[name].append(np.hstack(each))
+            features[name] = after[column][:, None].copy()
+        for name, values in features.items():
+            if name in self._streams:
+                self._encode(name, values)
+            elif name in self._flat_pictures:
+                self._flat_pictures[name].write(values.tobytes())
+                step = (
+                    values.shape[1] // _SAMPLED_SIDE**2 | 1
+                )  # which is odd, and so wanders over the columns
+                self._values[name].append(values[:, ::step].flatten()[:, None])
+            else:
+                self._values[name].append(values)
         self.length += len(before)
+
+    def as_features(self, rows: Rows, group: str) -> dict[str, Array]:
+        """The observations or the actions, as [rows, height, width, 3] for a video and else [rows, size]."""
+        parts = defaultdict(list)
+        for leaf in (leaf for leaf in self._leaves if leaf.group == group):
+            values = rows[leaf.column]
+            if not leaf.is_video:
+                values = values.reshape(len(values), -1).astype(np.float32)
+            elif leaf.has_channels_first:
+                values = np.moveaxis(values, 1, 3)
+            parts[_feature_of(leaf)].append(values)
+        return {name: np.hstack(each) for name, each in parts.items()}
 
     def _encode(self, key: str, frames: Array) -> None:
         import av
@@ -106,29 +131,39 @@ class Episode(contextlib.ExitStack):
         down, across = (max(side // _SAMPLED_SIDE, 1) for side in frames.shape[1:3])
         self._values[key].append(frames[:, ::down, ::across].reshape(-1, 3) / np.float32(255))
 
-    def finish(self, features: dict[str, Any], number: int, first: int) -> tuple[Any, dict[str, Any]]:
-        """Its table, and each feature's statistics. `first` counts the dataset's frames before it."""
+    def finish(
+        self, features: dict[str, Any], number: int, first: int, write: Callable[[Any], None]
+    ) -> dict[str, dict[str, Array]]:
+        """Writes its table in pieces, and gives the statistics. `first` counts the frames before it."""
         import pyarrow
 
         for stream in self._streams.values():
             stream.container.mux(stream.encode(None))
-        self.close()
         values = {name: np.concatenate(pieces) for name, pieces in self._values.items()}
-        self._values.clear()
-        self._streams.clear()
         count = np.arange(self.length)[:, None]
         values[DONE] = count == self.length - 1
         values[TRUNCATED] = values[DONE] & (values.pop("discount") != 0)
         values |= {"timestamp": count / self._fps, "frame_index": count, "index": first + count}
         values |= {"episode_index": np.full_like(count, number), "task_index": np.zeros_like(count)}
-        columns, statistics = {}, {}
-        for name, feature in features.items():
-            is_video, size = feature["dtype"] == "video", feature["shape"][0]
-            statistics[name] = _statistics(values[name], (3, 1, 1) if is_video else (size,), self.length)
-            if not is_video:
-                flat = pyarrow.array(values[name].astype(feature["dtype"]).ravel())
+        sizes = {name: each["shape"][0] for name, each in features.items() if name not in self._streams}
+        frames = max(CHUNK_BYTES // (4 * sum(sizes.values())), 1)  # in a piece
+        for file in self._flat_pictures.values():
+            file.seek(0)
+        for start in range(0, self.length, frames):
+            columns = {}
+            for name, size in sizes.items():
+                if name in self._flat_pictures:
+                    piece = np.frombuffer(self._flat_pictures[name].read(4 * size * frames), np.float32)
+                else:
+                    piece = values[name][start : start + frames].astype(features[name]["dtype"])
+                flat = pyarrow.array(piece.ravel())
                 columns[name] = pyarrow.FixedSizeListArray.from_arrays(flat, size) if size > 1 else flat
-        return pyarrow.table(columns), statistics
+            write(pyarrow.table(columns))
+        self.close()
+        return {
+            name: _statistics(values[name], (3, 1, 1) if name in self._streams else (-1,), self.length)
+            for name in features
+        }
 
 
 def _statistics(values: Array, shape: tuple[int, ...], frames: int) -> dict[str, Array]:
@@ -140,7 +175,7 @@ def _statistics(values: Array, shape: tuple[int, ...], frames: int) -> dict[str,
 
 
 def joined_statistics(episodes: list[dict[str, Array]]) -> dict[str, Array]:
-    """Quantiles are averaged over the episodes, as LeRobot's own are."""
+    """Of episodes, or of sets of them. Quantiles are averaged over the episodes, as LeRobot's own are."""
     stacked = {name: np.stack([each[name] for each in episodes]) for name in episodes[0]}
     counts = stacked["count"].ravel()
     joined = {name: np.average(values, 0, counts) for name, values in stacked.items()}

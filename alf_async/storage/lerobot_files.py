@@ -1,9 +1,12 @@
 """Reads the files of a LeRobot dataset, format v3, one frame at a time. It needs no lerobot."""
 
 import contextlib
+import functools
 import io
 import json
-from collections.abc import Iterator, Mapping
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +16,10 @@ from alf_async.core.errors import ConfError
 from alf_async.core.extras import require_extra
 from alf_async.core.spaces import Array
 from alf_async.storage.files import reading_foreign
+from alf_async.storage.lerobot_video import Video, metres_by_code
 
 INFO = "meta/info.json"
+FINAL_OBSERVATIONS = "meta/final_observations.npz"  # our addition to the format, which LeRobot ignores
 PICTURE_KINDS = ("video", "image")
 
 
@@ -28,119 +33,191 @@ class LeRobotFiles:
         import pyarrow.parquet
 
         self.folder = folder
+        self.chosen_elements: dict[str, list[int]] = {}  # by feature, where not all are read in their order
         with self._reading():
             self._info = info = json.loads((folder / INFO).read_bytes())
             if not (version := str(info["codebase_version"])).startswith("v3."):
                 raise ConfError(
                     f"{folder} has LeRobot's format {version}, and only v3 is read. LeRobot's script "
-                    "convert_dataset_v21_to_v30 converts the one before."
+                    "convert_dataset_v21_to_v30 converts the one before. It works in place and uploads the "
+                    "result, so give it a copy and --push-to-hub=false."
                 )
             self.fps = float(info["fps"])
             self.features: dict[str, dict[str, Any]] = info["features"]
             self.shapes = {name: _shape(feature) for name, feature in self.features.items()}
+            self.names = {name: _element_names(feature) for name, feature in self.features.items()}
+            self.metres = {name: metres_by_code(feature) for name, feature in self.features.items()}
             self._episodes = []
-            for path in sorted(folder.glob("meta/episodes/*/*.parquet")):
+            for path in sorted(folder.glob("meta/episodes/*/[!.]*.parquet")):
                 columns = [name for name in pyarrow.parquet.read_schema(path).names if name[:6] != "stats/"]
                 self._episodes += pyarrow.parquet.read_table(path, columns=columns).to_pylist()
             if len(self._episodes) != info["total_episodes"]:
                 raise ValueError(f"meta/episodes lists {len(self._episodes)} of {info['total_episodes']}")
-            self.lengths = [int(episode["length"]) for episode in self._episodes]
+            self.listed_lengths = [int(episode["length"]) for episode in self._episodes]
+            self._data_files = self._find_data()
 
     def _reading(self) -> contextlib.AbstractContextManager[None]:
         return reading_foreign(
             f"The LeRobot dataset in {self.folder}", " Was its recording or download cut short?"
         )
 
-    def episodes(self) -> Iterator[list["Frame"]]:
-        """Read an episode's frames in their order, and before the next episode's."""
-        import pyarrow.compute
+    def _find_data(self) -> dict[int, list[Path]]:
+        """The files that hold each episode's rows. The indices in meta/episodes may be stale."""
         import pyarrow.parquet
 
-        loaded: tuple[Path | None, Any] = None, None
-        for facts, length in zip(self._episodes, self.lengths, strict=True):
+        found = defaultdict(list)
+        for path in sorted(self.folder.glob(re.sub(r"\{.*?\}", "*", self._info["data_path"]))):
+            numbers = pyarrow.parquet.read_table(path, columns=["episode_index"])["episode_index"]
+            for number in numbers.unique().to_pylist():
+                found[number].append(path)
+        return dict(found)
+
+    def choose_elements(self, feature: str, names: Sequence[str]) -> None:
+        """From here on the feature has only these, in this order."""
+        self.chosen_elements[feature] = [self.names[feature].index(name) for name in names]
+        self.names[feature] = list(names)
+
+    def shape_of(self, feature: str) -> tuple[int, ...]:
+        """As a frame gives it."""
+        return (len(self.names[feature]),) if feature in self.chosen_elements else self.shapes[feature]
+
+    def keep_downloaded(self, features: Collection[str]) -> list[int]:
+        """Leaves out the episodes that lack a file for these features, and gives the others' lengths.
+
+        LeRobot can download some episodes alone, with the metadata of all.
+        """
+        with self._reading():
+            kept = [each for each in self._episodes if each["episode_index"] in self._data_files]
+            if self._episodes and not kept:
+                raise ValueError("data/ holds none of its episodes")
+            for name in (name for name in features if self.features[name]["dtype"] == "video"):
+                filmed = [each for each in kept if self._path("video", each, f"videos/{name}", name).exists()]
+                kept = filmed or kept  # a camera without any file is an error only once it is read
+        self._episodes = kept
+        return [int(each["length"]) for each in kept]
+
+    def episodes(self) -> Iterator["StoredEpisode"]:
+        """Read an episode's frames in their order, and before the next episode's."""
+        import pyarrow.parquet
+
+        read_table = functools.lru_cache(1)(pyarrow.parquet.read_table)
+        with contextlib.ExitStack() as held:
             with self._reading():
-                if (path := self._path("data", facts, "data")) != loaded[0]:
-                    loaded = path, pyarrow.parquet.read_table(path)
-                table = loaded[1].filter(pyarrow.compute.field("episode_index") == facts["episode_index"])
-                if len(table) != length:
-                    raise ValueError(f"episode {facts['episode_index']} has {len(table)} of {length} frames")
-            with contextlib.closing(_Episode(self, facts, table)) as episode:
-                yield [Frame(episode, index) for index in range(length)]
+                path = self.folder / FINAL_OBSERVATIONS
+                finals = held.enter_context(np.load(path)) if path.exists() else {}
+            for facts in self._episodes:
+                with self._reading():
+                    episode = StoredEpisode(self, facts, self._rows(facts, read_table), finals)
+                with contextlib.closing(episode):
+                    yield episode
+
+    def _rows(self, facts: dict[str, Any], read_table: Callable[[Path], Any]) -> Any:
+        import pyarrow.compute
+
+        number, length = facts["episode_index"], facts["length"]
+        is_own = pyarrow.compute.field("episode_index") == number
+        parts = {path: read_table(path).filter(is_own) for path in self._data_files[number]}
+        table = parts.get(self._path("data", facts, "data"))
+        if table is None or len(table) != length:
+            table = pyarrow.concat_tables(parts.values())
+        if len(table) != length:
+            raise ValueError(f"episode {number} has {len(table)} of {length} frames")
+        return table.sort_by("frame_index") if "frame_index" in table.column_names else table
 
     def _path(self, kind: str, facts: dict[str, Any], prefix: str, key: str = "") -> Path:
         places = {name: facts[f"{prefix}/{name}"] for name in ("chunk_index", "file_index")}
         return self.folder / str(self._info[f"{kind}_path"]).format(video_key=key, **places)
 
 
+def final_key(number: int, length: int, feature: str) -> str:
+    """In FINAL_OBSERVATIONS. With the length, it does not fit an episode that has since been trimmed."""
+    return f"{number}-{length}/{feature}"
+
+
 def _shape(feature: dict[str, Any]) -> tuple[int, ...]:
     """As it is read, which for a picture is with the channels last."""
     shape = tuple(map(int, feature["shape"]))
-    is_channels_first = feature["dtype"] in PICTURE_KINDS and shape[0] in (1, 3) and shape[2] not in (1, 3)
-    return (*shape[1:], shape[0]) if is_channels_first else shape
+    if feature["dtype"] not in PICTURE_KINDS:
+        return shape
+    shape = (*shape, 1) if len(shape) == 2 else shape
+    return (*shape[1:], shape[0]) if shape[0] in (1, 3) and shape[2] not in (1, 3) else shape
 
 
-class _Episode:
-    def __init__(self, files: LeRobotFiles, facts: dict[str, Any], table: Any) -> None:
-        self.files, self._facts, self._table = files, facts, table
-        self._videos: dict[str, _Video] = {}
+def _element_names(feature: dict[str, Any]) -> list[str]:
+    """Datasets give a list, lists by group, or each name's index. It is empty unless each has its own."""
+    names = feature.get("names") or []
+    if isinstance(names, dict):
+        is_indexed = all(isinstance(index, int) for index in names.values())
+        names = sorted(names, key=names.__getitem__) if is_indexed else list(names.values())
+    flat = [str(name) for group in names for name in (group if isinstance(group, list) else [group])]
+    return flat if list(feature["shape"]) == [len(flat)] == [len(set(flat))] else []
+
+
+class StoredEpisode:
+    def __init__(
+        self, files: LeRobotFiles, facts: dict[str, Any], table: Any, finals: Mapping[str, Array]
+    ) -> None:
+        self.files, self.number, self.length = files, int(facts["episode_index"]), len(table)
+        self._facts, self._table, self._finals = facts, table, finals
+        self._videos: dict[str, Video] = {}
+
+    def frames(self) -> list["Frame"]:
+        return [Frame(self, index) for index in range(self.length)]
+
+    def final_frame(self) -> "Frame | None":
+        """With the observation that the last step led to. Only our own exports have that."""
+        keys = (final_key(self.number, self.length, name) for name in self.files.features)
+        return Frame(self, self.length) if any(key in self._finals for key in keys) else None
 
     def read(self, name: str, index: int) -> Array:
+        files, shape = self.files, self.files.shapes[name]
+        with files._reading():
+            if index == self.length and (key := final_key(self.number, index, name)) in self._finals:
+                value = self._finals[key]
+            else:
+                value = self._stored(name, min(index, self.length - 1))
+            if files.features[name]["dtype"] in PICTURE_KINDS:
+                value = np.atleast_3d(value)[..., : shape[2]]
+            if value.size > 1 and value.shape != shape:
+                raise ValueError(f"{name} has shape {value.shape}, and {shape} in {INFO}")
+            return value.reshape(shape)[files.chosen_elements.get(name, ...)]
+
+    def _stored(self, name: str, index: int) -> Array:
         from PIL import Image
 
-        files, kind = self.files, self.files.features[name]["dtype"]
-        with files._reading():
-            if kind == "video":
-                start = self._facts[f"videos/{name}/from_timestamp"]
-                if name not in self._videos:
-                    self._videos[name] = _Video(
-                        files._path("video", self._facts, f"videos/{name}", name), start
-                    )
-                value = self._videos[name].at(
-                    start + self._table["timestamp"][index].as_py(), 0.5 / files.fps
-                )
-            elif kind == "image":
-                value = np.asarray(Image.open(io.BytesIO(self._table[name][index]["bytes"].as_py())))
-            else:
-                value = np.array(self._table[name][index].as_py(), None if kind == "string" else kind)
-            if kind in PICTURE_KINDS:
-                value = np.atleast_3d(value)[..., : files.shapes[name][2]]
-            if value.size > 1 and value.shape != files.shapes[name]:
-                raise ValueError(f"{name} has shape {value.shape}, and {files.shapes[name]} in {INFO}")
-            return value.reshape(files.shapes[name])
+        if (kind := self.files.features[name]["dtype"]) == "video":
+            return self._filmed(name, index)
+        if kind == "image":
+            return np.asarray(Image.open(io.BytesIO(self._table[name][index]["bytes"].as_py())))
+        return np.array(self._table[name][index].as_py(), None if kind == "string" else kind)
+
+    def _filmed(self, name: str, index: int) -> Array:
+        files, prefix = self.files, f"videos/{name}"
+        if name not in self._videos:
+            start, end = (self._facts[f"{prefix}/{side}_timestamp"] for side in ("from", "to"))
+            path = files._path("video", self._facts, prefix, name)
+            self._videos[name] = Video(path, start, end, files.fps, files.metres[name])
+        video = self._videos[name]
+        # A recorder adds one picture for each row, however late the clock says that the row was.
+        is_row_by_row = video.has_length(self.length)
+        return video.at(index / files.fps if is_row_by_row else self._table["timestamp"][index].as_py())
 
     def close(self) -> None:
         for video in self._videos.values():
-            video.container.close()
-
-
-class _Video:
-    """Several episodes share a file, so it is read on from an episode's start."""
-
-    def __init__(self, path: Path, start: float) -> None:
-        import av
-
-        self.container = av.open(str(path.absolute()), format="mp4")
-        stream: Any = self.container.streams.video[0]
-        self.container.seek(int(start / stream.time_base), stream=stream)  # to the key frame before it
-        self._path, self._frames = path, self.container.decode(stream)
-        self._frame: Any = next(self._frames, None)
-
-    def at(self, seconds: float, tolerance: float) -> Array:
-        while self._frame and self._frame.time < seconds - tolerance:
-            self._frame = next(self._frames, None)
-        if not self._frame or self._frame.time > seconds + tolerance:
-            raise ValueError(f"{self._path} has no frame at {seconds:.3f} s")
-        return self._frame.to_ndarray(format="rgb24")
+            video.close()
 
 
 class Frame(Mapping[str, Array]):
     """One step's features by name. Each is read when it is asked for."""
 
-    def __init__(self, episode: _Episode, index: int) -> None:
+    def __init__(self, episode: StoredEpisode, index: int) -> None:
         self._episode, self._index = episode, index
 
     def __getitem__(self, name: str) -> Array:
         return self._episode.read(name, self._index)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._episode.files.features
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._episode.files.features)

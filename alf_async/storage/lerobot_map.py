@@ -9,15 +9,18 @@ import numpy as np
 
 from alf_async.core.errors import ConfError
 from alf_async.core.images import black_and_white, is_image
-from alf_async.core.spaces import Array
+from alf_async.core.spaces import Array, bounds
 from alf_async.core.validation import nearest
 from alf_async.storage.lerobot_files import PICTURE_KINDS, Frame, LeRobotFiles
 from alf_async.storage.lerobot_names import DONE, JOINED, REWARD, SUCCESS, TRUNCATED, Leaf
+from alf_async.storage.lerobot_video import picture_facts, shows_depth
 
 SETTING = "TrainerConfig.prior_data_features"
+NAMES = "names/"  # begins a key that lists a feature's elements in the env's order
 
 Reader: TypeAlias = Callable[[Frame], Any]
-_PART = re.compile(r"(?P<feature>.*?)(\[(?P<start>-?\d+)?(?P<colon>:)?(?P<stop>-?\d+)?\])?")
+_PART = re.compile(r"(?P<feature>.*?)(\[(?P<start>-?\d+)?(?P<colon>:)?(?P<stop>-?\d+)?\])?", re.DOTALL)
+_PER_METRE = {"m": 1, "mm": 1000}
 
 
 class FeatureMap:
@@ -29,75 +32,149 @@ class FeatureMap:
         self._files, self._given, self._leaves = files, given, leaves
         self.readers: dict[str, Reader] = {}
         self.differences: list[str] = []
+        self.by_position: set[str] = set()  # the features that may be read with no regard to their names
         infos = {f"info/{key}": spec.shape for key, spec in info.items()}
         known = [*(leaf.name for leaf in leaves), "reward", "terminated", *infos]
-        for name in given.keys() - known:
-            raise ConfError(f"{SETTING} has the key {name!r}. Its keys are {known}." + nearest(name, known))
+        for name, source in given.items():
+            if name.startswith(NAMES):
+                self._choose_elements(name.removeprefix(NAMES), source)
+            elif name not in known:
+                keys = f"Its keys are {known}, and {NAMES}FEATURE."
+                raise ConfError(f"{SETTING} has the key {name!r}. {keys}" + nearest(name, known))
+            elif not (isinstance(source, str) or callable(source)):
+                raise ConfError(f"{SETTING} has {source!r} for {name!r}. Give a feature or a function.")
         for leaf in leaves:
-            if (source := given.get(leaf.name) or self._usual_source(leaf)) is None:
-                self.differences.append(f"{leaf.name}: no feature is known to hold it")
-            else:
+            if source := given.get(leaf.name) or self._own_feature(leaf):
                 self._add(leaf.name, source, leaf.shape, leaf)
+            elif places := self._places_by_name(leaf):
+                self._add_part(leaf.name, JOINED[leaf.group], places, leaf.shape, leaf)
+            elif self._is_alone(leaf):
+                self._add(leaf.name, JOINED[leaf.group], leaf.shape, leaf)
+            else:
+                self.differences.append(f"{leaf.name}: no feature is known to hold it")
         has = files.features.__contains__
         usual = {"reward": has(REWARD) and REWARD, "terminated": next(filter(has, [DONE, SUCCESS]), None)}
-        if has(DONE) and has(TRUNCATED):
-            usual["terminated"] = lambda frame: frame[DONE].item() and not frame[TRUNCATED].item()  # type: ignore[assignment]
         for name, shape in {"reward": (), "terminated": (), **infos}.items():
             if source := given.get(name) or usual.get(name):
                 self._add(name, source, shape)
+        if has(DONE) and has(TRUNCATED) and not given.get("terminated"):
+            self.readers["terminated"] = lambda frame: frame[DONE].item() and not frame[TRUNCATED].item()
 
-    def _usual_source(self, leaf: Leaf) -> str | None:
-        features, joined = self._files.features, JOINED[leaf.group]
-        if leaf.own_feature in features and leaf.own_feature != joined:
-            return leaf.own_feature
-        if is_image(leaf.space) and not leaf.is_joined:
-            cameras = [name for name, feature in features.items() if feature["dtype"] in PICTURE_KINDS]
-            if (named := f"observation.images.{leaf.name.rpartition('/')[2]}") in cameras:
-                return named
-            return (
-                cameras[0]
-                if len(cameras) == 1 == sum(is_image(each.space) for each in self._leaves)
-                else None
+    def _choose_elements(self, feature: str, names: Any) -> None:
+        files = self._files
+        self._require_feature(feature, feature)
+        if not isinstance(names, list | tuple) or not names or not {*names} <= {*files.names[feature]}:
+            raise ConfError(
+                f"{SETTING} has {names!r} for {NAMES + feature!r}. Give a list of the names that its "
+                f"elements have in {files.folder}: {files.names[feature] or 'they have none'}."
             )
-        names, wanted = features.get(joined, {}).get("names"), leaf.element_names
-        if isinstance(names, list) and wanted[0] in names:  # as our exports have them
-            start = names.index(wanted[0])
-            return f"{joined}[{start}:{start + sum(name.rpartition('.')[0] == leaf.name for name in names)}]"
-        # The order of several would be a guess, and a wrong one would go unnoticed.
+        files.choose_elements(feature, names)
+
+    def _require_feature(self, feature: str, source: str) -> None:
+        if feature not in self._files.features:
+            raise ConfError(
+                f"{SETTING} names {source!r}, which {self._files.folder} does not have."
+                + nearest(source.partition("[")[0], list(self._files.features))
+            )
+
+    def _own_feature(self, leaf: Leaf) -> str | None:
+        features = self._files.features
+        if leaf.own_feature in features and leaf.own_feature != JOINED[leaf.group]:
+            return leaf.own_feature
+        if leaf.is_joined or not is_image(leaf.space):
+            return None
+        cameras = [name for name, feature in features.items() if feature["dtype"] in PICTURE_KINDS]
+        if (named := f"observation.images.{leaf.key}") in cameras:
+            return named
+        is_only_pair = len(cameras) == 1 == sum(is_image(each.space) for each in self._leaves)
+        return cameras[0] if is_only_pair else None
+
+    def _places_by_name(self, leaf: Leaf) -> list[int]:
+        """Among the joined elements: those that our exports name after it, or the one that has its key."""
+        names = self._files.names.get(JOINED[leaf.group], [])
+        own = [at for at, name in enumerate(names) if re.fullmatch(rf"{re.escape(leaf.name)}\.\d+", name)]
+        if own:
+            return sorted(own, key=lambda at: int(names[at].rpartition(".")[2]))
+        has_namesake = sum((each.group, each.key) == (leaf.group, leaf.key) for each in self._leaves) > 1
+        is_named = leaf.key in names and math.prod(leaf.shape) == 1 and not has_namesake
+        return [names.index(leaf.key)] if is_named else []
+
+    def _is_alone(self, leaf: Leaf) -> bool:
+        """The order of several joined leaves would be a guess, and a wrong one would go unnoticed."""
         others = [each for each in self._leaves if each.group == leaf.group and each is not leaf]
         is_alone = not any(each.is_joined and each.name not in self._given for each in others)
-        return joined if joined in features and leaf.is_joined and is_alone else None
+        return JOINED[leaf.group] in self._files.features and leaf.is_joined and is_alone
 
     def _add(self, name: str, source: Any, shape: tuple[int, ...], leaf: Leaf | None = None) -> None:
-        is_for_image = leaf is not None and is_image(leaf.space)
         if callable(source):
+            self.by_position |= self._files.features.keys()
+            is_for_image = leaf is not None and is_image(leaf.space)
             self.readers[name] = (lambda frame: _as_image(source(frame), leaf)) if is_for_image else source
             return
-        part, files = _PART.fullmatch(source), self._files
-        if not part or (feature := part["feature"]) not in files.features:
-            raise ConfError(
-                f"{SETTING} names {source!r}, which {files.folder} does not have."
-                + nearest(source.partition("[")[0], list(files.features))
-            )
+        part: Any = _PART.fullmatch(source)
+        self._require_feature(part["feature"], source)
+        self.by_position.add(part["feature"])
         start, stop = (int(part[end]) if part[end] else None for end in ("start", "stop"))
         index = slice(start, stop if part["colon"] or start is None else start + 1 or None)
-        is_picture = is_for_image and files.features[feature]["dtype"] in PICTURE_KINDS
+        self._add_part(name, part["feature"], index, shape, leaf)
 
-        def arranged(value: Array) -> Array:
-            return _as_image(value[index], leaf) if is_picture else value[index]
-
-        found = arranged(np.broadcast_to(np.uint8(0), files.shapes[feature])).shape
+    def _add_part(
+        self, name: str, feature: str, index: slice | list[int], shape: tuple[int, ...], leaf: Leaf | None
+    ) -> None:
+        convert: Callable[[Array], Array] = np.asarray
+        if leaf and self._files.features[feature]["dtype"] in PICTURE_KINDS:
+            convert = self._picture_converter(feature, leaf)
+        found = convert(np.broadcast_to(np.uint8(0), self._files.shape_of(feature))[index]).shape
         is_flat = len(found) == 1 and found[0] == math.prod(shape)
         if not (is_flat or found in (shape, (*shape, 1))):
-            self.differences.append(f"{name}: shape {found} in the dataset's {source}, {shape} in the env")
-        self.readers[name] = lambda frame: arranged(frame[feature]).reshape(shape)
+            self.differences.append(f"{name}: shape {found} in the dataset's {feature}, {shape} in the env")
+        self.readers[name] = lambda frame: convert(frame[feature][index]).reshape(shape)
+
+    def _picture_converter(self, feature: str, leaf: Leaf) -> Callable[[Array], Array]:
+        facts, space = self._files.features[feature], leaf.space
+        is_metres, is_video = self._files.metres[feature] is not None, facts["dtype"] == "video"
+        if not (is_metres or (shows_depth(facts) and space.dtype != np.uint8)):
+            return (lambda picture: _as_image(picture, leaf)) if is_image(space) else np.asarray
+        recorded = picture_facts(facts).get("depth_unit")
+        unit = _depth_unit(space, recorded)
+        if is_video and not is_metres:
+            self.differences.append(f"{leaf.name}: the depth video {feature} does not state a 12-bit scale")
+        elif is_video and not unit:
+            self.differences.append(
+                f"{leaf.name}: the depth video {feature} gives metres, and the env's unit cannot be told "
+                f"from {space!s:.200}"
+            )
+
+        def convert(depth: Array) -> Array:
+            stored = "m" if is_video else recorded or ("m" if depth.dtype.kind == "f" else "mm")
+            if depth.dtype == np.uint8 or not unit or stored not in _PER_METRE:
+                return _as_image(depth, leaf)
+            depth = _with_axes_of(leaf, depth) * np.float32(_PER_METRE[unit] / _PER_METRE[stored])
+            return depth if space.dtype.kind == "f" else depth.round().clip(max=np.iinfo(space.dtype).max)
+
+        return convert
+
+
+def _depth_unit(space: Any, recorded: str | None) -> str | None:
+    """The env's, if its space shows it. Integers are millimetres, as LeRobot takes them."""
+    farthest = float(bounds(space)[1].max())
+    if space.dtype.kind != "f":
+        return "mm" if farthest > 255 else None
+    if farthest > 1e6:  # which stands for no bound, and LeRobot takes floats for metres
+        return None if recorded == "mm" else "m"
+    # Up to 1 or to 255, it is likely a share of a range that only the env knows.
+    return "m" if 1 < farthest <= 100 else "mm" if farthest > 1000 else None
+
+
+def _with_axes_of(leaf: Leaf, picture: Array) -> Array:
+    is_turned = leaf.has_channels_first and picture.ndim == 3 and picture.shape != leaf.shape
+    return picture.transpose(2, 0, 1) if is_turned else picture
 
 
 def _as_image(picture: Any, leaf: Any) -> Array:
-    """Bytes of [height, width, channels] get the axes and the range of the leaf's space."""
-    if (picture := np.asarray(picture)).dtype != np.uint8:
+    """[height, width, channels] gets the axes of the leaf's space, and bytes get its range."""
+    picture = _with_axes_of(leaf, np.asarray(picture))
+    if picture.dtype != np.uint8 or leaf.space.dtype.kind != "f":
         return picture
-    if leaf.has_channels_first and picture.ndim == 3 and picture.shape != leaf.shape:
-        picture = picture.transpose(2, 0, 1)
     black, white = black_and_white(leaf.space)
-    return black + picture * ((white - black) / 255) if leaf.space.dtype.kind == "f" else picture
+    return black + picture * ((white - black) / 255)

@@ -24,6 +24,10 @@ class Leaf(NamedTuple):
         return self.name.partition("/")[0]
 
     @property
+    def key(self) -> str:
+        return self.name.rpartition("/")[2]
+
+    @property
     def column(self) -> str:
         """In the row that its step leads to, for an action."""
         return f"prev_{self.name}" if self.group == "action" else self.name

@@ -16,10 +16,12 @@ from alf_async.realtime.memory import require_memory
 from alf_async.replay.buffer import Indices, ReplayBuffer
 from alf_async.storage.episodes import RecordedRun
 from alf_async.storage.lerobot_files import INFO
-from alf_async.storage.lerobot_reader import RecordedLeRobot
+from alf_async.storage.lerobot_map import SETTING as FEATURES
+from alf_async.storage.lerobot_reader import RecordedLeRobot, require_one_order
 from alf_async.storage.minari_reader import RecordedDataset, data_folder, local_folder
 from alf_async.training.outliers import OutlierFilter
 from alf_async.training.relabeling import Relabeler
+from alf_async.training.units import UnitCheck
 
 _SETTING = "TrainerConfig.prior_data"
 _KINDS = "Give a run's folder, a LeRobot dataset's folder, or a Minari dataset."
@@ -38,6 +40,7 @@ class PriorData:
     def __init__(self, config: TrainerConfig, layout: Layout, row_bytes: int, agents: Sequence[str]) -> None:
         """`agents` are those of the policy that learns from it, if the env has several."""
         self._recordings, self._outliers = open_recordings(config, agents), OutlierFilter(layout)
+        self._layout = layout
         for name, recording in self._recordings.items():
             if isinstance(recording, RecordedLeRobot):
                 with _as_refusal():
@@ -50,6 +53,10 @@ class PriorData:
                 )
             if isinstance(recording, RecordedDataset):
                 recording.also_read(layout.env_info if config.reward_function else {})
+        with _as_refusal():
+            require_one_order(
+                [each for each in self._recordings.values() if isinstance(each, RecordedLeRobot)]
+            )
         self.row_count = sum(recording.row_count for recording in self._recordings.values())
         require_memory(
             self.row_count * row_bytes,
@@ -61,16 +68,18 @@ class PriorData:
     def fill(self, buffer: ReplayBuffer, relabel: Relabeler) -> Iterator[Indices]:
         """Adds every row to `buffer`, and yields the transitions as they come in."""
         for index, (name, recording) in enumerate(self._recordings.items()):
-            held_before = buffer.held
+            held_before, units = buffer.held, UnitCheck(self._layout)
             try:
                 for stored in recording.chunks():
                     _require_finite(stored, name)
+                    units.add(stored)
                     rows = self._outliers.of_a_file(stored, name).copy()
                     # Sources of its own, so that no recording can seem to continue another.
                     rows["source"] = rows["source"] * len(self._recordings) + index
                     yield buffer.add(relabel(rows, name, is_of_this_run=False))
             except StorageError as error:
                 raise _refusal(error) from None
+            _require_same_units(units, recording, name)
             if buffer.held == held_before:
                 raise _refusal(f"{name} holds no step to learn from. Leave it out.")
             _logger.info("Prior data: %s steps from %s.", f"{buffer.held - held_before:,}", name)
@@ -107,6 +116,20 @@ def _open_by_id(name: str) -> RecordedDataset:
         f"{no_folder}, and no Minari dataset in {folder}. To fetch a public one, run: "
         f"{shell_line('minari', 'download', name)}\n{hub}"
     )
+
+
+def _require_same_units(units: UnitCheck, recording: Recording, name: str) -> None:
+    for finding in units.findings():
+        text = f"In {name}, {finding.text}"
+        if isinstance(recording, RecordedRun) and finding.has_same_space_in(recording.layout):
+            _logger.warning("%s That run's env had the same bounds, so it is taken to be this env.", text)
+            continue
+        convert = f"Convert it with a function in {FEATURES}"
+        raise _refusal(
+            f"{text} Is it in other units, such as degrees for radians? "
+            f"{convert if isinstance(recording, RecordedLeRobot) else 'Convert the data'}. If the env does "
+            "give such values, widen its space's bounds."
+        )
 
 
 def _require_finite(rows: Rows, name: str) -> None:

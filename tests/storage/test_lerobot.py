@@ -8,6 +8,7 @@ episode e, the state is (e, f), the action (f / 10, -e / 10, f % 3), the AV1 vid
 import json
 import shutil
 import sys
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -24,10 +25,11 @@ from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.layout import Layout
 from alf_async.core.spaces import ArraySpec
 from alf_async.core.transitions import TransitionPairer
-from alf_async.storage import lerobot_export, lerobot_reader
+from alf_async.storage import episodes, lerobot_episode, lerobot_export, lerobot_reader
 from alf_async.storage.episodes import RecordedRun
 from alf_async.storage.lerobot_export import export_to_lerobot
 from alf_async.storage.lerobot_reader import RecordedLeRobot
+from alf_async.storage.minari_export import export_run
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/lerobot_v3"
 STATE, FRONT = spaces.Box(-9, 9, (2,)), spaces.Box(0, 255, (32, 48, 3), np.uint8)
@@ -185,17 +187,22 @@ def test_every_step_of_several_envs_is_exported_once(tmp_path_factory, chunks):
         [np.mean(table["action"]), np.std(table["action"])]
     )
     steps = steps_in(folder / "out", LAYOUT)
-    assert {*steps.observation[steps.terminated, 0]} == {
-        step.name for step in starts if not step.after.discount
-    }
+    back = zip(
+        steps.observation[:, 0], steps.reward, steps.terminated, steps.next_observation[:, 0], strict=True
+    )
+    assert sorted(back) == sorted(
+        (step.name, step.after.reward, not step.after.discount, step.after.name) for step in starts
+    )
 
 
 def test_an_export_of_cameras_and_mixed_actions_comes_back_without_a_map(tmp_path, monkeypatch):
     monkeypatch.setattr(lerobot_export, "_DATA_FILE_MB", 1e-6)
     monkeypatch.setattr(lerobot_export, "_FILES_A_CHUNK", 2)
+    monkeypatch.setattr(lerobot_episode, "CHUNK_BYTES", 12_000)  # two of an episode's three frames
     more = {
         "odd": spaces.Box(0, 255, (3, 9, 11), np.uint8),
         "environment_state": STATE,
+        "depth": spaces.Box(0, 9, (32, 32)),
         "gear": spaces.Discrete(4),
     }
     layout = Layout(spaces.Dict({**ARM.observation_space, **more}), HAND)
@@ -206,16 +213,40 @@ def test_an_export_of_cameras_and_mixed_actions_comes_back_without_a_map(tmp_pat
     ):
         rows[name].T[...] = (count + index) % 2 * (60 if rows.dtype[name].base == np.uint8 else 1)
     export_to_lerobot(record(tmp_path / "run", [rows], layout), tmp_path / "out", "Pick.", 29.97, None, None)
-    back, is_shown = rows_in(tmp_path / "out", layout), rows["step_type"] != StepType.LAST
+    back = rows_in(tmp_path / "out", layout)
     for name in rows.dtype.names:
         if name.startswith(("observation/", "prev_action")):
-            kept = is_shown if name.startswith("observation") else rows["step_type"] != StepType.FIRST
+            kept = name.startswith("observation") | (rows["step_type"] != StepType.FIRST)
             np.testing.assert_allclose(back[name][kept], rows[name][kept], atol=3 * (rows[name].max() > 9))
     written, theirs = (
         pyarrow.parquet.read_schema(each / "meta/episodes/chunk-000/file-000.parquet").names
         for each in (tmp_path / "out", FIXTURE)
     )
     assert {name for name in theirs if "wrist" not in name} <= {*written}
+
+
+@pytest.mark.parametrize("kind", ["lerobot", "minari"])
+@pytest.mark.parametrize("length", [4, 10**6], ids=["short", "endless"])
+def test_the_memory_of_an_export_does_not_grow_with_the_run(tmp_path, monkeypatch, kind, length):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    for module in (episodes, lerobot_episode, lerobot_export):
+        monkeypatch.setattr(module, "CHUNK_BYTES", 500_000)
+    monkeypatch.setattr(lerobot_export, "_TABLES_IN_MEMORY", 2)
+    layout, peaks = Layout(spaces.Box(0, 9, (128, 128)), PLAIN.action_space), []
+    for count in (8, 16, 128):  # the first one imports, which is slow to trace
+        rows = layout.empty(count)
+        rows["sequence"], rows["discount"] = np.arange(count), 1
+        rows["step_type"] = np.arange(count) % length > 0
+        run = record(tmp_path / f"run{count}", [rows], layout)
+        if count > 8:
+            tracemalloc.start()
+        if kind == "minari":
+            export_run(run, f"of{count}-v0")
+        else:
+            export_to_lerobot(run, tmp_path / f"out{count}", None, 10, None, None)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[2] - peaks[1] < rows.nbytes / 8
 
 
 def test_a_missing_rate_is_told_before_the_run_is_read_and_after_a_wrong_folder(tmp_path, monkeypatch):

@@ -199,6 +199,27 @@ def test_a_dataset_with_bad_values_is_refused(changes, words):
     assert words in refusal("bad-v0")
 
 
+def test_values_in_other_units_are_refused_and_a_glitch_or_an_overshoot_is_not(tmp_path, caplog):
+    radians = Layout(spaces.Box(-np.pi, np.pi, (1,)), LAYOUT.action_space)
+
+    def run(name, values, layout=LAYOUT):
+        rows = rows_of(episode(len(values)))
+        rows["observation"][:, 0] = values
+        return str(record(tmp_path / name, [rows], layout))
+
+    degrees = np.linspace(-80, 95, 20)
+    make_dataset("degrees-v0", observations=np.full((3, 1), 90, np.float32))
+    for name in (run("degrees", degrees), "degrees-v0"):
+        assert "far outside the env's bounds of -3.142 to 3.142. Is it in other units" in refusal(
+            name, layout=radians
+        )
+    for name, values in [("glitch", [1] * 18 + [65535] * 2), ("overshoot", [5] * 20)]:
+        build(OffPolicySpy, prior_data=run(name, values), layout=radians)
+    assert "far outside" not in caplog.text
+    build(OffPolicySpy, prior_data=run("own", degrees, radians), layout=radians)
+    assert "had the same bounds" in caplog.text
+
+
 def test_a_damaged_dataset_is_refused(datasets):
     make_dataset("damaged-v0")
     (datasets / "damaged-v0/data/main_data.hdf5").write_bytes(b"not HDF5")

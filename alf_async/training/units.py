@@ -1,0 +1,88 @@
+"""Finds the entries of a recording that lie so far outside the env's bounds that their units must differ."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+
+from alf_async.core.images import is_image
+from alf_async.core.layout import Layout, Rows
+from alf_async.core.nest import leaves_with_paths, path_name
+from alf_async.core.spaces import Array, space_nest
+from alf_async.core.steps import StepType
+
+# Sensors overshoot and glitch, so it takes more than this share of an element's values, each of them further
+# outside the bounds than those are apart.
+_MOST_FAR_SHARE = 0.1
+
+
+class Finding(NamedTuple):
+    column: str
+    box: spaces.Box
+    text: str
+
+    def has_same_space_in(self, layout: Layout) -> bool:
+        return _boxes(layout).get(self.column) == self.box
+
+
+class UnitCheck:
+    """For one recording."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._tallies = {
+            column: _Tally(box)
+            for column, box in _boxes(layout).items()
+            if box.dtype != np.uint8 and (box.bounded_below & box.bounded_above).any()
+        }
+
+    def add(self, rows: Rows) -> None:
+        for column, tally in self._tallies.items():
+            is_action = column.startswith("prev_")
+            tally.add(rows[column][rows["step_type"] != StepType.FIRST] if is_action else rows[column])
+
+    def findings(self) -> Iterator[Finding]:
+        for column, tally in self._tallies.items():
+            if text := tally.describe(column.removeprefix("prev_")):
+                yield Finding(column, tally.box, text)
+
+
+class _Tally:
+    def __init__(self, box: spaces.Box) -> None:
+        self.box, self._rows = box, 0
+        self._low, self._high = (bound.astype(np.float64).ravel() for bound in (box.low, box.high))
+        with np.errstate(over="ignore"):
+            margin = np.where(self._low < self._high, self._high - self._low, np.inf)
+            self._least, self._most = self._low - margin, self._high + margin
+        self._far, self._example = np.zeros(box.low.size, np.int64), np.zeros(box.low.size)
+
+    def add(self, values: Array) -> None:
+        values = values.reshape(len(values), len(self._far))
+        self._rows += len(values)
+        if (is_far := (values < self._least) | (values > self._most)).any():
+            self._far += is_far.sum(0)
+            first = values[is_far.argmax(0), np.arange(len(self._far))]
+            self._example = np.where(is_far.any(0), first, self._example)
+
+    def describe(self, name: str) -> str | None:
+        """None if the units may be the env's. A picture is judged whole, since single pixels may be dead."""
+        at, is_picture = int(self._far.argmax()), is_image(self.box)
+        far = self._far.mean() if is_picture else self._far[at]
+        if far <= max(_MOST_FAR_SHARE * self._rows, 1):
+            return None
+        if len(self._far) > 1 and not is_picture:
+            name += str([int(index) for index in np.unravel_index(at, self.box.shape)])
+        return (
+            f"{far / self._rows:.0%} of the values of {name}, such as {self._example[at]:.4g}, are far "
+            f"outside the env's bounds of {self._low[at]:.4g} to {self._high[at]:.4g}."
+        )
+
+
+def _boxes(layout: Layout) -> dict[str, spaces.Box]:
+    """By column."""
+    return {
+        path_name(group, path): leaf
+        for group, space in [("observation", layout.observation_space), ("prev_action", layout.action_space)]
+        for path, leaf in leaves_with_paths(space_nest(space))
+        if isinstance(leaf, spaces.Box)
+    }
