@@ -174,11 +174,12 @@ def _statistics(values: Array, shape: tuple[int, ...], frames: int) -> dict[str,
     return {name: each.reshape(shape) for name, each in figures.items()} | {"count": np.array([frames])}
 
 
-def joined_statistics(episodes: list[dict[str, Array]]) -> dict[str, Array]:
-    """Of episodes, or of sets of them. Quantiles are averaged over the episodes, as LeRobot's own are."""
-    stacked = {name: np.stack([each[name] for each in episodes]) for name in episodes[0]}
-    counts = stacked["count"].ravel()
-    joined = {name: np.average(values, 0, counts) for name, values in stacked.items()}
-    squares = stacked["std"] ** 2 + (stacked["mean"] - joined["mean"]) ** 2
-    joined |= {"min": stacked["min"].min(0), "max": stacked["max"].max(0), "count": stacked["count"].sum(0)}
-    return joined | {"std": np.sqrt(np.average(squares, 0, counts))}
+def joined_statistics(one: dict[str, Array], other: dict[str, Array]) -> dict[str, Array]:
+    """Of two sets of episodes together. Quantiles are averaged, as LeRobot's own are."""
+    count = one["count"] + other["count"]
+    share = other["count"].item() / count.item()
+    joined = {name: (1 - share) * one[name] + share * other[name] for name in one}
+    within = (1 - share) * one["std"] ** 2 + share * other["std"] ** 2
+    between = share * (1 - share) * (one["mean"] - other["mean"]) ** 2
+    joined |= {"min": np.minimum(one["min"], other["min"]), "max": np.maximum(one["max"], other["max"])}
+    return joined | {"std": np.sqrt(within + between), "count": count}

@@ -162,7 +162,7 @@ class _Dataset(contextlib.ExitStack):
         facts |= {f"{group}/{key}": value for group, each in groups.items() for key, value in each.items()}
         self._listing.add(pyarrow.Table.from_pylist([facts]))
         for name, each in statistics.items():
-            self._statistics[name] = joined_statistics([self._statistics[name], each]) if number else each
+            self._statistics[name] = joined_statistics(self._statistics[name], each) if number else each
         if self._data.bytes > _DATA_FILE_MB * 1e6:
             self._data.close()
             self._data = self._next_data_file()

@@ -52,7 +52,7 @@ class LeRobotFiles:
                 columns = [name for name in pyarrow.parquet.read_schema(path).names if name[:6] != "stats/"]
                 self._episodes += pyarrow.parquet.read_table(path, columns=columns).to_pylist()
             if len(self._episodes) != info["total_episodes"]:
-                raise ValueError(f"meta/episodes lists {len(self._episodes)} of {info['total_episodes']}")
+                raise ValueError(f"meta/episodes lists {len(self._episodes)} of {info['total_episodes']!r}")
             self.listed_lengths = [int(episode["length"]) for episode in self._episodes]
             self._data_files = self._find_data()
 

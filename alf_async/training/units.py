@@ -60,9 +60,9 @@ class _Tally:
         values = values.reshape(len(values), len(self._far))
         self._rows += len(values)
         if (is_far := (values < self._least) | (values > self._most)).any():
-            self._far += is_far.sum(0)
             first = values[is_far.argmax(0), np.arange(len(self._far))]
-            self._example = np.where(is_far.any(0), first, self._example)
+            self._example = np.where(self._far, self._example, first)
+            self._far += is_far.sum(0)
 
     def describe(self, name: str) -> str | None:
         """None if the units may be the env's. A picture is judged whole, since single pixels may be dead."""
