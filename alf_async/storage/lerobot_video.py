@@ -34,7 +34,7 @@ def metres_by_code(feature: dict[str, Any]) -> Array | None:
         return None
     if not str(facts.get("pix_fmt", "gray12le")).endswith("12le"):
         return None
-    near, far, shift = (float(facts[name]) for name in ("depth_min", "depth_max", "shift"))  # type: ignore[arg-type]
+    near, far, shift = (float(facts[name]) for name in ("depth_min", "depth_max", "shift"))
     if not near < far or (facts["use_log"] and near + shift <= 0):
         raise ValueError(f"a depth video cannot span {near:g} to {far:g} m with a shift of {shift:g}")
     if facts["use_log"]:
