@@ -1,6 +1,5 @@
 """Choices are legal under an action_mask, and gentle beside a Box."""
 
-import copy
 from functools import partial
 
 import gymnasium as gym
@@ -20,6 +19,7 @@ from alf_async.core.layout import Layout
 from alf_async.core.nest import leaves, map_nest
 from alf_async.playing.contestants import RandomPlayer
 from alf_async.training.agent import with_defaults
+from alf_async.training.augmentation import RandomShifts
 from alf_async.training.build import build_agent
 from alf_async.training.learners import make_learner
 from alf_async.transformers import ActionHistory, DataTransformer, FrameStacker, ObservationNormalizer
@@ -148,6 +148,22 @@ def test_the_newest_mask_is_obeyed_behind_transformers(ctor, transformers, backe
 )
 def test_the_compiled_runner_obeys_too(ctor, form, greedy):
     assert_acts_legally(ctor, form, [], greedy, "numba", envs=1, factories=[make_compiled_runner])
+
+
+def test_the_mask_passes_a_frozen_encoder():
+    space = spaces.Dict(action_mask=flags(4), camera=spaces.Box(0, 255, (8, 8, 3), np.uint8))
+    config = configured(XqcAlgorithm, [FrameStacker], frozen_encoder=partial(torch.nn.Conv2d, 3, 2, 3))
+    policy, layout = build_agent(config, space, FOUR, 40).policy.eval(), Layout(space, FOUR)
+    step = tensors(layout.time_step(layout.empty(40)))
+    step.observation["action_mask"].copy_(torch.eye(4).repeat(10, 1))
+    assert act(policy.rollout_step, step).tolist() == [-1, 0, 1, 2] * 10
+
+
+def test_a_mask_in_the_shape_of_a_picture_is_not_shifted():
+    board = spaces.Box(0, 1, (8, 8), np.uint8)
+    observation = sample(space := spaces.Dict(action_mask=board, board=board), 8)
+    shifted = RandomShifts(space, 0.25, np.random.default_rng(0))(observation)
+    assert [shifted[key].equal(observation[key]) for key in space] == [True, False]
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -318,7 +334,7 @@ def test_a_policy_that_is_sure_switches_at_once(ctor):
     for grip in (0, 1):
         *_, bias = algorithm.policy.actor.parameters()
         bias.data[-2:] = 50 * torch.eye(2)[grip]
-        assert (algorithm.policy.rollout_step(step, copy.deepcopy(state)).output["grip"] == grip).all()
+        assert (algorithm.policy.rollout_step(step, state).output["grip"] == grip).all()
 
 
 @pytest.mark.parametrize("ctor", [*OFF_POLICY, PpoAlgorithm])

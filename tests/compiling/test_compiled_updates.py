@@ -33,6 +33,7 @@ CHOICES = spaces.MultiDiscrete([2, 3])
 CAMERA = spaces.Dict(camera=spaces.Box(0, 255, (8, 8, 3), np.uint8), joints=VECTOR)
 KINDS = {
     "xqc": (XqcAlgorithm, BOX, {}),
+    "mixed-xqc": (XqcAlgorithm, spaces.Tuple([BOX, CHOICES]), {}),
     "sac": (SacAlgorithm, BOX, {"actor_update_period": 2}),
     "redq-droq": (SacAlgorithm, BOX, {"num_critics": 3, "critic_dropout": 0.1, "critic_layer_norm": True}),
     "discrete-sac": (SacAlgorithm, CHOICES, {}),
@@ -120,6 +121,11 @@ def assert_agrees_with_eager(kind, observation_space=VECTOR, device="cpu"):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_traced_update_agrees_with_the_eager_one(only_traced, kind):
     assert_agrees_with_eager(kind, CAMERA if kind in ("xqc", "td3") else VECTOR)
+
+
+@pytest.mark.parametrize("kind", ["discrete-sac", "mixed-xqc", "dqn"])
+def test_a_traced_update_under_an_action_mask_agrees_with_the_eager_one(only_traced, kind):
+    assert_agrees_with_eager(kind, spaces.Dict(action_mask=spaces.MultiBinary(5), joints=VECTOR))
 
 
 @pytest.mark.timeout(400)
