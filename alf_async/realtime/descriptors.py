@@ -9,16 +9,19 @@ import select
 from collections.abc import Iterable
 from typing import Protocol
 
+_LONGEST_POLL_SECONDS = 3600  # the system call takes its milliseconds in 32 bits
+
 
 class Waitable(Protocol):
     def fileno(self) -> int: ...
 
 
 def wait_readable(sources: Iterable[Waitable], seconds: float) -> None:
+    """It may return early, so a caller looks again."""
     poller = select.poll()
     for source in sources:
         poller.register(source.fileno(), select.POLLIN)
-    poller.poll(max(seconds, 0) * 1000)
+    poller.poll(min(max(seconds, 0), _LONGEST_POLL_SECONDS) * 1000)
 
 
 class Descriptor:

@@ -17,6 +17,7 @@ from alf_async.core.errors import UnrollerError
 CHECK_SECONDS = 0.25
 # How long an interrupted thread gets to unwind before the watchdog shuts down without it.
 UNWIND_SECONDS = 1.0
+FOR_EVER = 1e8  # seconds, which is three years; timers overflow on much more
 _REARM_SECONDS = 5.0
 _INTERRUPT = getattr(signal, "SIGRTMAX", signal.SIGUSR2)
 
@@ -111,7 +112,7 @@ class Watchdog:
 
     def set_last_resort(self, seconds: float | None) -> None:
         if seconds is not None:
-            faulthandler.dump_traceback_later(seconds + _REARM_SECONDS, exit=True, file=2)
+            faulthandler.dump_traceback_later(min(seconds, FOR_EVER) + _REARM_SECONDS, exit=True, file=2)
         elif self._last_resort is not None:
             faulthandler.cancel_dump_traceback_later()
         self._last_resort, self._armed_at = seconds, time.monotonic()
@@ -228,7 +229,7 @@ class Watchdog:
             )
             helper = threading.Thread(target=self._attempt, args=(step,), daemon=True)
             helper.start()
-            helper.join(activity.limit)
+            helper.join(min(activity.limit, FOR_EVER))
 
 
 _to_interrupt: list[Watchdog] = []

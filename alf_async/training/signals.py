@@ -85,7 +85,7 @@ class Signals:
     def _listen(self, wakeups: Descriptor) -> None:
         heard, give_up_at = 0, math.inf
         while True:
-            wait_readable([wakeups], min(give_up_at - time.monotonic(), 3600))
+            wait_readable([wakeups], give_up_at - time.monotonic())
             if time.monotonic() >= give_up_at:
                 give_up_at = math.inf
                 self._break_out_of_update()

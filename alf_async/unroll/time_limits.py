@@ -9,11 +9,10 @@ from alf_async.unroll.options import UnrollOptions, option_name
 # An ending waits this long for the policy, and for an env that is opening or resetting, which may be waiting
 # for a person. It waits for a step as long as ever, so as not to lose it.
 STOP_PATIENCE_SECONDS = 2.0
-_FOR_EVER = 1e8  # seconds; timers overflow on much more
 
 
 def activity(options: UnrollOptions, name: bytes, option: str, stopping: float = math.inf) -> Activity:
-    return Activity(name, min(getattr(options, option), _FOR_EVER), option_name(option), stopping)
+    return Activity(name, getattr(options, option), option_name(option), stopping)
 
 
 def interruptible(options: UnrollOptions, name: bytes, option: str) -> Activity:

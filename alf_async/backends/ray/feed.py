@@ -18,7 +18,7 @@ from alf_async.realtime.descriptors import wait_readable
 from alf_async.realtime.mailbox import SLOTS, Mailbox
 from alf_async.realtime.memory import require_memory
 from alf_async.realtime.ring import Ring
-from alf_async.realtime.watchdog import HURRY
+from alf_async.realtime.watchdog import FOR_EVER, HURRY
 from alf_async.unroll.options import UnrollOptions, option_name
 from alf_async.unroll.status import COUNTERS, Status
 
@@ -158,7 +158,7 @@ class Feed:
                 # A `get` that times out gives up the transfer of a large answer, and the next starts anew.
                 if not ray.wait([call], timeout=_LOOK_SECONDS)[0]:
                     continue
-                report: Report = ray.get(call, timeout=patience)
+                report: Report = ray.get(call, timeout=min(patience, FOR_EVER))
             except ray.exceptions.ActorUnavailableError:  # whether it ran is unknown, and does not matter
                 call = None
                 time.sleep(_LOOK_SECONDS)
