@@ -93,12 +93,14 @@ class Parent:
 
     def tell_if_orphaned(self) -> None:
         """Nobody else is left to say that the plant may not have stopped."""
+        for failure in self.failures:
+            self.say_if_orphaned(f"After its trainer had gone, an env failed. {failure}")
+
+    def say_if_orphaned(self, line: str) -> None:
+        self._next_look = 0.0  # the last look may be from just before its death
         if self.is_gone():
             with contextlib.suppress(OSError):
-                for failure in self.failures:
-                    os.write(
-                        self._terminal, f"After its trainer had gone, an env failed. {failure}\n".encode()
-                    )
+                os.write(self._terminal, f"{line}\n".encode())
 
     def _abandon(self) -> None:
         end_descendants()

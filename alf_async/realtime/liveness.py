@@ -1,7 +1,9 @@
-"""Sees the death of a process as it begins. Freeing its memory or dumping core can then take seconds."""
+"""Whether a process is dying or frozen."""
 
 import contextlib
+import ctypes
 import os
+import signal
 
 import psutil
 
@@ -9,9 +11,27 @@ from alf_async.realtime.descriptors import Descriptor
 
 # Among the flags in /proc/PID/stat: exiting, dumping core, and killed by a signal.
 _DYING = 0x4 | 0x200 | 0x400
+_PR_SET_PDEATHSIG = 1
+
+
+def thaw(pid: int) -> bool:
+    """Continues the process if a signal has frozen it, and says whether one had."""
+    with contextlib.suppress(psutil.Error):
+        if (process := psutil.Process(pid)).status() == psutil.STATUS_STOPPED:
+            process.resume()
+            return True
+    return False
+
+
+def thaw_when_orphaned() -> None:
+    """Has Linux continue this process when its parent dies, since nobody else then would."""
+    with contextlib.suppress(AttributeError):  # there is no prctl on macOS
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGCONT))
 
 
 class DeathWatch:
+    """Sees the death of a process as it begins. Freeing its memory or dumping core can then take seconds."""
+
     def __init__(self, pid: int) -> None:
         self._pid, self._stat = pid, None
         with contextlib.suppress(OSError):  # there is no /proc on macOS

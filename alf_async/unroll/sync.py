@@ -33,6 +33,7 @@ class LocalLink(Link):
         self.status, self._heartbeat = Status(), Heartbeat()
         self._watchdog = Watchdog(self._heartbeat, self._report, self._abandon)
         self._guard, self._is_shut_down = Guard(spec), False
+        self._told_of_guard = ""  # a second guard's failure is appended to the first's
         self._guard.start()
         self.before_closing: Callable[[], None] = lambda: None
         self._exit_trap = ExitTrap(self._on_native_exit)
@@ -117,9 +118,10 @@ class LocalLink(Link):
 
     def poll(self) -> None:
         """Only the guard does anything by itself: the tick moves when it is called."""
-        had_ended, error = self._guard.ended, self._guard.poll(self._is_shut_down)
-        if error and self._guard.ended and not had_ended:
-            self.error = joined(self.error, error)
+        error = self._guard.poll(self._is_shut_down)
+        if error and self._guard.ended and (news := str(error).removeprefix(self._told_of_guard)):
+            self._told_of_guard = str(error)
+            self.error = joined(self.error, error.reworded(news.removeprefix("\nThen: ")))
         self.status.outcome, self.ended = self._guard.outcome, self._is_shut_down and self._guard.ended
 
     def ask_to_stop(self, hurry: bool) -> None:

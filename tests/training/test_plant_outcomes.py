@@ -37,6 +37,23 @@ def test_emergency_stop_runs_whatever_becomes_of_the_trainer(runs, trainer):
     power_log(runs).assert_no_process_left()
 
 
+@pytest.mark.parametrize(
+    ("is_async", "number"), [(True, signal.SIGSTOP), (False, signal.SIGSTOP), (True, signal.SIGKILL)]
+)
+def test_emergency_stop_runs_and_is_told_whatever_becomes_of_the_guard(runs, is_async, number):
+    run = runs.train(*GUARDED, async_unroll=is_async).wait_for_steps(20)
+    [unroller], children = run.log.pids(), psutil.Process(run.process.pid).children()
+    [guard] = [each for each in children if each.pid != unroller and "spawn_main" in str(each.cmdline())]
+    run.process.send_signal(signal.SIGSTOP)  # so that it cannot help before the unroller is dead
+    guard.send_signal(number)
+    os.kill(unroller, signal.SIGKILL)
+    if is_async:
+        run.signal(signal.SIGCONT).finish(1)
+    wait_until(lambda: "The plant was stopped by emergency_stop." in run.output, "the message")
+    assert power_log(runs).events() == ["cut"]
+    power_log(runs).assert_no_process_left()
+
+
 def test_a_clean_end_needs_no_emergency_stop_and_a_failed_one_is_told(runs):
     run = runs.train(*GUARDED, num_env_steps=30).finish()
     assert (run.summary["plants"], power_log(runs).events()) == (["stopped"], [])
