@@ -2,7 +2,8 @@
 
 usage: python -m alf_async.sweep --conf FILE_OR_NAME --search 'X.y=[1, 2]' ... [--seeds N] [--root_dir DIR]
 
-Exit codes: 0 all runs are done; 1 some are not; 2 bad flags, conf or root_dir; 128+N stopped by signal N.
+Exit codes: 0 all runs are done; 1 some are not, or a plant may be moving; 2 bad flags, conf or root_dir;
+128+N stopped by signal N.
 """
 
 from alf_async.training.process import run_command

@@ -23,6 +23,8 @@ from alf_async.core.errors import ConfError
 from alf_async.core.layout import Rows
 from alf_async.core.steps import StepType
 from alf_async.realtime.logs import outlets
+from alf_async.realtime.watchdog import FOR_EVER
+from alf_async.storage.requests import command_for, wait_for_readers
 from alf_async.storage.run_folder import RunFolder
 from alf_async.training.agent import is_on_policy, with_defaults
 from alf_async.training.console import log_to_console, say
@@ -59,19 +61,19 @@ def preflight(conf: str, overrides: Sequence[str], seconds: float, stand_in: boo
     for outlet in outlets:
         outlet.setLevel(logging.WARNING)  # the rest speaks of a run that is kept
     signals.on_stop = ask_all_to_stop  # from here on a signal must not skip the cleaning up
-    with (
-        tempfile.TemporaryDirectory(prefix="alf_async-check-") as path,
-        contextlib.closing(RunFolder(Path(path))) as folder,
-    ):
-        code = Launch(run_conf, folder, signals, console, [check]).run()
+    with tempfile.TemporaryDirectory(prefix="alf_async-check-") as path:
+        with contextlib.closing(RunFolder(Path(path))) as folder:
+            code = Launch(run_conf, folder, signals, console, [check]).run()
+        wait_for_readers(Path(path))
     if signals.received:
         with contextlib.suppress(OSError):  # the terminal may be gone
             print(f"Stopped by {signals.received.name}, so there is no verdict.", file=own_stream("stderr"))
-        return 128 + signals.received
+        return code or 128 + signals.received
     if code != DONE:
         return code
-    if check.run.control.has_paused:
-        _logger.error("There is no verdict, since the check was paused. Run it again.")
+    if (control := check.run.control).has_paused or control.interrupted_by:
+        how = "stopped" if control.interrupted_by else "paused"
+        _logger.error("There is no verdict, since the check was %s. Run it again.", how)
         return FAILED
     if (measurement := check.measurement()) is None:
         _logger.error(
@@ -87,7 +89,7 @@ def brief_settings(given: TrainerConfig, options: UnrollOptions, seconds: float)
     """The conf's settings, changed so that learning starts soon and only the time ends the run."""
     config = with_defaults(given, given.algorithm_ctor)
     interval, unroll_length = options.step_interval, config.unroll_length or 0
-    soon = max(int(seconds / 10 / interval) if interval else 0, _FEWEST_STEPS)
+    soon = max(int(min(seconds, FOR_EVER) / 10 / interval) if interval else 0, _FEWEST_STEPS)
     changes: dict[str, Any] = {"num_env_steps": 0, "num_iterations": 0}
     changes |= {"evaluate": False, "eval_on_same_env": False, "observers": ()}
     if given.unroll.base_policy is not None:  # which drives, so the policy's start does not matter
@@ -152,6 +154,8 @@ class _Check(Observer):
         unroller = self.run.unroller
         if unroller.has_a_stop or not unroller.options.is_real_time:  # otherwise it was a warning
             say(unroller.stop_plan)
+        if not self._stand_in:
+            say(f"To stop it from another terminal: {command_for(self.run.folder.path, 'stop')}")
         if updates := self.run.config.pretrain_updates:
             say(
                 f"Pretraining for {updates:,} updates, before the first step. To check without that, add "
@@ -177,7 +181,7 @@ class _Check(Observer):
                 give_up_at = min(give_up_at, time.monotonic() + _FIRST_UPDATE_SECONDS)
         if updates_before := counters.updates:
             began = time.time()
-            if self._ended.wait(min(self._seconds, threading.TIMEOUT_MAX)):
+            if self._ended.wait(min(self._seconds, FOR_EVER)):
                 return
             self._window, self._updates = (began, time.time()), counters.updates - updates_before
         self.run.control.stop()

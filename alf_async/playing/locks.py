@@ -2,20 +2,23 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from alf_async.core.errors import ConfError
 from alf_async.core.shell import shell_line
-from alf_async.storage.locks import PATIENCE_SECONDS, is_locked, take_lock
+from alf_async.storage.locks import ENV_LOCK, PATIENCE_SECONDS, PLAYER_LOCK, is_locked, sweep_of, take_lock
+from alf_async.storage.run_folder import read_summary
 
 
 @contextlib.contextmanager
-def sole_use_of(root_dir: Path, env_lock: Path, is_real_time: bool) -> Iterator[None]:
-    """Takes the locks of the trainer and of its sweep, which needs no right to write."""
-    drivers = {root_dir: "A trainer"}
-    if is_real_time and os.path.exists((above := root_dir.resolve().parent) / "sweep.json"):
-        drivers[above] = "A sweep"  # its other runs drive the same plant
+def sole_use_of(root_dirs: Sequence[Path], is_real_time: bool) -> Iterator[list[Path]]:
+    """Takes the locks of the runs' trainers and sweeps, which needs no right to write. Gives the folders."""
+    runs = list(dict.fromkeys(each.resolve() for each in root_dirs))
+    drivers = dict.fromkeys(runs, "A trainer")
+    for run in runs:
+        if (sweep := sweep_of(run)) and (is_real_time or _had_a_clock(run)):
+            drivers[sweep] = "A sweep"  # its other runs drive the same plant
     with contextlib.ExitStack() as held:
         for folder, driver in drivers.items():
             if (lock := take_lock(folder, PATIENCE_SECONDS)) is None:
@@ -25,9 +28,18 @@ def sole_use_of(root_dir: Path, env_lock: Path, is_real_time: bool) -> Iterator[
                     "to another folder and play that."
                 )
             held.callback(os.close, lock)
-        if is_locked(env_lock):  # an unroller outlives its killed parent, to stop the plant
-            raise ConfError(
-                f"The last run in {root_dir} still has the env open. "
-                f"`{shell_line('fuser', env_lock)}` names its process."
-            )
-        yield
+        for run in runs:
+            if is_locked(env_lock := run / ENV_LOCK):  # an unroller outlives its killed parent
+                raise ConfError(
+                    f"The last run in {run} still has the env open. "
+                    f"`{shell_line('fuser', env_lock)}` names its process."
+                )
+            with contextlib.suppress(FileNotFoundError):  # the checkpoint may lie in another of its folders
+                if (lock := take_lock(run / PLAYER_LOCK, PATIENCE_SECONDS)) is not None:
+                    held.callback(os.close, lock)
+        yield list(drivers)
+
+
+def _had_a_clock(run: Path) -> bool:
+    summary = read_summary(run)
+    return bool(summary.get("rate_asked") or summary.get("has_own_clock"))

@@ -11,16 +11,19 @@ from typing import Any, Protocol
 from alf_async.backends.start import start_async
 from alf_async.core.errors import AlfError, ConfError
 from alf_async.core.layout import Rows
+from alf_async.core.steps import StepType
 from alf_async.plant.outcome import describe, is_worth_telling
 from alf_async.playing.locks import sole_use_of
 from alf_async.playing.trained_run import TrainedRun
 from alf_async.realtime.cores import usable_cores
 from alf_async.storage.locks import ENV_LOCK
+from alf_async.storage.requests import Inbox
 from alf_async.storage.run_folder import open_holding
 from alf_async.training.conf_checks import check_environment
 from alf_async.training.console import log_to_console
 from alf_async.training.control import Control
 from alf_async.training.ending import Ending
+from alf_async.training.listener import Listener
 from alf_async.training.observers.recording import EpisodeRecording
 from alf_async.training.signals import Signals
 from alf_async.training.wording import pace
@@ -48,6 +51,7 @@ class Show(Protocol):
     """What is played, and what is told of it."""
 
     run: TrainedRun  # whose conf gives the env
+    root_dirs: list[Path]  # of all the runs that take part
     num_episodes: int
 
     def adapt_spec(self, spec: UnrollSpec) -> UnrollSpec: ...
@@ -63,7 +67,7 @@ class Show(Protocol):
 class Player:
     def __init__(self, request: PlayRequest, signals: Signals) -> None:
         self._request, self._signals = request, signals
-        self._has_played = False
+        self._steps = self._episodes = 0
         log_to_console()
 
     def run(self, prepare: Callable[[], Show]) -> int:
@@ -71,15 +75,15 @@ class Player:
         ending, unroller, show = Ending(self._signals), None, None
         with contextlib.ExitStack() as held:
             with ending.attempt():
-                run = (show := prepare()).run
-                env_lock = run.root_dir.absolute() / ENV_LOCK
-                is_real_time = run.run_conf.is_real_time  # as trained, whatever --rate makes of it
-                spec = self._spec(show, env_lock)
-                held.enter_context(sole_use_of(run.root_dir, env_lock, is_real_time))
+                show = prepare()
+                is_real_time = show.run.run_conf.is_real_time  # as trained, whatever --rate makes of it
+                spec = self._spec(show)
+                inbox = Inbox(held.enter_context(sole_use_of(show.root_dirs, is_real_time)))
+                held.callback(_answer_the_rest, inbox, ending)
                 self._signals.on_stop = ask_all_to_stop
                 unroller = start_async(spec)
                 ending.outcomes = unroller.outcomes
-                self._play(show, unroller.wait_until_open())
+                self._play(show, unroller.wait_until_open(), inbox, ending)
             if unroller:
                 with ending.attempt():
                     unroller.close()
@@ -88,7 +92,7 @@ class Player:
         self._report(unroller, ending)
         return ending.exit_code
 
-    def _spec(self, show: Show, env_lock: Path) -> UnrollSpec:
+    def _spec(self, show: Show) -> UnrollSpec:
         request, run_conf = self._request, show.run.run_conf
         check_environment(run_conf.environment)
         trained, changes = run_conf.trainer.unroll, dict[str, Any](num_unrollers=1)
@@ -101,7 +105,9 @@ class Player:
         elif not {*(trained.cores or ())} & {*usable_cores()}:  # it was trained on another machine
             changes.update(unroll_cores=None)
         run_conf.trainer = dataclasses.replace(run_conf.trainer, **changes)
-        spec = show.adapt_spec(run_conf.spec()).with_env_opener(open_holding, env_lock)
+        spec = show.adapt_spec(run_conf.spec())
+        for root_dir in show.root_dirs:
+            spec = spec.with_env_opener(open_holding, root_dir.absolute() / ENV_LOCK)
         spec = spec.with_options(max_env_steps=None, max_episodes=show.num_episodes, max_restarts=0)
         spec = spec.with_options(num_envs=1, env_processes=False, queue_size=None, on_full_queue=None)
         spec = spec.with_options(greedy=not request.sample, greedy_episodes=False)
@@ -127,23 +133,38 @@ class Player:
             is_required=True,
         ).adapt_spec(spec)
 
-    def _play(self, show: Show, unroller: UnrollerGroup) -> None:
+    def _play(self, show: Show, unroller: UnrollerGroup, inbox: Inbox, ending: Ending) -> None:
         manner = f"{'sampling' if self._request.sample else 'greedy'}, {pace(unroller.options)}"
         weights, control = show.begin(unroller, manner), Control(unroller, self._signals)
+        ending.control = control
         control.listen()
-        if not control.is_stopping:
-            unroller.update_parameter(weights)
-            self._has_played = True
+        listener = Listener(
+            inbox,
+            control,
+            unroller,
+            "The player",
+            lambda: f"steps {self._steps:,} | episodes {self._episodes:,} of {show.num_episodes:,}",
+            lambda request: request.answer(False, "A player has the folder, and it has nothing to save."),
+        )
+        with contextlib.closing(listener):
+            if not control.is_stopping:
+                unroller.update_parameter(weights)
+            self._follow(show, unroller, control)
+
+    def _follow(self, show: Show, unroller: UnrollerGroup, control: Control) -> None:
         while not unroller.finished:
             if self._signals.suspend_wanted:
                 with control.suspending():
                     pass  # there is nothing to store
             control.announce()
             rows = unroller.gather_unroll_results(timeout=_GATHER_SECONDS).rows
-            show.note(rows[rows["source"] == 0])  # of all a VectorEnv's, the short episodes would end first
+            rows = rows[rows["source"] == 0]  # of all a VectorEnv's, the short episodes would end first
+            self._steps += int((rows["step_type"] != StepType.FIRST).sum())
+            self._episodes += int((rows["step_type"] == StepType.LAST).sum())
+            show.note(rows)
 
     def _report(self, unroller: UnrollerGroup | None, ending: Ending) -> None:
-        if self._has_played and unroller and (stats := unroller.stats()).missed_ticks:
+        if unroller and ending.control and (stats := unroller.stats()).missed_ticks:
             _logger.info("Missed ticks: %s in %s steps.", f"{stats.missed_ticks:,}", f"{stats.env_steps:,}")
         for failure in ending.failures:
             if isinstance(failure, AlfError):
@@ -156,9 +177,18 @@ class Player:
             and is_worth_telling(ending.outcomes(), unroller.options.is_real_time)
         ):
             _logger.info("%s", describe(ending.outcomes()))
-        if self._signals.received:
-            _logger.info("Stopped by %s.", self._signals.received.name)
+        if ending.interruption:
+            _logger.info("Stopped by %s.", ending.interruption)
         elif unroller and not ending.failures:
             where = " on the env's Ray node" if unroller.options.ray_address else ""
             for path in filter(None, [self._request.record_file, self._request.record_dir]):
                 _logger.info("Recorded to %s%s.", path, where)
+
+
+def _answer_the_rest(inbox: Inbox, ending: Ending) -> None:
+    """The folder's summary.json is of the training, so the control command hears the ending from here."""
+    status = ending.status
+    lines = [f"The player has ended, with the status {status['status']}."]
+    lines += [f"Cause: {status['cause']}"] if status["cause"] else []
+    lines += [describe(outcomes)] if (outcomes := ending.outcomes()) else []
+    inbox.answer_the_rest(not (ending.failures or ending.has_failed_to_stop), "\n".join(lines))

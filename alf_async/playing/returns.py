@@ -31,7 +31,7 @@ class AgentTotals:
 
 class Returns:
     def __init__(self, run: TrainedRun, num_episodes: int) -> None:
-        self.run, self.num_episodes = run, num_episodes
+        self.run, self.root_dirs, self.num_episodes = run, [run.root_dir], num_episodes
         self._returns: list[float] = []
         self._unfinished: tuple[float, int] | None = None  # the return and length of the episode under way
         self._policies: Mapping[str, PolicyAgents] = {}

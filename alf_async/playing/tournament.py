@@ -42,7 +42,7 @@ class Tournament:
             raise ConfError(
                 "One player must be a run, or a checkpoint in its folder, since its conf gives the env."
             )
-        self.run = TrainedRun(with_conf[0], None, overrides)
+        self.run, self.root_dirs = TrainedRun(with_conf[0], None, overrides), with_conf
         for each in self._contestants:
             if isinstance(each, Scripted):
                 each.function()  # before the env opens, and after the conf, which may import its module too

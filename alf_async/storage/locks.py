@@ -9,6 +9,7 @@ from pathlib import Path
 from alf_async.core.errors import ConfError
 
 ENV_LOCK = ".env_lock"  # in a run's folder: the process that has the env open holds it
+PLAYER_LOCK = "checkpoints"  # likewise: a player holds it too, which tells it from a trainer
 PATIENCE_SECONDS = 0.5  # whoever only looks at a lock holds it for a moment
 
 
@@ -33,6 +34,12 @@ def is_locked(path: Path) -> bool:
     if descriptor is not None:
         os.close(descriptor)
     return descriptor is None
+
+
+def sweep_of(run_dir: Path) -> Path | None:
+    """The folder of the sweep that the run belongs to."""
+    above = run_dir.resolve().parent
+    return above if os.path.exists(above / "sweep.json") else None
 
 
 def take_folder(folder: Path, purpose: str, patience: float = PATIENCE_SECONDS) -> int | None:

@@ -40,6 +40,8 @@ class SweepDisplay:
             _logger.info("Started  %s on %s", run.trial.name, run.share)
         else:
             _logger.info("%s", _line(run))
+        if run.halt and any(other.state == "running" for other in self._runs):  # or the closing text is next
+            _logger.warning("%s", run.halt.describe(run.folder))
 
     def announce_stop(self) -> None:
         if not self._is_stopping:

@@ -12,13 +12,15 @@ from rich.console import Console
 
 from alf_async.core.errors import AlfError, ConfError
 from alf_async.core.shell import shell_line
+from alf_async.storage.requests import Inbox
 from alf_async.storage.run_folder import new_root_dir, read_summary
 from alf_async.sweeping import folder
 from alf_async.sweeping.checks import Needs, check_effect, check_names, check_sharing, check_trial
-from alf_async.sweeping.display import SweepDisplay
+from alf_async.sweeping.display import SweepDisplay, tally
+from alf_async.sweeping.halting import note_reported, require_no_unreported_halt
 from alf_async.sweeping.plan import Plan, lines_by_name, make_trials
 from alf_async.sweeping.population import Population, require_same_kind
-from alf_async.sweeping.results import closing_text
+from alf_async.sweeping.results import closing_text, halts
 from alf_async.sweeping.run import Run
 from alf_async.sweeping.scheduler import Scheduler
 from alf_async.sweeping.search import draw, grid, parse_axes, parse_seeds
@@ -51,19 +53,20 @@ class Request(NamedTuple):
 
 
 def launch(request: Request, signals: Signals) -> int:
-    console = log_to_console()
+    console, sweep = log_to_console(), None
     try:
         sweep = Sweep(request)
         return sweep.rehearse() if request.dry_run else sweep.run(signals, console)
     except AlfError as error:
         _logger.error("%s", error)
-        return REFUSED if isinstance(error, ConfError) else FAILED
+        return REFUSED if isinstance(error, ConfError) and not (sweep and sweep.has_started) else FAILED
 
 
 class Sweep:
     def __init__(self, request: Request) -> None:
         """Plans and checks the sweep, and writes nothing."""
         self._request = request
+        self.has_started = False  # a run, so that the plant may have moved
         self._given_dir = Path(os.path.expanduser(request.root_dir)) if request.root_dir else None
         self._earlier = folder.read_plan(self._given_dir) if self._given_dir else None
         self._plan, self._needs = _make_plan(request, self._earlier)
@@ -93,21 +96,33 @@ class Sweep:
                 with contextlib.suppress(OSError):
                     sweep_dir.rmdir()  # only if it is empty
                 raise
+            require_no_unreported_halt((run.folder, run.needs.plant is not None) for run in runs)
             folder.write_plan(sweep_dir, self._plan)
             _logger.info("Sweeping in %s: %s", sweep_dir, self._headline(runs, shares))
             if any(needs.plant for needs in self._needs):
                 # Suspending the sweep would leave the plants moving, with no key that stops them.
                 signals.defer_suspension(lambda: os.kill(os.getpid(), signal.SIGINT))
+            inbox = Inbox([sweep_dir])
 
             def train(runs: list[Run]) -> bool:
-                Scheduler(runs, shares, signals).run(SweepDisplay(console, runs))
-                return not signals.received
+                (scheduler := Scheduler(runs, shares, signals, inbox)).run(SweepDisplay(console, runs))
+                self.has_started |= any(run.share for run in runs)
+                return not scheduler.is_cut_short
 
             if self._population:
                 runs = self._population.evolve(sweep_dir, train)
             else:
                 train(runs)
+            unsafe = [run for run in runs if run.halt and run.halt.may_be_moving]
+            inbox.answer_the_rest(
+                not unsafe, "\n".join([f"The sweep has ended. {tally(runs)}", *halts(runs)])
+            )
         say("\n" + closing_text(runs, sweep_dir, self._request.pbt_info_key))
+        if unsafe:
+            if signals.received != signal.SIGHUP:  # after which nobody reads the terminal
+                for run in unsafe:
+                    note_reported(run.folder)
+            return FAILED
         if signals.received:
             return 128 + signals.received
         return DONE if all(run.state == "done" for run in runs) else FAILED

@@ -88,11 +88,7 @@ class Population:
             goes_on, states = train(runs), {run.state for run in runs}
             if is_last:
                 return runs
-            if (
-                not goes_on
-                or not {"done"} <= states <= {"done", "failed"}
-                or any(run.holds_plant for run in runs)
-            ):
+            if not (goes_on and {"done"} <= states <= {"done", "failed"}):
                 for run in runs:
                     run.state = "stopped" if run.state == "done" else run.state
                 return runs

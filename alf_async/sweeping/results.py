@@ -45,9 +45,13 @@ def standings(runs: Sequence[Run], figure: str, info_key: str | None = None) -> 
     return sorted(found, key=lambda standing: -statistics.fmean(standing.returns))
 
 
+def halts(runs: Sequence[Run]) -> list[str]:
+    return [run.halt.describe(run.folder) for run in runs if run.halt]
+
+
 def closing_text(runs: Sequence[Run], sweep_dir: Path, info_key: str | None = None) -> str:
     folder = shell_line(sweep_dir)
-    last = [tally(runs)]
+    last = [*halts(runs), tally(runs)]
     if any(run.state != "done" for run in runs):
         last.append(f"To resume, run the same command with --root_dir {folder}")
     if any(run.summary.get("env_steps") for run in runs):

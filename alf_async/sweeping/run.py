@@ -5,7 +5,7 @@ import signal
 import subprocess
 import time
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from alf_async.config.texts import ConfTexts
 from alf_async.core.errors import AlfError, ConfError
@@ -14,6 +14,7 @@ from alf_async.storage.files import writing
 from alf_async.storage.run_folder import read_summary
 from alf_async.sweeping.checks import Needs
 from alf_async.sweeping.folder import CLOSING_SECONDS, is_in_use, still_in_use
+from alf_async.sweeping.halting import Halt, forget_reported, halt_after
 from alf_async.sweeping.plan import Plan, Trial, lines_by_name
 from alf_async.sweeping.shares import Share
 
@@ -40,7 +41,7 @@ class Run:
         self.state: State = "done" if is_complete and self.summary.get("status") == "done" else "waiting"
         self.cause = ""  # of a failure
         self.share: Share | None = None
-        self.holds_plant = False  # although it has ended
+        self.halt: Halt | None = None  # why no run may start after it
         self._process: subprocess.Popen[bytes] | None = None
         self._unsent_stops = {False: True, True: True}  # by whether it is to hurry
         self._ended_at: float | None = None
@@ -65,6 +66,7 @@ class Run:
     def _spawn(self, share: Share) -> subprocess.Popen[bytes]:
         with writing(self.log):
             self.folder.mkdir(exist_ok=True)
+            forget_reported(self.folder)
             log = self.log.open("ab")
         gpu = {} if share.gpu is None else {"CUDA_VISIBLE_DEVICES": share.gpu}
         own_cores = usable_cores()
@@ -97,23 +99,28 @@ class Run:
         self._process.stdin.close()
         # The unroller of a killed trainer may still be stopping the plant that the next run will open.
         self._ended_at = self._ended_at or time.monotonic()
-        if is_in_use(self.folder):
-            if time.monotonic() < self._ended_at + CLOSING_SECONDS:
-                return
-            self.holds_plant = self.needs.plant is not None
-        has_failed = self.has_reported and self.summary.get("status") == "failed"
-        if self.holds_plant:
-            self.state = "failed"
-            self.cause = f"Its env is still open, so no run takes its place. {still_in_use(self.folder)}"
+        if (is_open := is_in_use(self.folder)) and time.monotonic() < self._ended_at + CLOSING_SECONDS:
+            return
+        summary, is_real_time = self.summary if self.has_reported else {}, self.needs.plant is not None
+        self.halt = halt_after(summary, is_real_time, self._stopped_by(summary, code))
+        has_failed = summary.get("status") == "failed"
+        if is_open and is_real_time:
+            self.state, self.cause = "failed", still_in_use(self.folder)
+            self.halt = Halt("Its env is still open.", may_be_moving=True)
         elif code == 0:
-            self.state = (
-                "stopped" if self.has_reported and self.summary.get("status") == "stopped" else "done"
-            )
+            self.state = "stopped" if summary.get("status") == "stopped" else "done"
         elif code in _STOPPED_CODES and not has_failed:
             self.state = "stopped"
         else:
             self.state = "failed"
             self.cause = _gist(self.summary["cause"]) if has_failed else self._unreported_cause(code)
+
+    def _stopped_by(self, summary: dict[str, Any], code: int) -> str | None:
+        """Unless it was the sweep. A run that is signalled as it starts leaves no summary."""
+        if False not in self._unsent_stops:
+            return None
+        is_signalled = code in _STOPPED_CODES or code == -signal.SIGKILL
+        return summary.get("stopped_by") or ("a signal" if is_signalled else None)
 
     @property
     def has_reported(self) -> bool:

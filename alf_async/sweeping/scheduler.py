@@ -5,7 +5,8 @@ import time
 from collections import deque
 from collections.abc import Sequence
 
-from alf_async.sweeping.display import SweepDisplay
+from alf_async.storage.requests import Inbox
+from alf_async.sweeping.display import SweepDisplay, tally
 from alf_async.sweeping.run import Run
 from alf_async.sweeping.shares import Share
 from alf_async.training.signals import Signals
@@ -14,30 +15,52 @@ _POLL_SECONDS = 0.2
 
 
 class Scheduler:
-    def __init__(self, runs: Sequence[Run], shares: Sequence[Share], signals: Signals) -> None:
-        self._signals = signals
+    def __init__(self, runs: Sequence[Run], shares: Sequence[Share], signals: Signals, inbox: Inbox) -> None:
+        self._runs, self._signals, self._inbox = runs, signals, inbox
+        self._is_asked_to_stop = False  # by the control command
         self._waiting = deque(run for run in runs if run.state == "waiting")
         self._free = deque(shares)
         self._running: dict[Run, Share] = {}
 
     def run(self, display: SweepDisplay) -> None:
-        """Returns when all runs have ended, or after a signal when those that were running have."""
+        """Returns when all runs have ended or, once it is cut short, when those that were running have."""
         self._signals.on_stop = self._stop_all
         try:
+            self._hear_requests()
             while self._running or self._may_start():
                 while self._may_start():
                     self._start(self._waiting.popleft(), display)
-                if self._signals.received:
+                if self._is_stopping:
                     self._stop_all(hurry=False)  # for a run that was being started when the signal came
                     display.announce_stop()
                 display.refresh()
                 time.sleep(_POLL_SECONDS)
                 self._collect(display)
+                self._hear_requests()
         finally:
             display.hide()
 
+    @property
+    def _is_stopping(self) -> bool:
+        return self._is_asked_to_stop or self._signals.received is not None
+
+    @property
+    def is_cut_short(self) -> bool:
+        """After a halt no run starts at all: those with other settings may well drive the same plant."""
+        return self._is_stopping or any(run.halt for run in self._runs)
+
     def _may_start(self) -> bool:
-        return bool(self._waiting and self._free) and not self._signals.received
+        return bool(self._waiting and self._free) and not self.is_cut_short
+
+    def _hear_requests(self) -> None:
+        for request in self._inbox.take_new():
+            if request.word == "stop":
+                self._is_asked_to_stop = True
+                continue
+            status = [f"The sweep is {'ending' if self.is_cut_short else 'running'}. {tally(self._runs)}"]
+            status += [f"Running: {run.folder}" for run in self._running]
+            refusal = [f"For a {request.word}, name the folder of a run."] * (request.word != "status")
+            request.answer(not refusal, "\n".join([*refusal, *status]))
 
     def _start(self, run: Run, display: SweepDisplay) -> None:
         run.start(self._free[0])
@@ -49,9 +72,7 @@ class Scheduler:
         for run in list(self._running):
             run.poll()
             if run.state != "running":
-                share = self._running.pop(run)
-                if not run.holds_plant:  # or the next run would be its second driver
-                    self._free.append(share)
+                self._free.append(self._running.pop(run))
                 display.announce(run)
 
     def _stop_all(self, hurry: bool) -> None:

@@ -52,6 +52,10 @@ class Control:
         return self._stop_wanted or self.signals.received is not None
 
     @property
+    def may_have_moved(self) -> bool:
+        return self._unroller._version > 0  # nothing is reset or stepped before the first weights
+
+    @property
     def state(self) -> str:
         return "running" if not self.pause_wanted else "paused" if self._unroller.is_paused else "pausing"
 

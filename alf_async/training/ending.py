@@ -49,7 +49,13 @@ class Ending:
 
     @property
     def was_refused(self) -> bool:
-        return any(isinstance(error, ConfError) for error in self.failures[:1])
+        """A refusal promises that nothing has moved. Later on, a wrong conf is a failure like any other."""
+        may_have_moved = self.control is not None and self.control.may_have_moved
+        return not may_have_moved and any(isinstance(error, ConfError) for error in self.failures[:1])
+
+    @property
+    def has_failed_to_stop(self) -> bool:
+        return any(outcome.may_be_moving for outcome in self.outcomes())
 
     @property
     def status(self) -> dict[str, Any]:
@@ -57,12 +63,16 @@ class Ending:
         status, cause = "stopped" if self.interruption else "done", self.interruption
         if failures := self.failures:
             status, cause = "failed", str(failures[0]) or type(failures[0]).__name__
-        return {"status": status, "cause": cause, "plants": summary_names(self.outcomes())}
+        is_signalled = any(isinstance(error, Stopped) for error in failures)
+        stopped_by = self.interruption or ("a signal to an unroller" if is_signalled else None)
+        plants = summary_names(self.outcomes())
+        return {"status": status, "cause": cause, "stopped_by": stopped_by, "plants": plants}
 
     @property
     def exit_code(self) -> int:
         """A service manager takes a signal's code for a clean stop, so that is not for a failed one."""
-        has_failed_to_stop = self.failures and any(outcome.may_be_moving for outcome in self.outcomes())
-        if (received := self._signals.received) and not has_failed_to_stop:
+        if self.failures and self.has_failed_to_stop:
+            return FAILED
+        if received := self._signals.received:
             return 128 + received
         return REFUSED if self.was_refused else FAILED if self.failures else DONE

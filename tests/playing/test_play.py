@@ -189,10 +189,10 @@ def test_it_plays_and_records_on_a_ray_node(root, played, offline, runs):
 
 def test_the_plant_of_a_live_run_is_not_opened(root):
     folder = RunFolder(root)
-    with pytest.raises(ConfError, match="only one driver"), sole_use_of(root, folder.env_lock, False):
+    with pytest.raises(ConfError, match="only one driver"), sole_use_of([root], False):
         pass
     folder.close()
-    with sole_use_of(root, folder.env_lock, False):
+    with sole_use_of([root], False):
         pass
 
 
@@ -204,10 +204,13 @@ def test_a_finished_run_is_not_played_while_its_sweep_drives_the_plant(root, run
         run = play(runs, finished, "--rate=0", "--conf_param=TrainerConfig.unroll_max_action_change=1.0")
         assert "A sweep or a player is using" in run.finish(2).output
         assert not (runs.folder / "played.log").exists()
-        with sole_use_of(finished, finished / ".env_lock", is_real_time=False):
+        with pytest.raises(ConfError, match="A sweep"), sole_use_of([root, finished], is_real_time=False):
+            pass
+        (finished / "summary.json").write_text('{"rate_asked": null}')
+        with sole_use_of([finished], is_real_time=False):
             pass
     assert "above the trained 100 Hz the action may change faster" in run.output
-    with sole_use_of(finished, finished / ".env_lock", True), pytest.raises(ConfError), locked(sweep):
+    with sole_use_of([finished, finished], True), pytest.raises(ConfError), locked(sweep):
         pass
     with pytest.raises(ConfError, match="one of the runs in it"):
         TrainedRun(sweep, None)

@@ -132,6 +132,19 @@ def test_format_1_is_read_and_drawn(tmp_path):
             read_lineage(tmp_path)
 
 
+def test_a_refusal_at_an_exchange_is_a_failure_since_the_members_have_moved(sweep, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise ConfError("A searched setting changes the shape of a network")
+
+    def finish(run, share):
+        run.share, run.state = share, "done"
+
+    monkeypatch.setattr("alf_async.sweeping.run.Run.start", finish)
+    monkeypatch.setattr("alf_async.sweeping.population.Population._conclude_round", refuse)
+    code, output = sweep("ppo_cart_pole", tmp_path / "sweep", search=[RATES], pbt_interval=100)
+    assert (code, "changes the shape" in output) == (1, True)
+
+
 def test_a_population_on_one_slot_is_ranked_by_info_and_survives_a_kill(runs, sweep):
     (conf := runs.folder / "shaped.py").write_text(CONF)
     flags = [f"--conf={conf}", f"--root_dir={runs.root_dir}", "--search=make_plant.shaping=[1.0, 6.0]"]

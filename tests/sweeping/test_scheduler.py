@@ -12,6 +12,7 @@ import pytest
 from fakes import wait_until
 from rich.console import Console
 
+from alf_async.storage.requests import Inbox
 from alf_async.sweeping.checks import Needs
 from alf_async.sweeping.display import SweepDisplay, table
 from alf_async.sweeping.plan import Plan, make_trials
@@ -40,7 +41,7 @@ def make_runs(tmp_path):
 
 def schedule(runs, parallel, signals=None):
     display = SweepDisplay(Console(file=io.StringIO()), runs)
-    Scheduler(runs, machine_shares(parallel), signals or Signals()).run(display)
+    Scheduler(runs, machine_shares(parallel), signals or Signals(), Inbox([])).run(display)
     return [run.state for run in runs]
 
 
@@ -92,6 +93,36 @@ def test_no_run_opens_a_plant_that_the_one_before_never_closes(make_runs, monkey
         fcntl.flock(lock, fcntl.LOCK_SH)
         assert schedule(runs, parallel=1) == states
     assert ("fuser" in runs[0].cause, runs[1].log.exists()) == (bool(plant), not plant)
+
+
+@pytest.mark.parametrize(
+    ("summary", "code", "halts_a_robot", "halts_a_simulator"),
+    [
+        ({"status": "done", "plants": ["no_way_to_stop"]}, 0, False, False),
+        ({"status": "failed", "plants": ["stopped"]}, 1, False, False),
+        (None, 2, False, False),
+        ({"status": "failed", "plants": ["stopped", "stop_failed"]}, 1, True, True),
+        ({"status": "failed", "plants": ["not_stopped"]}, 1, True, False),
+        ({"status": "failed", "plants": ["emergency_stopped"]}, 1, True, False),
+        ({"status": "done", "plants": ["stopped", "not_stopped"]}, 0, True, False),
+        ({"status": "running", "plants": ["not_stopped"]}, 1, True, False),
+        ({"status": "stopped", "plants": ["stopped"], "stopped_by": "the control command"}, 0, True, False),
+        ({"status": "failed", "plants": ["stopped"], "stopped_by": "SIGTERM"}, 1, True, False),
+        (None, 143, True, False),
+    ],
+)
+def test_which_endings_let_the_next_run_start(make_runs, summary, code, halts_a_robot, halts_a_simulator):
+    text = json.dumps({"cause": "none", **(summary or {})})
+    script = f"open('summary.json', 'w').write({text!r})\n" * bool(summary) + f"sys.exit({code})"
+    for plant, halts in [("robot", halts_a_robot), (None, halts_a_simulator)]:
+        runs = make_runs(script, "", plant=plant)
+        assert (schedule(runs, parallel=1)[1] == "waiting") == halts
+        assert ("No run starts after" in closing_text(runs, runs[0].folder.parent)) == halts
+
+
+def test_after_a_halt_the_runs_under_way_go_on_and_no_share_gets_another(make_runs):
+    runs = make_runs("sys.exit(143)", "time.sleep(1)", "", plant="robot")
+    assert schedule(runs, parallel=2) == ["stopped", "done", "waiting"]
 
 
 def test_no_run_starts_on_a_conf_that_was_edited_meanwhile(make_runs, tmp_path):
