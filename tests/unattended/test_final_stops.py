@@ -137,6 +137,7 @@ def test_a_match_holds_and_hears_every_players_folder(runs):
     run.process.kill()
     code, text = answer(stop)
     assert (code, "not on record" in text) == (1, True), "the training's summary says nothing of a player"
+    run.log.assert_no_process_left()  # the unroller outlives the player, to stop the plant
     run.log.assert_stopped_safely()
 
 
