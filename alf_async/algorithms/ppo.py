@@ -13,7 +13,7 @@ from torch import nn
 from alf_async.algorithms.algorithm import Metrics, OnPolicyAlgorithm, Progress, Task
 from alf_async.algorithms.optimization import adam, decay_learning_rate
 from alf_async.algorithms.ppo_networks import Critic, GaussianHead, PpoPolicy
-from alf_async.algorithms.vtrace import vtrace
+from alf_async.algorithms.vtrace import VTrace, vtrace
 from alf_async.config import configurable
 from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.errors import ConfError
@@ -25,6 +25,7 @@ from alf_async.networks.recurrent import Cell, Memory
 from alf_async.policy.masks import Legal
 from alf_async.replay.batches import Rollout
 from alf_async.replay.minibatches import Minibatch, Windows
+from alf_async.transformers.moments import RewardPeaks
 
 _MAX_LOG_RATIO = 20.0  # keeps exp() finite
 
@@ -100,6 +101,7 @@ class PpoAlgorithm(OnPolicyAlgorithm):
             windows = {"mini_batch_size": 32, "mini_batch_length": 16}
             self.trainer_defaults = {**self.trainer_defaults, **windows}  # type: ignore[misc]
 
+        self._reward_peaks = RewardPeaks()
         self._gamma, self._td_lambda = gamma, td_lambda
         self._learning_rate, self._final_learning_rate = learning_rate, final_learning_rate
         self._clipping = importance_ratio_clipping
@@ -134,6 +136,10 @@ class PpoAlgorithm(OnPolicyAlgorithm):
 
     @torch.no_grad()
     def _targets(self, rollout: Rollout, in_order: Iterator[Minibatch]) -> tuple[_Targets, Metrics]:
+        rewards = rollout.reward.tolist()
+        tamed = self._reward_peaks.tame(rewards)
+        if fading := 1 - self._gamma * float(rollout.discount.mean()):  # in a step, on average
+            self.critic.shrink_to(max(self._reward_peaks.believed, *map(abs, rewards)) / fading)
         parts = []
         for minibatch in in_order:
             features, states, legal = self._replay(rollout, minibatch)
@@ -145,17 +151,23 @@ class PpoAlgorithm(OnPolicyAlgorithm):
         log_prob, values, next_values = map(torch.cat, zip(*parts, strict=True))
 
         lag_ratios, lag_kl = _ratios_and_kl(log_prob, rollout.policy_info["log_prob"])
-        returns, advantages = vtrace(
-            rollout.reward,
-            self._gamma * rollout.discount,
-            rollout.continued,
-            values,
-            next_values,
-            lag_ratios,
-            self._td_lambda,
-            self._max_lag_ratio,
-            self._max_trace_ratio,
-        )
+
+        def traced(reward: torch.Tensor) -> VTrace:
+            return vtrace(
+                reward,
+                self._gamma * rollout.discount,
+                rollout.continued,
+                values,
+                next_values,
+                lag_ratios,
+                self._td_lambda,
+                self._max_lag_ratio,
+                self._max_trace_ratio,
+            )
+
+        returns, advantages = traced(rollout.reward)
+        if tamed != rewards:  # it may be a first success, so only the critic, which remembers, is spared it
+            returns = traced(rollout.reward.new_tensor(tamed)).targets
         advantages = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
         advantages *= lag_ratios.clamp(max=self._max_lag_ratio)
         explained = 1 - (returns - values).var(correction=0) / (returns.var(correction=0) + 1e-12)

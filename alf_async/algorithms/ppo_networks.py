@@ -20,11 +20,12 @@ from alf_async.networks.layers import mlp
 from alf_async.networks.recurrent import Memory
 from alf_async.policy.masks import ActionMask, Legal
 from alf_async.policy.policy import Policy
-from alf_async.transformers.normalizers import RunningMoments
+from alf_async.transformers.moments import RunningMoments
 
 _LOG_SQRT_2_PI = 0.5 * math.log(2 * math.pi)
 _MIN_LOG_STD = -5.0
 _MIN_VALUE_SCALE = 1e-6
+_OUT_OF_REACH = 10.0  # times the largest value that the rewards can give
 
 
 class GaussianHead(nn.Module):
@@ -205,6 +206,13 @@ class Critic(nn.Module):
         last.weight.mul_(old_scale / scale)
         last.bias.copy_((last.bias * old_scale + old_mean - mean) / scale)
         return (targets - mean) / scale
+
+    def shrink_to(self, most: float) -> None:
+        """Scales all values down if they are far above `most`, as on a resume with a far smaller reward."""
+        size = float((self.moments.variance + self.moments.mean.square()).sqrt())
+        if self.moments.count and 0 < _OUT_OF_REACH * most < size:
+            self.moments.mean.mul_(most / size)
+            self.moments.variance.mul_((most / size) ** 2)
 
     def _units(self) -> tuple[torch.Tensor, torch.Tensor]:
         mean = self.moments.mean.float()

@@ -57,9 +57,10 @@ class ImageEncoder(nn.Module):
             )
         sides = height_and_width(space.shape, self._channels_last)
         channels = math.prod(space.shape) // math.prod(sides)
-        self._shape = (channels, *sides)
+        self.shape = (channels, *sides)
         peak = max(abs(float(space.low.min())), abs(float(space.high.max())))
-        self._scale = 1 / peak if 0 < peak < 2**16 else 1.0  # wider bounds say nothing of the values
+        self.scale = 1 / peak if 0 < peak < 2**16 else 1.0  # wider bounds say nothing of the values
+        self.levels: nn.Module | None = None  # an algorithm's own way to scale, in place of the bound's
 
         layers: list[nn.Module] = []
         for outputs, kernel, stride in _default_layers(sides) if conv_layers is None else conv_layers:
@@ -69,10 +70,15 @@ class ImageEncoder(nn.Module):
         linear = nn.Linear(channels * math.prod(sides), output_size)
         self.layers = nn.Sequential(*layers, nn.Flatten(), linear, nn.ReLU())
 
-    def forward(self, image: torch.Tensor) -> torch.Tensor:
+    def planes(self, image: torch.Tensor) -> torch.Tensor:
+        """As float32 [batch, channels, height, width]."""
         if self._channels_last:
             image = image.movedim(-1, -3)
-        return self.layers(image.reshape(-1, *self._shape).float() * self._scale)
+        return image.reshape(-1, *self.shape).float()
+
+    def forward(self, image: torch.Tensor) -> torch.Tensor:
+        planes = self.planes(image)
+        return self.layers(planes * self.scale if self.levels is None else self.levels(planes))
 
 
 def _fit(sides: tuple[int, int], kernel: int, stride: int) -> tuple[tuple[int, int], tuple[int, int]]:

@@ -1,7 +1,6 @@
 """A learner keeps the rows that the trainer gathers, and turns them into an algorithm's gradient steps."""
 
 import abc
-from collections import deque
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -21,8 +20,10 @@ from alf_async.training.augmentation import RandomShifts
 from alf_async.training.feature_rows import FeatureRows
 from alf_async.training.outliers import OutlierFilter
 from alf_async.training.relabeling import Relabeler
+from alf_async.transformers.moments import settle_ranges
 
 _COMPARED_ROWS = 1000
+_SETTLING_UPDATES = 1000  # by then the networks rely on the ranges of their readings
 
 
 class Learner(abc.ABC):
@@ -103,6 +104,7 @@ class BufferLearner(Learner):
             agent.transformers.observation_space, config.image_shift or 0, self._random
         )
         self._collected = 0  # transitions, including those no longer held
+        self._is_settled = False
 
     @property
     def replay_steps(self) -> int:
@@ -122,14 +124,24 @@ class BufferLearner(Learner):
     def add(self, rows: Rows) -> None:
         if self._agent.residual:
             self._agent.residual.note_rows(rows)
+        has_learned = (
+            self._agent.algorithm.has_head_start or self._agent.progress.updates >= _SETTLING_UPDATES
+        )
+        if has_learned and not self._is_settled:
+            self._is_settled = True
+            settle_ranges(self._agent)
         for indices in self._store(self._relabel(self._outliers.of_the_env(rows), "the env", True)):
             self._update_statistics(self._buffer, indices)
 
     def restore(self, rows: Rows, file: str = "a file") -> None:
         if self.capacity:
-            deque(
-                self._store(self._relabel_stored(self._outliers.of_a_file(rows, file), file, True)), maxlen=0
-            )
+            for indices in self._store(
+                self._relabel_stored(self._outliers.of_a_file(rows, file), file, True)
+            ):
+                self._recall_rewards(indices)
+
+    def _recall_rewards(self, indices: Indices) -> None:
+        """For restored transitions."""
 
     def check_base(self, newest: Rows) -> None:
         if not (self._agent.residual and "base_action" in (newest.dtype.names or ())):

@@ -24,6 +24,8 @@ from alf_async.training.agent import Agent
 from alf_async.training.demonstrations import Demonstrations, Draws
 from alf_async.training.learner import BufferLearner
 from alf_async.training.prior_data import PriorData
+from alf_async.transformers.moments import RewardMoments, settle_ranges
+from alf_async.transformers.transformer import DataTransformer
 
 _REPLAY_ROWS = 1_000_000
 _FRAME_BYTES = 9_000_000_000  # within the default budget for experience
@@ -78,6 +80,8 @@ class OffPolicyLearner(BufferLearner):
         )
         self._buffer = self._new_buffer(self.capacity)
         self._demonstrations = prior and Demonstrations(prior, self._buffer)
+        # Another run's statistics replace those of the prior data, which must then be shown again.
+        self._unseen_prior = prior.held_indices() if prior and config.init_from else np.empty(0, np.intp)
 
     def _new_buffer(self, capacity: int) -> ReplayBuffer:
         layout, history = self._kept_layout, self._transformers.history
@@ -98,6 +102,29 @@ class OffPolicyLearner(BufferLearner):
             self._algorithm.observe_new_steps(
                 NewSteps(self._observation(buffer, indices), reward, discount, source)
             )
+
+    def _recall_rewards(self, indices: Indices) -> None:
+        if not (len(indices) and (self._is_observed or self._transformers.has_statistics)):
+            return
+        buffer, later = self._buffer, self._buffer.successor(indices)
+        reward, discount = (self._tensors(buffer.column(name, later)) for name in ("reward", "discount"))
+        source = self._tensors(buffer.column("source", later)) if self._is_observed else None
+        for part in [*self._transformers, self._algorithm]:
+            for each in part.modules():
+                if isinstance(each, RewardMoments):
+                    each.recall(reward, discount, source)
+            if isinstance(part, DataTransformer):
+                reward = part.transform_reward(reward)
+
+    def add(self, rows: Rows) -> None:
+        super().add(rows)
+        self._show_prior(len(rows))  # no faster than the plant's steps, so that learning keeps up
+
+    def _show_prior(self, count: int) -> None:
+        indices, self._unseen_prior = self._unseen_prior[:count], self._unseen_prior[count:]
+        if self._demonstrations:
+            for start in range(0, len(indices), self._batch_size):
+                self._update_statistics(self._demonstrations.prior, indices[start : start + self._batch_size])
 
     def _load_prior(self, layout: Layout, row_bytes: int) -> ReplayBuffer:
         """On a resume the checkpoint then replaces the statistics, so each step still counts once."""
@@ -124,11 +151,16 @@ class OffPolicyLearner(BufferLearner):
                 buffer.set_errors(indices, errors.float().cpu().numpy())
 
     def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "pretrained": self._pretrained}
+        return {
+            **super().state_dict(),
+            "pretrained": self._pretrained,
+            "unseen_prior": len(self._unseen_prior),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self._pretrained = state.get("pretrained", 0)
+        self._unseen_prior = self._unseen_prior[len(self._unseen_prior) - state.get("unseen_prior", 0) :]
 
     def figures(self) -> dict[str, Any]:
         if not (wanted := self._config.pretrain_updates):
@@ -142,6 +174,9 @@ class OffPolicyLearner(BufferLearner):
 
     def pretrain(self) -> Iterator[Metrics]:
         while self._pretrained < self._config.pretrain_updates and not self._agent.progress.env_steps:
+            if len(self._unseen_prior):
+                settle_ranges(self._agent, False)
+                self._show_prior(len(self._unseen_prior))
             batch = self._joined(self._draw_demonstrations(self._batch_size))
             update = self._imitate(batch, batch)
             self._pretrained += 1

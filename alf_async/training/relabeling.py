@@ -15,6 +15,7 @@ from alf_async.core.transitions import TransitionPairer
 from alf_async.plant.actions import row_reader
 from alf_async.plant.base_actions import BaseActions, as_base
 from alf_async.plant.writer import BadValue, as_numbers
+from alf_async.training.outliers import OutlierFilter
 
 _SETTING = "TrainerConfig.reward_function"
 _LARGEST_REWARD = float(np.finfo(np.float32).max)
@@ -33,6 +34,7 @@ class Relabeler:
         self._with_features = with_features
         self._layout, self._base, self._reward_function = layout, base, reward_function
         self._pairer, self._has_told = TransitionPairer(layout), False
+        self._outliers = OutlierFilter(layout)
         self._controllers: dict[int, tuple[Rows, BaseActions]] = {}  # by source
         self._base_columns = [
             path_name("base_action", path) for path, _ in leaves_with_paths(layout.specs["base_action"])
@@ -58,6 +60,7 @@ class Relabeler:
             self._ask_base(rows, origin)
         if self._reward_function:
             self._recompute_rewards(self._reward_function, rows, origin)
+            rows = self._outliers.of_rewards(rows, _SETTING)
         return layout.as_seen(rows)
 
     def has_another_base(self, stored: Rows) -> bool:

@@ -132,7 +132,7 @@ class _InputMap:
             for old, new, size in self._moves:
                 fitted[new : new + size] = given[old : old + size]
             return fitted
-        if statistic := re.search(r"\.moments(?:\[(.*)\])?\.(count|mean|variance)$", name):
+        if statistic := re.search(r"\.moments(?:\[(.*)\])?\.(count|mean|variance|low|high)$", name):
             if (statistic[1] or "") in self._reshaped and "reward" not in name.lower():
                 return None
             if self._is_needed and given.dim() == own.dim() == 1:  # of a longer or shorter stack

@@ -13,31 +13,10 @@ from alf_async.core.nest import Nest, Path, map_with_path, pick
 from alf_async.core.spaces import Space
 from alf_async.core.validation import PositiveFloat
 from alf_async.transformers.leaves import map_space, select_leaves, space_like
+from alf_async.transformers.moments import ReadingMoments, RewardMoments
 from alf_async.transformers.transformer import DataTransformer
 
 _EPSILON = 1e-8
-
-
-class RunningMoments(nn.Module):
-    """The mean and variance of each element. In float64, since late steps move them very little."""
-
-    count: torch.Tensor
-    mean: torch.Tensor
-    variance: torch.Tensor
-
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        super().__init__()
-        self.register_buffer("count", torch.zeros((), dtype=torch.float64))
-        self.register_buffer("mean", torch.zeros(shape, dtype=torch.float64))
-        self.register_buffer("variance", torch.ones(shape, dtype=torch.float64))
-
-    def update(self, values: torch.Tensor) -> None:
-        """Merges in the moments of a batch (Chan et al. 1979)."""
-        variance, mean = torch.var_mean(values.double(), dim=0, correction=0)
-        self.count += len(values)
-        share, shift = len(values) / self.count, mean - self.mean
-        self.mean += share * shift
-        self.variance.lerp_(variance + (1 - share) * shift.square(), share)
 
 
 @configurable
@@ -70,7 +49,7 @@ class ObservationNormalizer(DataTransformer):
 
         super().__init__(map_space(output_space, observation_space))
         self._clipping = clipping
-        self.moments_by_path = {path: RunningMoments(shape) for path, shape in shapes.items()}
+        self.moments_by_path = {path: ReadingMoments(shape) for path, shape in shapes.items()}
         self.moments = nn.ModuleList(self.moments_by_path.values())
 
     def transform_observation(self, observation: Nest) -> Nest:
@@ -84,8 +63,7 @@ class ObservationNormalizer(DataTransformer):
         if path not in self.moments_by_path:
             return values
         moments = self.moments_by_path[path]
-        scores = (values - moments.mean) / (moments.variance + _EPSILON).sqrt()
-        return scores.float().clamp(-self._clipping, self._clipping)
+        return moments.scores(values, (moments.variance + _EPSILON).sqrt(), self._clipping)
 
 
 def _holds_readings(box: spaces.Box) -> bool:
@@ -108,7 +86,7 @@ class RewardNormalizer(DataTransformer):
     def __init__(self, observation_space: Space, clip_value: PositiveFloat = 10.0) -> None:
         super().__init__(observation_space)
         self._clip_value = clip_value
-        self.moments = RunningMoments(())
+        self.moments = RewardMoments()
 
     def transform_reward(self, reward: torch.Tensor) -> torch.Tensor:
         size = (self.moments.variance + self.moments.mean.square() + _EPSILON).sqrt()

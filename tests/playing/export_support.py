@@ -75,8 +75,12 @@ def save_run(root, algorithm, observation_space, action_space, settings):
     torch.manual_seed(0)
     agent = create_algorithm(observation_space, action_space)
     for name, tensor in agent.state_dict().items():
-        if name.endswith(("mean", "variance")):
+        if name.endswith(("mean", "variance", "most")):
             tensor.uniform_(0.5, 2)
+        elif re.search(r"(moments\.\d+|extremes)\.(low|high)$", name):
+            tensor.uniform_(*((-3, -0.5) if name.endswith("low") else (2, 3)))
+        elif name.endswith("levels.gain"):
+            tensor.mul_(torch.empty_like(tensor).uniform_(0.5, 2))
         elif tensor.is_floating_point() and tensor.ndim > 1:
             tensor.normal_(0, 1.5 / tensor[0].numel() ** 0.5)
     state = {"agent": agent.state_dict(), "counters": {"transitions": 5, "dropped_steps": 0}}

@@ -81,3 +81,10 @@ def test_a_stored_xqc_run_acts_as_it_did_before_and_after_a_resume(runs):
     assert (summary["env_steps"], summary["replay_steps"]) == (42, 42)
     assert summary["updates"] > json.loads((XQC / "summary.json").read_text())["updates"]
     assert greedy_actions(runs.root_dir) == pytest.approx(expected, abs=0.1)
+
+
+def test_a_stored_xqc_run_ignores_the_readings_that_were_constant():
+    def on_another_day(rows):
+        rows["observation/state"][:, 1:3] += [-0.01, 0.3]
+
+    assert greedy_actions(XQC, on_another_day) == greedy_actions(XQC)

@@ -199,12 +199,14 @@ def test_each_stage_sees_the_output_of_the_one_before():
     windows = torch.tensor([[0.0, 1, 3], [0, 2, 8]])[..., None], ()
     chain.update_statistics(windows, torch.tensor([1.0, 3]))
     assert (chain.stages[1].moments[0].mean, chain.stages[4].moments.mean) == (4, 6)
-    assert chain.transform_observation(windows).tolist() == [[-1.5, -1], [-1, 1]]
+    assert chain.transform_observation(windows).tolist() == [[-1, -1], [-1, 1]]  # -1.5 is outside the range
 
 
 @quick
-@given(st.lists(st.lists(st.floats(-100, 100), min_size=1, max_size=9), min_size=1, max_size=9))
-def test_running_statistics_equal_those_of_all_steps(batches):
+@given(st.lists(st.integers(1, 300), min_size=1, max_size=9))
+def test_running_statistics_equal_those_of_all_steps(sizes):
+    random = np.random.default_rng(0)
+    batches = [random.uniform(-100, 100, size) for size in sizes]
     normalizer = ObservationNormalizer(spaces.Box(-np.inf, np.inf, (), np.float64), clipping=2)
     for batch in batches:
         normalizer.update_statistics(torch.tensor(batch, dtype=torch.float64) + 1e4, None)
