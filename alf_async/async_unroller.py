@@ -1,5 +1,6 @@
 """The unroller that steps envs in spawned processes, on this machine or on Ray nodes."""
 
+import dataclasses
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -43,7 +44,11 @@ class AsyncUnroller(UnrollerGroup):
         if isinstance(run := spec.options.base_policy, str):
             from alf_async.training.saved_policy import TrainedBase  # here, as only a trained run needs gin
 
-            spec = spec.with_options(base_policy=TrainedBase.read(run))
+            base = TrainedBase.read(run)
+            base.require_filter(spec.options)
+            spec = dataclasses.replace(spec, options=base.kept_in(spec.options)).with_options(
+                base_policy=base
+            )
         super().__init__(spec.options, spawn_links(spec))
         self.wait_until_open()
 
@@ -53,4 +58,5 @@ class AsyncUnroller(UnrollerGroup):
         from alf_async.training.from_conf import load_run_conf  # here, as nothing else needs gin
 
         spec = load_run_conf(conf, overrides).spec()
+        spec = spec.with_options(explores=spec.options.base_policy is None)
         return cls(spec.env_factory, spec.policy_factory, **vars(spec.options))

@@ -1,6 +1,7 @@
 """Exports a run's policy for torch alone or for ONNX Runtime, or its experience for Minari or LeRobot.
 
 usage: python -m alf_async.export --root_dir DIR --policy_file x.pt2|x.onnx [--checkpoint_step N|best]
+           [--without_filter]
        python -m alf_async.export --root_dir DIR --dataset_id ID [--best N] [--last N]
        python -m alf_async.export --root_dir DIR --lerobot_dir NEW [--best N] [--last N] [--task T] [--fps F]
 
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from alf_async.storage.exporting import Export
 
 _GOES_WITH = {"checkpoint_step": ["policy_file"], "task": ["lerobot_dir"], "fps": ["lerobot_dir"]}
+_GOES_WITH |= {"without_filter": ["policy_file"]}
 _GOES_WITH |= {name: ["dataset_id", "lerobot_dir"] for name in ("best", "last")}
 
 
@@ -32,6 +34,7 @@ def main() -> None:
     command.text("root_dir", "The run's folder. The run may still be going on.", required=True)
     command.text("policy_file", "The .pt2 or .onnx file for the greedy policy, with its data transformers.")
     command.text("checkpoint_step", "The env step of the policy's checkpoint, or best. Default: the newest.")
+    command.switch("without_filter", "Export a policy that had an action_filter, which you then apply.")
     command.text("dataset_id", "A new Minari dataset's id, such as pendulum/good-v0.")
     command.text("lerobot_dir", "A new folder for a LeRobot dataset. It appears whole or not at all.")
     command.text("task", "The sentence that tells LeRobot what the task is. Default: the run's name.")
@@ -52,7 +55,9 @@ def main() -> None:
 
     root_dir, chosen = from_start(flags.root_dir), (flags.best, flags.last, flags.policy)
     if flags.policy_file:
-        _export_policy(root_dir, flags.checkpoint_step, flags.policy, from_start(flags.policy_file))
+        _export_policy(
+            root_dir, flags.checkpoint_step, flags.policy, from_start(flags.policy_file), flags.without_filter
+        )
     if flags.dataset_id:
         from alf_async.storage.minari_export import export_run
 
@@ -64,7 +69,9 @@ def main() -> None:
         _tell(export_to_lerobot(root_dir, folder, flags.task, flags.fps, *chosen), str(folder))
 
 
-def _export_policy(root_dir: Path, checkpoint_step: str | None, policy: str | None, path: Path) -> None:
+def _export_policy(
+    root_dir: Path, checkpoint_step: str | None, policy: str | None, path: Path, without_filter: bool
+) -> None:
     require_writable(path)  # before the wait for torch
     if path.suffix == ".onnx":
         require_extra("onnx", "onnx", "onnxscript", "onnxruntime")
@@ -72,16 +79,16 @@ def _export_policy(root_dir: Path, checkpoint_step: str | None, policy: str | No
     from alf_async.playing.trained_run import TrainedRun
 
     run = TrainedRun(root_dir, checkpoint_step, needs_env=False)
-    export_policy(run, path, policy)
-    takes_base = run.run_conf.options().base_policy is not None and not run.run_conf.trained_base
-    print(
-        f"Wrote the policy of step {run.env_steps:,} to {path}. To act with it:\n{_usage(path, takes_base)}"
-    )
-    if takes_base:
-        print("The run's base_policy is NOT in the file. At each step, give its action as base_action.")
+    given = export_policy(run, path, policy, without_filter)
+    print(f"Wrote the policy of step {run.env_steps:,} to {path}. To act with it:\n{_usage(path, given)}")
+    for name in given:
+        code = "base_policy" if name == "base_action" else name
+        print(f"The run's {code} is NOT in the file. At each step, give its action as {name}.")
+    if run.limits.has_filter:
+        print("The run's action_filter is NOT in the file. Apply it to each action yourself.")
 
 
-def _usage(path: Path, takes_base: bool) -> str:
+def _usage(path: Path, given: list[str]) -> str:
     if path.suffix == ".onnx":
         from alf_async.playing.onnx_file import usage
 
@@ -90,7 +97,7 @@ def _usage(path: Path, takes_base: bool) -> str:
         f"  program = torch.export.load({str(path)!r})\n"
         "  policy = program.module()\n"
         "  observation, state = program.example_inputs[0][:2]  # a sample, and the state of a new episode\n"
-        f"  action, state = policy(observation, state{', base_action' * takes_base})  # give your own tensors"
+        f"  action, state = policy({', '.join(['observation', 'state', *given])})  # give your own tensors"
     )
 
 

@@ -21,7 +21,7 @@ class Motor(Plant):
     safe_stop = None
 
     def __init__(self, folder, fault="", episode=4, strict=False):
-        number = _claim(Path(folder))
+        number = claim(Path(folder))
         self._strict, self._is_running = strict, False
         super().__init__(f"{folder}/motor{number}", episode + number % 2, "" if number else fault)
 
@@ -72,7 +72,7 @@ class BrakedEarlyMotor(Braked, Early, Motor):
     pass
 
 
-def _claim(folder):
+def claim(folder):
     number = 0
     while True:
         try:

@@ -17,7 +17,7 @@ from numpy.lib.recfunctions import repack_fields
 
 from alf_async.checking.measurement import COLUMNS, Measurement
 from alf_async.checking.report import report
-from alf_async.checking.stand_in import open_stand_in
+from alf_async.checking.stand_in import on_stand_in
 from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.errors import ConfError
 from alf_async.core.layout import Rows
@@ -120,7 +120,9 @@ def _announce(run_conf: RunConf, seconds: float, stand_in: bool) -> None:
         if config.init_from or config.pretrain_updates
         else "an untrained policy"
     )
-    driver = f"{start}, whose actions may be anywhere in the action space"
+    driver = f"{start}, whose actions may be anywhere in the action space unless there is a hold_action"
+    if run_conf.options().hold_action is not None:
+        driver = f"{start}, which moves it from where it stands by small steps"
     _logger.warning(
         "This check will MOVE the env of %s: it resets it, and steps it %s for about %g s with %s. "
         "--stand_in moves nothing.",
@@ -146,9 +148,7 @@ class _Check(Observer):
 
     def adapt_spec(self, spec: UnrollSpec) -> UnrollSpec:
         spec = spec.with_options(residual_scale=0)  # a correction is computed and learned, but never sent
-        return (
-            spec.with_env_opener(open_stand_in).with_options(has_own_clock=False) if self._stand_in else spec
-        )
+        return on_stand_in(spec) if self._stand_in else spec
 
     def on_start(self) -> None:
         unroller = self.run.unroller

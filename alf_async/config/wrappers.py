@@ -17,7 +17,8 @@ class WallClock(wall_clock.WallClock):
 
     Args:
         dt: The seconds from one step of the simulator to the next. The default is the env's own `dt`.
-        rest_action: The command that holds after a reset and after `safe_stop()`. The default is zero.
+        rest_action: The command that holds after a reset and after `safe_stop()`. The default is zero, or
+            with a `hold_action` the first and the last command.
     """
 
     def __init__(
@@ -32,7 +33,8 @@ class ActionDelay(delay.ActionDelay):
 
     Args:
         steps: By how many steps.
-        rest_action: The action that fills the start of an episode. The default is zero.
+        rest_action: The action that fills the start of an episode. The default is zero, or with a
+            `hold_action` the first command.
     """
 
     def __init__(self, env: gym.Env[Any, Any], steps: delay.Delay = 1, rest_action: Any = None) -> None:

@@ -31,6 +31,7 @@ class AgentRows:
             joint.env_info,
             of_one_agent(joint.policy_state),
             of_one_agent(joint.policy_info),
+            has_hold=joint.has_hold,
         )
 
     def __call__(self, joint: Rows) -> Rows:
@@ -50,7 +51,7 @@ class AgentRows:
                 table[name] = _column(joint, f"{group}/{self._name}{path}", table[name].shape[1:], 0)
             else:
                 table[name] = _column(joint, name, table[name].shape[2:], np.nan)[:, None]
-            if group == "prev_action":
+            if group == "prev_action" and not self.layout.has_hold:
                 table[name][table["step_type"] == StepType.FIRST] = 0
         table["source"] = table["source"] * len(agents) + np.arange(len(agents))
         is_learners = agent_column(joint, "player")[:, indices] == LEARNER

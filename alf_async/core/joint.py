@@ -78,6 +78,15 @@ def for_each_agent(setting: Nest, action_space: Space) -> Nest:
     return setting if is_by_agent else dict.fromkeys(action_space, setting)
 
 
+def own_spaces(observation_space: Any, action_space: Any) -> dict[str | None, tuple[Space, Space]]:
+    """Each agent's observation space and action space. An env of one agent has its own under None."""
+    agents = agent_names(observation_space)
+    own: dict[str | None, tuple[Space, Space]] = {
+        agent: (observation_space[AGENTS][agent], action_space[agent]) for agent in agents
+    }
+    return own or {None: (observation_space, action_space)}
+
+
 def agents_of(observation_space: Any, action_space: Any, agents: Sequence[str]) -> PolicyAgents:
     indices = tuple(map(agent_names(observation_space).index, agents))
     return PolicyAgents(tuple(agents), indices, observation_space[AGENTS][agents[0]], action_space[agents[0]])

@@ -48,6 +48,8 @@ class Layout:
     policy_state: Nest = ()
     policy_info: Nest = ()
     has_base: bool = field(default=False, kw_only=True)
+    # The plant has a hold_action, and a FIRST row's prev_action is its pose. That takes no column.
+    has_hold: bool = field(default=False, kw_only=True)
 
     @cached_property
     def specs(self) -> dict[str, Nest]:

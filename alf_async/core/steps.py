@@ -20,7 +20,7 @@ class TimeStep(NamedTuple):
     reward: Any
     discount: Any  # 0 on termination; 1 otherwise, also at a time limit
     observation: Nest
-    prev_action: Nest  # the action that led here; zeros at FIRST
+    prev_action: Nest  # the action that led here; at FIRST the pose if there is a hold_action, else zeros
     env_id: Any
     env_info: Nest
 

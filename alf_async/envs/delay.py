@@ -28,19 +28,26 @@ def action_at_rest(space: Space, given: Nest | None, owner: str) -> Nest:
 class ActionDelay(gym.ActionWrapper[Any, Any, Any]):
     """Each action takes effect `steps` steps late. An episode opens with `rest_action`, by default zero."""
 
+    keeps_first_command = False  # the unroller sets it with a hold_action, and that replaces the default
+
     def __init__(self, env: gym.Env[Any, Any], steps: int = 1, rest_action: Any = None) -> None:
         super().__init__(env)
         steps = checked("ActionDelay.steps", steps, Delay)
         self._rest_action = action_at_rest(env.action_space, rest_action, "ActionDelay")
         self._on_the_way = deque([self._rest_action] * steps, maxlen=steps)
+        self._has_default_rest, self._is_new = rest_action is None, True
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         self._on_the_way.extend([self._rest_action] * len(self._on_the_way))
+        self._is_new = True
         return self.env.reset(seed=seed, options=options)
 
     def action(self, action: Any) -> Any:
         if not self._on_the_way:
             return action
+        if self._is_new and self.keeps_first_command and self._has_default_rest:
+            self._on_the_way.extend([deepcopy(action)] * len(self._on_the_way))
+        self._is_new = False
         arriving = deepcopy(self._on_the_way[0])
         self._on_the_way.append(deepcopy(action))
         return arriving

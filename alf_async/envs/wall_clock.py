@@ -36,6 +36,7 @@ class WallClock(gym.Wrapper[Any, Any, Any, Any]):
     """
 
     acts_through_step = True  # tells the unroller that no command bypasses the wrappers further in
+    keeps_first_command = False  # the unroller sets it with a hold_action, and then there is no default rest
 
     def __init__(
         self,
@@ -54,6 +55,7 @@ class WallClock(gym.Wrapper[Any, Any, Any, Any]):
         self.dt: float = checked("WallClock.dt", seconds, PositiveFloat)
         self._now = (clock or Clock()).now
         self._command = self._rest_action = action_at_rest(env.action_space, rest_action, "WallClock")
+        self._has_default_rest = rest_action is None
         self._started = self._terminated = self._truncated = self._has_warned = False
         self._observation: Any = None
         self._info: dict[str, Any] = {}
@@ -62,21 +64,28 @@ class WallClock(gym.Wrapper[Any, Any, Any, Any]):
         # Since then:
         self._steps, self._reward = 0, 0.0
 
+    @property
+    def _never_rests(self) -> bool:
+        """A plant that takes positions stays on its last command, and its first one counts from the reset."""
+        return self.keeps_first_command and self._has_default_rest
+
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         self._observation, self._info = self.env.reset(seed=seed, options=options)
-        self._command = self._rest_action
+        self._command = None if self._never_rests else self._rest_action
         self._started, self._terminated, self._truncated = True, False, False
         self._read_at, self._behind, self._steps, self._reward = self._now(), 0.0, 0, 0.0
         return self._observation, {**self._info, "simulator_steps": 0}
 
     def act_now(self, action: Any) -> None:
         """A command that comes in the first half of a simulator step counts for the whole of it."""
+        self._command = deepcopy(action) if self._command is None else self._command
         self._catch_up()
         self._command = deepcopy(action)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         if not self._started:
             raise gym.error.ResetNeeded("Call reset before step.")
+        self._command = deepcopy(action) if self._command is None else self._command
         now = self._now()
         elapsed = (now - self._read_at) / self.dt
         self._simulate_up_to(max(self._due(elapsed), math.ceil(self._behind + elapsed - _SLACK)))
@@ -95,7 +104,8 @@ class WallClock(gym.Wrapper[Any, Any, Any, Any]):
 
     def safe_stop(self) -> None:
         try:
-            self.act_now(self._rest_action)
+            if not self._never_rests:
+                self.act_now(self._rest_action)
         finally:
             for stop in find_stop_hooks(self.env):
                 stop()
@@ -105,7 +115,7 @@ class WallClock(gym.Wrapper[Any, Any, Any, Any]):
         return self.env.render()
 
     def _catch_up(self) -> None:
-        if self._started:
+        if self._started and self._command is not None:
             self._simulate_up_to(self._due((self._now() - self._read_at) / self.dt))
 
     def _due(self, elapsed: float) -> int:

@@ -48,7 +48,7 @@ def check_options(keywords: dict[str, Any]) -> dict[str, Any]:
             raise _unsupported(f"{name} above 1", "It trains on one env.")
     if options.queue_size is None and not options.is_real_time and options.on_full_queue in (None, "wait"):
         keywords = {**keywords, "queue_size": _FREE_RUNNING_QUEUE}
-    return {**keywords, "info_keys": {"is_success": (), **options.info_shapes}}
+    return {**keywords, "explores": True, "info_keys": {"is_success": (), **options.info_shapes}}
 
 
 def _supported_algorithms() -> tuple[type[Any], ...]:

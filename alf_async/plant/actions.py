@@ -10,20 +10,28 @@ from gymnasium import spaces
 from alf_async.core.errors import ConfError
 from alf_async.core.joint import for_each_agent
 from alf_async.core.layout import Layout, Rows
-from alf_async.core.nest import Nest, leaves_with_paths, map_nest, path_name
+from alf_async.core.nest import Nest, Path, leaves_with_paths, map_nest, path_name, pick
 from alf_async.core.spaces import Space, bounds, space_nest
 from alf_async.plant.writer import BadValue, leaf_writer, pick_leaf
 
 
-def row_reader(layout: Layout, rows: Rows, index: int, group: str = "action") -> Callable[[], Nest]:
-    """A function that gives one env's action or observation. It is a copy, which may be kept and changed."""
+def row_reader(
+    layout: Layout, rows: Rows, index: int, group: str = "action", within: Path = ()
+) -> Callable[[], Nest]:
+    """A function that gives one env's action or observation, or the part of it at the path `within`."""
+    space = layout.observation_space if group == "observation" else layout.action_space
+    return nest_reader(pick(space_nest(space), within), pick(layout.view(rows, group), within), index)
+
+
+def nest_reader(leaf_spaces: Nest, columns: Nest, index: int) -> Callable[[], Nest]:
+    """A function that gives one entry of each column. It is a copy, which may be kept and changed."""
     readers = map_nest(
         # Some envs use a Discrete action as a dict key, so it must be a plain integer.
         lambda space, column: getattr(
             column[index, ...], "item" if isinstance(space, spaces.Discrete) else "copy"
         ),
-        space_nest(layout.observation_space if group == "observation" else layout.action_space),
-        layout.view(rows, group),
+        leaf_spaces,
+        columns,
     )
     return readers if callable(readers) else lambda: map_nest(lambda read: read(), readers)
 
@@ -73,17 +81,17 @@ def rest_action(safe_action: Nest | None, space: Space) -> Nest:
     return checked_safe_action(safe_action, space)
 
 
-def checked_safe_action(action: Nest, action_space: Space) -> Nest:
+def checked_safe_action(action: Nest, action_space: Space, setting: str = "safe_action") -> Nest:
     """The conf's safe action in the form that the env takes. A single number fills a whole Box."""
     layout, action = Layout(spaces.Dict(), action_space), for_each_agent(action, action_space)
     rows = layout.empty(1)
     try:
         for path, space in leaves_with_paths(space_nest(action_space)):
-            name, target = path_name("safe_action", path), rows[path_name("action", path)][0, ...]
-            value = pick_leaf("safe_action", action, path)
+            name, target = path_name(setting, path), rows[path_name("action", path)][0, ...]
+            value = pick_leaf(setting, action, path)
             leaf_writer(name, space, target)(np.full(target.shape, value) if np.isscalar(value) else value)
             if isinstance(space, spaces.Box) and not space.contains(target):
                 raise BadValue(f"{name} is outside its space {space}: {value!r}")
     except BadValue as error:
-        raise ConfError(f"{error}. Give an action that the env accepts.", setting="safe_action") from None
+        raise ConfError(f"{error}. Give an action that the env accepts.", setting=setting) from None
     return row_reader(layout, rows, 0)()

@@ -9,8 +9,10 @@ from typing import Any
 from alf_async.core.layout import Layout, Rows
 from alf_async.core.nest import Nest, map_nest
 from alf_async.core.signatures import has_parameter
+from alf_async.core.spaces import space_nest
 from alf_async.core.steps import StepType
-from alf_async.plant.actions import row_reader
+from alf_async.plant.actions import nest_reader, row_reader
+from alf_async.plant.calm import Calm
 from alf_async.plant.gate import nest_writer
 
 
@@ -22,6 +24,10 @@ class Base(abc.ABC):
     @abc.abstractmethod
     def __call__(self, layout: Layout, row: Rows) -> Callable[[], Nest]:
         """A controller for one env. At each call it gives the action for what `row` then holds."""
+
+    def on_plant(self, layout: Layout, row: Rows, calm_command: Nest) -> Callable[[], Nest]:
+        """The same for the rows of a live env, whose calm command is in these views."""
+        return self(layout, row)
 
 
 class CallableBase(Base):
@@ -51,6 +57,16 @@ class CallableBase(Base):
         return control
 
 
+class CalmBase(Base):
+    """Stands in where there is no controller, so that the plant is sent the calm command."""
+
+    def __call__(self, layout: Layout, row: Rows) -> Callable[[], Nest]:
+        return nest_reader(space_nest(layout.action_space), Calm(layout, 1).commands(slice(None)), 0)
+
+    def on_plant(self, layout: Layout, row: Rows, calm_command: Nest) -> Callable[[], Nest]:
+        return nest_reader(space_nest(layout.action_space), calm_command, 0)
+
+
 def as_base(given: Any) -> Base:
     return given if isinstance(given, Base) else CallableBase(given)
 
@@ -58,16 +74,18 @@ def as_base(given: Any) -> Base:
 class BaseActions:
     """Fills the column `base_action`, checked and clipped like a policy's actions. No base, no work."""
 
-    def __init__(self, base: Any, layout: Layout, rows: Rows) -> None:
+    def __init__(self, base: Any, layout: Layout, rows: Rows, calm: Calm | None = None) -> None:
         each_row = [] if base is None else [rows[index : index + 1] for index in range(len(rows))]
         make = as_base(base)
         self._envs = [
             (
                 row["sequence"],
-                make(layout, row),
+                make.on_plant(layout, row, calm.commands(slice(index, index + 1)))
+                if calm
+                else make(layout, row),
                 nest_writer("base_policy's action", layout, row, "base_action"),
             )
-            for row in each_row
+            for index, row in enumerate(each_row)
         ]
         self._answered: list[int | None] = [None] * len(each_row)  # sequence numbers
 

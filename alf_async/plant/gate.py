@@ -10,8 +10,8 @@ from alf_async.core.layout import Layout, Rows
 from alf_async.core.nest import Nest, leaves_with_paths, path_name
 from alf_async.core.spaces import Array, Space, bounds, space_nest
 from alf_async.plant.actions import row_reader
+from alf_async.plant.calm import Calm, idle_agent_writer
 from alf_async.plant.change_limit import ChangeLimiter
-from alf_async.plant.idle_agents import idle_agent_writers
 from alf_async.plant.writer import SMALL, BadValue, as_numbers, is_finite, leaf_writer, pick_leaf
 
 ActionFilter = Callable[[Nest, Nest], Nest]
@@ -24,19 +24,21 @@ class ActionGate:
         self,
         layout: Layout,
         rows: Rows,
-        max_change: Nest | None = None,
-        safe_action: Nest | None = None,
+        calm: Calm,
+        limiter: ChangeLimiter | None = None,
         action_filter: ActionFilter | None = None,
+        stops_idle_agents: bool = False,
     ) -> None:
+        """With `stops_idle_agents`, an agent that has ended gets the safe action, which no limit delays."""
         self._writers = batch_writers("the policy's action", layout, rows, "action")
         self._observation = layout.view(rows, "observation")
-        self._limiter = None if max_change is None else ChangeLimiter(layout, rows, max_change, safe_action)
-        self._filters = list(idle_agent_writers(layout, rows, safe_action))
+        stages = [idle_agent_writer(layout, rows, calm), limiter.limit if limiter else None]
+        self._stages = list(filter(None, reversed(stages) if stops_idle_agents else stages))
         if action_filter:
-            self._filters += [_filter_of_one_env(action_filter, layout, rows, at) for at in range(len(rows))]
+            self._stages += [_filter_of_one_env(action_filter, layout, rows, at) for at in range(len(rows))]
 
-    def admit(self, actions: Sequence[Any], first_steps: list[int]) -> None:
-        """Takes a batch for each leaf of the action space. `first_steps` are the envs that were just reset.
+    def admit(self, actions: Sequence[Any]) -> None:
+        """Takes a batch for each leaf of the action space.
 
         A Box action is clipped to its bounds. Anything else that is not in the space raises BadValue.
         """
@@ -45,10 +47,8 @@ class ActionGate:
                 write(action)
         except BadValue as error:
             raise BadValue(f"{error}{self._wild_reading()}") from None
-        if self._limiter:
-            self._limiter.limit(first_steps)
-        for apply_filter in self._filters:
-            apply_filter()
+        for stage in self._stages:
+            stage()
 
     def _wild_reading(self) -> str:
         for path, values in leaves_with_paths(self._observation):

@@ -81,6 +81,7 @@ class JointEnv(gym.Env[Any, Any]):
         self._present: list[Any] = []
         self._random = np.random.default_rng()
         self.last_commands: dict[Any, Nest] = {}  # of each agent that has ever had one
+        self._commanded: set[str] = set()  # by the last step
         if own_hook(env, "act_now"):
             self.act_now = lambda actions: env.act_now(self._commands(actions, self._present or self._names))
 
@@ -89,7 +90,7 @@ class JointEnv(gym.Env[Any, Any]):
             self._random = np.random.default_rng([seed, _SEATING_STREAM])
         result = self.env.reset() if seed is None else self.env.reset(seed=seed)
         observations, infos = _by_agent(result, "env.reset", RESET_RESULT)
-        self._seen = dict(self._blanks)
+        self._seen, self._commanded = dict(self._blanks), set()
         self._steps = {name: np.zeros(len(self._names), dtype) for name, dtype in STEP_FIELDS.items()}
         self._steps["step_type"][:], self._steps["player"][:] = ABSENT, self._draw_players(self._random)
         self._present = self._agents_now()
@@ -100,6 +101,7 @@ class JointEnv(gym.Env[Any, Any]):
     def step(self, action: Nest) -> tuple[Nest, float, bool, bool, dict[str, Any]]:
         if not self._present:  # such an env would ignore the actions, and a safe action must arrive
             raise gym.error.ResetNeeded("No agent is left.")
+        self._commanded = {self._names[agent] for agent in self._present}
         result = self.env.step(self._commands(action, self._present))
         observations, rewards, terminations, truncations, infos = _by_agent(result, "env.step", STEP_RESULT)
         taken_over = {
@@ -126,6 +128,9 @@ class JointEnv(gym.Env[Any, Any]):
             is_over and not terminated,
             info,
         )
+
+    def was_commanded(self, name: str) -> bool:
+        return name in self._commanded
 
     def _commands(self, action: Nest, agents: Any) -> dict[Any, Nest]:
         commands = {agent: action[self._names[agent]] for agent in agents}

@@ -29,7 +29,7 @@ _WORDS = {
     Outcome.STOPPED: "was stopped safely",
     Outcome.EMERGENCY_STOPPED: "was stopped by emergency_stop",
     Outcome.NO_WAY_TO_STOP: "may not be at rest, since an env has no safe_stop() and no safe_action is set",
-    Outcome.STOP_IN_DOUBT: "may not have got the whole safe_action",
+    Outcome.STOP_IN_DOUBT: "may not have got the whole safe_action, or the calm command in its place",
     Outcome.NOT_STOPPED: "is not known to have been stopped, and MAY STILL BE MOVING",
     Outcome.STOP_FAILED: "MAY STILL BE MOVING, since a call to stop it failed",
 }
@@ -60,13 +60,14 @@ def from_summary_names(names: object) -> list[Outcome]:
     return []
 
 
-def stop_plan(has_safe_stop: bool, has_safe_action: bool, has_emergency_stop: bool) -> str:
-    means = " and ".join(["its safe_stop()"] * has_safe_stop + ["the safe_action"] * has_safe_action)
+def stop_plan(has_safe_stop: bool, has_safe_action: bool, has_hold: bool, has_emergency_stop: bool) -> str:
+    command = ["the safe_action"] if has_safe_action else ["holding its last position"] * has_hold
+    means = " and ".join(["its safe_stop()"] * has_safe_stop + command)
     plan = (
         f"The plant will be stopped by {means}."
         if means
         else "Found no way to stop the plant at a pause or the end. Unless it is a simulator, give each env "
-        "a safe_stop() or set a safe_action."
+        "a safe_stop(), or set a safe_action or, if it takes positions, a hold_action."
     )
     if has_emergency_stop:
         return f"{plan} If the unroller dies, emergency_stop runs."

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -13,6 +13,7 @@ from alf_async.core.nest import Nest
 from alf_async.core.spaces import Space, require_same_spaces
 from alf_async.plant.actions import checked_safe_action
 from alf_async.plant.activities import EnvActivities
+from alf_async.plant.calm import Calm
 from alf_async.plant.driver import Driver, SingleEnvDriver
 from alf_async.plant.joint_env import as_one_env
 from alf_async.plant.outcome import Outcome, records_in
@@ -28,6 +29,8 @@ _FINISHING = Activity(b"finishing the video", math.inf)  # it waits only while t
 class PlantSettings(NamedTuple):
     activities: EnvActivities
     safe_action: Nest | None
+    hold_action: Nest | None
+    has_change_limit: bool
     stops_first: bool  # an unroller before this one has failed, and may have left the plant moving
 
 
@@ -45,11 +48,12 @@ class Plant(Protocol):
     resets_on_step: bool  # after LAST, the next `step` gives FIRST, and `reset` is not to be called
     acts_early: bool  # the envs take their actions by `act_now`
     has_safe_stop: bool  # every env has
+    has_hold: bool  # likewise, of a hold_action
     notes: list[str]  # for the user, on how commands reach the envs
 
     def open(self, factory: Callable[[], Any], count: int) -> None: ...
 
-    def attach(self, layout: Layout, rows: SharedBlock) -> None: ...
+    def attach(self, layout: Layout, rows: SharedBlock, calm: Calm) -> None: ...
 
     def reset(self, seeds: Mapping[int, int | None]) -> None:
         """Resets the envs whose indices are the keys."""
@@ -74,8 +78,12 @@ class LocalPlant:
     def __init__(
         self, watchdog: Watchdog, settings: PlantSettings, records: SharedBlock, index: int = 0
     ) -> None:
-        self.activities, self._safe_action, self._stops_first = settings
-        self.size, self.has_safe_stop, self.notes = 0, True, list[str]()
+        self.activities, self._settings, self._stops_first = (
+            settings.activities,
+            settings,
+            settings.stops_first,
+        )
+        self.size, self.has_safe_stop, self.has_hold, self.notes = 0, True, True, list[str]()
         self._watchdog, self._record = watchdog, records_in(records)[index]
         self._envs: list[ConnectedEnv] = []  # of all that the factory has returned, even if it was refused
         self._drivers: list[Driver] = []
@@ -91,11 +99,12 @@ class LocalPlant:
             require_same_spaces(self._drivers[0], driver)
             self.observation_space, self.action_space = driver.observation_space, driver.action_space
             self.size, self.resets_on_step = self.size + driver.size, driver.resets_on_step
-            safe_action = self._safe_action
+            safe_action = self._settings.safe_action
             safe_action = None if safe_action is None else checked_safe_action(safe_action, self.action_space)
-            self.notes += connected.connect(driver, safe_action)
+            self.notes += connected.connect(driver, safe_action, self._settings.hold_action)
             self.acts_early |= driver.route.act_now is not None
             self.has_safe_stop &= connected.has_safe_stop
+            self.has_hold &= connected.has_hold
             if any(isinstance(layer, AsyncVectorEnv) for layer in connected.layers):
                 # After an interrupted call, it takes no other.
                 self.activities = self.activities._replace(
@@ -105,37 +114,51 @@ class LocalPlant:
         if self._stops_first:
             self._watchdog.run(self.stop_steps())
 
-    def attach(self, layout: Layout, rows: SharedBlock, first_row: int = 0) -> None:
+    def attach(self, layout: Layout, rows: SharedBlock, calm: Calm, first_row: int = 0) -> None:
         array = np.frombuffer(rows.memory, layout.dtype)
-        for row, driver in enumerate(self._drivers, first_row):
-            driver.attach(layout, array[row : row + driver.size])
+        for row, (driver, connected) in enumerate(self._connections(), first_row):
+            envs = slice(row, row + driver.size)
+            driver.attach(layout, array[envs])
+            if connected.has_hold or self._settings.has_change_limit:
+                connected.keep_calm(layout, array[envs], calm, envs)
+
+    def _connections(self) -> Iterable[tuple[Driver, ConnectedEnv]]:
+        return zip(self._drivers, self._envs, strict=True)
 
     def reset(self, seeds: Mapping[int, int | None]) -> None:
         self._watchdog.begin(self.activities.reset)
-        for first, (driver, connected) in enumerate(zip(self._drivers, self._envs, strict=True)):
+        for first, (driver, connected) in enumerate(self._connections()):
             if own := {
                 index - first: seed for index, seed in seeds.items() if 0 <= index - first < driver.size
             }:
                 with connected.resetting(self._record):
                     driver.write_reset(driver.reset(own), list(own))
+                    if connected.keeper:
+                        connected.keeper.note_result()
 
     def step(self) -> None:
         activity = self.activities.step
         if self.resets_on_step and self._drivers[0].ended().any():  # this step holds a reset
             activity = activity._replace(gives_way=self.activities.reset.gives_way)
         self._watchdog.begin(activity)
-        for driver in self._drivers:
+        for index, driver in enumerate(self._drivers):
+            if keeper := self._envs[index].keeper:
+                keeper.note_command()
             driver.is_in_call = True
             driver.write_step(driver.env.step(driver.read_action()))
             driver.is_in_call = False
+            if keeper:
+                keeper.note_result()
         CLAIMS.reclaim()
         if activity.gives_way:
             self._watchdog.begin(self.activities.step)
 
     def act_now(self) -> None:
         self._watchdog.begin(self.activities.act_now)
-        for driver in self._drivers:
+        for driver, connected in self._connections():
             if driver.route.act_now:
+                if connected.keeper:
+                    connected.keeper.note_command()
                 driver.is_in_call = True
                 driver.route.act_now(driver.read_action())
                 driver.is_in_call = False

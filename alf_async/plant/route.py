@@ -107,6 +107,13 @@ def replace_method(layer: Any, name: str, method: Hook, undo: ExitStack) -> None
     own[name] = method
 
 
+def changers_above(env: Any, layer: Any) -> list[Changer] | None:
+    """From the outermost one in. None if no one chain of wrappers leads to that layer."""
+    chain = _chain(env)
+    depth = next((depth for depth, each in enumerate(chain) if each is layer), None)
+    return None if depth is None else _changers(pairwise(chain[: depth + 1]))
+
+
 def _chain(env: Any) -> list[Any]:
     """It goes on into an adapter's one env, under whatever name."""
     chain = wrapper_chain(env)

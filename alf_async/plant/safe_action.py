@@ -33,14 +33,19 @@ class Command(NamedTuple):
     is_whole: bool | None = True  # None until it has been looked at with patience
 
 
+class _NeedsReset(Exception):
+    """The env takes no step before a reset."""
+
+
 class SafeActionSender:
-    def __init__(self, route: Route, undo: contextlib.ExitStack) -> None:
-        self._route = route
+    def __init__(self, route: Route, undo: contextlib.ExitStack, may_reset: bool) -> None:
+        """A command that holds a position must follow no reset, after which it would be a jump."""
+        self._route, self._may_reset = route, may_reset
         self._stages = [
             each.convert if type(each.wrapper) in STATELESS else Tap(each, undo) for each in route.changers
         ]
         members = [] if route.hook else batch_members(route.end)
-        self._members = [SafeActionSender(Route(member), undo) for member in members]
+        self._members = [SafeActionSender(Route(member), undo, may_reset) for member in members]
         self._hides_wrappers = any(workers_with(route.end, "env"))
 
     def calls(self, given: Callable[[float], Command], ended: Array | None) -> list[Callable[[float], bool]]:
@@ -59,7 +64,10 @@ class SafeActionSender:
         def send(patience: float) -> bool:
             action, is_whole = command(patience)
             if not (patience and np.allclose(numbers(action), numbers(command(AT_ONCE).action))):
-                self._send(action, ended)
+                try:
+                    self._send(action, ended)
+                except _NeedsReset:
+                    return False
             left_out = _agents_left_out(self._route.end, action)
             if left_out and not patience:
                 logging.getLogger("alf_async").warning(
@@ -86,7 +94,7 @@ class SafeActionSender:
             if action is _SENT or not isinstance(stage, Tap):
                 action = action if action is _SENT else stage(deepcopy(action))  # type: ignore[operator,misc]
                 continue
-            action, is_whole = _through(stage, action, patience, is_between_episodes)
+            action, is_whole = _through(stage, action, patience, is_between_episodes, self._may_reset)
             verdicts.append(is_whole)
             if is_whole is False:
                 logging.getLogger("alf_async").warning(
@@ -103,10 +111,12 @@ class SafeActionSender:
         elif self._route.hook:
             self._route.hook(deepcopy(action))
         elif isinstance(end, VectorEnv):
+            if not self._may_reset and ended is not None and ended.any():
+                raise _NeedsReset
             _step_batch(end, action, ended)
         # rtgym drops the action of a step that ends the episode.
         elif ended is None or ended.any() or any(end.step(deepcopy(action))[2:4]):
-            _step_between_episodes(end, action)
+            _step_between_episodes(end, action, self._may_reset)
 
 
 def _agents_left_out(env: Any, safe_action: Nest) -> list[str]:
@@ -118,7 +128,9 @@ def _agents_left_out(env: Any, safe_action: Nest) -> list[str]:
     ]
 
 
-def _through(tap: Tap, action: Nest, patience: float, is_between_episodes: bool) -> tuple[Nest, bool | None]:
+def _through(
+    tap: Tap, action: Nest, patience: float, is_between_episodes: bool, may_reset: bool
+) -> tuple[Nest, bool | None]:
     """A wrapper may refuse a step because its episode is over, or because a device of its own has failed."""
     try:
         try:
@@ -139,15 +151,19 @@ def _through(tap: Tap, action: Nest, patience: float, is_between_episodes: bool)
             return action, True
         if not is_between_episodes:
             raise
+    if not may_reset:
+        return _SENT, False
     tap.wrapper.reset()
     return tap.settled(action, patience)
 
 
-def _step_between_episodes(env: Any, action: Nest) -> None:
+def _step_between_episodes(env: Any, action: Nest, may_reset: bool) -> None:
     """A reset may move the plant, so it is only for an env that refuses the step."""
     try:
         env.step(deepcopy(action))
     except Exception:
+        if not may_reset:
+            raise _NeedsReset from None
         env.reset()
         env.step(deepcopy(action))
 

@@ -8,9 +8,15 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from alf_async.core.nest import Nest
+from alf_async.core.layout import Layout, Rows
+from alf_async.core.nest import Nest, map_nest
+from alf_async.core.spaces import space_nest
+from alf_async.plant.actions import nest_reader
+from alf_async.plant.calm import Calm, CalmKeeper
 from alf_async.plant.driver import Driver
+from alf_async.plant.holding import HoldMethod, has_hold_method, hold_methods, pose_readers
 from alf_async.plant.hooks import Hook, all_layers, find_stop_hooks, stops_every_env
+from alf_async.plant.joint_env import JointEnv
 from alf_async.plant.outcome import Outcome, StopRecord
 from alf_async.plant.route import Route
 from alf_async.plant.safe_action import AT_ONCE, WITH_PATIENCE, Command, SafeActionSender
@@ -26,7 +32,10 @@ class ConnectedEnv:
         self.driver: Driver | None = None
         self.undo = contextlib.ExitStack()  # gives the env back its own methods
         self._sender: SafeActionSender | None = None
+        self._safe_action: Nest | None = None
         self._has_been_reset = self._is_resetting = False
+        self.keeper: CalmKeeper | None = None  # where the calm command changes, or a limit needs it
+        self.has_hold, self._hold_methods = False, list[HoldMethod]()
         self._find_hooks()
 
     def _find_hooks(self) -> None:
@@ -35,15 +44,45 @@ class ConnectedEnv:
 
     @property
     def has_a_way(self) -> bool:
-        return self.has_safe_stop or self._sender is not None
+        return self.has_safe_stop or self._safe_action is not None or self._knows_the_pose
 
-    def connect(self, driver: Driver, safe_action: Nest | None, may_be_early: bool = True) -> list[str]:
+    @property
+    def _knows_the_pose(self) -> bool:
+        """Not during a reset, which may have moved the plant anywhere."""
+        return self.has_hold and self._has_been_reset and not self._is_resetting
+
+    def connect(
+        self, driver: Driver, safe_action: Nest | None, hold_action: Nest | None, may_be_early: bool = True
+    ) -> list[str]:
         """Returns what the user should know of the route."""
-        self.driver, self._safe_action = driver, safe_action
+        self.driver, self._safe_action, self._hold_action = driver, safe_action, hold_action
+        if hold_action is None and (self.has_hold or (not self.keeper and has_hold_method(self.env))):
+            self._hold_methods = hold_methods(self.env, self.undo)
+        self.has_hold = hold_action is not None or bool(self._hold_methods)
+        for layer in self.layers:
+            if self.has_hold and hasattr(type(layer), "keeps_first_command"):
+                layer.keeps_first_command = True
         notes = driver.route.connect(self.undo, may_be_early)
-        if safe_action is not None:
-            self._sender = SafeActionSender(driver.route, self.undo)
+        if safe_action is not None or self.has_hold:
+            self._sender = SafeActionSender(driver.route, self.undo, may_reset=safe_action is not None)
         return notes
+
+    def keep_calm(self, layout: Layout, rows: Rows, calm: Calm, envs: slice) -> None:
+        """From now on `keeper` follows these envs of the unroller, whose `rows` are given."""
+        leaves, methods = calm.leaves(envs), [partial(self._ask_method, index) for index in range(len(rows))]
+        readers = pose_readers(self._hold_action, methods, layout, rows, leaves) if self.has_hold else []
+        joint = next((layer for layer in self.layers if isinstance(layer, JointEnv)), None)
+        self.keeper = CalmKeeper(layout, rows, leaves, readers, joint.was_commanded if joint else None)
+        commands = calm.commands(envs)
+        self._read_calm: Callable[[], Nest] = (
+            partial(map_nest, np.array, commands)
+            if isinstance(self.env, VectorEnv)
+            else nest_reader(space_nest(layout.action_space), commands, 0)
+        )
+
+    def _ask_method(self, index: int, read_observation: Callable[[], Nest]) -> Nest:
+        """It is looked up at each call, since the env may have been made anew."""
+        return self._hold_methods[index](read_observation)
 
     def follow_changes(self) -> None:
         """A wrapper may make its env anew, as to reconnect, or only at the first reset."""
@@ -51,7 +90,7 @@ class ConnectedEnv:
             self._find_hooks()
             self.undo.close()
             was_early, self.driver.route = self.driver.route.act_now is not None, Route(self.env)
-            self.connect(self.driver, self._safe_action, was_early)
+            self.connect(self.driver, self._safe_action, self._hold_action, was_early)
 
     @contextlib.contextmanager
     def resetting(self, record: StopRecord) -> Iterator[None]:
@@ -75,10 +114,15 @@ class ConnectedEnv:
     def safe_action_calls(self) -> list[Callable[[float], bool]]:
         if not (self.driver and self._sender and self.may_be_moving):
             return []
+        if self._safe_action is not None:
+            command = Command(self.driver.for_all(self._safe_action))
+        elif self.keeper and self._knows_the_pose and not self.keeper.has_only_positions:
+            command = Command(self._read_calm())
+        else:  # the last command stays in force, and a step to repeat it might need a reset
+            return []
         ended = self.driver.ended() if self._has_been_reset else None
         if self._is_resetting:  # another reset would fail too, or go on waiting for a person
             ended = np.zeros(self.driver.size, bool)
-        command = Command(self.driver.for_all(self._safe_action))
         calls = self._sender.calls(lambda _: command, ended)
         return [partial(self._call, call) for call in calls]
 
@@ -111,7 +155,8 @@ def stop_calls(envs: list[ConnectedEnv], record: StopRecord) -> list[Callable[[]
             record.outcome = Outcome.STOP_FAILED
             return
         if all(each.has_a_way for each in envs):
-            if calls and (record.outcome != Outcome.STOP_IN_DOUBT):
+            has_stopped = calls or any(each.may_be_moving for each in envs)
+            if has_stopped and record.outcome != Outcome.STOP_IN_DOUBT:
                 record.outcome = Outcome.STOPPED if all(results) else Outcome.STOP_IN_DOUBT
         elif record.outcome != Outcome.UNMOVED:
             record.outcome = Outcome.NO_WAY_TO_STOP

@@ -13,6 +13,7 @@ from alf_async.core.errors import Stopped, UnrollerError
 from alf_async.core.layout import Layout
 from alf_async.core.seeds import seed_global_generators
 from alf_async.core.spaces import Space, require_same_spaces
+from alf_async.plant.calm import Calm
 from alf_async.plant.plant import LocalPlant, PlantSettings
 from alf_async.realtime.child import Child
 from alf_async.realtime.child_main import Parent
@@ -30,6 +31,7 @@ class _Opened(NamedTuple):
     action_space: Space
     acts_early: bool
     has_safe_stop: bool
+    has_hold: bool
     notes: list[str]
     commands: TokenPipe
     replies: TokenPipe
@@ -61,13 +63,14 @@ class WorkerPlant:
         self.observation_space, self.action_space = opened[0].observation_space, opened[0].action_space
         self.acts_early = any(each.acts_early for each in self._opened)
         self.has_safe_stop = all(each.has_safe_stop for each in self._opened)
+        self.has_hold = all(each.has_hold for each in self._opened)
         self.notes = [note for each in self._opened for note in each.notes]
         for other in self._opened:
             require_same_spaces(self, other)
 
-    def attach(self, layout: Layout, rows: SharedBlock) -> None:
+    def attach(self, layout: Layout, rows: SharedBlock, calm: Calm) -> None:
         for index, worker in enumerate(self._workers):
-            worker.channel.send((layout, rows, index))
+            worker.channel.send((layout, rows, calm, index))
 
     def reset(self, seeds: Mapping[int, int | None]) -> None:
         self._watchdog.begin(self.activities.reset)
@@ -143,7 +146,7 @@ def _serve(settings: PlantSettings, factory: Callable[[], Any], index: int, pare
     watchdog.set_last_resort(activities.last_resort)
     plant.open(factory, 1, may_be_vector=False)
     commands, replies = TokenPipe(), TokenPipe()
-    facts = plant.acts_early, plant.has_safe_stop, plant.notes
+    facts = plant.acts_early, plant.has_safe_stop, plant.has_hold, plant.notes
     parent.send(_Opened(plant.observation_space, plant.action_space, *facts, commands, replies))
 
     waiting = activities.step._replace(name=b"waiting for a command")

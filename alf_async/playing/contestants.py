@@ -31,8 +31,11 @@ from alf_async.policy.joint import CompositePolicy
 from alf_async.policy.masks import MASK, ActionMask
 from alf_async.policy.players import step_of_players
 from alf_async.policy.policy import Policy
+from alf_async.storage.checkpoints import decode_spaces
 from alf_async.training.joint_agent import JointAgent
 from alf_async.training.saved_policy import build_beside, conf_of, read_run
+from alf_async.training.trained_limits import TrainedLimits
+from alf_async.unroll.options import UnrollOptions
 
 RANDOM = "random"
 _FUNCTION = re.compile(r"[\w.]+:[\w.]+")
@@ -53,6 +56,7 @@ def read_contestant(name: str) -> Contestant:
     if not checkpoint.get("policies"):
         raise ConfError(f"{name} was not trained on a PettingZoo env, so it has nobody to play against.")
     kept = {key: checkpoint[key] for key in ("agent", "spaces", "spaces_json")}
+    kept["limits"] = dataclasses.asdict(TrainedLimits.of(checkpoint, folder))
     return Trained(name, folder, conf_of(checkpoint, folder), kept)
 
 
@@ -62,6 +66,13 @@ class Trained:
     folder: Path
     conf: Conf
     checkpoint: dict[str, Any]
+
+    def kept_in(self, options: UnrollOptions) -> UnrollOptions:
+        """All players drive one plant, so the tightest of their limits holds for each."""
+        limits, space = TrainedLimits(**self.checkpoint["limits"]), decode_spaces(self.checkpoint)[1]
+        limits.require_filter(options, self.name, "action_filter")
+        limit = limits.tighter(options.max_action_change, options.step_interval, space)
+        return limits.kept_in(dataclasses.replace(options, max_action_change=limit), self.name)
 
     def policy(self, observation_space: Any, action_space: Any) -> Policy:
         described = describe_spaces(observation_space, action_space)

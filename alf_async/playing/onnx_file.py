@@ -40,7 +40,7 @@ class FlatController(nn.Module):
         remaining = iter(inputs)
         arguments = map_nest(lambda _: next(remaining), self._structure)
         state = tuple(leaf.unsqueeze(0) for leaf in arguments["state"])
-        action, state = self.controller(**arguments | {"state": state})
+        action, state = self.controller(*(arguments | {"state": state}).values())
         return *leaves(action), *(leaf[0] for leaf in state)
 
 

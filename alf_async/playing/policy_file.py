@@ -5,7 +5,6 @@ import copy
 import dataclasses
 import io
 import json
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,11 +14,13 @@ import torch
 from torch import nn
 
 from alf_async.core.errors import AlfError, ConfError
-from alf_async.core.joint import SpacesByAgent, agents_of, for_each_agent
+from alf_async.core.joint import agents_of, for_each_agent
 from alf_async.core.layout import Layout
 from alf_async.core.nest import Nest
 from alf_async.core.spaces import bounds, describe_spaces
-from alf_async.playing.controller import Arguments, Controller, named_leaves
+from alf_async.plant.change_limit import change_limits
+from alf_async.plant.pose_places import pose_places
+from alf_async.playing.controller import Arguments, Controller, GateRules, named_leaves
 from alf_async.playing.trained_run import TrainedRun
 from alf_async.policy.residual import on_top_of_base
 from alf_async.storage.files import write_atomically, writing
@@ -31,31 +32,44 @@ _CHECKED_STEPS = 8
 Outputs = dict[str, Nest]  # of one step, as in {"action": leaf, "next_state/0": leaf}
 
 
-def export_policy(run: TrainedRun, path: Path, policy_name: str | None = None) -> None:
-    """Writes nothing unless the file, loaded again, acts as the policy does."""
-    layout, run_conf = run.stored_layout(), run.run_conf
-    member = run.agent(layout.observation_space, layout.action_space).members[run.policy_named(policy_name)]
-    policy, options = member.policy.eval(), run_conf.options()
-    limits, rest = options.max_action_change, options.safe_action
-    if agents := member.acts_for:
-        limits = _of_these_agents(limits, layout.action_space, agents)
-        rest = None if limits is None else _of_these_agents(rest, layout.action_space, agents)
-        layout = Layout(*agents_of(layout.observation_space, layout.action_space, agents)[2:])
-    if options.action_filter:
-        logging.getLogger("alf_async").warning(
-            "The run's action_filter is NOT in the exported policy. Apply it to each action yourself."
+def export_policy(
+    run: TrainedRun, path: Path, policy_name: str | None = None, without_filter: bool = False
+) -> list[str]:
+    """Writes nothing unless the file, loaded again, acts as the policy does. Returns its further inputs."""
+    layout, run_conf, kept = run.stored_layout(), run.run_conf, run.limits
+    options = run_conf.options()
+    has_filter = kept.has_filter or options.action_filter is not None
+    if has_filter and not without_filter:
+        raise ConfError(
+            "This policy was trained under an action_filter, which is code that a file cannot hold. Add "
+            "--without_filter if your program will apply that filter to each action."
         )
+    member = run.agent(layout.observation_space, layout.action_space).members[run.policy_named(policy_name)]
+    policy = member.policy.eval()
+    limits, rest, places = options.max_action_change, kept.safe_action, kept.hold_places
+    if agents := member.acts_for:
+        limits, places = (_of_these_agents(each, layout.action_space, agents) for each in (limits, places))
+        rest = None if limits is None else _of_these_agents(rest, layout.action_space, agents)
+        own = agents_of(layout.observation_space, layout.action_space, agents)
+        layout = Layout(own.observation_space, own.action_space, has_hold=layout.has_hold)
+    rules = GateRules(
+        change_limits(layout.action_space, limits),
+        rest,
+        None if places is None else pose_places(places, layout.observation_space, layout.action_space),
+        options.takes_steps,
+    )
     if options.base_policy is not None:
         policy = on_top_of_base(policy, layout.action_space, options.residual_scale).eval()
         layout = dataclasses.replace(layout, has_base=True)
     base = run_conf.trained_base.policy if run_conf.trained_base else None
-    controller = Controller(policy, layout, limits, rest, base)
+    controller = Controller(policy, layout, rules, base)
     facts = {
         "version": VERSION,
         "env_steps": run.env_steps,
         "step_interval": options.step_interval,
         "spaces": describe_spaces(layout.observation_space, layout.action_space),
     }
+    facts |= {"lacks": ["action_filter"]} if has_filter else {}
     metadata = {FACTS: json.dumps(facts, indent=2)}
     example = controller.arguments(lambda space: np.clip(0, *bounds(space)))
     layout.observation_space.seed(0)
@@ -81,14 +95,15 @@ def export_policy(run: TrainedRun, path: Path, policy_name: str | None = None) -
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, content)
+    return controller.given
 
 
 def _of_these_agents(setting: Nest, action_space: Any, agents: Sequence[str]) -> Nest:
-    by_agent = for_each_agent(setting, SpacesByAgent(list(action_space.items())))
+    by_agent = for_each_agent(setting, action_space)
     if len({repr(by_agent[agent]) for agent in agents}) > 1:
         raise ConfError(
-            f"The agents {list(agents)} share a policy but not their unroll_max_action_change or "
-            "safe_action, so one file cannot act for them all."
+            f"The agents {list(agents)} share a policy but not their unroll_max_action_change, "
+            "safe_action or hold_action, so one file cannot act for them all."
         )
     return by_agent[agents[0]]
 

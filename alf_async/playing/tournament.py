@@ -59,6 +59,9 @@ class Tournament:
     def adapt_spec(self, spec: UnrollSpec) -> UnrollSpec:
         seating = partial(_in_turns, self.run.run_conf.trainer.agent_sides, self._orders)
         spec = dataclasses.replace(spec, policy_factory=partial(MatchPolicy, self._contestants))
+        for each in self._contestants:
+            if isinstance(each, Trained):
+                spec = dataclasses.replace(spec, options=each.kept_in(spec.options))
         return spec.with_env_opener(open_seated, seating).with_options(device="cpu", inference="inline")
 
     def begin(self, unroller: UnrollerGroup, manner: str) -> Any:

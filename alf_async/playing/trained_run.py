@@ -15,10 +15,11 @@ from alf_async.core.layout import Layout
 from alf_async.core.spaces import Space, describe_spaces
 from alf_async.storage.checkpoints import Checkpoints, chosen_policy, decode_spaces
 from alf_async.training.agent import Agent
-from alf_async.training.build import build_agent
+from alf_async.training.base_fingerprint import base_fingerprint
 from alf_async.training.from_conf import RunConf
 from alf_async.training.run_state import require_same, require_same_networks
 from alf_async.training.saved_policy import as_conf
+from alf_async.training.trained_limits import TrainedLimits
 
 
 class TrainedRun:
@@ -52,23 +53,44 @@ class TrainedRun:
         conf.apply()
         self.run_conf = RunConf(conf)
         self.run_conf.read_trained_base(self._checkpoint.get("trained_base"))
+        self.limits = TrainedLimits.of(self._checkpoint, root_dir)
+        self._keep_limits(overrides)
+        self._has_other_base = any("base_policy" in override for override in overrides)
         if not needs_env and (base := self.run_conf.trained_base) and base.stored["conf"]:
             logging.getLogger("alf_async").warning("Running the conf of its base_policy, to build that.")
+
+    def _keep_limits(self, overrides: Sequence[str]) -> None:
+        """The conf is the newest launch's, and a policy_conf the checkpoint's. The limits of both hold."""
+        run_conf, limits = self.run_conf, self.limits
+        run_conf.takes_steps = limits.takes_steps
+        run_conf.kept_limits[str(self.root_dir)] = TrainedLimits(has_hold=limits.has_hold)
+        if not any("unroll_max_action_change" in override for override in overrides):
+            given, space = run_conf.trainer.unroll, self.stored_layout().action_space
+            limit = limits.tighter(given.max_action_change, given.step_interval, space)
+            run_conf.trainer = dataclasses.replace(run_conf.trainer, unroll_max_action_change=limit)  # type: ignore[call-arg]
 
     def policy_named(self, choice: str | None) -> str:
         return chosen_policy(self._checkpoint, choice)
 
     def stored_layout(self) -> Layout:
         """The spaces, without opening the env."""
-        return Layout(*decode_spaces(self._checkpoint))
+        return Layout(*decode_spaces(self._checkpoint), has_hold=self.limits.has_hold)
 
     def agent(self, observation_space: Space, action_space: Space) -> Agent:
         stored, fix = self._checkpoint, "Use the env and the settings that it was trained with."
         spaces = describe_spaces(observation_space, action_space)
         require_same("spaces", stored["spaces"], spaces, self.root_dir, fix)
-        agent = build_agent(self.run_conf.trainer, observation_space, action_space, 1)
+        agent = self.run_conf.build_agent(
+            Layout(observation_space, action_space, has_hold=self.limits.has_hold), 1
+        )
         require_same_networks(stored, agent, self.root_dir, fix)
         agent.load_state_dict(stored["agent"])
         if agent.residual and np.any(self.run_conf.trainer.unroll.residual_scale):
             agent.residual.follow_scale()
+            if self._has_other_base and stored.get("base_fingerprint") != base_fingerprint(self.run_conf):
+                logging.getLogger("alf_async").warning(
+                    "This base_policy is not known to be the one that the correction was learned for, so it "
+                    "plays alone."
+                )
+                agent.residual.share.zero_()
         return agent.eval().requires_grad_(False)

@@ -60,8 +60,11 @@ class JointPolicy(CompositePolicy):
     The batch never changes, so an absent agent is answered too. The gate discards that answer.
     """
 
-    def __init__(self, policies: Mapping[str, Policy], agents: Mapping[str, PolicyAgents]) -> None:
+    def __init__(
+        self, policies: Mapping[str, Policy], agents: Mapping[str, PolicyAgents], has_hold: bool = False
+    ) -> None:
         super().__init__()
+        self._has_hold = has_hold
         self.policies = by_policy(policies)
         self._seated = {name: (policy, agents[name]) for name, policy in policies.items()}
         self.traceable = all(policy.traceable for policy in policies.values())
@@ -81,7 +84,7 @@ class JointPolicy(CompositePolicy):
     def _step(self, method: str, time_step: TimeStep, state: Nest) -> AlgStep:
         actions, states, infos = {}, {}, {}
         for name, (policy, own) in self._seated.items():
-            seen, goes_on = _time_step_of(own, time_step)
+            seen, goes_on = _time_step_of(own, time_step, self._has_hold)
             step = getattr(policy, method)(seen, _as_batch(state[name]))
             output = _by_env(
                 map_nest(lambda _, leaf: torch.as_tensor(leaf), seen.prev_action, step.output), own
@@ -93,7 +96,7 @@ class JointPolicy(CompositePolicy):
         return AlgStep(actions, states, infos)
 
 
-def _time_step_of(own: PolicyAgents, joint: TimeStep) -> tuple[TimeStep, Tensor]:
+def _time_step_of(own: PolicyAgents, joint: TimeStep, has_hold: bool) -> tuple[TimeStep, Tensor]:
     """And whether each agent is in an episode that goes on."""
 
     def joined(parts: list[Nest]) -> Nest:
@@ -105,12 +108,14 @@ def _time_step_of(own: PolicyAgents, joint: TimeStep) -> tuple[TimeStep, Tensor]
     )
     has_acted, count = step_type > StepType.FIRST, len(own.agents)
     prev_action = joined([joint.prev_action[agent] for agent in own.agents])
+    if not has_hold:  # otherwise the rows have the pose of an agent that has yet to act
+        prev_action = map_nest(lambda leaf: choose(has_acted, leaf, torch.zeros_like(leaf)), prev_action)
     seen = TimeStep(
         step_type.clamp(min=StepType.FIRST),
         reward,
         discount,
         joined([joint.observation[AGENTS][agent] for agent in own.agents]),
-        map_nest(lambda leaf: choose(has_acted, leaf, torch.zeros_like(leaf)), prev_action),
+        prev_action,
         joined([joint.env_id * count + seat for seat in range(count)]),
         joined([joint.env_info] * count),
     )

@@ -62,13 +62,16 @@ def build_for_each_policy(
     act: Callable[..., Any] | None,
     agents: Mapping[str, PolicyAgents],
     num_envs: int,
+    has_hold: bool,
 ) -> tuple[Policy, nn.Module]:
     """As `build_policy`, for an env of several agents. The weights of a single policy need no name."""
     policies, modules = {}, {}
     for name, own in agents.items():
         spaces, batch = (own.observation_space, own.action_space), num_envs * len(own.agents)
-        policies[name], modules[name] = build_policy(factory, act, spaces, batch, policy=name)
-    return JointPolicy(policies, agents), by_policy(modules) if len(modules) > 1 else modules[name]
+        policies[name], modules[name] = build_policy(
+            factory, act, spaces, batch, policy=name, has_hold=has_hold
+        )
+    return JointPolicy(policies, agents, has_hold), by_policy(modules) if len(modules) > 1 else modules[name]
 
 
 def _call_factory(factory: Callable[..., Any], spaces: tuple[Space, Space], offered: dict[str, Any]) -> Any:

@@ -11,11 +11,12 @@ from typing import Any
 import torch
 
 from alf_async.core.errors import ConfError, StorageError
+from alf_async.core.joint import SpacesByAgent, agent_names
 from alf_async.core.spaces import Space, decode_space, encode_space
 from alf_async.storage.background import BackgroundWriter
 from alf_async.storage.files import write_atomically, writing
 
-VERSION = 1
+VERSION = 2  # the first had no `limits`, and its policies all gave whole actions
 BEST = "best.pt"
 _DIGEST_LENGTH = 64  # SHA-256 in hexadecimal
 
@@ -51,7 +52,8 @@ def encode_spaces(observation_space: Space, action_space: Space) -> dict[str, st
 
 def decode_spaces(checkpoint: dict[str, Any]) -> list[Space]:
     """The observation space and the action space."""
-    return [decode_space(each) for each in json.loads(checkpoint["spaces_json"])]
+    seen, acts = (decode_space(each) for each in json.loads(checkpoint["spaces_json"]))
+    return [seen, SpacesByAgent(list(acts.items())) if agent_names(seen) else acts]  # type: ignore[attr-defined]
 
 
 def chosen_policy(checkpoint: dict[str, Any], choice: str | None) -> str:

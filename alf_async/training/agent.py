@@ -16,6 +16,7 @@ from alf_async.core.nest import Nest, Path, map_nest
 from alf_async.core.validation import nearest
 from alf_async.policy.policy import Policy
 from alf_async.training.residual import PhasedPolicy, Residual
+from alf_async.training.steps import SteppingPolicy, Steps
 from alf_async.transformers.chain import TransformedPolicy, TransformerChain
 from alf_async.transformers.frozen import EncodedPolicy, FrozenEncoder
 
@@ -40,12 +41,14 @@ class Agent(nn.Module):
         transformers: TransformerChain,
         residual: Residual | None = None,
         frozen_encoder: FrozenEncoder | None = None,
+        steps: Steps | None = None,
     ) -> None:
         super().__init__()
         self.algorithm = algorithm
         self.transformers = transformers
         self.residual = residual
         self.frozen_encoder = frozen_encoder
+        self.steps = steps
         self.own_path: Path = ("observation",) if residual else ()  # to the env's part of what a policy sees
         self.progress = Progress(env_steps=0, updates=0, fraction=0.0)
         self.acts_for: Sequence[str] = ()  # in an env of several agents
@@ -68,13 +71,15 @@ class Agent(nn.Module):
             policy = TransformedPolicy(self.transformers, policy)
         if self.residual:
             policy = PhasedPolicy(policy, self.residual)
+        if self.steps:
+            policy = SteppingPolicy(policy, self.steps)
         return EncodedPolicy(self.frozen_encoder, policy, self.own_path) if self.frozen_encoder else policy
 
     def start_around(self, calm_action: Nest) -> None:
-        """The calm command is in the env's units. An algorithm that learns a correction starts around 0."""
+        """The calm command is in the env's units. A correction or a step starts around 0."""
         for member in self.members.values():
             own = calm_action[member.acts_for[0]] if member.acts_for else calm_action
-            if not member.residual:
+            if not (member.residual or member.steps):
                 member.algorithm.start_around(map_nest(lambda leaf: torch.as_tensor(leaf)[None], own))
 
     def set_progress(self, iteration: int, progress: Progress) -> None:

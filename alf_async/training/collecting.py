@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +15,13 @@ import torch
 from alf_async.algorithms.algorithm import OffPolicyAlgorithm, Task
 from alf_async.config.trainer_config import Cameras, Evaluating, Gathering, HeadStart, Learning, TrainerConfig
 from alf_async.core.errors import ConfError
-from alf_async.core.layout import Layout, Rows, join_rows
+from alf_async.core.layout import Rows, join_rows
 from alf_async.core.nest import Nest
 from alf_async.core.shell import conf_param
 from alf_async.core.start_folder import from_start
 from alf_async.core.steps import AlgStep, StepType, TimeStep
 from alf_async.core.transitions import NO_ROW, PredecessorFinder
-from alf_async.envs.delay import action_at_rest
-from alf_async.plant.base_actions import Base
+from alf_async.plant.base_actions import CalmBase
 from alf_async.policy.policy import Policy
 from alf_async.storage.episodes import RecordedRun, grouped
 from alf_async.storage.experience import StoredExperience
@@ -58,17 +57,6 @@ class _NoAlgorithm(OffPolicyAlgorithm):
 
     def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:
         return {}
-
-
-@dataclasses.dataclass
-class _AtRest(Base):
-    """What the plant is sent between takeovers."""
-
-    safe_action: Nest
-
-    def __call__(self, layout: Layout, row: Rows) -> Callable[[], Nest]:
-        action = action_at_rest(layout.action_space, self.safe_action, "create_environment")
-        return lambda: action
 
 
 def without_learning(config: TrainerConfig) -> TrainerConfig:
@@ -109,9 +97,7 @@ class Collector(Observer):
         options = spec.options
         self._has_guidance = options.base_policy is not None
         if not self._has_guidance:
-            rest = "the action nearest to 0" if options.safe_action is None else "its safe_action"
-            _logger.warning("There is no base_policy, so until a person takes over the env is sent %s.", rest)
-            spec = spec.with_options(base_policy=_AtRest(options.safe_action), **vars(Inference()))
+            spec = spec.with_options(base_policy=CalmBase(), **vars(Inference()))
         if self.success_key:
             spec = spec.with_options(info_keys={**options.info_shapes, self.success_key: ()})
         if (
@@ -123,6 +109,11 @@ class Collector(Observer):
         return dataclasses.replace(spec, policy_factory=_NoPolicy)
 
     def on_start(self) -> None:
+        if not self._has_guidance:
+            unroller = self.run.unroller
+            sent = "the action nearest to 0" if unroller.options.safe_action is None else "its safe_action"
+            fate = "is held where it stands" if unroller.layout.has_hold else f"is sent {sent}"
+            _logger.warning("There is no base_policy, so while no person takes over the env %s.", fate)
         self._writer = self.run.state.experience_writer(self.run.unroller.layout)
 
     def on_rows(self, rows: Rows) -> None:

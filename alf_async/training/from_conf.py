@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from absl import flags
@@ -20,12 +21,14 @@ from alf_async.core.spaces import Space
 from alf_async.core.start_folder import Command, from_start
 from alf_async.plant.actions import rest_action
 from alf_async.plant.base_actions import Base, CallableBase
+from alf_async.plant.change_limit import default_share
 from alf_async.policy.policy import Policy
 from alf_async.realtime.signal_claims import CLAIMS
 from alf_async.training.agent import Agent, is_on_policy, with_defaults
 from alf_async.training.build import build_agent
 from alf_async.training.conf_checks import check_environment, check_trainer, with_place
 from alf_async.training.saved_policy import TrainedBase
+from alf_async.training.trained_limits import TrainedLimits
 from alf_async.unroll.options import FREE_RUNNING_ROWS, UnrollOptions
 from alf_async.unroll.spec import UnrollSpec
 
@@ -52,16 +55,15 @@ def load_run_conf(
 
 def create_algorithm(observation_space: Space, action_space: Space) -> Agent:
     """Builds the loaded conf's algorithm and data transformers, as `AsyncUnroller.from_conf` does."""
-    envs = EnvironmentConfig().unroll
-    agent = _agent(TrainerConfig(), observation_space, action_space, envs.num_envs)
+    config, envs = TrainerConfig(), EnvironmentConfig().unroll
+    agent = build_agent(config, _own_part(config, observation_space), action_space, envs.num_envs)
     agent.start_around(rest_action(envs.safe_action, action_space))
     return agent
 
 
-def _agent(config: TrainerConfig, seen: Any, action_space: Space, num_envs: int) -> Agent:
-    """From the observation space of an unroller, which has any base's action in it."""
-    own = seen if config.unroll.base_policy is None else seen["observation"]
-    return build_agent(config, own, action_space, num_envs)
+def _own_part(config: TrainerConfig, seen: Any) -> Space:
+    """Of the observation space of an unroller, which has any base's action in it."""
+    return seen if config.unroll.base_policy is None else seen["observation"]
 
 
 @dataclass
@@ -72,7 +74,10 @@ class RunConf:
 
     def __post_init__(self) -> None:
         self.trainer, self.environment = TrainerConfig(), EnvironmentConfig()
+        # What other runs and checkpoints add to the conf. Only the process that reads them knows it.
         self.trained_base: TrainedBase | None = None
+        self.kept_limits: dict[str, TrainedLimits] = {}  # by the run that the policy comes from
+        self.takes_steps = False  # if the plant has a hold_action
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _load_again, (self.conf, Command.folder is not None)
@@ -84,17 +89,44 @@ class RunConf:
     def open_env(self) -> Any:
         return self.environment.open()
 
-    def build_policy(self, observation_space: Space, action_space: Space, *, num_envs: int) -> Policy:
-        return _agent(self.trainer, observation_space, action_space, num_envs).policy
+    def build_agent(self, layout: Layout, envs_per_unroller: int) -> Agent:
+        options = self.options()
+        config = replace(self.trainer, residual_scale=options.residual_scale)  # type: ignore[call-arg]
+        takes_steps = self.takes_steps and layout.has_hold
+        steps = options.change_limits(layout.action_space, True) if takes_steps else {}
+        return build_agent(config, layout.observation_space, layout.action_space, envs_per_unroller, steps)
+
+    def _build_policy(
+        self,
+        limited: UnrollOptions | None,
+        seen: Space,
+        action_space: Space,
+        *,
+        num_envs: int,
+        has_hold: bool,
+    ) -> Policy:
+        """In an unroller. `limited` has the limit on change, if the policy is to take steps."""
+        steps = limited.change_limits(action_space, True) if limited and has_hold else {}
+        return build_agent(self.trainer, _own_part(self.trainer, seen), action_space, num_envs, steps).policy
 
     def options(self) -> UnrollOptions:
         options = vars(self.trainer.unroll) | vars(self.environment.unroll)
         # A conf's functions cannot be pickled, so another process gets them by loading the conf again.
-        methods = {"action_filter": self._filter_action, "emergency_stop": self._stop_in_emergency}
-        options.update({name: call for name, call in methods.items() if options[name]})
+        methods: dict[str, Any] = {
+            "action_filter": self._filter_action,
+            "emergency_stop": self._stop_in_emergency,
+        }
+        methods["hold_action"] = self._hold
+        options.update({name: call for name, call in methods.items() if callable(options[name])})
         base = options["base_policy"]
         options["base_policy"] = _ConfBase(self) if callable(base) else self.trained_base or base
-        return UnrollOptions(**options, builds_joint_policy=True)
+        # Evaluation and `play` may step at another rate, and must keep the limit that the policy knows.
+        options["default_change_share"] = default_share(options["step_interval"])
+        result = UnrollOptions(**options, takes_steps=self.takes_steps, builds_joint_policy=True)
+        result = self.trained_base.kept_in(result) if self.trained_base else result
+        for name, limits in self.kept_limits.items():
+            result = limits.kept_in(result, name)
+        return result
 
     def read_trained_base(self, kept: dict[str, Any] | None) -> None:
         """If the base_policy is a run. What a checkpoint has `kept` of it wins, since that run may go on."""
@@ -105,13 +137,18 @@ class RunConf:
     def _filter_action(self, observation: Any, action: Any) -> Any:
         return self.trainer.action_filter(observation, action)  # type: ignore[attr-defined]
 
+    def _hold(self, observation: Any) -> Any:
+        return self.environment.hold_action(observation)  # type: ignore[attr-defined]
+
     def _stop_in_emergency(self) -> None:
         self.environment.emergency_stop()  # type: ignore[attr-defined]
 
     def spec(self, steps_done: int = 0) -> UnrollSpec:
         """For training, which adds to the conf's options those that follow from its other settings."""
-        trainer = self.trainer
-        return UnrollSpec(self.open_env, self.build_policy, options=self.options()).with_options(
+        trainer, options = self.trainer, self.options()
+        limit = {name: getattr(options, name) for name in ("max_action_change", "default_change_share")}
+        build_policy = partial(self._build_policy, UnrollOptions(**limit) if self.takes_steps else None)
+        return UnrollSpec(self.open_env, build_policy, options=options).with_options(
             max_env_steps=max(trainer.num_env_steps - steps_done, 0) if trainer.num_env_steps else None,
             seed=trainer.random_seed,
             greedy_episodes=trainer.evaluate and trainer.eval_on_same_env,

@@ -46,7 +46,8 @@ class JointAgent(Agent):
     @functools.cached_property
     def current(self) -> Policy:
         """The members' policies, without any opponent."""
-        return JointPolicy({name: member.policy for name, member in self._members.items()}, self.agents)
+        policies = {name: member.policy for name, member in self._members.items()}
+        return JointPolicy(policies, self.agents, any(member.steps for member in self._members.values()))
 
     @functools.cached_property
     def policy(self) -> Policy:

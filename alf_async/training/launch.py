@@ -20,7 +20,6 @@ from alf_async.realtime.child_main import end_descendants
 from alf_async.storage.dead_runs import LIVE_STATES
 from alf_async.storage.run_folder import RunFolder, new_root_dir, open_holding, read_summary
 from alf_async.training.agent import with_defaults
-from alf_async.training.build import build_agent
 from alf_async.training.conf_checks import with_place
 from alf_async.training.console import log_to_console
 from alf_async.training.control import Control
@@ -134,9 +133,9 @@ class Launch:
         # Each launch has seeds of its own, so a resumed run does not meet its first episodes again.
         seeds = np.random.SeedSequence([counters.seed, counters.env_steps]).generate_state(2).tolist()
         cores = CoreSplit(config)
-        self._run_conf.read_trained_base(state.trained_base)
-        state.trained_base = base.stored if (base := self._run_conf.trained_base) else None
+        state.add_to(self._run_conf)
         spec = self._run_conf.spec(counters.env_steps).with_options(seed=seeds[0], cores=cores.unrollers)
+        spec = spec.with_options(explores=spec.options.base_policy is None)
         spec = spec.with_env_opener(open_holding, self._folder.env_lock)
         observers = self._observers(spec, seeds[1], cores.learner, counters.episodes)
         for observer in observers:
@@ -210,14 +209,14 @@ class Launch:
         device = find_device(config.device, "TrainerConfig.device")
         torch.manual_seed(counters.seed % 2**64)
         envs_per_unroller = unroller.num_envs // config.unroll.num_unrollers
-        agent = build_agent(config, layout.observation_space, layout.action_space, envs_per_unroller)
+        agent = self._run_conf.build_agent(layout, envs_per_unroller)
         agent.start_around(rest_action(unroller.options.safe_action, layout.action_space))
         config = with_defaults(config, agent.first_member.algorithm)
         require_a_fit_device(agent, config, layout, device)
         agent.to(device)
         base = base_for_stored_rows(unroller.options)
         learner = make_learner(agent, config, layout, unroller.num_envs, device, counters.seed, base)
-        state.restore(agent, learner, layout)
+        state.restore(agent, learner, layout, unroller.options)
         state.policy_conf = policy_conf(self._run_conf)
         state.refill_replay()
         control, monitor = Control(unroller, self._signals), Monitor(config, counters, unroller, learner)

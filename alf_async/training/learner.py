@@ -12,8 +12,6 @@ from alf_async.algorithms.algorithm import Metrics
 from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.layout import Layout, Rows
 from alf_async.core.nest import Nest, map_with_path
-from alf_async.core.steps import StepType
-from alf_async.core.transitions import continues
 from alf_async.replay.buffer import Indices, ReplayBuffer
 from alf_async.training.agent import Agent
 from alf_async.training.augmentation import RandomShifts
@@ -22,7 +20,6 @@ from alf_async.training.outliers import OutlierFilter
 from alf_async.training.relabeling import Relabeler
 from alf_async.transformers.moments import settle_ranges
 
-_COMPARED_ROWS = 1000
 _SETTLING_UPDATES = 1000  # by then the networks rely on the ranges of their readings
 
 
@@ -64,9 +61,6 @@ class Learner(abc.ABC):
     def pretrain(self) -> Iterator[Metrics]:
         """Yields after each of the updates that are due before the plant moves."""
         yield from ()
-
-    def check_base(self, newest: Rows) -> None:  # noqa: B027
-        """On a resume. A correction that was learned for one base is no safer for another than a new one."""
 
     @abc.abstractmethod
     def figures(self) -> dict[str, Any]:
@@ -142,17 +136,6 @@ class BufferLearner(Learner):
 
     def _recall_rewards(self, indices: Indices) -> None:
         """For restored transitions."""
-
-    def check_base(self, newest: Rows) -> None:
-        if not (self._agent.residual and "base_action" in (newest.dtype.names or ())):
-            return
-        rows = newest[newest["source"] == newest["source"][-1]]
-        # The base does not answer a row at which the plant is stopped.
-        is_answered = np.append(continues(rows[:-1], rows[1:]), False)
-        for start in np.flatnonzero(is_answered & (rows["step_type"] == StepType.FIRST))[-1:]:
-            episode = rows[start : start + min(is_answered[start:].argmin(), _COMPARED_ROWS)]
-            if self._new_relabeler().has_another_base(episode):
-                self._agent.residual.start_over()
 
     def state_dict(self) -> dict[str, Any]:
         return {"random": self._random.bit_generator.state}

@@ -262,6 +262,8 @@ class OffPolicyLearner(BufferLearner):
         else:
             weight = np.ones(len(indices), np.float32)
         action = self._tensors(buffer.group("prev_action", paths.second))
+        if steps := self._agent.steps:
+            action = steps.step(action, self._tensors(buffer.group("prev_action", indices)))
         if residual := self._agent.residual:
             action = residual.correction(
                 action, self._tensors(buffer.column("observation/base_action", indices))

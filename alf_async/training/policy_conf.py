@@ -29,7 +29,7 @@ def given_base_action(observation: Any) -> NoReturn:
 def policy_conf(run_conf: RunConf) -> str | None:
     """In gin's syntax. None if the policy has a part of the user's, or a value that gin cannot spell."""
     parts = {entry.target: entry for entry in registry.entries() if entry.selector.startswith(_PARTS)}
-    if run_conf.options().action_filter or any(scope for scope, _, _ in registry.bindings()):
+    if any(scope for scope, _, _ in registry.bindings()):
         return None
     names = [*_TRAINER_SETTINGS.split(), "unroll_max_action_change"]
     values = {f"TrainerConfig.{name}": getattr(run_conf.trainer, name) for name in names}

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -11,13 +12,16 @@ from alf_async.core.errors import ConfError
 from alf_async.core.layout import Layout, Rows
 from alf_async.core.nest import leaves_with_paths, path_name
 from alf_async.core.spaces import bounds
-from alf_async.core.transitions import TransitionPairer
+from alf_async.core.steps import StepType
+from alf_async.core.transitions import TransitionPairer, continues
 from alf_async.plant.actions import row_reader
 from alf_async.plant.base_actions import BaseActions, as_base
 from alf_async.plant.writer import BadValue, as_numbers
 from alf_async.training.outliers import OutlierFilter
 
 _SETTING = "TrainerConfig.reward_function"
+_COMPARED_ROWS = 1000
+_CLOCK_SHOWS_SECONDS = 0.1  # between two askings, so that a base that reads the clock answers otherwise
 _LARGEST_REWARD = float(np.finfo(np.float32).max)
 
 
@@ -63,14 +67,18 @@ class Relabeler:
             rows = self._outliers.of_rewards(rows, _SETTING)
         return layout.as_seen(rows)
 
-    def has_another_base(self, stored: Rows) -> bool:
-        """Whether the base answers these rows, from an episode's start on, otherwise than it did."""
-        if as_base(self._base).depends_on_timing:
-            return False
-        rows = self._copy_in_layout(stored)
-        self._ask_base(rows, "this run")
+    def base_gives_the_same(self, newest: Rows) -> bool | None:
+        """In the last episode of these rows. None without one, or for a base that does not repeat itself."""
+        if as_base(self._base).depends_on_timing or (stored := _last_answered_episode(newest)) is None:
+            return None
+        first, second = self._copy_in_layout(stored), self._copy_in_layout(stored)
+        self._ask_base(first, "this run")
         size = np.ptp(bounds(self._layout.action_space), axis=0)
-        return bool((np.abs(rows["base_action"] - stored["base_action"]) > 1e-4 * size).any())
+        if (np.abs(first["base_action"] - stored["base_action"]) <= 1e-4 * size).all():
+            return True
+        time.sleep(_CLOCK_SHOWS_SECONDS)
+        self._ask_base(second, "this run")
+        return False if np.array_equal(first["base_action"], second["base_action"]) else None
 
     def _copy_in_layout(self, rows: Rows) -> Rows:
         copy = self._layout.empty(len(rows))
@@ -124,6 +132,17 @@ class Relabeler:
                 "from, and the env's are shown and stored.",
                 *(_SETTING, reward, recorded),
             )
+
+
+def _last_answered_episode(rows: Rows) -> Rows | None:
+    if "base_action" not in (rows.dtype.names or ()):
+        return None
+    rows = rows[rows["source"] == rows["source"][-1]]
+    # The base does not answer a row at which the plant is stopped.
+    is_answered = np.append(continues(rows[:-1], rows[1:]), False)
+    for start in np.flatnonzero(is_answered & (rows["step_type"] == StepType.FIRST))[-1:]:
+        return rows[start : start + min(is_answered[start:].argmin(), _COMPARED_ROWS)]
+    return None
 
 
 def _refusal(error: Exception, info: dict[str, Any], origin: str) -> ConfError:

@@ -59,6 +59,10 @@ class Residual(nn.Module):
         count = int(self.base_episodes[1])
         return float(self.base_returns) / count if count else None
 
+    @property
+    def has_begun(self) -> bool:
+        return bool(self.share > 0 or self.base_episodes[0] > 0 or self.opened_at[0] >= 0)
+
     def correction(self, executed: torch.Tensor, base: torch.Tensor) -> torch.Tensor:
         """It lies beyond 1 where a person or a filter went further. The critics must know what was done."""
         return torch.where(self.largest > 0, (executed - base) / self.largest, 0).float()
@@ -76,8 +80,8 @@ class Residual(nn.Module):
 
     def start_over(self) -> None:
         _logger.warning(
-            "The base_policy no longer gives the actions that are stored. It plays alone again, and the "
-            "correction is then phased in anew."
+            "The base_policy is not known to be the one that the correction was learned for. It plays alone "
+            "first, and the correction is then phased in anew."
         )
         self.opened_at.fill_(-1)
         for count in (self.share, self.base_episodes, self.base_returns):

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from alf_async.backends.inference.slow_base import base_for_stored_rows
 from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.errors import ConfError, WeightsError
 from alf_async.core.layout import Layout
@@ -20,10 +21,15 @@ from alf_async.storage.checkpoints import Checkpoints, encode_spaces
 from alf_async.storage.experience import ExperienceWriter, StoredExperience
 from alf_async.storage.run_folder import read_summary
 from alf_async.training.agent import Agent, is_learning
+from alf_async.training.base_fingerprint import base_fingerprint
 from alf_async.training.counters import Counters
+from alf_async.training.from_conf import RunConf
 from alf_async.training.learner import Learner
 from alf_async.training.outliers import is_wild
+from alf_async.training.relabeling import Relabeler
+from alf_async.training.trained_limits import TrainedLimits
 from alf_async.training.transfer import Source
+from alf_async.unroll.options import UnrollOptions
 
 _DEFAULT_BUDGET_BYTES = 10_000_000_000
 _UNWRITTEN_ROWS = 64
@@ -52,7 +58,13 @@ class RunState:
         stored = self._checkpoint or {}
         self.trained_base: dict[str, Any] | None = stored.get("trained_base")  # likewise
         self._has_head_start: bool = stored.get("has_head_start", False)
-        self._source = self._read_source(stored)
+        self._source = source = self._read_source(stored)
+        self._stored_terms = stored.get("limits"), stored.get("base_fingerprint")
+        # Those of `init_from` hold in every launch, although only the first reads that run.
+        kept = stored.get("init_from_limits")
+        self._source_limits = source.limits if source else kept and TrainedLimits(**kept)
+        self._learned_for_base = source.base_fingerprint if source else stored.get("base_fingerprint")
+        self._base_fingerprint: str | None = None
         self._summary = read_summary(root_dir)
         self.counters = self._recover_counters()
 
@@ -65,7 +77,7 @@ class RunState:
                 if is_learning(config)
                 else f"{root_dir} holds a run that learns. Collect into a new root_dir."
             )
-        self._began_from = stored.get("init_from")
+        self._began_from: Any = stored.get("init_from")
         if config.init_from is None or config.init_from == self._began_from:
             return None
         if stored and (self._experience.paths or stored["counters"]["transitions"]):
@@ -77,6 +89,41 @@ class RunState:
         self._began_from = config.init_from
         self._checkpoint, self.has_checkpoint = None, False  # any that there is never moved the plant
         return Source(config.init_from)
+
+    def add_to(self, run_conf: RunConf) -> None:
+        """Tells the conf what the run's checkpoint and the runs that it draws on add to it."""
+        run_conf.read_trained_base(self.trained_base)
+        trained, given = run_conf.trained_base, self._config.unroll
+        self.trained_base = trained.stored if trained else None
+        if trained:
+            trained.require_filter(run_conf.options())
+        if given.base_policy is not None and is_learning(self._config):
+            self._base_fingerprint = base_fingerprint(run_conf)
+        if self._source:
+            self._source.limits.require_filter(
+                run_conf.options(), self._began_from, "TrainerConfig.init_from"
+            )
+        if self._source_limits:
+            run_conf.kept_limits[self._began_from] = self._source_limits
+        if given.max_action_change is None and (limit := run_conf.options().max_action_change) is not None:
+            _logger.info("The policy keeps the limit on change that it was trained under, %.200s.", limit)
+        # A policy that has learned something goes on giving what it gave, be that positions or steps.
+        if self._source:
+            run_conf.takes_steps = self._source.limits.takes_steps
+        elif self._checkpoint and (self.counters.updates or self._has_head_start):
+            run_conf.takes_steps = self._checkpoint.get("limits", {}).get("takes_steps", False)
+            if run_conf.takes_steps:
+                run_conf.kept_limits[str(self._root_dir)] = TrainedLimits(has_hold=True)
+        else:
+            run_conf.takes_steps = (
+                is_learning(self._config) and given.base_policy is None and not given.chunk_length
+            )
+
+    @property
+    def is_checkpoint_current(self) -> bool:
+        """Whether there is one with this launch's limits and base, which a kill must not undo."""
+        terms = dataclasses.asdict(self._limits), self._base_fingerprint
+        return self.has_checkpoint and self._stored_terms == terms
 
     def _recover_counters(self) -> Counters:
         stored: Any = self._checkpoint["counters"] if self._checkpoint else {"seed": secrets.randbits(31)}
@@ -109,9 +156,12 @@ class RunState:
         )
         return True
 
-    def restore(self, agent: Agent, learner: Learner, layout: Layout) -> None:
+    def restore(self, agent: Agent, learner: Learner, layout: Layout, options: UnrollOptions) -> None:
         """Refuses a conf that does not fit the stored run, and otherwise loads the checkpoint."""
         self._agent, self._learner = agent, learner
+        self._relabeler = Relabeler(layout, base_for_stored_rows(options), None)
+        takes_steps = any(member.steps for member in agent.members.values())
+        self._limits = TrainedLimits.in_force(options, layout, takes_steps)
         self._spaces = describe_spaces(layout.observation_space, layout.action_space)
         self._encoded_spaces = encode_spaces(layout.observation_space, layout.action_space)
         checkpoint, self._checkpoint = self._checkpoint, None
@@ -158,13 +208,27 @@ class RunState:
                 self._learner.restore(rows[start : start + size], str(path))
         if self._agent.residual:
             self._agent.residual.follow_scale()
-            for rows in filter(len, experience.read(experience.paths[-1]) if experience.paths else ()):
-                self._learner.check_base(rows)
+            if self._agent.residual.has_begun and not self._has_the_same_base():
+                self._agent.residual.start_over()
+                self._stored_terms = None, None
         for rows in experience.episode_ends_after(self._checkpointed.transitions):
             episodes += counters.note_episodes(rows[np.isfinite(rows["episode_return"])])
         counters.episodes = max(counters.episodes, episodes)
         if self._learner.capacity and self._config.save_experience:
             experience.tell_of_missing_files(self._checkpointed.transitions)
+
+    def _has_the_same_base(self) -> bool:
+        """A correction that was learned for one base is no safer for another than a new one.
+
+        The stored steps tell of a change that the fingerprint misses, such as in a file of gains, and stand
+        in for it in a checkpoint that has none.
+        """
+        if self._learned_for_base not in (None, self._base_fingerprint):
+            return False
+        paths = self._experience.paths
+        newest = next(filter(len, self._experience.read(paths[-1])), None) if paths else None
+        verdict = None if newest is None else self._relabeler.base_gives_the_same(newest)
+        return self._learned_for_base is not None if verdict is None else verdict
 
     def bytes_for_a_last_save(self, layout: Layout) -> int:
         """Roughly: the weights, two moments of each for Adam, and the rows that are not yet written."""
@@ -211,7 +275,10 @@ class RunState:
             "random": _random_state(),
             "policy_conf": self.policy_conf,
             "trained_base": self.trained_base,
+            "base_fingerprint": self._base_fingerprint,
+            "limits": dataclasses.asdict(self._limits),
             "init_from": self._began_from,
+            "init_from_limits": self._source_limits and dataclasses.asdict(self._source_limits),
             "has_head_start": self._has_head_start,
             "is_collection": not self._agent.algorithm.learns,
             "policies": _policies(self._agent),

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from gin import config_parser
+from gymnasium import spaces
 
 from alf_async.backends.start import RUNNER_FACTORIES
 from alf_async.config import gin_syntax
@@ -24,15 +25,20 @@ from alf_async.core.spaces import describe_spaces, differences
 from alf_async.core.start_folder import from_start
 from alf_async.core.steps import StepType
 from alf_async.plant.base_actions import Base
+from alf_async.plant.change_limit import range_of
 from alf_async.policy.call import PolicyCall
 from alf_async.policy.choosing import choose_runner
 from alf_async.policy.comparing import wait_for_answer
 from alf_async.policy.policy import Policy
+from alf_async.policy.residual import largest_correction
 from alf_async.policy.runner import RunnerParts
 from alf_async.policy.weights import WeightsLayout, WeightsLoader
 from alf_async.storage.checkpoints import Checkpoints, decode_spaces, read_checkpoint
 from alf_async.training.agent import Agent
 from alf_async.training.build import build_agent
+from alf_async.training.steps import step_size
+from alf_async.training.trained_limits import TrainedLimits
+from alf_async.unroll.options import UnrollOptions
 
 _NAME = "the checkpoint's policy_conf"
 
@@ -82,9 +88,10 @@ def conf_of(checkpoint: dict[str, Any], folder: Path) -> Conf:
 def build_beside(conf: Conf, checkpoint: dict[str, Any]) -> Agent:
     """An untrained agent of that conf and those spaces. The conf in force stays so."""
     observation_space, action_space = decode_spaces(checkpoint)
+    steps = TrainedLimits(**checkpoint.get("limits") or {}).steps(action_space)
     with LOADER.set_aside(), torch.random.fork_rng(devices=[]):
         conf.apply()
-        return build_agent(TrainerConfig(), observation_space, action_space, 1)
+        return build_agent(TrainerConfig(), observation_space, action_space, 1, steps)
 
 
 @dataclasses.dataclass(eq=False)
@@ -106,12 +113,30 @@ class TrainedBase(Base):
         agent = build_beside(conf, checkpoint)
         agent.load_state_dict(checkpoint["agent"])
         stored = {key: checkpoint.get(key) for key in ("spaces", "spaces_json", "policy_conf")}
+        stored["limits"] = dataclasses.asdict(TrainedLimits.of(checkpoint, folder))
         stored["conf"] = None if stored["policy_conf"] else dataclasses.asdict(conf)
         logging.getLogger("alf_async").info("The base policy is that of %s.", from_start(name))
         return cls({**stored, "name": name, "weights": dict(agent.policy.state_dict())})
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TrainedBase, (self.stored,)
+
+    @property
+    def limits(self) -> TrainedLimits:
+        """There are none in the checkpoints of a correction that was learned without its base's limits."""
+        return TrainedLimits(**self.stored.get("limits") or {})
+
+    def require_filter(self, options: UnrollOptions) -> None:
+        self.limits.require_filter(options, self.stored["name"], "base_policy")
+
+    def kept_in(self, options: UnrollOptions) -> UnrollOptions:
+        """With its limits. A correction of a step adds up, so its scale is a share of the step's."""
+        options, space = self.limits.kept_in(options, self.stored["name"]), decode_spaces(self.stored)[1]
+        if not (self.limits.takes_steps and isinstance(space, spaces.Box) and np.any(options.residual_scale)):
+            return options
+        step, half = step_size(space, self.limits.steps(space)[()]), np.maximum(range_of(space) / 2, 1e-30)
+        scale = largest_correction(space, options.residual_scale) / half * (step / half)
+        return dataclasses.replace(options, residual_scale=scale.ravel().tolist())
 
     @functools.cached_property
     def policy(self) -> Policy:
@@ -124,8 +149,8 @@ class TrainedBase(Base):
         return policy.eval().requires_grad_(False)
 
     def __call__(self, layout: Layout, row: Rows) -> Callable[[], Nest]:
-        spaces = describe_spaces(layout.observation_space, layout.action_space)
-        if lines := differences(self.stored["spaces"], spaces, "its run", "the env"):
+        described = describe_spaces(layout.observation_space, layout.action_space)
+        if lines := differences(self.stored["spaces"], described, "its run", "the env"):
             raise ConfError(
                 "\n  ".join([f"The base_policy {self.stored['name']} does not fit the env:", *lines])
                 + "\nUse the wrappers that it was trained with.",

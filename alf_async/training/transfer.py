@@ -15,6 +15,7 @@ from alf_async.networks.encoders import NestEncoder
 from alf_async.policy.upgrading import upgraded
 from alf_async.training.agent import Agent
 from alf_async.training.saved_policy import build_beside, conf_of, read_trained
+from alf_async.training.trained_limits import TrainedLimits
 from alf_async.transformers.chain import TransformerChain
 
 _SETTING = "TrainerConfig.init_from"
@@ -24,6 +25,7 @@ _OF_THE_RUN = re.compile(r"\.(iteration|env_steps|warm_up_steps|updates\._extra_
 _EARNED = ("policy.reach", "policy.calm", "choices.settled", "residual.share")
 _FIRST_LAYER = re.compile(r"(\.0\.weight|\.weight_ih\w*)$")
 _FEATURE_STATISTIC = re.compile(r"\.renorm\.(mean|variance)$")  # it has an element for each feature
+_POOL = "pool."
 _SHOWN = 12
 
 _logger = logging.getLogger("alf_async")
@@ -42,6 +44,8 @@ class Source:
     def __init__(self, name: str) -> None:
         self._name = name
         self._checkpoint, folder = read_trained(name, _SETTING)
+        self.limits = TrainedLimits.of(self._checkpoint, folder)
+        self.base_fingerprint: str | None = self._checkpoint.get("base_fingerprint")
         self._agent: Agent | None = None  # only its form is used
         try:
             self._agent = build_beside(conf_of(self._checkpoint, folder), self._checkpoint)
@@ -79,7 +83,14 @@ class Source:
                 f"no network of {self._name} fits this conf's. Use its algorithm and its hidden sizes.\n"
                 + _listing(misfits)
             )
-        acting = {id(weight) for weight in agent.policy.parameters()}
+        if any(
+            key.startswith(_POOL) for key in [*misfits, *offered]
+        ):  # opponents come as a whole pool or not at all
+            taken = {key: value for key, value in taken.items() if not key.startswith(_POOL)}
+            misfits, offered = (
+                {k: v for k, v in each.items() if not k.startswith(_POOL)} for each in (misfits, offered)
+            )
+        acting = {id(weight) for member in agent.members.values() for weight in member.policy.parameters()}
         is_whole = not any(key in misfits for key, each in agent.named_parameters() if id(each) in acting)
         is_whole &= not any(map(_FEATURE_STATISTIC.search, misfits))
         taken = {key: value for key, value in taken.items() if is_whole or not key.endswith(_EARNED)}

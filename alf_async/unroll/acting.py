@@ -65,7 +65,7 @@ class ActingPolicy:
                     f"{thinking.setting}."
                 )
             return False
-        self.gate.admit(answer.actions, self.staging.started)
+        self.gate.admit(answer.actions)
         # What a greedy step records need not fit the rows, and no learner reads it.
         recorded = answer.recorded if self._acting is self.runner else None
         self.staging.record_answer(recorded, self.clock.now() - self._asked_at)

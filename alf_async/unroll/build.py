@@ -6,11 +6,15 @@ from collections.abc import Callable
 
 import numpy as np
 
+from alf_async.core.errors import ConfError
 from alf_async.core.joint import assign_policies
 from alf_async.core.layout import Layout
 from alf_async.core.seeds import seed_global_generators
 from alf_async.core.spaces import ArraySpec
+from alf_async.plant.change_limit import ChangeLimiter
 from alf_async.plant.gate import ActionGate
+from alf_async.plant.holding import require_fitting_places
+from alf_async.plant.joint_limits import hold_line, refuse_joint_limits
 from alf_async.plant.plant import LocalPlant, Plant, PlantSettings
 from alf_async.plant.workers import WorkerPlant
 from alf_async.realtime.memory import SharedBlock
@@ -44,9 +48,9 @@ def build_tick(
     if options.level_seeds is not None:
         spec = spec.with_env_opener(open_for_levels)
     kind = WorkerPlant if options.env_processes else LocalPlant
-    plant: Plant = kind(
-        watchdog, PlantSettings(env_activities(options), options.safe_action, spec.restarts > 0), stop_records
-    )
+    commands = options.safe_action, options.hold_action, options.max_action_change is not None
+    settings = PlantSettings(env_activities(options), *commands, spec.restarts > 0)
+    plant: Plant = kind(watchdog, settings, stop_records)
     watchdog.shutdown_steps = plant.shutdown_steps
     watchdog.set_last_resort(plant.activities.last_resort)
     watchdog.begin(plant.activities.open)
@@ -58,17 +62,19 @@ def build_tick(
     options.require_one_env_if_needed(plant.size)
     if assign_policies(plant.observation_space, plant.action_space, options.agent_policies):
         options.require_fit_for_several_agents()
+    _require_a_calm_command(options, plant)
 
     # The rows hold what the policy records, so their layout is known only once it has been tried.
     watchdog.begin(activity(options, b"building the policy", "start_timeout", STOP_PATIENCE_SECONDS))
     has_base = options.base_policy is not None
-    bare = Layout(plant.observation_space, plant.action_space, _info_specs(options), has_base=has_base)
+    spaces = plant.observation_space, plant.action_space
+    bare = Layout(*spaces, _info_specs(options), has_base=has_base, has_hold=plant.has_hold)
     layout = host.build(bare, plant.size)
-    staging = Staging(layout, plant.size, spec.index * plant.size, time.time() - clock.now())
-    gate = ActionGate(
-        layout, staging.rows, options.max_action_change, options.safe_action, options.action_filter
+    staging = Staging(
+        layout, plant.size, spec.index * plant.size, time.time() - clock.now(), options.safe_action
     )
-    plant.attach(layout, staging.block)
+    gate = _gate(options, layout, staging)
+    plant.attach(layout, staging.block, staging.calm)
     pacer_kind = PeriodCounter if options.has_own_clock and options.step_interval else Pacer
     pacer = pacer_kind(options.step_interval, _spin_seconds(options), clock, adapts=options.spin_time is None)
     policy_seed, *env_seeds = spec.seeds(1 + plant.size)
@@ -106,6 +112,29 @@ def build_tick(
         plant.notes,
         hosted.process,
     )
+
+
+def _require_a_calm_command(options: UnrollOptions, plant: Plant) -> None:
+    spaces = plant.observation_space, plant.action_space
+    if plant.has_hold:
+        require_fitting_places(options.hold_action, *spaces)
+    elif options.needs_hold:
+        raise ConfError(
+            f"{options.needs_hold} was trained with a hold_action, so its policy starts from where the plant "
+            f"stands. Give this env one too. If this is the right place, add:\n  {hold_line(*spaces)}"
+        )
+    elif options.safe_action is None and (
+        options.explores or options.max_action_change is not None or options.is_in_background
+    ):
+        refuse_joint_limits(*spaces)
+
+
+def _gate(options: UnrollOptions, layout: Layout, staging: Staging) -> ActionGate:
+    rows, calm, has_hold = staging.rows, staging.calm, layout.has_hold
+    limits = options.change_limits(layout.action_space, has_hold)
+    limiter = ChangeLimiter(rows, limits, calm, has_hold and options.takes_steps) if limits else None
+    stops_idle_agents = options.safe_action is not None and not has_hold
+    return ActionGate(layout, rows, calm, limiter, options.action_filter, stops_idle_agents)
 
 
 def _deadline(pacer: Pacer, options: UnrollOptions, plant: Plant) -> Deadline:

@@ -79,10 +79,8 @@ class UnrollerGroup:
         for note in dict.fromkeys(note for each in handshakes for note in each.notes):
             _logger.warning("%s", note)
         has_safe_stop, options = all(each.has_safe_stop for each in handshakes), self.options
-        self.has_a_stop = has_safe_stop or options.safe_action is not None
-        self.stop_plan = stop_plan(
-            has_safe_stop, options.safe_action is not None, bool(options.emergency_stop)
-        )
+        means = has_safe_stop, options.safe_action is not None, self.layout.has_hold
+        self.has_a_stop, self.stop_plan = any(means), stop_plan(*means, bool(options.emergency_stop))
         if options.is_real_time:
             _logger.log(logging.INFO if self.has_a_stop else logging.WARNING, "%s", self.stop_plan)
 

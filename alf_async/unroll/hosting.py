@@ -77,8 +77,8 @@ def build_acting_policy(spec: "UnrollSpec", bare: Layout, size: int) -> tuple[Po
     spaces = bare.seen.observation_space, bare.action_space
     agents = assign_policies(bare.observation_space, bare.action_space, spec.options.agent_policies)
     if agents and not spec.options.builds_joint_policy:
-        return build_for_each_policy(spec.policy_factory, spec.act, agents, size)
-    policy, module = build_policy(spec.policy_factory, spec.act, spaces, size)
+        return build_for_each_policy(spec.policy_factory, spec.act, agents, size, bare.has_hold)
+    policy, module = build_policy(spec.policy_factory, spec.act, spaces, size, has_hold=bare.has_hold)
     if bare.has_base:
         policy = on_top_of_base(policy, bare.action_space, spec.options.residual_scale)
     return policy, module
@@ -98,7 +98,7 @@ class InlineHost:
 
     def connect(self, layout: Layout, staging: Staging, deadline: Deadline, seed: int) -> Hosted:
         options, policy, device = self._spec.options, self._policy, self._device
-        base = BaseActions(options.base_policy, layout, staging.rows)
+        base = BaseActions(options.base_policy, layout, staging.rows, staging.calm)
         weights = WeightsLayout.of(self._module)
         mailbox, time_step = Mailbox(weights.nbytes), layout.seen.time_step(layout.as_seen(staging.rows))
         policy.to(device).eval().requires_grad_(False)

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal
 
 from alf_async.core.errors import ConfError
 from alf_async.core.levels import level_pool
+from alf_async.core.spaces import Space
 from alf_async.core.validation import (
     Count,
     Few,
@@ -24,6 +25,7 @@ from alf_async.core.validation import (
     check_fields,
     nearest,
 )
+from alf_async.plant.change_limit import Limits, change_limits, default_share
 
 # A free-running unroller keeps its queue full, so each row of capacity is a row of policy lag.
 FREE_RUNNING_ROWS = 256
@@ -58,8 +60,9 @@ class Actions:
     device: str = DefaultDevice("cpu")
     """Where the policy acts. Unless it is set, a policy server takes a GPU if there is one."""
     max_action_change: Any = None
-    """The most that a Box action may change in one step: a number, or values shaped like the action.
-    An episode starts from `safe_action`, or else from the action nearest 0."""
+    """The most that a Box action may change in one step: a number, or values shaped like the action. An
+    episode starts from [the calm command](limits.md#the-calm-command). With a `hold_action`
+    there is a default, which at 50 Hz is 2% of the range."""
     action_filter: Callable[[Any, Any], Any] | None = None
     """`(observation, action) -> action`, in NumPy for one env. It comes after the other limits, and what it
     returns is sent and stored."""
@@ -88,8 +91,8 @@ class Inference:
     chunk_blend: Count = 0
     """Steps over which float actions fade from one chunk to the next."""
     on_no_action: Literal["hold", "safe_action"] | None = None
-    """What is sent when the actions have run out: `'hold'` repeats the last one. The default is
-    `'safe_action'` if there is one."""
+    """What is sent when the actions have run out: `'hold'` repeats the last one. By default a plant with a
+    `hold_action` is kept where it is, and another gets the `safe_action` if there is one."""
     action_timeout: PositiveFloat = 2.0
     """A real-time plant is stopped, and the run fails, after this long without an action in hand. For a
     policy that gives single actions, it is the longest that one is held."""
@@ -151,6 +154,11 @@ class Envs:
     """The action that is [sent whenever control stops](faults.md#how-a-plant-is-stopped), without smoothing
     or delay. It is for an env without a `safe_stop()`, and is neither counted nor stored. One number fills a
     whole Box."""
+    hold_action: Any = None
+    """For a plant that takes positions: `observation -> action`, the command that
+    [keeps it where it stands](limits.md#plants-that-take-positions), or that command's place in
+    the observation, such as `'observation[0:6]'`. An env may have a method of this name instead."""
+
     emergency_stop: Callable[[], Any] | None = None
     """`() -> None`. It runs [in another process](faults.md#when-the-unroller-dies) if the unroller dies
     without having stopped the plant."""
@@ -175,7 +183,17 @@ class ApiOnly:
 
 
 @dataclass(frozen=True)
-class Internal:
+class Driving:
+    """What this package's own commands know of the policy, and so of the limits that it needs."""
+
+    explores: bool = False  # its first actions are chosen without knowing the plant
+    takes_steps: bool = False  # with a hold_action, it gives changes of the last command
+    needs_hold: str | None = None  # the name of the run that it was trained in, if that had a hold_action
+    default_change_share: float | None = None  # of the range; otherwise it follows step_interval
+
+
+@dataclass(frozen=True)
+class Internal(Driving):
     """Only this package's own commands set these."""
 
     name: str = "unroller"
@@ -306,6 +324,11 @@ class UnrollOptions(TrainerOptions, Envs, ApiOnly, Internal):
     def is_paced(self) -> bool:
         """By the unroller, so that its ticks have deadlines."""
         return self.step_interval > 0 and not self.has_own_clock
+
+    def change_limits(self, action_space: Space, has_hold: bool) -> Limits:
+        """Those in force, since a plant with a hold_action has a default."""
+        share = self.default_change_share or default_share(self.step_interval)
+        return change_limits(action_space, self.max_action_change, share if has_hold else None)
 
     @property
     def has_slow_base(self) -> bool:

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from alf_async.core.layout import Layout, Rows
-from alf_async.core.nest import leaves
+from alf_async.core.nest import Nest, leaves
 from alf_async.core.spaces import Array
 from alf_async.core.steps import StepType
+from alf_async.plant.calm import Calm
 from alf_async.realtime.memory import SharedBlock
 
 _LENGTH_WRAPS_AT = 2**31  # its column is full, after 60 hours of an endless task at 10 kHz
@@ -16,12 +17,20 @@ _LENGTH_WRAPS_AT = 2**31  # its column is full, after 60 hours of an endless tas
 class Staging:
     """The plant writes its results here and reads its actions. This class keeps the books around them."""
 
-    def __init__(self, layout: Layout, size: int, first_source: int, unix_offset: float) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        size: int,
+        first_source: int,
+        unix_offset: float,
+        safe_action: Nest | None = None,
+    ) -> None:
         """Its methods take the times of the tick's clock, which `unix_offset` turns into Unix times."""
         self.block = SharedBlock(size * layout.dtype.itemsize)
         self.rows = rows = np.frombuffer(self.block.memory, layout.dtype)
         rows[...] = layout.example(size)
         rows["source"], rows["sequence"] = first_source + np.arange(size), -1
+        self.calm = Calm(layout, size, safe_action)  # the plant keeps it up to date
         self.started: list[int] = []  # the envs whose episode has had no step yet
         self.ended = list(range(size))  # the envs that need a reset
         self.action_left_at: float | None = None  # if that was before the step
@@ -34,6 +43,9 @@ class Staging:
         self._columns = {name: rows[name] for name in layout.dtype.names or ()}
         self._counted = [rows[name] for name in ("sequence", "episode_length", "episode_return", "reward")]
         actions, prev_actions = (leaves(layout.view(rows, group)) for group in ("action", "prev_action"))
+        self._has_hold = layout.has_hold
+        if layout.has_hold:  # the executed action, or the pose where none has been
+            actions = [leaf.start for leaf in self.calm.leaves()]
         self._action_pairs = list(zip(prev_actions, actions, strict=True))
         self._recorded = leaves((layout.view(rows, "policy_state"), layout.view(rows, "policy_info")))
         answer = ("action", "policy_state", "policy_info", "policy_time")
@@ -85,8 +97,8 @@ class Staging:
         self.started.append(index)
         for name in ("episode_length", "episode_return", "step_time", "observation_age", "intervened"):
             self._columns[name][index] = 0
-        for prev_action, _ in self._action_pairs:
-            prev_action[index] = 0
+        for prev_action, start in self._action_pairs:
+            prev_action[index] = start[index] if self._has_hold else 0
 
     def observed_at(self) -> Array:
         """When each row's observation came."""

@@ -151,7 +151,7 @@ def test_a_stop_that_cannot_reach_an_agent_is_not_called_safe(tmp_path, caplog, 
 
 @pytest.mark.parametrize(
     ("flagged", "safe_action", "commands"),
-    [(range(2, 9), -1, [1, 3, -1, -1]), (range(2, 9), None, [2, 4, 0, 0]), ([2], -1, [1, 3, -1, 1])],
+    [(range(2, 9), -1, [1, 3, -1, -1]), (range(2, 9), None, [2, 4, 2, 0]), ([2], -1, [1, 3, -1, 1])],
     ids=["stays ended", "without a safe action", "is back at once"],
 )
 def test_an_ended_agent_that_is_still_listed_is_held_at_rest(tmp_path, flagged, safe_action, commands):

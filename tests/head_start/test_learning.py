@@ -23,6 +23,7 @@ from alf_async.algorithms import (
 )
 from alf_async.config.conf import load_conf
 from alf_async.core.nest import map_nest
+from alf_async.training.relabeling import Relabeler
 from alf_async.transformers import ActionHistory, FrameStacker, ObservationNormalizer
 
 SMALL = {"actor_hidden_sizes": (32,), "critic_hidden_sizes": (16,)}
@@ -121,7 +122,8 @@ def test_a_larger_scale_is_phased_in_and_another_base_starts_over():
         agent, learner = build(Spy, BASED, **{"base_policy": controller, "residual_scale": 0.1} | settings)
         agent.load_state_dict(first.state_dict())
         agent.residual.follow_scale()
-        learner.check_base(rows)
+        if not Relabeler(BASED, settings.get("base_policy", controller), None).base_gives_the_same(rows):
+            agent.residual.start_over()
         agent.set_progress(0, Progress(50_000, 50_000, 0.0))
         return agent, learner.figures()
 

@@ -172,9 +172,11 @@ def test_no_tick_waits_for_the_first_chunk_of_a_vector_env_that_has_reset_itself
 )
 def test_actions_that_run_out_are_counted_and_replaced_as_set(options, instead, caplog):
     bench = Bench([1, 6, *[1] * 20], chunk_length=4, **options)
-    assert bench.run(10) == [0, 1, 2, 3, instead, instead, instead, instead, 7001, 8001]
-    assert bench.stats.steps_without_action == 4 and bench.stats.missed_ticks == 0
-    assert "4 without an action" in str(bench.stats)
+    # A plant that was held has got no further, so the late answer still has an entry for it.
+    eighth, without = (SAFE, 4) if instead == SAFE else (1003, 3)
+    assert bench.run(10) == [0, 1, 2, 3, instead, instead, instead, eighth, 7001, 8001]
+    assert bench.stats.steps_without_action == without and bench.stats.missed_ticks == 0
+    assert f"{without} without an action" in str(bench.stats)
     assert caplog.text.count("have run out") == 1 and "unroll_chunk_length" in caplog.text
 
 
@@ -191,7 +193,24 @@ def test_the_plant_is_stopped_once_it_has_had_no_action_for_too_long(length, cap
 def test_no_chunk_outlives_a_takeover():
     sent = Bench([3], {"takeover": (6, 7)}, chunk_length=20).run(20)
     assert sent[6:10] == [PERSON] * 4
-    assert all(action // 1000 >= 7 and meant_for(action) == step for step, action in enumerate(sent[10:], 10))
+    assert sent[10] == 7000  # the plant has stood since that question, so the plan begins at its start
+    assert all(action // 1000 >= 7 for action in sent[10:])
+
+
+class Servo(Motor):
+    """It observes where it was last sent."""
+
+    def step(self, action):
+        observation, *result = super().step(action)
+        return np.full_like(observation, action[0] / 1000), *result
+
+
+@given(st.lists(st.integers(1, 30), min_size=1, max_size=8), st.integers(1, 12), st.integers(0, 4))
+def test_a_plan_that_comes_late_goes_on_from_where_the_plant_was_held(delays, stride, blend):
+    """Each plan begins at the pose and moves one unit a step."""
+    bench = Bench(delays, kind=Servo, chunk_length=12, chunk_stride=stride, chunk_blend=blend)
+    sent = bench.run(90)
+    assert np.abs(np.diff(sent)).max() <= 1 and sent[-1] >= 10
 
 
 def test_no_chunk_outlives_a_pause():

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from alf_async import ConfError
 from alf_async.core.layout import Layout
 from alf_async.plant.actions import checked_safe_action, row_reader
+from alf_async.plant.calm import Calm
 from alf_async.plant.gate import ActionGate
 from alf_async.plant.writer import BadValue, RowWriter
 
@@ -29,7 +30,7 @@ def write(space=BOX, observation=(0, 0, 0), reward=0.0, terminated=False, trunca
 def act(space, action):
     layout = Layout(BOX, space)
     rows = layout.empty(1)
-    ActionGate(layout, rows).admit([action], first_steps=[])
+    ActionGate(layout, rows, Calm(layout, len(rows))).admit([action])
     return row_reader(layout, rows, 0)()
 
 

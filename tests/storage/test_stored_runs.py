@@ -27,7 +27,7 @@ def reopen(root_dir):
     agent = run.agent(layout.observation_space, layout.action_space).requires_grad_(True)
     learner = make_learner(agent, config, layout, num_sources=2, device="cpu", seed=0)
     state = RunState(root_dir, config)
-    state.restore(agent, learner, layout)
+    state.restore(agent, learner, layout, run.run_conf.options())
     [rows] = StoredExperience(root_dir).segments()
     state.refill_replay()
     time_step = map_nest(lambda column: torch.tensor(np.array(column)), layout.time_step(rows[:3]))

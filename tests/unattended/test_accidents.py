@@ -22,6 +22,7 @@ from alf_async.storage.experience import ExperienceWriter, StoredExperience
 from alf_async.training.learners import make_learner
 from alf_async.training.run_state import RunState
 from alf_async.training.saved_policy import as_conf
+from alf_async.unroll.options import UnrollOptions
 
 ROOT = Path(__file__).parents[2]
 AROUND_A_GAP = 5  # transitions into and out of a row, and three more whose frame stack holds it
@@ -37,7 +38,7 @@ def resumed(root_dir):
     config, layout = run.run_conf.trainer, run.stored_layout()
     agent = run.agent(layout.observation_space, layout.action_space).requires_grad_(True)
     learner, state = make_learner(agent, config, layout, 1, "cpu", 0), RunState(root_dir, config)
-    state.restore(agent, learner, layout)
+    state.restore(agent, learner, layout, UnrollOptions())
     state.refill_replay()
     return state, learner.replay_steps
 

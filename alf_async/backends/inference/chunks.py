@@ -45,7 +45,7 @@ class ChunkRunner:
         self._sequence, self._step_type, self._is_taken_over = (
             rows[name] for name in ("sequence", "step_type", "intervened")
         )
-        self.plan = Plan(layout, size, options)
+        self.plan = Plan(layout, size, options, staging.calm)
         self._question = question = layout.time_step(rows)._replace(step_type=self._step_type.copy())
         if options.chunk_length:
             question.env_info["committed"] = self.plan.committed
@@ -157,7 +157,7 @@ class ChunkRunner:
             )
         if not self._has_warned and (lacks & self.plan.is_made).any():  # as opposed to after a takeover
             self._has_warned = True
-            instead = "the safe action is sent" if self.plan.falls_back_on_rest else "the last one is held"
+            instead = "the safe action is sent" if self.plan.sends_safe_action else "the last one is held"
             logging.getLogger("alf_async").warning(
                 "The policy's actions have run out. Whenever they do, %s. %s", instead, self._advice()
             )

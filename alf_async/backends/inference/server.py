@@ -45,7 +45,10 @@ class ServedHost:
             for seat in welcome.seats
         )
         runner.start(seed)
-        base, posts = BaseActions(self._options.base_policy, layout, rows), PostNotices(self._status)
+        base, posts = (
+            BaseActions(self._options.base_policy, layout, rows, staging.calm),
+            PostNotices(self._status),
+        )
         greedy = next(iter(others), None)
         mailbox = Mailbox(0)  # the link puts the server's in its place
         return Hosted(runner, greedy, base.update, posts, mailbox, welcome.weights, process=welcome.process)

@@ -18,13 +18,14 @@ from alf_async.training.ending import Ending
 from alf_async.training.monitor import Figures
 from alf_async.training.observer import Observer
 from alf_async.training.own_figures import OwnFigures
-from alf_async.unroll.options import Actions, Faults, Inference
+from alf_async.unroll.options import Actions, Driving, Faults, Inference
 from alf_async.unroll.spec import UnrollSpec
 
 _NICE = 10
 _LONGEST_EPISODE = 100_000  # steps
 _QUEUE_ROWS = 2048
 _POLL_SECONDS = 0.1
+_OF_THE_PLANT = ("safe_action", "hold_action", "emergency_stop")
 
 _logger = logging.getLogger("alf_async")
 
@@ -99,10 +100,10 @@ class SeparateEvaluator(Evaluator):
                 "Evaluation opens a second env and steps it unpaced, also during a pause. If there is "
                 "only one plant, stop now and set TrainerConfig.eval_on_same_env = True."
             )
-        groups = (Actions, Faults, Inference) if given.is_in_background else (Actions, Faults)
+        groups = (Actions, Driving, Faults, *[Inference] * given.is_in_background)
         spec = replace(spec, options=given.only(*groups))
         spec = spec.with_options(info_keys=given.info_keys, seed=seed, builds_joint_policy=True)
-        spec = spec.with_options(safe_action=given.safe_action, emergency_stop=given.emergency_stop)
+        spec = spec.with_options(**{name: getattr(given, name) for name in _OF_THE_PLANT})
         self._spec = spec.with_options(
             name="evaluator", greedy=True, cores=cores, nice=_NICE, queue_size=_QUEUE_ROWS
         )

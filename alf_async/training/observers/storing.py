@@ -41,8 +41,9 @@ class CheckpointSaver(Observer):
         self._time = Every(run.config.checkpoint_interval)
         self._halted_at: int | None = None  # in updates
         self._is_closing = False
-        if not run.state.has_checkpoint:
+        if not run.state.is_checkpoint_current:
             run.state.save()
+            run.state.checkpoints.wait()
 
     def on_status(self, figures: Figures) -> None:
         if not self.run.state.checkpoints.is_busy() and self._time.is_due():

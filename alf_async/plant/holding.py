@@ -1,0 +1,199 @@
+"""Finds an env's `hold_action`, in the options or on the env, and reads the pose with it."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+from alf_async.core.errors import ConfError
+from alf_async.core.joint import ABSENT, AGENTS, agent_column, for_each_agent, own_spaces
+from alf_async.core.layout import Layout, Rows
+from alf_async.core.nest import Nest, Path, path_name
+from alf_async.core.spaces import Array, Space
+from alf_async.core.steps import StepType
+from alf_async.plant.actions import row_reader
+from alf_async.plant.calm import CalmLeaf
+from alf_async.plant.hooks import all_layers, batch_members, own_hook, workers_with, wrapper_chain
+from alf_async.plant.joint_env import JointEnv
+from alf_async.plant.pose_places import Place, pose_places
+from alf_async.plant.route import changers_above, replace_method
+from alf_async.plant.writer import BadValue, as_numbers, is_finite, leaf_writer, pick_leaf
+
+# A first command lies within the bounds, so from a pose further outside them than this it would be a jump.
+_OUTSIDE_SHARE = 0.05  # of the range
+
+HoldMethod = Callable[[Callable[[], Nest]], Nest]  # from a reader of the outermost observation to the action
+
+
+def has_hold_method(env: Any) -> bool:
+    return any(
+        own_hook(layer, "hold_action") or any(workers_with(layer, "hold_action")) for layer in all_layers(env)
+    )
+
+
+def hold_methods(env: Any, undo: contextlib.ExitStack) -> list[HoldMethod]:
+    """One for each env of a batch. It answers in the outermost wrapper's units, or is refused."""
+    if isinstance(env, gym.vector.VectorEnv):
+        members = batch_members(innermost := wrapper_chain(env)[-1])
+        if not members or changers_above(env, innermost) != []:
+            raise _out_of_reach(env)
+        return [method for member in members for method in hold_methods(member, undo)]
+    for layer in all_layers(env):
+        if hook := own_hook(layer, "hold_action"):
+            return [_through_wrappers(env, layer, hook, undo)]
+    raise _out_of_reach(env)
+
+
+def _through_wrappers(
+    env: Any, owner: Any, hook: Callable[..., Any], undo: contextlib.ExitStack
+) -> HoldMethod:
+    if joint := next((layer for layer in all_layers(env) if isinstance(layer, JointEnv)), None):
+        if owner is not joint.env:  # PettingZoo's wrappers do not say what they change
+            raise _out_of_reach(joint.env)
+        return lambda read_observation: hook(read_observation())
+    if (changers := changers_above(env, owner)) is None:
+        raise _out_of_reach(env)
+    rescalings: list[tuple[Any, Any]] = []  # the spaces on the two sides of each
+    for wrapper, inner, _ in reversed(changers):
+        if isinstance(wrapper, gym.wrappers.RescaleAction):
+            rescalings.append((inner.action_space, wrapper.action_space))
+        elif not (
+            isinstance(wrapper, gym.wrappers.ClipAction) or hasattr(type(wrapper), "keeps_first_command")
+        ):
+            raise _out_of_reach(wrapper)
+
+    newest: list[Nest] = [None]  # the owner's own observation, which a wrapper above it may change
+
+    def noting(method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        result = method(*arguments, **keywords)
+        newest[0] = deepcopy(result[0])
+        return result
+
+    for name in ("reset", "step") if owner is not env else ():
+        replace_method(owner, name, partial(noting, getattr(owner, name)), undo)
+
+    def hold(read_observation: Callable[[], Nest]) -> Nest:
+        action = hook(read_observation() if owner is env else newest[0])
+        for inner, outer in rescalings:
+            share = (np.asarray(action, np.float64) - inner.low) / (inner.high - inner.low)
+            action = outer.low + share * (outer.high - outer.low)
+        return action
+
+    return hold
+
+
+def _out_of_reach(layer: Any) -> ConfError:
+    return ConfError(
+        f"The env has a hold_action method, but {type(layer).__name__} stands between it and the unroller, "
+        "and may change its actions. Set hold_action (create_environment.hold_action in a conf) to a "
+        "function from the outermost wrapper's observation to its action.",
+        setting="hold_action",
+    )
+
+
+def require_fitting_places(setting: Nest, observation_space: Space, action_space: Space) -> None:
+    if setting is not None and not callable(setting):
+        for agent, own in own_spaces(observation_space, action_space).items():
+            pose_places(_own_setting(setting, action_space, agent), *own)
+
+
+def pose_readers(
+    setting: Nest, methods: Sequence[HoldMethod], layout: Layout, rows: Rows, leaves: list[CalmLeaf]
+) -> list[Callable[[], None]]:
+    """One for each env, or for each agent of each env. The setting comes before the envs' `methods`."""
+    return [
+        _PoseReader(setting, methods[index] if setting is None else None, layout, rows, leaves, index, agent)
+        for index in range(len(rows))
+        for agent in own_spaces(layout.observation_space, layout.action_space)
+    ]
+
+
+class _PoseReader:
+    def __init__(
+        self,
+        setting: Nest,
+        method: HoldMethod | None,
+        layout: Layout,
+        rows: Rows,
+        leaves: list[CalmLeaf],
+        index: int,
+        agent: str | None,
+    ) -> None:
+        own, step_types = own_spaces(layout.observation_space, layout.action_space), rows["step_type"]
+        if agent is not None:
+            step_types = agent_column(rows, "step_type")[:, list(own).index(agent)]
+        setting = _own_setting(setting, layout.action_space, agent)
+        self._step_type, self._index, self._has_read = step_types[index, ...], index, False
+        self._leaves = {
+            leaf.path[agent is not None :]: leaf for leaf in leaves if agent in (None, *leaf.path[:1])
+        }
+        within = () if agent is None else (AGENTS, agent)
+        read = row_reader(layout, rows, index, "observation", within)
+        self._ask: Callable[[], dict[Path, Any]]
+        if method or callable(setting):
+            hold = partial(method, read) if method else lambda: setting(read())
+            self._ask = lambda: self._by_path(hold())
+            return
+        places, row = pose_places(setting, *own[agent]), rows[index : index + 1]
+        observation = layout.view(row, "observation")  # not copied, since it may hold pictures
+        for path, place in places.items():
+            self._leaves[path].follows[index] = isinstance(place, Place)
+        self._ask = lambda: {
+            path: place._replace(path=within + place.path).take(observation)
+            if isinstance(place, Place)
+            else place
+            for path, place in places.items()
+        }
+
+    def _by_path(self, action: Nest) -> dict[Path, Any]:
+        return {path: pick_leaf("hold_action's result", action, path) for path in self._leaves}
+
+    def __call__(self) -> None:
+        if (step_type := self._step_type.item()) == ABSENT:
+            return
+        for path, value in self._ask().items():
+            leaf, name = self._leaves[path], path_name("hold_action's result", path)
+            pose = leaf.pose[self._index, ...]
+            before = pose.copy()
+            value = as_numbers(name, np.full(pose.shape, value) if np.isscalar(value) else value, pose.shape)
+            if isinstance(leaf.space, spaces.Box):
+                pose[...] = _within_bounds(name, value, leaf.space, step_type == StepType.FIRST)
+            else:
+                leaf_writer(name, leaf.space, pose)(value)
+            if self._has_read:
+                leaf.follows[self._index] |= pose != before
+        self._has_read = True
+
+
+def _own_setting(setting: Nest, action_space: Space, agent: str | None) -> Nest:
+    if agent is None:
+        return setting
+    if agent not in (by_agent := for_each_agent(setting, action_space)):
+        raise ConfError(
+            f"hold_action is a dict by agent, and lacks {agent!r}. Add it.", setting="hold_action"
+        )
+    return by_agent[agent]
+
+
+def _within_bounds(name: str, value: Array, space: spaces.Box, is_first: bool) -> Array:
+    if not is_finite(value):
+        raise BadValue(f"{name} is not finite: {value!r:.200}")
+    pose = value.clip(space.low, space.high)
+    if (
+        is_first
+        and (
+            abs(value - pose.astype(np.float64))
+            > _OUTSIDE_SHARE * (space.high - space.low.astype(np.float64))
+        ).any()
+    ):
+        raise BadValue(
+            f"{name} is {value!s:.200}, which is well outside the action space {space!s:.300}, so the first "
+            "command would be a jump. Check that hold_action gives the pose in the action's units, and that "
+            "the reset leaves the plant within the bounds."
+        )
+    return pose if space.dtype.kind == "f" else pose.round()
