@@ -53,7 +53,7 @@ class Control:
 
     @property
     def may_have_moved(self) -> bool:
-        return self._unroller._version > 0  # nothing is reset or stepped before the first weights
+        return self._unroller.may_have_moved
 
     @property
     def state(self) -> str:

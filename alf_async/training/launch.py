@@ -224,10 +224,10 @@ class Launch:
             config, control, counters, monitor, agent, learner, device, unroller, {}, self._folder, state
         )
 
-    def _end_without_the_learner(self) -> None:
+    def _end_without_the_learner(self) -> int:
         _logger.warning("The update is stuck in native code, so the last checkpoint stays as it is.")
         self._ending.learner_is_stuck = True
-        self._end()
+        return self._end()
 
     def _end(self) -> int:
         if self._ending.failures:

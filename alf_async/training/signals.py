@@ -35,8 +35,8 @@ class Signals:
         self.suspend_wanted = False
         # Given whether to hurry. Until it is set nothing is open, and a signal simply ends the process.
         self.on_stop: Callable[[bool], None] | None = None
-        # Ends the run from the thread, if an update cannot be broken out of.
-        self.on_stuck_update: Callable[[], object] = lambda: None
+        # Ends the run from the thread, if an update cannot be broken out of. It may give the exit code.
+        self.on_stuck_update: Callable[[], int | None] = lambda: None
         self._on_suspend: Callable[[], None] = lambda: None
         self._in_update = False
         self._run_owner = threading.Lock()  # free only while the main thread is in an update
@@ -107,10 +107,11 @@ class Signals:
             signal.pthread_kill(threading.main_thread().ident or 0, _ABANDON)
             time.sleep(_UNWIND_SECONDS)
             if self._run_owner.acquire(blocking=False):
+                code = None
                 try:
-                    self.on_stuck_update()
+                    code = self.on_stuck_update()
                 finally:
-                    os._exit(128 + self.received)
+                    os._exit(code or 128 + self.received)
 
     def _abandon_update(self, *_: object) -> None:
         if self._in_update and self.received:

@@ -20,6 +20,7 @@ from alf_async.core.validation import NonNegativeFloat, NonNegativeInt, checked
 from alf_async.plant.outcome import Outcome, describe, is_worth_telling, stop_plan
 from alf_async.policy.joint import joined_weights
 from alf_async.realtime.descriptors import Waitable, wait_readable
+from alf_async.realtime.watchdog import FOR_EVER
 from alf_async.unroll.lifetime import Lifetime
 from alf_async.unroll.link import Link
 from alf_async.unroll.options import UnrollOptions
@@ -112,7 +113,7 @@ class UnrollerGroup:
     ) -> Rows:
         """Takes rows until `count` finds `least` in them, and never so many that it finds over `most`."""
         self._require_open()
-        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        deadline = math.inf if timeout is None else time.monotonic() + min(timeout, FOR_EVER)
         parts: list[Rows] = []
         found = 0
         try:
@@ -207,6 +208,11 @@ class UnrollerGroup:
     def is_starting(self) -> bool:
         """Whether an unroller has yet to take weights, as after a restart."""
         return not all(link.status.acting_version or link.ended for link in self._links)
+
+    @property
+    def may_have_moved(self) -> bool:
+        """The envs are neither reset nor stepped before the first weights."""
+        return self._version > 0
 
     def ask_to_pause(self, paused: bool) -> None:
         """Or to resume. It returns at once, and any thread may call it."""

@@ -23,7 +23,7 @@ HUGE = {f"{name}_timeout": sys.float_info.max for name in ("step", "reset", "sta
 def test_every_process_takes_the_largest_timeouts(log, options):
     with AsyncUnroller(partial(Plant, log.path), Constant, step_interval=0.01, **HUGE, **options) as unroller:
         unroller.update_parameter(Constant())
-        for timeout in (1e308, math.inf):
+        for timeout in (1e308, math.inf, 10**400):
             assert len(unroller.gather_unroll_results(3, timeout=timeout).rows) == 3
         unroller.pause()
         assert log.events()[-1] == "safe_stop"
