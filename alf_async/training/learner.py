@@ -20,7 +20,7 @@ from alf_async.training.outliers import OutlierFilter
 from alf_async.training.relabeling import Relabeler
 from alf_async.transformers.moments import settle_ranges
 
-_SETTLING_UPDATES = 1000  # by then the networks rely on the ranges of their readings
+_SETTLING_UPDATES = 1000  # by then the networks rely on a constant to stay 0
 
 
 class Learner(abc.ABC):
@@ -123,7 +123,8 @@ class BufferLearner(Learner):
         )
         if has_learned and not self._is_settled:
             self._is_settled = True
-            settle_ranges(self._agent)
+            # A policy that is still finding its way must see at once where it has got to, as in a first fall.
+            settle_ranges(self._agent, "all" if self._agent.algorithm.has_head_start else "closed")
         for indices in self._store(self._relabel(self._outliers.of_the_env(rows), "the env", True)):
             self._update_statistics(self._buffer, indices)
 

@@ -175,7 +175,7 @@ class OffPolicyLearner(BufferLearner):
     def pretrain(self) -> Iterator[Metrics]:
         while self._pretrained < self._config.pretrain_updates and not self._agent.progress.env_steps:
             if len(self._unseen_prior):
-                settle_ranges(self._agent, False)
+                settle_ranges(self._agent, "none")
                 self._show_prior(len(self._unseen_prior))
             batch = self._joined(self._draw_demonstrations(self._batch_size))
             update = self._imitate(batch, batch)

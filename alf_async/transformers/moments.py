@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import nn
@@ -10,6 +10,8 @@ from torch import nn
 from alf_async.policy.upgrading import Upgradable
 
 UNBOUNDED = torch.finfo(torch.float32).max  # finite, since weights are checked for that
+
+Ranges: TypeAlias = Literal["all", "closed", "none"]
 
 # Readings.
 _PIECE, _FIRST_STEPS = 100, 1000  # the first steps are judged anew with each piece, and within the first
@@ -61,6 +63,7 @@ class ReadingMoments(RunningMoments, Upgradable):
     _allowance: torch.Tensor  # how far from the mean a far value may count
     _last_far: torch.Tensor
     _wanted: torch.Tensor  # [2, ...]: the low and high towards which a settled range opens
+    _is_slow: torch.Tensor  # whether each range is one of those
     _latest: torch.Tensor
     _changes: torch.Tensor  # [2, ...]: how often each reading has fallen and risen since the last load
 
@@ -72,6 +75,7 @@ class ReadingMoments(RunningMoments, Upgradable):
             self.register_buffer(name, torch.zeros_like(self.mean), persistent=False)
         for name in ("_wanted", "_changes"):
             self.register_buffer(name, self.mean.new_zeros(2, *shape), persistent=False)
+        self.register_buffer("_is_slow", torch.zeros(shape, dtype=torch.bool), persistent=False)
         self._first: list[torch.Tensor] | None = []  # kept, since only later steps can show one to be wild
         self._is_settled = self._is_opening = self._has_latest = False
         self._in_range_steps = 0
@@ -85,11 +89,12 @@ class ReadingMoments(RunningMoments, Upgradable):
         highest = ((self.high - centre) / deviation).clamp(max=most)
         return ((values.double() - centre) / deviation).maximum(lowest).minimum(highest).float()
 
-    def settle(self, is_settled: bool = True) -> None:
+    def settle(self, which: Ranges) -> None:
         """Once a network relies on a range, it opens only as fast as the network can learn what is new."""
         if self.count:
             self._first = None
-        self._is_settled, self._is_opening = is_settled and bool(self.count), False
+        self._is_settled, self._is_opening = which != "none" and bool(self.count), False
+        self._is_slow.copy_(self._is_settled & (self._is_slow | (self.low == self.high) | (which == "all")))
 
     def update(self, values: torch.Tensor) -> None:
         values = values.to(torch.float64, copy=True)
@@ -178,8 +183,8 @@ class ReadingMoments(RunningMoments, Upgradable):
         wanted_low = self._wanted[0].clamp_(max=lowest.maximum(self.low - _PIECE * pace))
         wanted_high = self._wanted[1].clamp_(min=highest.minimum(self.high + _PIECE * pace))
         low, high = wanted_low.maximum(self.low - steps * pace), wanted_high.minimum(self.high + steps * pace)
-        self._is_opening = bool(((wanted_low < low) | (high < wanted_high)).any())
-        return low, high
+        self._is_opening = bool((self._is_slow & ((wanted_low < low) | (high < wanted_high))).any())
+        return low.where(self._is_slow, lowest), high.where(self._is_slow, highest)
 
     def upgrade(self, stored: dict[str, Any], prefix: str) -> None:
         if f"{prefix}mean" in stored and f"{prefix}low" not in stored:
@@ -196,13 +201,13 @@ class ReadingMoments(RunningMoments, Upgradable):
         self._allowance.zero_()
         self._changes.zero_()
         self._has_latest = False
-        self.settle()
+        self.settle("all")
 
 
-def settle_ranges(module: nn.Module, is_settled: bool = True) -> None:
+def settle_ranges(module: nn.Module, which: Ranges) -> None:
     for each in module.modules():
         if isinstance(each, ReadingMoments):
-            each.settle(is_settled)
+            each.settle(which)
 
 
 class RewardPeaks:

@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from training.test_learners import OffPolicySpy
 
-from alf_async.algorithms import Batch, XqcAlgorithm
+from alf_async.algorithms import Batch, Progress, XqcAlgorithm
 from alf_async.algorithms.algorithm import NewSteps
 from alf_async.algorithms.scales import RewardScale
 from alf_async.transformers import ObservationNormalizer, RewardNormalizer
@@ -274,6 +274,19 @@ def test_a_constant_of_the_demonstrations_may_ripple_after_pretraining(tmp_path)
     for part in np.split(rows[:200], 20):
         learner.add(part)
     assert gap(pretrained, exact, agent.algorithm, torch.tensor(rows["observation"].copy())) < 0.1
+
+
+def test_in_a_run_from_scratch_a_constant_opens_slowly_and_other_readings_at_once():
+    layout = cues.layout_of()
+    rows = cues.episodes(layout, 120)
+    rows["observation"][:, 1] = 5
+    rows["observation"][600:] *= [4, 0.999]
+    agent, learner = cues.build(SMALL, layout)
+    learner.add(rows[:600])
+    agent.set_progress(0, Progress(600, 1000, 0))
+    learner.add(rows[600:])
+    cue, constant = agent.algorithm.policy.encoder(torch.tensor([[4, 4.995]]))[0]
+    assert cue > 2 and abs(constant) < 0.1
 
 
 def test_pretraining_from_another_run_sees_all_that_the_demonstrations_cover(tmp_path):
