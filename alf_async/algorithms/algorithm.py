@@ -70,7 +70,7 @@ class Algorithm(nn.Module):
         return optimizers
 
     def start_around(self, calm_action: Nest) -> None:
-        """Hears of the calm command, as a batch of one, before a checkpoint or another run is loaded."""
+        """Hears of the calm command, as a batch of one, unless the policy has learned something already."""
 
     def follow_schedule(self, progress: Progress) -> None:
         """Sets learning rates and exploration. Called before the first action and before each iteration."""

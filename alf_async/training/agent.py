@@ -79,8 +79,10 @@ class Agent(nn.Module):
         """The calm command is in the env's units. A correction or a step starts around 0."""
         for member in self.members.values():
             own = calm_action[member.acts_for[0]] if member.acts_for else calm_action
-            if not (member.residual or member.steps):
-                member.algorithm.start_around(map_nest(lambda leaf: torch.as_tensor(leaf)[None], own))
+            device = member.algorithm.policy.iteration.device
+            batch = map_nest(functools.partial(_as_batch, device=device), own)
+            is_relative = member.residual or member.steps
+            member.algorithm.start_around(map_nest(torch.zeros_like, batch) if is_relative else batch)
 
     def set_progress(self, iteration: int, progress: Progress) -> None:
         self.progress = progress
@@ -90,6 +92,10 @@ class Agent(nn.Module):
         self.algorithm.follow_schedule(progress)
         if self.residual:
             self.residual.follow_schedule(progress, self.algorithm.is_trained(progress))
+
+
+def _as_batch(leaf: Any, device: torch.device) -> torch.Tensor:
+    return torch.as_tensor(leaf, device=device)[None]
 
 
 def with_defaults(config: TrainerConfig, algorithm_or_ctor: Any) -> TrainerConfig:

@@ -210,13 +210,14 @@ class Launch:
         torch.manual_seed(counters.seed % 2**64)
         envs_per_unroller = unroller.num_envs // config.unroll.num_unrollers
         agent = self._run_conf.build_agent(layout, envs_per_unroller)
-        agent.start_around(rest_action(unroller.options.safe_action, layout.action_space))
         config = with_defaults(config, agent.first_member.algorithm)
         require_a_fit_device(agent, config, layout, device)
         agent.to(device)
         base = base_for_stored_rows(unroller.options)
         learner = make_learner(agent, config, layout, unroller.num_envs, device, counters.seed, base)
         state.restore(agent, learner, layout, unroller.options)
+        if not (counters.updates or agent.first_member.algorithm.has_head_start):
+            agent.start_around(rest_action(unroller.options.safe_action, layout.action_space))
         state.policy_conf = policy_conf(self._run_conf)
         state.refill_replay()
         control, monitor = Control(unroller, self._signals), Monitor(config, counters, unroller, learner)

@@ -115,9 +115,10 @@ class RunState:
             if run_conf.takes_steps:
                 run_conf.kept_limits[str(self._root_dir)] = TrainedLimits(has_hold=True)
         else:
-            run_conf.takes_steps = (
-                is_learning(self._config) and given.base_policy is None and not given.chunk_length
-            )
+            # An imitation starts out trained, and whole positions correct its errors where steps add them up.
+            gives_whole_actions = given.chunk_length or self._config.pretrain_updates
+            is_from_scratch = is_learning(self._config) and given.base_policy is None
+            run_conf.takes_steps = is_from_scratch and not gives_whole_actions
 
     @property
     def is_checkpoint_current(self) -> bool:

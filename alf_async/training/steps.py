@@ -17,6 +17,10 @@ from alf_async.policy.policy import Policy
 from alf_async.policy.residual import OutputWrapper
 from alf_async.transformers.leaves import map_space
 
+_FURTHEST = (
+    5.0  # in steps. A recording may jump across the range, and the critics' inputs must keep their scale
+)
+
 
 def step_size(box: spaces.Box, limit: Array) -> Array:
     return np.minimum(limit, range_of(box) / 2)
@@ -43,7 +47,7 @@ class _BoxSteps(nn.Module):
             self.size > 0, (command.to(self.size) - before.to(self.size)) / self.size, 0
         ).float()
         # What was recorded without a hold_action has zeros in place of the pose at an episode's start.
-        return torch.where((before == 0) & (step.abs() > 1.001), 0, step)
+        return torch.where((before == 0) & (step.abs() > 1.001), 0, step).clamp(-_FURTHEST, _FURTHEST)
 
 
 class Steps(nn.Module):

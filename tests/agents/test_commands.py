@@ -168,6 +168,28 @@ def test_a_match_swaps_sides_and_counts_for_each_pair(runs):
     assert (runs.folder / "m.mp4").stat().st_size
 
 
+def test_a_match_keeps_the_limit_of_its_second_player(runs):
+    limited = Checkpoints(shutil.copytree(STORED, runs.folder / "limited"))
+    limited.replace_newest(limited.read_newest() | {"limits": {"max_action_change": 0.25}})
+    first, log = shutil.copytree(STORED, runs.root_dir), runs.folder / "log"
+    logged = f"--conf_param=create_environment.env_kwargs={ {'log': str(log)} }"
+    command(runs, "match", first, runs.folder / "limited", "--num_episodes=2", logged).finish()
+    commands = np.array([list(each.values()) for each in noted(log, "step")[:5]])
+    assert np.abs(np.diff(commands, axis=0, prepend=0)).max() == pytest.approx(0.25)
+
+
+def test_self_play_from_a_run_without_a_pool_begins_with_its_whole_policy(trained, runs):
+    run = train(
+        runs,
+        init_from=repr(str(trained.root_dir)),
+        self_play_pool=2,
+        num_env_steps=6,
+        data_transformer_ctor="@FrameStacker",
+    )
+    assert "warms up" not in run.finish().output
+    assert Checkpoints(runs.root_dir).read_newest()["has_head_start"]
+
+
 def test_a_match_of_one_game_over_and_over_says_so(runs):
     checkpoint = next(STORED.glob("checkpoints/step-*.pt"))
     output = command(runs, "match", STORED, checkpoint, "--num_episodes=6").finish().output

@@ -80,6 +80,12 @@ def test_each_algorithm_explores_from_where_the_plant_stands(runs, seed):
     assert summary["updates"] > 0 and "The plant was stopped safely" in run.output
 
 
+def test_a_run_that_has_learned_nothing_forgets_the_calm_command_of_its_last_launch(runs):
+    drive(runs, "train", "run", "create_environment.safe_action = [-100, 0]", num_env_steps=5)
+    commands = sent(drive(runs, "train", "run2", *HOLDS["place"], num_env_steps=45).motors, "command")
+    assert (np.abs(commands - commands[0]) / (HIGH - LOW)).max() < 0.1
+
+
 @pytest.mark.parametrize("name", ["train", "collect", "check"])
 def test_a_conf_that_does_not_say_what_is_calm_is_refused_before_a_reset(runs, name):
     run = drive(runs, name, "run", code=2)
