@@ -10,6 +10,7 @@ import gymnasium as gym
 from alf_async.core.errors import ConfError
 from alf_async.core.validation import PositiveFloat, checked
 from alf_async.envs.delay import action_at_rest
+from alf_async.plant.actions import Takeover, persons_action
 from alf_async.plant.hooks import find_stop_hooks
 from alf_async.realtime.pacer import Clock
 
@@ -59,6 +60,7 @@ class WallClock(gym.Wrapper[Any, Any, Any, Any]):
         self._started = self._terminated = self._truncated = self._has_warned = False
         self._observation: Any = None
         self._info: dict[str, Any] = {}
+        self._takeover: dict[str, Any] = {}  # what the newest step said of one, if it had one
         # When the observation was last read, and by how many steps the simulator was then behind the clock.
         self._read_at = self._behind = 0.0
         # Since then:
@@ -72,7 +74,7 @@ class WallClock(gym.Wrapper[Any, Any, Any, Any]):
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         self._observation, self._info = self.env.reset(seed=seed, options=options)
         self._command = None if self._never_rests else self._rest_action
-        self._started, self._terminated, self._truncated = True, False, False
+        self._started, self._terminated, self._truncated, self._takeover = True, False, False, {}
         self._read_at, self._behind, self._steps, self._reward = self._now(), 0.0, 0, 0.0
         return self._observation, {**self._info, "simulator_steps": 0}
 
@@ -94,13 +96,8 @@ class WallClock(gym.Wrapper[Any, Any, Any, Any]):
         steps, reward = self._steps, self._reward
         self._read_at, self._behind, self._steps, self._reward = now, self._behind + elapsed - steps, 0, 0.0
         observation = self._observation if steps else deepcopy(self._observation)
-        return (
-            observation,
-            reward,
-            self._terminated,
-            self._truncated,
-            {**(self._info if steps else {}), "simulator_steps": steps},
-        )
+        info = self._info if steps else self._takeover  # a person is in control between steps too
+        return observation, reward, self._terminated, self._truncated, {**info, "simulator_steps": steps}
 
     def safe_stop(self) -> None:
         try:
@@ -131,8 +128,9 @@ class WallClock(gym.Wrapper[Any, Any, Any, Any]):
                 return
             result = self.env.step(deepcopy(self._command))
             self._observation, reward, self._terminated, self._truncated, info = result
-            # What any of the steps since the last reading said, such as that a person took over.
-            self._info = {**self._info, **info} if self._steps else info
+            # What any of the steps since the last reading said. A takeover stands, though it has ended since.
+            earlier, self._takeover = self._info if self._steps else {}, _takeover_in(info)
+            self._info = {**earlier, **info, **(self._takeover or _takeover_in(earlier))}
             self._steps += 1
             self._reward += float(reward)
 
@@ -146,3 +144,10 @@ class WallClock(gym.Wrapper[Any, Any, Any, Any]):
                 _LONGEST_CATCH_UP_SECONDS,
                 missing,
             )
+
+
+def _takeover_in(info: dict[str, Any]) -> dict[str, Any]:
+    """The entries that tell of one, or none. They are copies, since an env may reuse its arrays."""
+    if persons_action(info) is None:
+        return {}
+    return {key: deepcopy(info[key]) for key in Takeover.KEYS if key in info}

@@ -1,7 +1,7 @@
 """One env's actions in the form that it takes: the policy's, the safe one, and a person's."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,11 @@ from alf_async.core.joint import for_each_agent
 from alf_async.core.layout import Layout, Rows
 from alf_async.core.nest import Nest, Path, leaves_with_paths, map_nest, path_name, pick
 from alf_async.core.spaces import Space, bounds, space_nest
-from alf_async.plant.writer import BadValue, leaf_writer, pick_leaf
+from alf_async.plant.writer import BadValue, as_flag, leaf_writer, pick_leaf
+
+# gym-hil gives the executed action at every step, whoever chose it, so only its flag tells of a person.
+_FLAG = "is_intervention"
+_FLAGGED_ACTIONS = ("teleop_action", "action_intervention")  # the second is its earlier releases' name
 
 
 def row_reader(
@@ -36,13 +40,31 @@ def nest_reader(leaf_spaces: Nest, columns: Nest, index: int) -> Callable[[], Ne
     return readers if callable(readers) else lambda: map_nest(lambda read: read(), readers)
 
 
+def persons_action(info: Any) -> Any:
+    """What `info` says that a person executed in place of the policy's action, or None."""
+    if not isinstance(info, Mapping):
+        return None
+    if Takeover.KEY in info and info[Takeover.KEY] is not None:
+        return info[Takeover.KEY]
+    if _FLAG not in info or not as_flag(f"info[{_FLAG!r}]", info[_FLAG]):
+        return None
+    for key in _FLAGGED_ACTIONS:
+        if key in info and info[key] is not None:
+            return info[key]
+    raise BadValue(
+        f"info[{_FLAG!r}] says that a person took over, but not what they did, so the step cannot be stored "
+        f"as it happened. Give the executed action as info[{_FLAGGED_ACTIONS[0]!r}]"
+    )
+
+
 class Takeover:
     """Puts the action that a person executed in place of the policy's, and flags the step."""
 
     KEY = "intervene_action"  # in `info`, as in HIL-SERL
+    KEYS = (KEY, _FLAG, *_FLAGGED_ACTIONS)  # all that may tell of one
 
     def __init__(self, layout: Layout, rows: Rows, index: int) -> None:
-        self._flags, self._index, self._name = rows["intervened"], index, f"info[{self.KEY!r}]"
+        self._flags, self._index, self._name = rows["intervened"], index, "the takeover's action"
         self._writers = [
             (
                 path,
@@ -58,7 +80,7 @@ class Takeover:
         self._has_warned = False
 
     def note(self, info: Any) -> None:
-        action = info.get(self.KEY) if isinstance(info, dict) else None
+        action = persons_action(info)
         self._flags[self._index] = action is not None
         if action is not None:
             for path, write in self._writers:

@@ -19,7 +19,7 @@ from alf_async.core.joint import (
 from alf_async.core.nest import Nest, map_nest
 from alf_async.core.spaces import Array, bounds, space_nest
 from alf_async.core.steps import StepType
-from alf_async.plant.actions import Takeover
+from alf_async.plant.actions import Takeover, persons_action
 from alf_async.plant.hooks import own_hook, stop_and_close
 from alf_async.plant.writer import RESET_RESULT, STEP_RESULT, BadValue, as_flag, as_reward, unpack
 
@@ -104,11 +104,7 @@ class JointEnv(gym.Env[Any, Any]):
         self._commanded = {self._names[agent] for agent in self._present}
         result = self.env.step(self._commands(action, self._present))
         observations, rewards, terminations, truncations, infos = _by_agent(result, "env.step", STEP_RESULT)
-        taken_over = {
-            agent: own
-            for agent in self._present
-            if isinstance(infos.get(agent), Mapping) and (own := infos[agent].get(Takeover.KEY)) is not None
-        }
+        taken_over = self._takeovers(infos)
         info = self._info(infos)
         if taken_over:
             info[Takeover.KEY] = {**action, **{self._names[agent]: own for agent, own in taken_over.items()}}
@@ -128,6 +124,13 @@ class JointEnv(gym.Env[Any, Any]):
             is_over and not terminated,
             info,
         )
+
+    def _takeovers(self, infos: Mapping[Any, Any]) -> dict[Any, Nest]:
+        if persons_action(infos) is not None:
+            raise BadValue("env.step tells of a takeover outside the agents' infos. Put it in infos[agent]")
+        return {
+            agent: own for agent in self._present if (own := persons_action(infos.get(agent))) is not None
+        }
 
     def was_commanded(self, name: str) -> bool:
         return name in self._commanded
@@ -195,8 +198,6 @@ class _Info(dict[str, Any]):
 
     def get(self, key: str, default: Any = None) -> Any:
         """`agent/key` is one agent's. A plain key is the mean over the learner's agents that give it."""
-        if key == Takeover.KEY:
-            return super().get(key, default)
         values = [
             value
             for agent, is_learners in self._is_learners.items()

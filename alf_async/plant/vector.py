@@ -83,9 +83,9 @@ class VectorEnvDriver:
         for key, column in self._info.items():
             _write_infos(key, info, column)
         rows["intervened"] = False
-        if isinstance(info, list) or Takeover.KEY in info:
-            for index, takeover in enumerate(self._takeovers):
-                takeover.note(_info_of(info, index))
+        if isinstance(info, list) or any(key in info for key in Takeover.KEYS):
+            for index in np.flatnonzero(rows["step_type"] != StepType.FIRST).tolist():
+                self._takeovers[index].note(_info_of(info, index, Takeover.KEYS))
         if self._mode == AutoresetMode.SAME_STEP and ended.any():
             self._already_reset = (observation, info)
             for index in np.flatnonzero(ended).tolist():

@@ -14,7 +14,7 @@ import psutil
 from alf_async.core.errors import ConfError, StorageError
 from alf_async.core.nest import Nest, leaves_with_paths, path_name, pick
 from alf_async.core.spaces import Space, space_specs
-from alf_async.plant.actions import Takeover
+from alf_async.plant.actions import persons_action
 from alf_async.realtime.child import Child
 from alf_async.realtime.descriptors import wait_readable
 from alf_async.realtime.pacer import POLL_SECONDS
@@ -108,8 +108,8 @@ class Recorder:
         settings, now = self.settings, time.monotonic()
         self._steps += 1
         seconds = now - self._began if settings.is_real_time else self._steps * self._step_seconds
-        if isinstance(info, dict) and info.get(Takeover.KEY) is not None:
-            action = info[Takeover.KEY]
+        if (executed := persons_action(info)) is not None:
+            action = executed
         self._row["time"], self._row["reward"] = seconds, np.ravel(reward)
         for path, column in self._action_columns:
             column.flat[:] = np.ravel(pick(action, path))

@@ -105,6 +105,23 @@ def test_what_a_step_between_readings_said_is_reported_once():
     assert env.step(0)[4] == {"simulator_steps": 0}
 
 
+def test_a_takeover_between_readings_is_not_hidden_by_the_steps_after_it():
+    taken, free = ({"is_intervention": each, "teleop_action": int(each)} for each in (True, False))
+
+    class Gamepad(gym.Wrapper):
+        infos = iter([taken, free, taken])
+
+        def step(self, action):
+            return *self.env.step(action)[:4], next(self.infos)
+
+    clock = FakeClock()
+    env = WallClock(Gamepad(Tape()), dt=DT, clock=clock)
+    env.reset()
+    for steps in (2, 1, 0):  # the person is still in control at the last reading
+        clock.time += steps * DT
+        assert env.step(0)[4] == {**taken, "simulator_steps": steps}
+
+
 def test_before_a_reset_nothing_moves():
     tape = Tape()
     env = WallClock(tape)

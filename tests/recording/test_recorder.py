@@ -188,11 +188,14 @@ def test_the_first_env_of_a_vector_env_is_recorded(tmp_path, mode):
     assert ages(decode(tmp_path / "episode_000002_return_3/video.mp4")[1]) == shown
 
 
-def test_an_env_without_a_picture_gives_steps_but_no_clip(tmp_path, log, caplog):
+@pytest.mark.parametrize(
+    "takeover", [{"intervene_action": [-9.0]}, {"is_intervention": True, "teleop_action": [-9.0]}]
+)
+def test_an_env_without_a_picture_gives_steps_but_no_clip(tmp_path, log, caplog, takeover):
     class Helped(Plant):
         def step(self, action):
             *result, _ = super().step(action)
-            return *result, {"intervene_action": [-9.0]} if self._age == 2 else {}
+            return *result, takeover if self._age == 2 else {}
 
     env = open_recorded(settings(folder=tmp_path / "episodes"), partial(Helped, episode=3))
     drive(env, 3)

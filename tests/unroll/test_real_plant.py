@@ -10,10 +10,10 @@ import psutil
 import pytest
 from fake_policies import Constant
 from fakes import FakeClock, Plant, wait_until
-from gymnasium.vector import SyncVectorEnv
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from unrollers import SyncUnroller
 
-from alf_async import AlgStep, AsyncUnroller, ConfError, Policy, StepType
+from alf_async import AlgStep, AsyncUnroller, ConfError, Policy, StepType, UnrollerError
 from alf_async.realtime import tuning
 
 
@@ -101,6 +101,43 @@ def test_a_takeover_is_stored_as_executed_and_the_change_limit_goes_on_from_it(m
     assert rows["action"][:4, 0].tolist() == [12, 14, -7, -5]
     assert rows["prev_action"][1:, 0].tolist() == [12, -9, -7, -5]
     assert rows["intervened"].tolist() == [False, False, True, False, False]
+
+
+class Gamepad(gym.Wrapper):
+    """As gym-hil's, it names the executed action at every step."""
+
+    def __init__(self, key, at):
+        super().__init__(Plant(episode=3))
+        self._key, self._at = key, at
+
+    def step(self, action):
+        *result, info = super().step(action)
+        is_helping = info["age"] == self._at
+        return *result, {"is_intervention": is_helping, self._key: np.float32([-9]) if is_helping else action}
+
+
+@pytest.mark.parametrize("key", ["teleop_action", "action_intervention"])
+@pytest.mark.parametrize("mode", [None, *AutoresetMode])
+def test_a_takeover_in_the_words_of_gym_hil_is_stored_as_executed(key, mode):
+    def make():
+        envs = [lambda: Gamepad(key, 3), lambda: Gamepad(key, 1)]
+        return SyncVectorEnv(envs, autoreset_mode=mode) if mode else envs[0]()
+
+    with SyncUnroller(make, Constant) as unroller:
+        unroller.update_parameter(Constant(5))
+        rows = unroller.gather_unroll_results(16).rows
+    for source, expected in enumerate([[0, 5, 5, -9] * 2, [0, -9, 5, 5] * 2][: unroller.num_envs]):
+        own = rows[rows["source"] == source][:8]
+        assert own["prev_action"][:, 0].tolist() == expected
+        assert own["intervened"].tolist() == [action == -9 for action in expected]
+
+
+def test_a_flagged_step_without_its_action_is_not_stored_as_the_policys():
+    with SyncUnroller(lambda: Gamepad("stick", 2), Constant) as unroller:
+        unroller.update_parameter(Constant(5))
+        with pytest.raises(UnrollerError, match=r"a person took over, but not what they did.*teleop_action"):
+            for _ in range(5):
+                assert unroller.gather_unroll_results(1).rows["episode_length"].max() < 2
 
 
 def test_a_takeover_outside_the_space_is_clipped_with_one_warning(caplog):
