@@ -32,6 +32,7 @@ STEP_FIELDS: Final[dict[str, Any]] = {
 }
 ABSENT: Final = -1  # the step type of an agent that has left, or has yet to join
 LEARNER: Final = 0  # the player whose steps are learned from
+CURRENT: Final = 1  # in self-play, an opponent that has the learner's weights
 
 Sides = Sequence[Sequence[str]]
 

@@ -7,15 +7,13 @@ from typing import Final
 import torch
 from torch import Tensor, nn
 
-from alf_async.core.joint import ABSENT, AGENTS, STEPS
+from alf_async.core.joint import ABSENT, AGENTS, CURRENT, STEPS
 from alf_async.core.nest import Nest, map_nest
 from alf_async.core.steps import AlgStep, TimeStep
 from alf_async.policy.joint import CompositePolicy, choose
 from alf_async.policy.policy import Policy
 
-# The numbers of self-play's opponents.
-CURRENT: Final = 1
-NEWEST_IN_POOL: Final = 2  # the older ones follow
+NEWEST_IN_POOL: Final = CURRENT + 1  # the number of that opponent, which the older ones follow
 
 
 def step_of_players(

@@ -85,6 +85,6 @@ class ActingPolicy:
         self.take_weights()
         self._acting = greedy or self.runner
         self._holds_weights = self.options.swap_between_episodes or greedy is not None
-        self.staging.rows["greedy"] = greedy is not None
+        self.staging.mark_greedy(greedy is not None)
         self.watchdog.begin(self.thinking)
         self._acting.reset_state(np.array(self.staging.started))

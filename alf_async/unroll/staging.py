@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from alf_async.core.joint import CURRENT, agent_column, agent_names
 from alf_async.core.layout import Layout, Rows
 from alf_async.core.nest import Nest, leaves
 from alf_async.core.spaces import Array
@@ -49,6 +50,7 @@ class Staging:
         self._action_pairs = list(zip(prev_actions, actions, strict=True))
         self._recorded = leaves((layout.view(rows, "policy_state"), layout.view(rows, "policy_info")))
         answer = ("action", "policy_state", "policy_info", "policy_time")
+        self._players = agent_column(rows, "player") if agent_names(layout.observation_space) else None
         self._answer_columns = [name for name in self._columns if name.split("/")[0] in answer]
 
     def record_step(self, time: float, duration: float, lateness: float, missed_ticks: int) -> None:
@@ -69,6 +71,7 @@ class Staging:
         columns["missed_ticks"].fill(missed_ticks)
         for prev_action, action in self._action_pairs:
             prev_action[...] = action
+        self._seat_the_current_policy()
 
         self.started, self.ended = [], []
         sequence, length, episode_return, reward = self._counted
@@ -93,8 +96,19 @@ class Staging:
             columns["sequence"][index] += 1
             self._begin_episode(index)
 
+    def mark_greedy(self, is_greedy: bool) -> None:
+        """Of the episode that has just begun."""
+        self._columns["greedy"].fill(is_greedy)
+        self._seat_the_current_policy()
+
+    def _seat_the_current_policy(self) -> None:
+        """An evaluation is of one set of weights, whichever opponents the env drew at its reset."""
+        if self._players is not None and self._columns["greedy"].item(0):
+            self._players.clip(max=CURRENT, out=self._players)
+
     def _begin_episode(self, index: int) -> None:
         self.started.append(index)
+        self._columns["greedy"][index] = False
         for name in ("episode_length", "episode_return", "step_time", "observation_age", "intervened"):
             self._columns[name][index] = 0
         for prev_action, start in self._action_pairs:

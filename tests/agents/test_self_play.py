@@ -10,10 +10,10 @@ from unrollers import SyncUnroller
 
 from alf_async import ConfError
 from alf_async.core.agent_rows import AgentRows
-from alf_async.core.joint import LEARNER, agent_column, assign_policies
+from alf_async.core.joint import CURRENT, LEARNER, agent_column, assign_policies
 from alf_async.plant.joint_env import as_one_env, open_seated
 from alf_async.policy.joint import JointPolicy
-from alf_async.policy.players import CURRENT, OpponentPool, SelfPlayPolicy
+from alf_async.policy.players import OpponentPool, SelfPlayPolicy
 from alf_async.training.observers.self_play import self_play_seating
 
 POOL = 3
@@ -25,9 +25,9 @@ def make_policy(observation_space, action_space):
     return SelfPlayPolicy(current, OpponentPool(current, POOL))
 
 
-def start(crew, current_share=0.25):
+def start(crew, current_share=0.25, **options):
     env = partial(open_seated, partial(self_play_seating, None, POOL, current_share), crew)
-    unroller = SyncUnroller(env, make_policy, builds_joint_policy=True, seed=0)
+    unroller = SyncUnroller(env, make_policy, builds_joint_policy=True, seed=0, **options)
     return unroller, make_policy(unroller.observation_space, unroller.action_space)
 
 
@@ -57,6 +57,20 @@ def test_opponents_are_the_current_policy_and_the_newest_of_the_pool_and_are_not
     learned = AgentRows(unroller.layout, "red", unroller.policies["red"])(rows)
     assert learned["reward"].tolist() == [0, 50, 51] * 200 == rows["reward"].tolist()
     assert learned["policy_state"][:, 0].tolist() == [0, 1, 0] * 200
+
+
+def test_an_evaluation_between_the_episodes_meets_no_earlier_version():
+    crew = partial(Crew, {"red_0": [(0, 2)], "red_1": [(0, 2)]})
+    unroller, policy = start(crew, current_share=0, greedy_episodes=True)
+    with unroller:
+        improve(policy, 50)
+        unroller.update_parameter(policy)
+        unroller.ask_for_greedy_episodes(4)
+        rows = unroller.gather_unroll_results(3 * 8).rows
+    assert rows["greedy"].tolist() == [True] * 12 + [False] * 12
+    assert agent_column(rows, "player")[:12].max() == CURRENT
+    bids = np.sort(agent_column(rows, "reward")[1::3])
+    assert bids.tolist() == [[50, 50]] * 4 + [[0, 50]] * 4
 
 
 @pytest.mark.parametrize("versions_before", range(1, 2 * POOL))
