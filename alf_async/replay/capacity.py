@@ -16,13 +16,20 @@ _ENOUGH_ROWS = 100_000
 
 
 def choose_capacity(
-    config: TrainerConfig, num_sources: int, row_bytes: int, default: int, least: int, agents: int = 1
+    config: TrainerConfig,
+    num_sources: int,
+    row_bytes: int,
+    default: int,
+    least: int,
+    agents: int = 1,
+    memory_share: float = 1.0,
 ) -> int:
     """Counts the rows of all sources. With fewer than `least`, nothing could be learned.
 
-    Each of the `agents` makes a row of each env step.
+    Each of the `agents` makes a row of each env step. The buffers of several policies each get a
+    `memory_share`: an empty buffer takes no memory, so every one of them would find it all free.
     """
-    memory = available_memory()
+    memory = int(available_memory() * memory_share)
     fitting = min(memory // row_bytes, MAX_CAPACITY)
     # The shortest episodes make two rows of each step. Pages that are never written cost nothing.
     likely = config.num_env_steps * agents + num_sources if config.num_env_steps else MAX_CAPACITY
@@ -46,7 +53,7 @@ def choose_capacity(
     if filled > fitting:
         raise ConfError(
             f"Replay needs {describe_bytes(filled * row_bytes)} of memory for {filled:,} rows, "
-            f"and {describe_bytes(memory)} are free. {advice}",
+            f"and {describe_bytes(memory)} are free{' for this policy' * (memory_share < 1)}. {advice}",
             setting=_SETTING,
         )
     if config.replay_buffer_length is None and rows < min(default, likely):

@@ -14,6 +14,7 @@ from alf_async.core.spaces import Array, describe_spaces, differences
 from alf_async.core.steps import StepType
 from alf_async.core.transitions import NO_ROW, PredecessorFinder
 from alf_async.storage.experience import StoredExperience
+from alf_async.storage.idle_steps import IDLE, UnmarkedCollection, with_idle
 from alf_async.storage.segments import read_segment_and_loss
 
 CHUNK_BYTES = 16_000_000
@@ -48,19 +49,29 @@ class RecordedRun:
         )
         return differences(old, new, "the run", "the env")
 
-    def chunks(self) -> Iterator[Rows]:
-        """Read-only, oldest first. Their columns may differ if the conf changed, so read them by name."""
+    def chunks(self, marks_idle: bool = True) -> Iterator[Rows]:
+        """Read-only, oldest first. Their columns may differ if the conf changed, so read them by name.
+
+        With `marks_idle` all those of a collection have the column `idle`, at the cost of a copy if need be.
+        """
+        unmarked = UnmarkedCollection(self.root_dir, self.layout) if marks_idle else None
         for path, length in self._lengths.items():
             rows = read_segment_and_loss(path)[0][:length]
             size = max(CHUNK_BYTES // rows.itemsize, 1)
             pieces = (rows[start : start + size] for start in range(0, len(rows), size))
-            yield from filter(len, map(self._split, pieces)) if self._split else pieces
+            if self._split:
+                yield from filter(len, map(self._split, pieces))
+            elif unmarked and unmarked.is_collection and IDLE not in (rows.dtype.names or ()):
+                is_idle = unmarked.had_no_controller(rows)
+                yield from (with_idle(piece, is_idle) for piece in pieces)
+            else:
+                yield from pieces
 
-    def numbered_chunks(self) -> Iterator[tuple[Rows, NDArray[np.int64]]]:
+    def numbered_chunks(self, marks_idle: bool = True) -> Iterator[tuple[Rows, NDArray[np.int64]]]:
         """With each row's episode, counted from 0 as they begin. After a gap, a new one begins."""
         finder, count = PredecessorFinder(), 0
         newest: dict[int, int] = {}  # of each source
-        for rows in self.chunks():
+        for rows in self.chunks(marks_idle):
             begins = finder.find(rows) == NO_ROW
             numbers = np.where(begins, count + begins.cumsum() - 1, -1)
             count += int(begins.sum())
@@ -73,7 +84,7 @@ class RecordedRun:
         """By number: the `steps`, the `return`, and whether it is `whole`, from a reset to its own end."""
         table = np.zeros(0, [("steps", np.int64), ("return", np.float64), ("whole", bool)])
         from_reset = np.zeros(0, bool)
-        for rows, numbers in self.numbered_chunks():
+        for rows, numbers in self.numbered_chunks(marks_idle=False):
             unique, firsts = np.unique(numbers, return_index=True)
             firsts = firsts[unique >= len(table)]
             table = np.append(table, np.zeros(len(firsts), table.dtype))

@@ -15,10 +15,12 @@ from alf_async.core.images import is_image
 from alf_async.core.layout import Rows
 from alf_async.core.spaces import Array
 from alf_async.storage.episodes import CHUNK_BYTES
-from alf_async.storage.lerobot_names import DONE, JOINED, REWARD, TRUNCATED, Leaf
+from alf_async.storage.idle_steps import idle_steps
+from alf_async.storage.lerobot_names import DONE, IS_IDLE, JOINED, REWARD, TRUNCATED, Leaf
 
 _INTERVENED = "complementary_info.is_intervention"
-_SCALARS = {REWARD: "float32", DONE: "bool", TRUNCATED: "bool", _INTERVENED: "bool", "timestamp": "float32"}
+_SCALARS = {REWARD: "float32", **dict.fromkeys([DONE, TRUNCATED, _INTERVENED, IS_IDLE], "bool")}
+_SCALARS |= {"timestamp": "float32"}
 _SCALARS |= dict.fromkeys(["frame_index", "episode_index", "index", "task_index"], "int64")
 _QUANTILES = (1, 10, 50, 90, 99)  # per cent
 _SAMPLED_SIDE = 8  # a frame's statistics come from about this many rows and columns
@@ -95,6 +97,7 @@ class Episode(contextlib.ExitStack):
         features = self.as_features(before, "observation") | self.as_features(after, "action")
         for name, column in [(REWARD, "reward"), ("discount", "discount"), (_INTERVENED, "intervened")]:
             features[name] = after[column][:, None].copy()
+        features[IS_IDLE] = idle_steps(after)[:, None]
         for name, values in features.items():
             if name in self._streams:
                 self._encode(name, values)

@@ -11,6 +11,7 @@ from alf_async.core.nest import leaves_with_paths, path_name
 from alf_async.core.spaces import space_nest
 
 REWARD, DONE, TRUNCATED, SUCCESS = "next.reward", "next.done", "next.truncated", "next.success"
+IS_IDLE = "complementary_info.is_idle"  # our own: nobody was at the controls
 JOINED = {"observation": "observation.state", "action": "action"}  # the features that several leaves share
 
 

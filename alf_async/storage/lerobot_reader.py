@@ -17,9 +17,10 @@ from alf_async.core.layout import Layout, Rows
 from alf_async.core.steps import StepType
 from alf_async.plant.writer import BadValue, as_numbers, leaf_writer
 from alf_async.storage.episodes import CHUNK_BYTES
+from alf_async.storage.idle_steps import IDLE, with_idle
 from alf_async.storage.lerobot_files import Frame, LeRobotFiles, StoredEpisode
 from alf_async.storage.lerobot_map import NAMES, SETTING, FeatureMap
-from alf_async.storage.lerobot_names import DONE, REWARD, SUCCESS, TRUNCATED, leaves_of
+from alf_async.storage.lerobot_names import DONE, IS_IDLE, REWARD, SUCCESS, TRUNCATED, leaves_of
 
 _RATE_TOLERANCE = 0.02  # which lets 0.033 s pass for 30 Hz
 _OVERSHOOT = 0.1  # of an action's range; up to this it is clipped, as the env would have done
@@ -100,16 +101,16 @@ class RecordedLeRobot:
             )
 
     def chunks(self) -> Iterator[Rows]:
-        row = self._layout.empty(1)
+        row = with_idle(self._layout.empty(1), False)
         size = max(CHUNK_BYTES // row.itemsize, 1)
         self._ends: Counter[str] = Counter()
         for episode in self._files.episodes():
-            rows, count = self._layout.empty(min(size, episode.length + 1)), 0
+            rows, count = np.zeros(min(size, episode.length + 1), row.dtype), 0
             try:
                 for _ in self._fill(row, episode):
                     if count == len(rows):
                         yield rows
-                        rows, count = self._layout.empty(len(rows)), 0
+                        rows, count = np.zeros(len(rows), row.dtype), 0
                     rows[count], count = row[0], count + 1
             except BadValue as error:
                 raise ConfError(
@@ -123,7 +124,7 @@ class RecordedLeRobot:
 
     def _fill(self, row: Rows, episode: StoredEpisode) -> Iterator[None]:
         """Yields whenever `row` holds the episode's next one."""
-        row[0] = self._layout.empty(1)[0]
+        row[...] = np.zeros(1, row.dtype)
         writers = [leaf_writer(leaf.name, leaf.space, row[leaf.column][0, ...]) for leaf in self._leaves]
         row["discount"] = 1
         for column in self._layout.view(row, "env_info").values():
@@ -142,6 +143,7 @@ class RecordedLeRobot:
             row["sequence"] += 1
             write("action", frame)
             self._keep_actions_within_bounds(row)
+            row[IDLE] = IS_IDLE in frame and frame[IS_IDLE].any()
             for key, column in self._layout.view(row, "env_info").items():
                 if f"info/{key}" in self._readers:
                     column[0] = as_numbers(f"info/{key}", self._read(f"info/{key}", frame), column.shape[1:])

@@ -12,9 +12,10 @@ from alf_async.core.layout import Layout, Rows, join_rows
 from alf_async.core.nest import Nest, map_nest
 from alf_async.storage.episodes import grouped
 from alf_async.storage.exporting import ChosenEpisodes, Export, open_run, staged
+from alf_async.storage.idle_steps import IDLE
 from alf_async.storage.minari_reader import local_folder, require_minari
 
-_INFO_COLUMNS = ("time", "intervened", "greedy")
+_INFO_COLUMNS = ("time", "intervened", "greedy", IDLE)
 
 
 def export_run(

@@ -17,6 +17,7 @@ from alf_async.core.steps import StepType
 from alf_async.plant.writer import BadValue, as_numbers, leaf_writer
 from alf_async.storage.episodes import CHUNK_BYTES
 from alf_async.storage.files import reading_foreign
+from alf_async.storage.idle_steps import IDLE, with_idle
 
 
 def require_minari() -> None:
@@ -109,4 +110,7 @@ class RecordedDataset:
         # Some datasets go on after a termination. No return may be summed across it.
         rows["step_type"] = np.where(terminated, StepType.LAST, StepType.MID)
         rows["step_type"][[-1, 0]] = StepType.LAST, StepType.FIRST
-        return rows
+        # Our exports of collections have it, with an entry for the reset too.
+        is_idle = np.asarray(infos.get(IDLE, ()))
+        is_ours = "intervened" in infos and is_idle.shape == rows.shape and is_idle.dtype == bool
+        return with_idle(rows, is_idle) if is_ours else rows

@@ -33,6 +33,10 @@ class JointLearner(Learner):
     def last_update(self) -> Mapping[str, bool]:
         return {name: all(self._learners[name].last_update.values()) for name in self._updated}
 
+    @property
+    def stages_over(self) -> tuple[bool, ...]:
+        return tuple(is_over for learner in self._learners.values() for is_over in learner.stages_over)
+
     def train(self, policy_version: int) -> Iterator[Metrics]:
         due = {name: each.train(policy_version) for name, each in self._learners.items() if each.ready}
         for metrics in self._in_turns(due):

@@ -58,6 +58,11 @@ class Learner(abc.ABC):
         `policy_version` is that of the newest weights sent to the unrollers.
         """
 
+    @property
+    def stages_over(self) -> tuple[bool, ...]:
+        """For each stage in which it learns otherwise than in the end, whether that is over."""
+        return ()
+
     def pretrain(self) -> Iterator[Metrics]:
         """Yields after each of the updates that are due before the plant moves."""
         yield from ()

@@ -28,7 +28,7 @@ from alf_async.transformers.moments import RewardMoments, settle_ranges
 from alf_async.transformers.transformer import DataTransformer
 
 _REPLAY_ROWS = 1_000_000
-_FRAME_BYTES = 9_000_000_000  # within the default budget for experience
+_FRAME_BYTES = 9_000_000_000  # of stored frames, which the disk must have room for
 _BYTES_PER_PATH_STEP = 16
 _IMITATION_RATE = 1e-3
 _CRITIC_UPDATES = 1000  # before another run's actor follows critics that have yet to learn this plant
@@ -46,6 +46,7 @@ class OffPolicyLearner(BufferLearner):
         device: torch.device,
         seed: int,
         base: Any,
+        memory_share: float = 1.0,
     ) -> None:
         assert isinstance(agent.algorithm, OffPolicyAlgorithm)
         assert config.mini_batch_size and config.mini_batch_length and config.num_updates_per_train_iter
@@ -76,10 +77,16 @@ class OffPolicyLearner(BufferLearner):
         if agent.frozen_encoder and config.save_experience:  # the disk must hold the frames of all these rows
             default_rows = min(default_rows, _FRAME_BYTES // layout.dtype.itemsize)
         self.capacity = choose_capacity(
-            config, sources, row_bytes, default_rows, least, len(agent.acts_for) or 1
+            config, sources, row_bytes, default_rows, least, len(agent.acts_for) or 1, memory_share
         )
         self._buffer = self._new_buffer(self.capacity)
         self._demonstrations = prior and Demonstrations(prior, self._buffer)
+        if config.pretrain_updates and self._demonstrations and not len(self._demonstrations.shown):
+            raise ConfError(
+                "Nobody was at the controls in any step of TrainerConfig.prior_data, so there is nothing to "
+                "imitate. Collect with a person or a base_policy, or unset TrainerConfig.pretrain_updates.",
+                setting="TrainerConfig.pretrain_updates",
+            )
         # Another run's statistics replace those of the prior data, which must then be shown again.
         self._unseen_prior = prior.held_indices() if prior and config.init_from else np.empty(0, np.intp)
 
@@ -172,13 +179,19 @@ class OffPolicyLearner(BufferLearner):
         has_data = bool(self._buffer.held or self._demonstrations)
         return has_data and self._collected >= (self._config.initial_collect_steps or 0)
 
+    @property
+    def stages_over(self) -> tuple[bool, ...]:
+        return not self._imitation_share(), not self._actor_rests()
+
     def pretrain(self) -> Iterator[Metrics]:
-        while self._pretrained < self._config.pretrain_updates and not self._agent.progress.env_steps:
+        """Also after a resume from a checkpoint that has lost it, though the plant has moved."""
+        while self._pretrained < self._config.pretrain_updates and not self._agent.progress.updates:
             if len(self._unseen_prior):
                 settle_ranges(self._agent, "none")
                 self._show_prior(len(self._unseen_prior))
             batch = self._joined(self._draw_demonstrations(self._batch_size))
-            update = self._imitate(batch, batch)
+            assert self._demonstrations
+            update = self._imitate(batch, self._shown_batch() if self._demonstrations.has_idle else batch)
             self._pretrained += 1
             yield update.metrics
 
@@ -196,12 +209,19 @@ class OffPolicyLearner(BufferLearner):
     def _update(self, batch: Batch) -> Update:
         algorithm, self._made_whole_update = self._algorithm, False
         if (share := self._imitation_share()) and self._random.random() < share:
-            return self._imitate(batch, self._joined(self._draw_demonstrations(self._batch_size)))
-        is_from_another_run = algorithm.has_head_start and not self._pretrained
-        if is_from_another_run and self._agent.progress.updates < _CRITIC_UPDATES:
+            return self._imitate(batch, self._shown_batch())
+        if self._actor_rests():
             return checked_update(algorithm, algorithm.update_critics(batch))
         self._made_whole_update = True
         return checked_update(algorithm, algorithm.update(batch))
+
+    def _actor_rests(self) -> bool:
+        is_from_another_run = self._algorithm.has_head_start and not self._pretrained
+        return is_from_another_run and self._agent.progress.updates < _CRITIC_UPDATES
+
+    def _shown_batch(self) -> Batch:
+        assert self._demonstrations
+        return self._joined(self._demonstrations.draw_shown(self._batch_size, self._random))
 
     def _draw(self) -> Draws:
         size, share, buffer = self._batch_size, self._config.prior_data_share, self._buffer
@@ -223,10 +243,10 @@ class OffPolicyLearner(BufferLearner):
 
     def _imitation_share(self) -> float:
         """Of the updates. The critics have seen only the actions that were shown, and mislead at first."""
-        if not (self._pretrained and self._demonstrations):
+        if not (self._pretrained and self._demonstrations and len(self._demonstrations.shown)):
             return 0.0
         # A task that takes long to show also takes the critics long to learn.
-        length = self._config.imitation_steps or min(max(5 * self._demonstrations.prior.held, 5000), 100_000)
+        length = self._config.imitation_steps or min(max(5 * len(self._demonstrations.shown), 5000), 100_000)
         return max(1 - self._agent.progress.env_steps / length, 0)
 
     def _imitate(self, batch: Batch, demonstrations: Batch) -> Update:

@@ -36,6 +36,7 @@ class OnPolicyLearner(BufferLearner):
         device: torch.device,
         seed: int,
         base: Any,
+        memory_share: float = 1.0,
     ) -> None:
         assert isinstance(agent.algorithm, OnPolicyAlgorithm)
         if config.prior_data and config.prior_data_share:
@@ -56,7 +57,13 @@ class OnPolicyLearner(BufferLearner):
         least = rollout_rows + sources * (history + 1)
         row_bytes = ReplayBuffer.bytes_per_row(self._kept_layout, history, _ROLLOUT_COLUMNS)
         rows = choose_capacity(
-            config, sources, row_bytes, _WAITING_ROLLOUTS * least, least, len(agent.acts_for) or 1
+            config,
+            sources,
+            row_bytes,
+            _WAITING_ROLLOUTS * least,
+            least,
+            len(agent.acts_for) or 1,
+            memory_share,
         )
         self._buffer = ReplayBuffer(self._kept_layout, rows, history, _ROLLOUT_COLUMNS)
 

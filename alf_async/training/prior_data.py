@@ -15,6 +15,7 @@ from alf_async.core.start_folder import from_start
 from alf_async.realtime.memory import require_memory
 from alf_async.replay.buffer import Indices, ReplayBuffer
 from alf_async.storage.episodes import RecordedRun
+from alf_async.storage.idle_steps import idle_steps
 from alf_async.storage.lerobot_files import INFO
 from alf_async.storage.lerobot_map import SETTING as FEATURES
 from alf_async.storage.lerobot_reader import RecordedLeRobot, require_one_order
@@ -74,6 +75,7 @@ class PriorData:
                     _require_finite(stored, name)
                     units.add(stored)
                     rows = self._outliers.of_a_file(stored, name).copy()
+                    rows["intervened"] = ~idle_steps(rows)  # which Demonstrations reads as "was shown"
                     # Sources of its own, so that no recording can seem to continue another.
                     rows["source"] = rows["source"] * len(self._recordings) + index
                     yield buffer.add(relabel(rows, name, is_of_this_run=False))

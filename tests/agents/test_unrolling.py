@@ -1,5 +1,6 @@
 """PettingZoo's parallel envs under the plain API: rows, transitions, and what reaches each agent's motor."""
 
+import re
 from functools import partial
 
 import numpy as np
@@ -14,8 +15,13 @@ from torch import nn
 from unrollers import SyncUnroller
 
 from alf_async import AsyncUnroller, ConfError, StepType, UnrollerError
+from alf_async.algorithms import SacAlgorithm
+from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.agent_rows import AgentRows
 from alf_async.plant.outcome import Outcome
+from alf_async.replay import capacity
+from alf_async.training.build import build_agent
+from alf_async.training.learners import make_learner
 
 COMING_AND_GOING = {"red_0": [(0, 6)], "red_1": [(1, 3), (4, 6)], "blue": [(0, 2)]}
 
@@ -106,11 +112,17 @@ def test_the_envs_reward_and_info_are_means_over_its_agents():
     assert np.isnan(rows["env_info/none"]).all()
 
 
-def test_a_takeover_of_one_agent_is_stored_as_that_agents():
+@pytest.mark.parametrize(
+    "words", [{"intervene_action": [-9]}, {"is_intervention": True, "teleop_action": [-9]}]
+)
+def test_a_takeover_of_one_agent_is_stored_as_that_agents(words):
     class Helped(Crew):
         def step(self, actions):
             *result, infos = super().step(actions)
-            return *result, infos | {"red_1": {"intervene_action": np.array([-9.0])}}
+            return *result, infos | {
+                "red_0": {"is_intervention": False, "teleop_action": [5]},
+                "red_1": words,
+            }
 
     unroller, joint = run_for(1, Helped, {"red": 1})
     rows = AgentRows(unroller.layout, "red", unroller.policies["red"])(joint)[2:]
@@ -264,3 +276,14 @@ def test_a_space_of_no_fixed_size_is_refused_with_its_agent():
 
     with pytest.raises(ConfError, match="observation of red_0 is Text"):
         SyncUnroller(Talking, Counter)
+
+
+def test_the_default_replays_of_all_policies_fit_in_memory_together(monkeypatch, caplog):
+    monkeypatch.setattr(capacity, "available_memory", lambda: 1_000_000)
+    unroller, _ = run_for(1, partial(Crew, COMING_AND_GOING, wide=["blue"]))
+    config, layout = TrainerConfig(algorithm_ctor=SacAlgorithm, num_env_steps=0), unroller.layout
+    agent = build_agent(config, layout.observation_space, layout.action_space, 1)
+    with caplog.at_level("INFO", "alf_async"):
+        make_learner(agent, config, layout, 1, "cpu", 0)
+    planned = [int(size.replace(",", "")) for size in re.findall(r"rows, ([\d,]+) bytes", caplog.text)]
+    assert len(planned) == 2 and 500_000 < sum(planned) <= 800_000
