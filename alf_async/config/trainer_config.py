@@ -140,13 +140,14 @@ class SelfPlaying:
 @dataclass(frozen=True)
 class Keeping:
     checkpoint_interval: PositiveFloat = 60.0
-    """Time between checkpoints. There is also one at the start and at every exit."""
+    """Time between checkpoints. There is also one at the start, after each stage and at every exit."""
     num_checkpoints: PositiveInt = 3
     """How many are kept, besides the best."""
     save_experience: bool = True
     """Turn it off for a simulator. A resume then starts with empty replay."""
     experience_budget_gb: Annotated[float, Range(above=0), Limit(1e18)] | None = None
-    """Beyond it the oldest experience is deleted, with a warning. By default 10, or replay's size if more."""
+    """Beyond it `train` deletes the oldest experience, and `collect` stops. By default only a free-running
+    simulator [has a budget](storage.md#what-is-kept)."""
     summary_interval: PositiveInt | None = None
     """Iterations between TensorBoard summaries. By default there is one each second."""
     record_interval: NonNegativeInt = 0

@@ -31,7 +31,7 @@ from alf_async.policy.joint import CompositePolicy
 from alf_async.policy.masks import MASK, ActionMask
 from alf_async.policy.players import step_of_players
 from alf_async.policy.policy import Policy
-from alf_async.storage.checkpoints import decode_spaces
+from alf_async.storage.checkpoints import decode_spaces, require_learned
 from alf_async.training.joint_agent import JointAgent
 from alf_async.training.saved_policy import build_beside, conf_of, read_run
 from alf_async.training.trained_limits import TrainedLimits
@@ -53,6 +53,7 @@ def read_contestant(name: str) -> Contestant:
     if name == RANDOM or (_FUNCTION.fullmatch(name) and not os.path.exists(from_start(name))):
         return Scripted(name)
     checkpoint, folder = read_run(name)
+    require_learned(checkpoint, name)
     if not checkpoint.get("policies"):
         raise ConfError(f"{name} was not trained on a PettingZoo env, so it has nobody to play against.")
     kept = {key: checkpoint[key] for key in ("agent", "spaces", "spaces_json")}

@@ -37,6 +37,7 @@ class Returns:
         self._policies: Mapping[str, PolicyAgents] = {}
         self._agents = AgentTotals()
         self._policy_returns: list[list[float]] = []  # [episodes, policies]
+        self._is_helped, self._helped_episodes = False, 0
 
     def adapt_spec(self, spec: UnrollSpec) -> UnrollSpec:
         return spec
@@ -49,8 +50,9 @@ class Returns:
         return agent
 
     def note(self, rows: Rows) -> None:
-        steps = rows[["step_type", "episode_return", "episode_length"]].tolist()
-        for index, (step_type, total, length) in enumerate(steps):
+        steps = rows[["step_type", "episode_return", "episode_length", "intervened"]].tolist()
+        for index, (step_type, total, length, is_takeover) in enumerate(steps):
+            self._is_helped = step_type != StepType.FIRST and (self._is_helped or is_takeover)
             if step_type == StepType.FIRST:
                 self._tell_of_cut()
             if self._policies:
@@ -62,7 +64,9 @@ class Returns:
                 ]
                 self._returns.append(total)
                 self._policy_returns.append(own)
-                say(f"Episode {len(self._returns)}: return {total:.6g} in {length:,} steps{self._named(own)}")
+                self._helped_episodes += self._is_helped
+                more = self._named(own) + "; a person took over" * self._is_helped
+                say(f"Episode {len(self._returns)}: return {total:.6g} in {length:,} steps{more}")
 
     def conclude(self) -> None:
         self._tell_of_cut()
@@ -70,7 +74,8 @@ class Returns:
             spread = f" (standard deviation {statistics.stdev(self._returns):.4g})" if count > 1 else ""
             episodes = f"{count:,} episode{'s' * (count > 1)}"
             own = self._named(np.mean(self._policy_returns, axis=0).tolist())
-            say(f"Mean return {statistics.fmean(self._returns):.6g} over {episodes}{spread}{own}")
+            helped = f"; a person took over in {self._helped_episodes:,}" if self._helped_episodes else ""
+            say(f"Mean return {statistics.fmean(self._returns):.6g} over {episodes}{spread}{own}{helped}")
 
     def _named(self, returns: list[float]) -> str:
         return "".join(f"; {name} {each:.6g}" for name, each in zip(self._policies, returns, strict=True))

@@ -13,7 +13,7 @@ from alf_async.core.errors import ConfError
 from alf_async.core.folders import refuse_links_out
 from alf_async.core.layout import Layout
 from alf_async.core.spaces import Space, describe_spaces
-from alf_async.storage.checkpoints import Checkpoints, chosen_policy, decode_spaces
+from alf_async.storage.checkpoints import Checkpoints, chosen_policy, decode_spaces, require_learned
 from alf_async.training.agent import Agent
 from alf_async.training.base_fingerprint import base_fingerprint
 from alf_async.training.from_conf import RunConf
@@ -42,6 +42,7 @@ class TrainedRun:
         self._checkpoint = Checkpoints(root_dir).read_chosen(checkpoint_step)
         if self._checkpoint.get("is_collection"):
             raise ConfError(f"{root_dir} holds a collection, and no policy. Name it as prior_data in a run.")
+        require_learned(self._checkpoint, root_dir, is_chosen=checkpoint_step not in (None, "best"))
         counters = self._checkpoint["counters"]
         self.env_steps: int = counters["transitions"] + counters["dropped_steps"]
         if saved is None and (text := self._checkpoint.get("policy_conf")):

@@ -11,7 +11,7 @@ import numpy as np
 from alf_async.core.spaces import Array
 from alf_async.reporting.run import Run
 from alf_async.reporting.words import printable
-from alf_async.training.ranking import ReturnName, ranking_figure
+from alf_async.training.ranking import ReturnName, credited, ranking_figure
 
 Axis = Literal["env_steps", "seconds"]
 AXES: tuple[Axis, ...] = ("env_steps", "seconds")
@@ -88,7 +88,16 @@ def group_runs(runs: list[Run]) -> list[Group]:
     known = [members[0] for members in alike.values() if members[0].conf]
     groups = [Group(printable(_label(members[0], known)), members) for members in alike.values()]
     figure = ranked_by(groups)
-    return sorted(groups, key=lambda group: -(group.final(figure) or [-math.inf])[0])
+    return sorted(groups, key=lambda group: -_score(group, figure))
+
+
+def _score(group: Group, figure: ReturnName) -> float:
+    """What its policies earned by themselves, as far as their summaries tell."""
+    runs = _counted(group.runs)
+    if not all("credited" in run.summary for run in runs):
+        return (group.final(figure) or [-math.inf])[0]
+    scores = [score for run in runs if isinstance(score := credited(run.summary).get(figure), int | float)]
+    return sum(scores) / len(scores) if scores else -math.inf
 
 
 def ranked_by(groups: list[Group]) -> ReturnName:

@@ -66,7 +66,8 @@ def _overview(groups: list[Group]) -> Section:
         "Runs that differ only in their seed form a group, labelled by what sets it apart. The final return "
         f"is the mean over its runs of their last 10 episodes, with the {INTERVAL}. Once some of a group's "
         "runs are done, only those count in the table. Groups are ranked by their "
-        f"{'last greedy evaluation' if is_evaluated else 'final return'}."
+        f"{'last greedy evaluation' if is_evaluated else 'final return'}, as far as the learned policy "
+        "earned it without help."
     )
     has_curve = any(len(run.curve.steps) for group in groups for run in group.runs)
     return Section("Learning curves", text, comparison(groups) if has_curve else None, table)

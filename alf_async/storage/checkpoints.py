@@ -56,6 +56,34 @@ def decode_spaces(checkpoint: dict[str, Any]) -> list[Space]:
     return [seen, SpacesByAgent(list(acts.items())) if agent_names(seen) else acts]  # type: ignore[attr-defined]
 
 
+def has_learned(checkpoint: dict[str, Any]) -> bool:
+    """From the plant, from pretraining or from another run. Pretraining that has yet to begin is nothing."""
+    learner = checkpoint.get("learner") or {}
+    learners = learner.values() if checkpoint.get("policies") else [learner]
+    return bool(
+        checkpoint["counters"]["updates"]
+        or (checkpoint.get("init_from") and checkpoint.get("has_head_start"))
+        or any(each.get("pretrained") for each in learners)
+    )
+
+
+def plays_base_alone(checkpoint: dict[str, Any]) -> bool:
+    return float(checkpoint["agent"].get("residual.share", 1)) == 0
+
+
+def require_learned(checkpoint: dict[str, Any], name: object, is_chosen: bool = False) -> None:
+    """Before it is played or exported. One that `is_chosen` by its step may serve as a baseline."""
+    if plays_base_alone(checkpoint):
+        _logger.warning("%s has no learned correction yet, so its base_policy acts alone.", name)
+    elif not has_learned(checkpoint):
+        if not is_chosen:
+            raise ConfError(
+                f"{name} holds an untrained policy: its checkpoint was saved before the first update. Resume "
+                "the run, and let it get past TrainerConfig.initial_collect_steps."
+            )
+        _logger.warning("This checkpoint of %s is untrained: it was saved before the first update.", name)
+
+
 def chosen_policy(checkpoint: dict[str, Any], choice: str | None) -> str:
     """The name of the one that `--policy` means. That of an env without agents is empty."""
     names = list(checkpoint.get("policies") or [""])

@@ -7,7 +7,7 @@ import logging
 import re
 import shutil
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -159,11 +159,22 @@ class StoredExperience:
 
 
 class ExperienceWriter:
-    """Appends rows to segments, and deletes the oldest segments to keep within a budget."""
+    """Appends rows to segments, and deletes the oldest segments to keep within a budget of bytes."""
 
-    def __init__(self, stored: StoredExperience, layout: Layout, budget: int, rows_to_fit: int) -> None:
-        """Refuses a disk that cannot take `rows_to_fit` rows. Writes nothing before the first `flush`."""
+    def __init__(
+        self,
+        stored: StoredExperience,
+        layout: Layout,
+        budget: float,
+        rows_to_fit: int,
+        spares: Callable[[Rows], bool] | None = None,
+    ) -> None:
+        """Refuses a disk that cannot take `rows_to_fit` rows. Writes nothing before the first `flush`.
+
+        A segment that `spares` is true of is never deleted, and lies outside the budget.
+        """
         self._folder, self._layout, self._budget = stored.folder, layout, budget
+        self._spares = spares
         self._full = deque((path, path.stat().st_size) for path in stored.paths)
         self._next_number = _numbers(stored.paths[-1])[0] + 1 if stored.paths else 0
         self._segment: SegmentWriter | None = None
@@ -173,7 +184,7 @@ class ExperienceWriter:
         self._syncer = BackgroundWriter()
         self._has_deleted, self._needs_manifest = False, stored.lacks_manifest or not stored.paths
 
-        needed = min(budget, rows_to_fit * layout.dtype.itemsize)
+        needed = int(min(budget, rows_to_fit * layout.dtype.itemsize))
         room = shutil.disk_usage(self._folder.parent).free + sum(size for _, size in self._full)
         if needed > room:
             raise ConfError(
@@ -195,7 +206,7 @@ class ExperienceWriter:
             self._segment.append(join_rows(self._pending))
             self._pending.clear()
             self._unsynced.add(self._segment.path)
-            if self._segment.size >= min(_SEGMENT_BYTES, self._budget // _SEGMENTS_IN_BUDGET):
+            if self._segment.size >= min(_SEGMENT_BYTES, self._budget / _SEGMENTS_IN_BUDGET):
                 self._finish_segment()
             self._keep_to_budget()
         if not self._syncer.is_busy():
@@ -216,7 +227,7 @@ class ExperienceWriter:
             manifest, self._needs_manifest = json.dumps(_manifest(self._layout), indent=2), False
             write_atomically(self._folder / "manifest.json", manifest.encode())
         path = self._folder / f"{self._next_number:08d}-{self._transitions_before_pending}.npy"
-        segment = SegmentWriter(path, self._layout.dtype)
+        segment = SegmentWriter(path, self._pending[0].dtype)
         self._next_number += 1
         self._unsynced.add(self._folder)
         return segment
@@ -231,16 +242,24 @@ class ExperienceWriter:
         used = sum(size for _, size in self._full) + (self._segment.size if self._segment else 0)
         while used > self._budget and len(self._full) > 2:  # counting on a resume needs the newest two
             path, size = self._full.popleft()
+            used -= size
+            if self._is_spared(path):
+                continue
             with writing(path):
                 path.unlink(missing_ok=True)
-            used -= size
             if not self._has_deleted:
                 self._has_deleted = True
                 _logger.warning(
                     "Stored experience has reached its budget of %s, so the oldest is being deleted. Raise "
                     "TrainerConfig.experience_budget_gb to keep more.",
-                    describe_bytes(self._budget),
+                    describe_bytes(int(self._budget)),
                 )
+
+    def _is_spared(self, path: Path) -> bool:
+        try:
+            return self._spares is not None and self._spares(read_segment_and_loss(path)[0])
+        except (StorageError, ValueError):  # nobody knows what a damaged file has cost
+            return True
 
     def _sync(self) -> None:
         paths, self._unsynced = self._unsynced, set()

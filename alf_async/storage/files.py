@@ -20,7 +20,7 @@ def writing(path: Path) -> Iterator[None]:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise StorageError(
                 f"The disk is full, so {path} cannot be written. What was stored so far is whole. Free some "
-                "space or set TrainerConfig.experience_budget_gb, then run the same command to resume."
+                "space, then run the same command to resume."
             ) from None
         raise StorageError(f"Cannot write {path}: {error.strerror or error}.") from None
 

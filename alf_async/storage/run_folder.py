@@ -85,6 +85,11 @@ class RunFolder:
                     leftover.unlink()
             self._reserve.write_bytes(bytes(_RESERVE_BYTES + reserve_bytes))
 
+    def reserve_to_come(self, reserve_bytes: int) -> int:
+        """The bytes that `begin` will take from the disk. A killed run has left its own reserve there."""
+        left = self._reserve.stat().st_size if self._reserve.is_file() else 0
+        return max(_RESERVE_BYTES + reserve_bytes - left, 0)
+
     def release_reserve(self) -> None:
         """Frees the room kept back so that a run on a full disk can write its last rows and checkpoint."""
         self._reserve.unlink(missing_ok=True)

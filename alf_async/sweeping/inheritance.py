@@ -52,6 +52,6 @@ def inherit(member: Path, parent: Path) -> None:
             "\n  ".join(["A searched setting changes the shape of a network:", *lines]) + f"\n{_FIX}"
         )
     # Its next score must be of these weights under its new settings, which no episode so far is.
-    counters = own["counters"] | {"recent_returns": [], "recent_lengths": []}
+    counters = own["counters"] | {"recent_returns": [], "recent_lengths": [], "own_episodes": []}
     learned = {"agent": given["agent"], "optimizers": given["optimizers"]}
     checkpoints.replace_newest(own | learned | {"counters": counters})

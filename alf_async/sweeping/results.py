@@ -9,7 +9,7 @@ from typing import NamedTuple
 from alf_async.core.shell import shell_line
 from alf_async.sweeping.display import rounded, tally
 from alf_async.sweeping.run import Run
-from alf_async.training.ranking import ranking_figure
+from alf_async.training.ranking import credited, ranking_figure
 
 _FIGURES = {
     "eval_return": "the last evaluation's return",
@@ -28,8 +28,9 @@ def score_of(run: Run, figure: str, info_key: str | None) -> float | None:
     """With an `info_key`, its mean at the ends of the episodes that `figure` is of."""
     if run.state != "done":
         return None
-    info = run.summary.get("eval_info" if figure == "eval_return" else "info") or {}
-    return info.get(info_key) if info_key else run.summary.get(figure)
+    summary = credited(run.summary)
+    info = summary.get("eval_info" if figure == "eval_return" else "info") or {}
+    return info.get(info_key) if info_key else summary.get(figure)
 
 
 def standings(runs: Sequence[Run], figure: str, info_key: str | None = None) -> list[Standing]:
@@ -64,7 +65,8 @@ def _ranking(runs: Sequence[Run], info_key: str | None) -> list[str]:
     figure = ranking_figure(run.summary for run in done)
     ranked = standings(runs, figure, info_key)
     if not ranked:
-        return ["There is no ranking, since no finished run has ended an episode."] if done else []
+        cause = "no finished run has ended an episode that its learned policy played without help"
+        return [f"There is no ranking, since {cause}."] if done else []
     rows = [("rank", "mean", "std", "seeds", "#", "setting")]
     for rank, (number, label, returns, seeds) in enumerate(ranked, 1):
         mean = rounded(statistics.fmean(returns))

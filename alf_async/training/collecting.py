@@ -25,8 +25,10 @@ from alf_async.plant.base_actions import CalmBase
 from alf_async.policy.policy import Policy
 from alf_async.storage.episodes import RecordedRun, grouped
 from alf_async.storage.experience import StoredExperience
+from alf_async.storage.idle_steps import with_idle
 from alf_async.storage.run_folder import RunFolder, read_summary
 from alf_async.training.console import log_to_console
+from alf_async.training.disk import ExperienceStore
 from alf_async.training.ending import DONE, REFUSED, Ending
 from alf_async.training.from_conf import load_run_conf
 from alf_async.training.launch import Launch
@@ -85,9 +87,11 @@ class Collector(Observer):
         self._has_guidance = self._has_warned = False
 
     def count_kept(self, folder: Path) -> None:
-        stored = StoredExperience(folder)
-        self._transitions = stored.count_transitions()
-        self.kept = int(RecordedRun(folder).episodes()["whole"].sum()) if self._transitions else 0
+        """As the disk has them."""
+        self._transitions, self._steps, self.kept = StoredExperience(folder).count_transitions(), 0, 0
+        if self._transitions:
+            episodes = RecordedRun(folder).episodes()
+            self._steps, self.kept = int(episodes["steps"].sum()), int(episodes["whole"].sum())
 
     @property
     def is_complete(self) -> bool:
@@ -95,7 +99,7 @@ class Collector(Observer):
 
     def adapt_spec(self, spec: UnrollSpec) -> UnrollSpec:
         options = spec.options
-        self._has_guidance = options.base_policy is not None
+        self._has_guidance = self._has_base = options.base_policy is not None
         if not self._has_guidance:
             spec = spec.with_options(base_policy=CalmBase(), **vars(Inference()))
         if self.success_key:
@@ -113,8 +117,12 @@ class Collector(Observer):
             unroller = self.run.unroller
             sent = "the action nearest to 0" if unroller.options.safe_action is None else "its safe_action"
             fate = "is held where it stands" if unroller.layout.has_hold else f"is sent {sent}"
-            _logger.warning("There is no base_policy, so while no person takes over the env %s.", fate)
-        self._writer = self.run.state.experience_writer(self.run.unroller.layout)
+            _logger.warning(
+                "There is no base_policy, so while no person takes over the env %s. Those steps are kept, "
+                "but not imitated.",
+                fate,
+            )
+        self._writer = ExperienceStore(self.run, self.run.state.experience)
 
     def on_rows(self, rows: Rows) -> None:
         self._has_guidance |= bool(rows["intervened"].any())
@@ -155,11 +163,12 @@ class Collector(Observer):
         return bool(success > 0 and (self.min_return is None or last["episode_return"] >= self.min_return))
 
     def _store(self, rows: Rows) -> None:
-        self._writer.add(rows, self._transitions)
+        self._writer.add(with_idle(rows, not self._has_base), self._transitions)
         self._transitions += int(np.count_nonzero(self._finder.find(rows) != NO_ROW))
 
     def on_status(self, figures: Figures) -> None:
-        self._writer.flush()
+        waiting = sum(len(rows) for episode in self._waiting.values() for rows in episode)
+        self._writer.flush_and_check(figures, waiting)
 
     def on_halt(self) -> None:
         self._writer.flush()
@@ -168,14 +177,16 @@ class Collector(Observer):
         self._writer.close()
         if self._finder.count and not self._has_guidance:
             _logger.warning(
-                "Nobody took over. The env must return info['intervene_action'] when someone does."
+                "Nobody took over. When someone does, the env must return info['intervene_action'], or "
+                "info['is_intervention'] with info['teleop_action']."
             )
 
     def describe(self, folder: Path) -> str:
-        if not self._transitions:
+        self.count_kept(folder)
+        if not self._steps:
             return f"Nothing is kept in {folder}."
         return (
-            f"{folder} holds {self._transitions:,} steps, with {self.kept:,} whole episodes. To learn from "
+            f"{folder} holds {self._steps:,} steps, with {self.kept:,} whole episodes. To learn from "
             f"them: {conf_param('TrainerConfig.prior_data', str(folder))}"
         )
 

@@ -2,6 +2,7 @@
 
 import statistics
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -29,6 +30,9 @@ class Counters:
     best_length: int | None = None  # the longest episode
     best_checkpoint_return: float | None = None
     eval_return: float | None = None
+    # As credit.py has them: the recent episodes that a learned policy began, and the last evaluation's.
+    own_episodes: list[dict[str, Any]] = field(default_factory=list)
+    own_eval_episodes: list[dict[str, Any]] = field(default_factory=list)
 
     @property
     def env_steps(self) -> int:

@@ -12,7 +12,9 @@ from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.layout import Rows
 from alf_async.core.steps import StepType
 from alf_async.core.transitions import NO_ROW, PredecessorFinder
+from alf_async.training.agent import Agent
 from alf_async.training.counters import RECENT_EPISODES, Counters
+from alf_async.training.credit import EpisodeFollower, acts_by_learning, credited_info, credited_return
 from alf_async.training.learner import Learner
 from alf_async.training.own_figures import OwnFigures
 from alf_async.unroll.group import UnrollerGroup
@@ -43,11 +45,25 @@ class Monitor:
         self.eval_info: dict[str, float] = {}
         self._lateness_counts = np.zeros(len(_LATENESS_EDGES) + 1, np.int64)
         self._periods, self._period_seconds = 0, 0.0
+        self._follower = EpisodeFollower()
+        self._first_learned_version = math.inf
+
+    def note_weights(self, version: int, agent: Agent) -> None:
+        """They have just been sent. Rows come later, and say by their version which weights acted."""
+        if self._first_learned_version < math.inf:
+            return
+        if acts_by_learning(agent, self._config):
+            self._first_learned_version = version if version > 1 else -math.inf
+        else:
+            self._counters.own_episodes = []
 
     def count(self, rows: Rows) -> None:
         counters = self._counters
         counters.transitions += int(np.count_nonzero(self._finder.find(rows) != NO_ROW))
         counters.episodes += (episodes := counters.note_episodes(rows))
+        is_own = (rows["policy_version"] >= self._first_learned_version) & ~rows["greedy"]
+        if own := self._follower.ended(rows, is_own):
+            counters.own_episodes = [*counters.own_episodes, *own.values()][-RECENT_EPISODES:]
         trained = rows[~rows["greedy"]] if self._config.eval_on_same_env else rows
         self.own_figures.add_steps(trained)
         if episodes:
@@ -99,6 +115,12 @@ class Monitor:
             "eval_return": counters.eval_return,
             "info": self.own_figures.at_episode_ends(),
             "eval_info": self.eval_info,
+            "credited": {
+                "mean_return": credited_return(counters.own_episodes),
+                "eval_return": credited_return(counters.own_eval_episodes),
+                "info": credited_info(counters.own_episodes),
+                "eval_info": credited_info(counters.own_eval_episodes),
+            },
             "missed_ticks": counters.missed_ticks if can_count_misses else None,
             "dropped_steps": counters.dropped_steps,
             "steps_without_action": timing.steps_without_action if options.is_in_background else None,

@@ -49,6 +49,9 @@ class Observer:
     def on_start(self) -> None:
         """The env is open and the learner restored. Nothing has moved, so a ConfError refuses the run."""
 
+    def on_pretrained(self) -> None:
+        """Pretraining is complete, and the plant moves once this has returned."""
+
     def on_rows(self, rows: Rows) -> None:
         """Every row, once, when it has been counted. Do not change them."""
 

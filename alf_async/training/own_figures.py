@@ -69,6 +69,15 @@ class OwnFigures:
         return self.take_step_means() | ends | returns
 
 
+def info_in(rows: Rows) -> dict[str, float]:
+    """The means over these rows, by key."""
+    return {
+        name: mean
+        for column in _info_columns(rows)
+        for name, mean in _means(column, _sum_and_count(_curves(rows[column]))).items()
+    }
+
+
 def _info_columns(rows: Rows) -> list[str]:
     return [name for name in rows.dtype.names or () if name.startswith(_PREFIX)]
 

@@ -12,17 +12,25 @@ import torch
 
 from alf_async.backends.inference.slow_base import base_for_stored_rows
 from alf_async.config.trainer_config import TrainerConfig
-from alf_async.core.errors import ConfError, WeightsError
+from alf_async.core.errors import ConfError, StorageError, WeightsError
 from alf_async.core.layout import Layout
 from alf_async.core.nest import leaves_with_paths, path_name
 from alf_async.core.spaces import describe_spaces, differences
 from alf_async.policy.upgrading import upgraded
-from alf_async.storage.checkpoints import Checkpoints, encode_spaces
-from alf_async.storage.experience import ExperienceWriter, StoredExperience
+from alf_async.storage.checkpoints import (
+    BEST,
+    Checkpoints,
+    encode_spaces,
+    has_learned,
+    plays_base_alone,
+    read_checkpoint,
+)
+from alf_async.storage.experience import StoredExperience
 from alf_async.storage.run_folder import read_summary
 from alf_async.training.agent import Agent, is_learning
 from alf_async.training.base_fingerprint import base_fingerprint
 from alf_async.training.counters import Counters
+from alf_async.training.credit import credited_return
 from alf_async.training.from_conf import RunConf
 from alf_async.training.learner import Learner
 from alf_async.training.outliers import is_wild
@@ -31,7 +39,6 @@ from alf_async.training.trained_limits import TrainedLimits
 from alf_async.training.transfer import Source
 from alf_async.unroll.options import UnrollOptions
 
-_DEFAULT_BUDGET_BYTES = 10_000_000_000
 _UNWRITTEN_ROWS = 64
 _RESUME_FIX = "Use the conf that is saved there, or a new root_dir."
 _RESTORE_CHUNK_BYTES = 16_000_000
@@ -52,7 +59,7 @@ class RunState:
         self._root_dir, self._config = root_dir, config
         self.checkpoints = Checkpoints(root_dir, config.num_checkpoints)
         self._checkpoint = self.checkpoints.read_newest()
-        self._experience = StoredExperience(root_dir)
+        self.experience = self._experience = StoredExperience(root_dir)
         self.has_checkpoint = self._checkpoint is not None
         self.policy_conf: str | None = None  # for the checkpoints
         stored = self._checkpoint or {}
@@ -129,6 +136,8 @@ class RunState:
     def _recover_counters(self) -> Counters:
         stored: Any = self._checkpoint["counters"] if self._checkpoint else {"seed": secrets.randbits(31)}
         counters = Counters(**{name: value for name, value in stored.items() if name != "last_episode_times"})
+        if self._checkpoint and "own_episodes" not in stored and not self._was_best_earned():
+            counters.best_checkpoint_return = None
         self._checkpointed = dataclasses.replace(counters)
         if self._config.random_seed is not None:
             counters.seed = self._config.random_seed
@@ -138,6 +147,15 @@ class RunState:
             for name in ("dropped_steps", "missed_ticks", "episodes", "seconds"):
                 setattr(counters, name, max(getattr(counters, name), self._summarised(name)))
         return counters
+
+    def _was_best_earned(self) -> bool:
+        """In a checkpoint without `own_episodes`, the best return may be a person's or a base's."""
+        try:
+            best = read_checkpoint(self.checkpoints.folder / BEST)
+        except StorageError:
+            return False
+        was_helped = any(rows["intervened"].any() for rows in self._experience.segments())
+        return has_learned(best) and not (was_helped or plays_base_alone(best))
 
     def _summarised(self, name: str) -> Any:
         value: Any = self._summary.get(name)
@@ -171,10 +189,12 @@ class RunState:
         optimizers = agent.algorithm.optimizers
         if self._source:
             self._has_head_start, self._source = self._source.fill(agent, self._spaces), None
-        if self._config.pretrain_updates and not self.counters.env_steps:
+        if self._config.pretrain_updates and not self.counters.updates:
             self._has_head_start = True
         elif self._config.pretrain_updates > (checkpoint or {}).get("learner", {}).get("pretrained", 0):
-            _logger.warning("TrainerConfig.pretrain_updates has no effect once the plant has moved.")
+            _logger.warning(
+                "TrainerConfig.pretrain_updates has no effect once learning on the plant has begun."
+            )
         for member in agent.members.values():
             member.algorithm.has_head_start = self._has_head_start
         if agent.residual and self._config.pretrain_updates and not self.counters.env_steps:
@@ -211,6 +231,7 @@ class RunState:
             self._agent.residual.follow_scale()
             if self._agent.residual.has_begun and not self._has_the_same_base():
                 self._agent.residual.start_over()
+                counters.own_episodes = []
                 self._stored_terms = None, None
         for rows in experience.episode_ends_after(self._checkpointed.transitions):
             episodes += counters.note_episodes(rows[np.isfinite(rows["episode_return"])])
@@ -231,23 +252,14 @@ class RunState:
         verdict = None if newest is None else self._relabeler.base_gives_the_same(newest)
         return self._learned_for_base is not None if verdict is None else verdict
 
-    def bytes_for_a_last_save(self, layout: Layout) -> int:
-        """Roughly: the weights, two moments of each for Adam, and the rows that are not yet written."""
-        weights = sum(value.nbytes for value in self._agent.state_dict().values() if torch.is_tensor(value))
-        return 3 * weights + self._config.save_experience * _UNWRITTEN_ROWS * layout.dtype.itemsize
+    def checkpoint_bytes(self) -> int:
+        """Roughly: the weights, and two moments of each for Adam."""
+        return 3 * sum(value.nbytes for value in self._agent.state_dict().values() if torch.is_tensor(value))
 
-    def experience_writer(self, layout: Layout) -> ExperienceWriter:
-        config = self._config
-        rows = min(self._learner.capacity, config.num_env_steps or self._learner.capacity)
-        # With a margin, since whole segments are deleted at a time.
-        budget = max(_DEFAULT_BUDGET_BYTES, int(1.1 * self._learner.capacity * layout.dtype.itemsize))
-        if config.experience_budget_gb is not None:
-            budget = int(config.experience_budget_gb * 1e9)
-            if budget < rows * layout.dtype.itemsize:
-                _logger.warning(
-                    "experience_budget_gb is less than replay holds; a resume gets back only a part."
-                )
-        return ExperienceWriter(self._experience, layout, budget, rows)
+    def bytes_for_a_last_save(self, layout: Layout) -> int:
+        """A checkpoint, and the rows that are not yet written."""
+        rows = self._config.save_experience * _UNWRITTEN_ROWS
+        return self.checkpoint_bytes() + rows * layout.dtype.itemsize
 
     def save(self, is_interim: bool = False) -> Path:
         """Raises WeightsError rather than put a diverged state in place of a good one."""
@@ -263,7 +275,7 @@ class RunState:
                     f"Training has diverged: {path_name(path[0], path[1:])} is not finite. The last good "
                     "checkpoint is kept. Lower the learning rate or scale the rewards, and resume."
                 )
-        score, best = counters.mean_return, counters.best_checkpoint_return
+        score, best = credited_return(counters.own_episodes), counters.best_checkpoint_return
         is_best = not is_interim and score is not None and (best is None or _beats(score, best))
         if is_best:
             counters.best_checkpoint_return = score

@@ -33,7 +33,7 @@ from alf_async.policy.policy import Policy
 from alf_async.policy.residual import largest_correction
 from alf_async.policy.runner import RunnerParts
 from alf_async.policy.weights import WeightsLayout, WeightsLoader
-from alf_async.storage.checkpoints import Checkpoints, decode_spaces, read_checkpoint
+from alf_async.storage.checkpoints import Checkpoints, decode_spaces, has_learned, read_checkpoint
 from alf_async.training.agent import Agent
 from alf_async.training.build import build_agent
 from alf_async.training.steps import step_size
@@ -71,7 +71,7 @@ def read_trained(name: str, setting: str) -> tuple[dict[str, Any], Path]:
         checkpoint, folder = read_run(name)
     except ConfError as error:
         raise ConfError(f"{setting}: {error}", setting=setting) from None
-    if not (checkpoint["counters"]["updates"] or checkpoint.get("has_head_start")):
+    if not has_learned(checkpoint):
         raise ConfError(
             f"{setting}: {from_start(name)} has learned nothing. To learn from its steps, name it as "
             "prior_data.",

@@ -51,8 +51,7 @@ class Trainer:
         run.control.listen()
         if run.agent.algorithm.learns and not (self._takes_all or self._rows_per_iteration):
             logging.getLogger("alf_async").warning(_OUTRUN_WARNING)
-        for _ in self._one_by_one(run.learner.pretrain()):
-            self._attend_to_status()
+        self._pretrain()
         while not (run.control.is_stopping or run.unroller.finished or self._iterations_are_done()):
             self._send_weights_if_due()
             self._gather()
@@ -77,6 +76,15 @@ class Trainer:
         for observer in self._observers:
             with ending.attempt():
                 observer.on_end(ending)
+
+    def _pretrain(self) -> None:
+        has_pretrained = False
+        for _ in self._one_by_one(self._run.learner.pretrain()):
+            has_pretrained = True
+            self._attend_to_status()
+        if has_pretrained and not self._run.control.is_stopping:
+            for observer in self._observers:
+                observer.on_pretrained()
 
     def _iterations_are_done(self) -> bool:
         return 0 < self._run.config.num_iterations <= self._run.counters.iterations
@@ -149,6 +157,7 @@ class Trainer:
         """Once for each step that has come, since the policy acts no more often. A pause gets a few too."""
         if self._has_unsent_weights and self._may_send_weights:
             self._version = self._run.unroller.update_parameter(self._run.agent.policy)
+            self._run.monitor.note_weights(self._version, self._run.agent)
             self._has_unsent_weights = self._may_send_weights = False
 
     def _attend_to_status(self, mid_iteration: bool = False) -> None:

@@ -10,7 +10,9 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from head_start.cues import episodes, layout_of, store
 
+from alf_async.storage.checkpoints import Checkpoints, read_checkpoint
 from alf_async.storage.episodes import RecordedRun
 
 CONF = """
@@ -127,7 +129,32 @@ def test_a_person_is_collected_without_a_controller_or_an_algorithm(command, run
     assert collected.commands[:10].tolist() == [11, 11, 14, 11, 11] * 2
     [rows] = RecordedRun(runs.root_dir).chunks()
     assert rows["prev_action"][rows["intervened"]].tolist() == [[14], [14]]
+    assert rows["prev_action"][rows["idle"]].tolist() == [[11]] * 8
     assert "Train in a new root_dir" in command("train", "--root_dir=root", code=2).output
+
+
+def test_a_collection_stops_at_its_budget_with_every_step_kept(command, runs):
+    settings = {"base_policy": "@controller", "unroll_step_interval": 0.002, "experience_budget_gb": 2e-5}
+    collected = command("collect", "--root_dir=root", code=1, **settings)
+    assert "has room for about" in collected.output and "deletes nothing" in collected.output
+    steps = RecordedRun(runs.root_dir).episodes()["steps"].sum()
+    assert steps == len(collected.commands) > 100
+    assert f"holds {steps:,} steps" in collected.output
+
+
+def test_a_kill_loses_neither_the_pretraining_nor_the_end_of_the_warm_up(runs):
+    shown = store(runs.folder / "shown", layout_of(), episodes(layout_of(), 4))
+    settings = {"prior_data": shown, "pretrain_updates": 20, "initial_collect_steps": 100}
+    lines = [f"TrainerConfig.{name} = {value!r}" for name, value in settings.items()]
+    lines += ["TrainerConfig.unroll_step_interval = 0.02", "create_environment.env_kwargs = {'log': 'motor'}"]
+    (runs.folder / "cue.gin").write_text(CONF + "\n".join(lines))
+    run, motor = runs.command("--conf=cue.gin", "--root_dir=root"), runs.folder / "motor"
+    run.wait_for(lambda: motor.exists() and motor.read_text(), "a command")
+    first = read_checkpoint(runs.root_dir / "checkpoints/step-000000000000.pt")
+    assert first["learner"]["pretrained"] == 20
+    run.wait_for(lambda: max(Checkpoints(runs.root_dir).paths()), "a second checkpoint").kill()
+    counters = Checkpoints(runs.root_dir).read_newest()["counters"]
+    assert counters["updates"] and counters["seconds"] < 60
 
 
 def test_a_stored_residual_run_resumes_with_a_stored_collection(runs):

@@ -83,7 +83,7 @@ def save_run(root, algorithm, observation_space, action_space, settings):
             tensor.mul_(torch.empty_like(tensor).uniform_(0.5, 2))
         elif tensor.is_floating_point() and tensor.ndim > 1:
             tensor.normal_(0, 1.5 / tensor[0].numel() ** 0.5)
-    state = {"agent": agent.state_dict(), "counters": {"transitions": 5, "dropped_steps": 0}}
+    state = {"agent": agent.state_dict(), "counters": {"transitions": 5, "dropped_steps": 0, "updates": 1}}
     state |= {"spaces": describe_spaces(observation_space, action_space)}
     (checkpoints := Checkpoints(root)).save(state | encode_spaces(observation_space, action_space), 5, False)
     checkpoints.wait()

@@ -14,6 +14,7 @@ from alf_async.core.errors import ConfError, StorageError
 from alf_async.core.layout import Layout
 from alf_async.storage.checkpoints import Checkpoints, encode, read_checkpoint
 from alf_async.storage.experience import ExperienceWriter, StoredExperience
+from alf_async.training.disk import cost_time
 
 LAYOUT = Layout(spaces.Dict({"größe": spaces.Box(0, 255, (5,), np.uint8)}), spaces.Discrete(2))
 
@@ -54,6 +55,19 @@ def test_the_budget_deletes_the_oldest_and_the_count_stays_true(tmp_path_factory
     )
     assert sum(path.stat().st_size for path in stored.paths) <= 15_000
     assert stored.count_transitions() == len(written) - len(launches)
+
+
+@pytest.mark.parametrize("column", ["intervened", "lateness", "env_step_time"])
+def test_a_simulators_budget_spares_what_cost_a_person_or_a_plant_time(tmp_path, column):
+    writer = ExperienceWriter(StoredExperience(tmp_path), LAYOUT, 15_000, 0, cost_time)
+    for number in range(20):
+        rows = LAYOUT.empty(20)
+        rows["sequence"], rows[column][3] = number, number == 1
+        writer.add(rows, 0)
+        writer.flush()
+    writer.close()
+    kept = [rows["sequence"][0] for rows in StoredExperience(tmp_path).segments()]
+    assert kept[0] == 1 and kept[1] > 10
 
 
 def test_a_shortened_or_ruined_segment_costs_only_its_own_rows(tmp_path, caplog):

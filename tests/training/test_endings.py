@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import time
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -147,12 +148,22 @@ def test_a_queue_larger_than_dev_shm(runs):
     )
 
 
-def test_a_full_disk_stops_the_run_with_everything_readable(runs):
+@pytest.mark.parametrize("is_sudden", [True, False])
+def test_a_full_disk_stops_the_run_with_everything_readable(runs, is_sudden):
     runs.root_dir.mkdir()
-    prefix = with_small_disk(runs.root_dir, "8500k", afterwards=f"cp -r {runs.root_dir} {runs.folder}/copy")
-    settings = {"unroll_step_interval": 0, "replay_buffer_length": 100, "prefix": prefix}
-    run = runs.train("CountingAlgorithm.size = 350_000", **settings).finish(1)
-    assert "The disk is full" in run.output
+    size, weights = ("24m", 350_000) if is_sudden else ("3500k", 1)
+    prefix = with_small_disk(runs.root_dir, size, afterwards=f"cp -r {runs.root_dir} {runs.folder}/copy")
+    settings = {"unroll_step_interval": 0.002, "replay_buffer_length": 100, "prefix": prefix}
+    settings |= {} if is_sudden else {"unroll_step_interval": 0, "unroll_queue_size": 100}
+    run = runs.train(f"CountingAlgorithm.size = {weights}", **settings)
+    if is_sudden:  # another program takes all that is left
+        run.wait_for_steps(50)
+        with pytest.raises(OSError, match="No space"):
+            Path(f"/proc/{run.process.pid}/root{runs.root_dir}/other").write_bytes(bytes(24 * 2**20))
+    run.finish(1)
+    assert "has room for about" in run.output
+    assert "The disk is nearly full" in run.output or (is_sudden and "The disk is full" in run.output)
+    assert is_sudden or "cannot be written" not in run.output
     assert "Traceback" not in run.output
     run.root_dir = runs.folder / "copy"
     assert run.summary["status"] == "failed"

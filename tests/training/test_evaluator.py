@@ -22,7 +22,7 @@ def evaluate(monkeypatch, episode):
     evaluator.on_start()
     with run.helpers["evaluator"]:
         for action in (1, 2):
-            run.agent = SimpleNamespace(policy=Constant(action))
+            run.agent = SimpleNamespace(policy=Constant(action), residual=None, members={})
             evaluator.on_end(Mock(failures=[], interruption=None))
     return results[-1]
 

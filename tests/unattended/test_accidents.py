@@ -175,6 +175,7 @@ def test_a_wild_reward_does_not_keep_the_best_checkpoint_for_ever(stored):
     state.counters.best_checkpoint_return = None
     for score in (1e30, -5.0, 1e30, -9.0, 3.0):
         state.counters.recent_returns = [score]
+        state.counters.own_episodes = [{"return": score, "info": {}, "helped": False}]
         state.save()
         state.checkpoints.wait()
         bests += state.checkpoints.read_chosen("best")["counters"]["recent_returns"]

@@ -14,6 +14,7 @@ import numpy as np
 from alf_async.backends.start import start_async
 from alf_async.core.layout import Rows, join_rows
 from alf_async.core.steps import StepType
+from alf_async.training.credit import Episode, EpisodeFollower, acts_by_learning, episode_at
 from alf_async.training.ending import Ending
 from alf_async.training.monitor import Figures
 from alf_async.training.observer import Observer
@@ -51,6 +52,8 @@ class Evaluator(Observer, abc.ABC):
     def _begin(self) -> None:
         own_figures = OwnFigures(self.run.config.num_eval_episodes, self.run.unroller.policies)
         self._evaluation, self._rested = Evaluation(self.run.counters.env_steps, [], [], own_figures), 0
+        self._follower, self._episodes = EpisodeFollower(), list[Episode]()
+        self._has_learned = acts_by_learning(self.run.agent, self.run.config)
         self._start_playing()
 
     @abc.abstractmethod
@@ -60,6 +63,7 @@ class Evaluator(Observer, abc.ABC):
         self._evaluation = None
         if evaluation.returns:
             self.run.counters.eval_return = mean = statistics.fmean(evaluation.returns)
+            self.run.counters.own_eval_episodes = self._episodes if self._has_learned else []
             self.run.monitor.eval_info = evaluation.own_figures.at_episode_ends()
             self._write(evaluation)
             steps, episodes = f"{evaluation.env_steps:,}", len(evaluation.returns)
@@ -81,6 +85,7 @@ class SameEnvEvaluator(Evaluator):
         evaluation.lengths.extend(ended["episode_length"].tolist())
         evaluation.own_figures.add_steps(rows[rows["greedy"]])
         evaluation.own_figures.add_ends(ended)
+        self._episodes += self._follower.ended(rows, rows["greedy"]).values()
         self._has_begun = self._has_begun or bool(rows["greedy"].any())
         went_on = self._has_begun and not rows["greedy"][-1]  # though the end of an episode was dropped
         if went_on or len(evaluation.returns) == self.run.config.num_eval_episodes:
@@ -133,7 +138,7 @@ class SeparateEvaluator(Evaluator):
         self._unroller.gather_unroll_results()  # steps of the weights before
         self._unroller.update_parameter(self.run.agent, wait=True)
         self._unroller.resume()
-        self._ended: defaultdict[int, list[Rows]] = defaultdict(list)
+        self._ended: defaultdict[int, list[tuple[Rows, Episode | None]]] = defaultdict(list)
 
     def _poll(self, timeout: float) -> None:
         if not (evaluation := self._evaluation):
@@ -141,8 +146,9 @@ class SeparateEvaluator(Evaluator):
         rows = self._unroller.gather_unroll_results(timeout=timeout).rows
         wanted = self.run.config.num_eval_episodes
         evaluation.own_figures.add_steps(rows)
-        for index in np.flatnonzero(rows["step_type"] == StepType.LAST):
-            self._ended[int(rows["source"][index])].append(rows.take([index]))
+        episodes = self._follower.ended(rows)
+        for index in np.flatnonzero(rows["step_type"] == StepType.LAST).tolist():
+            self._ended[int(rows["source"][index])].append((rows.take([index]), episodes.get(index)))
         # Each env of a VectorEnv gives an equal share: the first episodes to end would be the short ones.
         share = math.ceil(wanted / self._unroller.num_envs)
         shares = [self._ended[source][:share] for source in range(self._unroller.num_envs)]
@@ -151,9 +157,11 @@ class SeparateEvaluator(Evaluator):
                 "An evaluation was cut short at an episode of %s steps. Give the env a TimeLimit.",
                 f"{_LONGEST_EPISODE:,}",
             )
-            ends = endless[:1]
+            ends, self._episodes = endless[:1], [episode_at(endless[:1])]
         elif all(len(each) == share for each in shares):
-            ends = join_rows([end for turn in zip(*shares, strict=True) for end in turn][:wanted])
+            chosen = [end for turn in zip(*shares, strict=True) for end in turn][:wanted]
+            ends = join_rows([row for row, _ in chosen])
+            self._episodes = [episode for _, episode in chosen if episode]
         else:
             return
         self._unroller.pause()

@@ -4,6 +4,7 @@ from alf_async.config.conf import Conf
 from alf_async.core.layout import Rows
 from alf_async.plant.outcome import summary_names
 from alf_async.storage.dead_runs import watch_for_death
+from alf_async.training.disk import ExperienceStore
 from alf_async.training.ending import Ending
 from alf_async.training.monitor import Figures
 from alf_async.training.observer import Every, Observer
@@ -11,21 +12,21 @@ from alf_async.training.observer import Every, Observer
 
 class ExperienceSaver(Observer):
     def on_start(self) -> None:
-        self._writer = self.run.state.experience_writer(self.run.unroller.layout)
+        self._store = ExperienceStore(self.run, self.run.state.experience)
         self._transitions = self.run.counters.transitions  # before the rows that come next
 
     def on_rows(self, rows: Rows) -> None:
-        self._writer.add(rows, self._transitions)
+        self._store.add(rows, self._transitions)
         self._transitions = self.run.counters.transitions
 
     def on_status(self, figures: Figures) -> None:
-        self._writer.flush()
+        self._store.flush_and_check(figures)
 
     def on_halt(self) -> None:
-        self._writer.flush()
+        self._store.flush()
 
     def on_end(self, ending: Ending) -> None:
-        self._writer.close()
+        self._store.close()
 
 
 class CheckpointSaver(Observer):
@@ -40,17 +41,32 @@ class CheckpointSaver(Observer):
         self._conf.save(run.folder.path)
         self._time = Every(run.config.checkpoint_interval)
         self._halted_at: int | None = None  # in updates
-        self._is_closing = False
+        self._is_closing, self._saved_stage = False, self._stage()
         if not run.state.is_checkpoint_current:
             run.state.save()
             run.state.checkpoints.wait()
 
     def on_status(self, figures: Figures) -> None:
-        if not self.run.state.checkpoints.is_busy() and self._time.is_due():
-            self.run.state.save()
+        if not self.run.state.checkpoints.is_busy():
+            is_due, stage = self._time.is_due(), self._stage()
+            if is_due or stage != self._saved_stage:
+                self._saved_stage = stage
+                self.run.state.save(is_interim=not is_due)
         if 0 < self.run.config.num_env_steps <= self.run.counters.env_steps and not self._is_closing:
             self._is_closing = True  # the loop learns on until the env is closed
             self.on_halt()
+
+    def on_pretrained(self) -> None:
+        self._saved_stage = self._stage()
+        self.run.state.save()
+        self.run.state.checkpoints.wait()
+
+    def _stage(self) -> tuple[bool, ...]:
+        """Which stages are over. A kill must not make the plant go through one of them again."""
+        agent, residual = self.run.agent, self.run.agent.residual
+        warm_ups = (member.progress.updates > 0 for member in agent.members.values())
+        phases = (bool(residual.opened_at[0] >= 0), bool(residual.share >= 1)) if residual else ()
+        return (*warm_ups, *phases, *self.run.learner.stages_over)
 
     def on_halt(self) -> None:
         """The env may be slow to close, and whoever kills the run meanwhile must lose nothing."""
