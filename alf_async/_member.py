@@ -1,5 +1,6 @@
 """Trains a member of a population for one interval. Its schedules still follow the whole run's length."""
 
+from alf_async.core.imports import without_collecting
 from alf_async.training.process import run_command
 from alf_async.training.signals import Signals
 
@@ -13,9 +14,10 @@ def main(signals: Signals) -> int:
     command.count("steps_to_spare", "It ends this many steps before num_env_steps.", least=0)
     flags = command.parse()
 
-    from alf_async.training.launch import launch  # after the flags, since it waits for torch
-    from alf_async.training.observer import Observer
-    from alf_async.unroll.spec import UnrollSpec
+    with without_collecting():  # after the flags, since it waits for torch
+        from alf_async.training.launch import launch
+        from alf_async.training.observer import Observer
+        from alf_async.unroll.spec import UnrollSpec
 
     class EarlyEnd(Observer):
         def adapt_spec(self, spec: UnrollSpec) -> UnrollSpec:

@@ -6,6 +6,7 @@ Exit codes: 0 under 1% of ticks were missed; 1 more were, or the run failed; 2 b
 128+N stopped by signal N.
 """
 
+from alf_async.core.imports import without_collecting
 from alf_async.training.process import run_command
 from alf_async.training.signals import Signals
 
@@ -19,7 +20,8 @@ def main(signals: Signals) -> int:
     command.switch("stand_in", "Neither reset nor step the env: step a stand-in that has its spaces.")
     flags = command.parse()
 
-    from alf_async.checking.preflight import preflight  # after the flags, since it waits for torch
+    with without_collecting():  # after the flags, since it waits for torch
+        from alf_async.checking.preflight import preflight
 
     return preflight(flags.conf, flags.conf_param, flags.seconds, flags.stand_in, signals)
 

@@ -6,6 +6,7 @@ usage: python -m alf_async.collect --conf FILE_OR_NAME --root_dir DIR [--num_epi
 Exit codes: 0 done; 1 the run failed; 2 bad flags, conf or root_dir; 128+N stopped by signal N.
 """
 
+from alf_async.core.imports import without_collecting
 from alf_async.training.process import run_command
 from alf_async.training.signals import Signals
 
@@ -24,7 +25,8 @@ def main(signals: Signals) -> int:
     if flags.success_key and not flags.only_successful:
         command.refuse("--success_key goes with --only_successful.")
 
-    from alf_async.training.collecting import Collector, collect  # after the flags, since it waits for torch
+    with without_collecting():  # after the flags, since it waits for torch
+        from alf_async.training.collecting import Collector, collect
 
     key = (flags.success_key or "is_success") if flags.only_successful else None
     collector = Collector(flags.num_episodes, key, flags.min_return)

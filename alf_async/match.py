@@ -10,6 +10,7 @@ first run. It RUNS that run's conf and all that this imports, so use only runs w
 Exit codes: 0 done; 1 the env or the recording failed; 2 bad flags or player; 128+N stopped by signal N.
 """
 
+from alf_async.core.imports import without_collecting
 from alf_async.training.process import run_command
 from alf_async.training.signals import Signals
 
@@ -29,8 +30,9 @@ def main(signals: Signals) -> int:
         command.refuse("Name two players or more, as in: python -m alf_async.match runs/mine random")
     wishes = command.play_wishes()
 
-    from alf_async.playing.player import Player, PlayRequest  # after the flags, since it waits for torch
-    from alf_async.playing.tournament import Tournament
+    with without_collecting():  # after the flags, since it waits for torch
+        from alf_async.playing.player import Player, PlayRequest
+        from alf_async.playing.tournament import Tournament
 
     games = flags.num_episodes or _DEFAULT_GAMES
     player = Player(PlayRequest(**wishes), signals)

@@ -10,6 +10,7 @@ Exit codes: 0 done; 1 the env or the recording failed; 2 bad flags or run; 128+N
 
 from pathlib import Path
 
+from alf_async.core.imports import without_collecting
 from alf_async.training.process import run_command
 from alf_async.training.signals import Signals
 
@@ -27,9 +28,10 @@ def main(signals: Signals) -> int:
     flags = command.parse()
     wishes = command.play_wishes()
 
-    from alf_async.playing.player import Player, PlayRequest  # after the flags, since it waits for torch
-    from alf_async.playing.returns import Returns
-    from alf_async.playing.trained_run import TrainedRun
+    with without_collecting():  # after the flags, since it waits for torch
+        from alf_async.playing.player import Player, PlayRequest
+        from alf_async.playing.returns import Returns
+        from alf_async.playing.trained_run import TrainedRun
 
     root_dir, episodes = Path(flags.root_dir).expanduser().absolute(), flags.num_episodes or _DEFAULT_EPISODES
     player = Player(PlayRequest(**wishes), signals)

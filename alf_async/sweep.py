@@ -6,6 +6,7 @@ Exit codes: 0 all runs are done; 1 some are not, or a plant may be moving; 2 bad
 128+N stopped by signal N.
 """
 
+from alf_async.core.imports import without_collecting
 from alf_async.training.process import run_command
 from alf_async.training.signals import Signals
 
@@ -33,7 +34,8 @@ def main(signals: Signals) -> int:
     if (flags.pbt_gap or 0) < 0:
         command.refuse("--pbt_gap must not be negative.")
 
-    from alf_async.sweeping.launch import Request, launch  # after the flags, since it waits for torch
+    with without_collecting():  # after the flags, since it waits for torch
+        from alf_async.sweeping.launch import Request, launch
 
     given = {name: flags[name].value for name in Request._fields if flags[name].value is not None}
     return launch(Request(**given), signals)

@@ -5,6 +5,7 @@ usage: python -m alf_async.train --conf FILE_OR_NAME [--root_dir DIR] [--conf_pa
 Exit codes: 0 done; 1 the run failed; 2 bad flags, conf or root_dir; 128+N stopped by signal N.
 """
 
+from alf_async.core.imports import without_collecting
 from alf_async.training.process import run_command
 from alf_async.training.signals import Signals
 
@@ -19,7 +20,8 @@ def main(signals: Signals) -> int:
     )
     flags = command.parse()
 
-    from alf_async.training.launch import launch  # after the flags, since it waits for torch
+    with without_collecting():  # after the flags, since it waits for torch
+        from alf_async.training.launch import launch
 
     return launch(flags.conf, flags.conf_param, flags.root_dir, signals)
 

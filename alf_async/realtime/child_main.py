@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from alf_async.core.errors import AlfError, ConfError, Stopped, UnrollerError
+from alf_async.core.imports import without_collecting
 from alf_async.core.start_folder import Command
 from alf_async.realtime.channel import Channel
 from alf_async.realtime.descriptors import Descriptor, wait_readable
@@ -176,7 +177,8 @@ def run(connection: socket.socket, parent_pid: int) -> None:
         parent.watchdog.begin(job.start._replace(name=b"starting", stopping=0))
         Command.folder = job.command_folder
         os.chdir(job.command_folder or ".")  # a conf that changes it does so again here
-        main = pickle.loads(job.pickled_main)
+        with without_collecting():
+            main = pickle.loads(job.pickled_main)
         parent.heartbeat.engaged = True
         if not parent.wants_stop():
             main(parent)

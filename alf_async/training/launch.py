@@ -11,6 +11,7 @@ from rich.console import Console
 from alf_async.backends.inference.slow_base import base_for_stored_rows
 from alf_async.backends.start import start_async, start_sync
 from alf_async.core.errors import AlfError, ConfError
+from alf_async.core.imports import without_collecting
 from alf_async.core.seeds import seed_global_generators
 from alf_async.core.shell import shell_line
 from alf_async.core.start_folder import from_start
@@ -197,8 +198,13 @@ class Launch:
             cores.confine_learner(options.is_real_time)
         self._unroller = unroller = (start_async if self._run_conf.trainer.async_unroll else start_sync)(spec)
         self._ending.outcomes = unroller.outcomes
-        # The first optimizer takes a second to import torch's compiler. That is done while the child starts.
-        torch.optim.SGD([torch.zeros(1)])
+        # A process's first optimizer takes a second to import torch's compiler. The built-in algorithms are
+        # known to need one, so that is done while the child starts.
+        if getattr(self._run_conf.trainer.algorithm_ctor, "__module__", "").startswith(
+            "alf_async.algorithms"
+        ):
+            with without_collecting():
+                torch.optim.SGD([torch.zeros(1)])
         unroller.wait_until_open()
         cores.confine_learner(options.is_real_time)
         return unroller
