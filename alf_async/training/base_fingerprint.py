@@ -12,7 +12,7 @@ import sysconfig
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -47,18 +47,21 @@ def fingerprint(base: Any) -> str:
     seen: dict[int, Any] = {}  # it holds each part, so that no other gets its id
     while pending:
         part = pending.pop()
-        if (content := _content(part)) is not None:
-            digest.update(content + b"\0")
-        elif id(part) not in seen:
-            seen[id(part)] = part
-            pending += _parts(part, own_package)
+        try:
+            if (content := _content(part)) is not None:
+                digest.update(content + b"\0")
+            elif id(part) not in seen:
+                seen[id(part)] = part
+                pending += _parts(part, own_package)
+        except Exception:  # a part that cannot be looked into, such as a lazy weight, counts by its kind
+            digest.update(type(part).__qualname__.encode())
     return digest.hexdigest()
 
 
 def _content(part: Any) -> bytes | None:
     """None for a part that is made of others."""
     if isinstance(part, torch.Tensor):
-        return part.detach().cpu().double().numpy().tobytes()
+        return part.detach().cpu().to_dense().double().numpy().tobytes()
     if isinstance(part, np.ndarray | np.generic) and part.dtype != object:
         return part.tobytes()
     if isinstance(part, str | Path):
@@ -99,16 +102,22 @@ def _parts(whole: Any, own_package: str) -> list[Any]:
         return [whole.__func__, whole.__self__]
     if isinstance(whole, staticmethod | classmethod | property):
         return [whole.fget if isinstance(whole, property) else whole.__func__]
+    if isinstance(whole, CellType):
+        return [whole.cell_contents]
     if isinstance(whole, CodeType):
         return [whole.co_code, whole.co_names, whole.co_consts]
     if isinstance(whole, ModuleType):
         return []  # what is used of it is found through the code that uses it
-    if isinstance(whole, type | FunctionType) or inspect.isbuiltin(whole) or hasattr(whole, "__wrapped__"):
+    if isinstance(whole, torch.jit.ScriptModule):
+        return [whole.state_dict(), getattr(whole, "code", None)]
+    # Not `hasattr`, since a proxy, such as that of a robot's server, would pass the question on.
+    is_wrapper = inspect.getattr_static(whole, "__wrapped__", None) is not None
+    if isinstance(whole, type | FunctionType) or inspect.isbuiltin(whole) or is_wrapper:
         return [*_settings_of(whole), *_definition(inspect.unwrap(whole), own_package)]
     # The state of a library's object, such as a logger or a generator of noise, is not the controller's.
     is_kept = isinstance(whole, torch.nn.Module) or not _is_library(type(whole), own_package)
     is_kept |= type(whole).__module__ == "types"
-    return [type(whole), getattr(whole, "__dict__", None) if is_kept else None]
+    return [type(whole), object.__getstate__(whole) if is_kept else None]  # its __dict__ and its slots
 
 
 def _definition(made: Any, own_package: str) -> list[Any]:
@@ -123,7 +132,7 @@ def _definition(made: Any, own_package: str) -> list[Any]:
             members = [vars(each)[name] for name in names if name in vars(each)]
             reached += [member for member in members if not any(member is known for known in reached)]
     constants = [None if made.__doc__ and each is made.__doc__ else each for each in code.co_consts]
-    closure = [cell.cell_contents for cell in made.__closure__ or ()]
+    closure = list(made.__closure__ or ())
     return [code.co_code, code.co_names, constants, made.__defaults__, made.__kwdefaults__, closure, reached]
 
 

@@ -1,9 +1,11 @@
 """Which changes make a base policy another one."""
 
+import dataclasses
 import functools
 import sys
 
 import pytest
+import torch
 
 from alf_async.training.base_fingerprint import base_fingerprint, fingerprint
 from alf_async.training.from_conf import load_run_conf
@@ -74,3 +76,41 @@ def test_the_values_in_a_closure_or_a_partial_count():
 
     assert fingerprint(with_gain(1)) == fingerprint(with_gain(1)) != fingerprint(with_gain(2))
     assert fingerprint(functools.partial(max, 1)) != fingerprint(functools.partial(max, 2))
+
+
+class Settings:
+    def __init__(self, gain):
+        self.values = {"gain": gain}
+
+    def __getattr__(self, name):
+        return self.values[name]
+
+
+@dataclasses.dataclass(slots=True)
+class Gains:
+    gain: float
+
+
+def scripted(gain):
+    network = torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.constant_(network.weight, gain)
+    return torch.jit.script(network)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize(
+    "make",
+    [
+        Settings,
+        Gains,
+        scripted,
+        lambda gain: (gain * torch.eye(2)).to_sparse(),
+        lambda gain: (gain, torch.nn.UninitializedParameter()),
+    ],
+)
+def test_a_base_may_hold_any_object(make):
+    def print_of(gain):
+        held = make(gain)
+        return fingerprint(lambda observation: held)
+
+    assert print_of(1.0) == print_of(1.0) != print_of(2.0)
