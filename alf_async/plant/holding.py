@@ -36,6 +36,19 @@ def has_hold_method(env: Any) -> bool:
     )
 
 
+def keep_first_commands(layers: Sequence[Any]) -> None:
+    """Tells each ActionDelay and WallClock not to open an episode with zeros."""
+    for layer in layers:
+        if hasattr(type(layer), "keeps_first_command"):
+            layer.keeps_first_command = True
+        elif any(workers_with(layer, "keeps_first_command")):
+            raise ConfError(
+                "An ActionDelay or a WallClock inside an AsyncVectorEnv cannot be told of the hold_action, "
+                "and would open each episode with a jump. Give a factory of one env and set env_processes.",
+                setting="hold_action",
+            )
+
+
 def hold_methods(env: Any, undo: contextlib.ExitStack) -> list[HoldMethod]:
     """One for each env of a batch. It answers in the outermost wrapper's units, or is refused."""
     if isinstance(env, gym.vector.VectorEnv):

@@ -17,6 +17,8 @@ from alf_async.plant.writer import BadValue, pick_leaf
 _PLACE = re.compile(
     r"(?P<entry>.*?)(\[((?P<slice>(-?\d+)?:(-?\d+)?(:-?[1-9]\d*)?)|(?P<list>-?\d+(,-?\d+)*))\])?"
 )
+_POSITION_WORDS = ("qpos", "joint_pos", "pos", "joint", "state", "")
+_UNKNOWN = "<its place, or 0 for a speed>"
 
 
 class Place(NamedTuple):
@@ -93,15 +95,20 @@ def place_with_same_bounds(observation_space: Space, box: spaces.Box) -> str | N
 
 
 def likely_places(observation_space: Space, action_space: Space) -> Nest:
-    """A guess at the setting, for a message. Positions usually come first."""
+    """A guess at the setting, for a message. Positions usually come first.
+
+    Among several Boxes only a name tells which readings are whose, and a wrong guess would throw a joint.
+    """
+    boxes = [leaf for _, leaf in leaves_with_paths(space_nest(action_space)) if isinstance(leaf, spaces.Box)]
 
     def guess(path: Path, box: Any) -> Any:
         if not (isinstance(box, spaces.Box) and box.low.size):
             return int(np.min(getattr(box, "start", 0)))
         readings = _readings(observation_space, box.low.size)
-        words = [*(f"/{key}" for key in path[-1:]), "pos", "joint", "state", ""]
+        words = [f"/{key}".lower() for key in path[-1:]]
+        words += _POSITION_WORDS if len(boxes) == 1 else ()
         name = next((name for word in words for name in readings if word in name.lower()), None)
-        first = _spelt(name, readings[name], 0, box.low.size) if name else "observation"
+        first = _spelt(name, readings[name], 0, box.low.size) if name else _UNKNOWN
         return first if path else place_with_same_bounds(observation_space, box) or first
 
     return map_with_path(guess, space_nest(action_space))

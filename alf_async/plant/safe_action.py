@@ -86,6 +86,9 @@ class SafeActionSender:
             member.calls(functools.partial(share, index), None if ended is None else ended[index : index + 1])
             for index, member in enumerate(self._members)
         ]
+        if shares and ended is not None and not self._may_reset and _resets_at_once(self._route.end):
+            # Such an env has a new pose already, from which the last command would be a jump.
+            shares = [[lambda _: False] if is_new else own for own, is_new in zip(shares, ended, strict=True)]
         return [call for calls in shares for call in calls] or [send]
 
     def _converted(self, command: Command, patience: float, is_between_episodes: bool) -> Command:
@@ -117,6 +120,12 @@ class SafeActionSender:
         # rtgym drops the action of a step that ends the episode.
         elif ended is None or ended.any() or any(end.step(deepcopy(action))[2:4]):
             _step_between_episodes(end, action, self._may_reset)
+
+
+def _resets_at_once(env: Any) -> bool:
+    return (
+        AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)) == AutoresetMode.SAME_STEP
+    )
 
 
 def _agents_left_out(env: Any, safe_action: Nest) -> list[str]:

@@ -14,7 +14,13 @@ from alf_async.core.spaces import space_nest
 from alf_async.plant.actions import nest_reader
 from alf_async.plant.calm import Calm, CalmKeeper
 from alf_async.plant.driver import Driver
-from alf_async.plant.holding import HoldMethod, has_hold_method, hold_methods, pose_readers
+from alf_async.plant.holding import (
+    HoldMethod,
+    has_hold_method,
+    hold_methods,
+    keep_first_commands,
+    pose_readers,
+)
 from alf_async.plant.hooks import Hook, all_layers, find_stop_hooks, stops_every_env
 from alf_async.plant.joint_env import JointEnv
 from alf_async.plant.outcome import Outcome, StopRecord
@@ -59,9 +65,8 @@ class ConnectedEnv:
         if hold_action is None and (self.has_hold or (not self.keeper and has_hold_method(self.env))):
             self._hold_methods = hold_methods(self.env, self.undo)
         self.has_hold = hold_action is not None or bool(self._hold_methods)
-        for layer in self.layers:
-            if self.has_hold and hasattr(type(layer), "keeps_first_command"):
-                layer.keeps_first_command = True
+        if self.has_hold:
+            keep_first_commands(self.layers)
         notes = driver.route.connect(self.undo, may_be_early)
         if safe_action is not None or self.has_hold:
             self._sender = SafeActionSender(driver.route, self.undo, may_reset=safe_action is not None)

@@ -24,6 +24,7 @@ from alf_async.plant.base_actions import Base, CallableBase
 from alf_async.plant.change_limit import default_share
 from alf_async.policy.policy import Policy
 from alf_async.realtime.signal_claims import CLAIMS
+from alf_async.storage.checkpoints import decode_spaces
 from alf_async.training.agent import Agent, is_on_policy, with_defaults
 from alf_async.training.build import build_agent
 from alf_async.training.conf_checks import check_environment, check_trainer, with_place
@@ -125,6 +126,10 @@ class RunConf:
         result = UnrollOptions(**options, takes_steps=self.takes_steps, builds_joint_policy=True)
         result = self.trained_base.kept_in(result) if self.trained_base else result
         for name, limits in self.kept_limits.items():
+            if self.trained_base and options["max_action_change"] is None:  # the limits of both runs hold
+                space = decode_spaces(self.trained_base.stored)[1]
+                limit = limits.tighter(result.max_action_change, result.step_interval, space)
+                result = replace(result, max_action_change=limit)
             result = limits.kept_in(result, name)
         return result
 

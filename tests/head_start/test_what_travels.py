@@ -1,5 +1,6 @@
 """A policy's limits and its base, when it is resumed, played, exported or given to another run."""
 
+import dataclasses
 import shutil
 import sys
 from pathlib import Path
@@ -13,6 +14,7 @@ from alf_async import ConfError
 from alf_async.playing.policy_file import export_policy
 from alf_async.playing.trained_run import TrainedRun
 from alf_async.storage.checkpoints import Checkpoints
+from alf_async.training.saved_policy import TrainedBase
 from alf_async.training.trained_limits import TrainedLimits
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -118,6 +120,16 @@ def test_an_older_checkpoint_has_the_tighter_of_its_own_limit_and_the_newest(tmp
     assert (action - rest).abs().tolist() == pytest.approx(
         (torch.tensor(limit) * torch.ones(2)).tolist(), abs=1e-6
     )
+
+
+def test_a_base_does_not_loosen_the_limit_of_init_from(tmp_path):
+    save_run(root := tmp_path / "run", "Sac", VECTOR, BOX, "TrainerConfig.unroll_max_action_change = 0.2")
+    run_conf = TrainedRun(root, None).run_conf
+    run_conf.trainer = dataclasses.replace(run_conf.trainer, unroll_max_action_change=None)
+    stored = Checkpoints(root).read_newest() | {"name": "base", "limits": {"max_action_change": 0.2}}
+    run_conf.trained_base = TrainedBase(stored)
+    run_conf.kept_limits["source"] = TrainedLimits([0.1, 0.4])
+    assert run_conf.options().max_action_change == [0.1, 0.2]
 
 
 @pytest.mark.parametrize(("interval", "limit"), [(0.02, 0.4), (0.04, 0.4), (0.005, 0.1), (0, 0.4)])

@@ -24,7 +24,7 @@ from arms import (
 )
 from fakes import FakeClock
 from gymnasium import spaces
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from motors import Smooths
 from unrollers import SyncUnroller
 
@@ -189,6 +189,30 @@ def test_a_stop_leaves_the_last_command_in_force_and_not_the_pose_that_has_sagge
     assert sent(tmp_path, "wheel")[-2] != 0 == sent(tmp_path, "wheel")[-1]
 
 
+def test_a_stop_sends_no_old_command_to_an_env_that_has_reset_itself(tmp_path):
+    members = [partial(Arm, tmp_path, episode, wheel=True) for episode in (7, 50)]
+    env = partial(SyncVectorEnv, members, autoreset_mode=AutoresetMode.SAME_STEP)
+    unroller, _ = drive(env, 100, hold_action=hold_with_wheel, max_env_steps=14)
+    assert largest_share(tmp_path) <= DEFAULT_SHARE
+    assert events(tmp_path)[1][-2]["wheel"] == 0 and unroller.outcomes()[0].name == "STOP_IN_DOUBT"
+
+
+def test_a_delay_that_cannot_be_told_of_the_hold_action_is_refused(tmp_path):
+    env = partial(AsyncVectorEnv, [lambda: ActionDelay(Arm(tmp_path), 2)])
+    with pytest.raises(ConfError, match="inside an AsyncVectorEnv"):
+        drive(env, hold_action="observation[1:]")
+    assert not len(sent(tmp_path, "command"))
+
+
+def test_the_refusal_does_not_give_one_part_the_readings_of_another():
+    class Still(gym.Env):
+        observation_space = spaces.Dict(arm=box(-9, 9, 6), joint_speeds=ANYTHING)
+        action_space = spaces.Dict(arm=SO_101, wheels=box(-1, 1, 2))
+
+    with pytest.raises(ConfError, match="'arm': 'observation/arm', 'wheels': '<its place"):
+        SyncUnroller(Still, torch.nn.Identity, max_action_change=0.1)
+
+
 def test_a_stop_sends_an_arm_nothing_unless_there_is_a_safe_action(tmp_path):
     unroller, _ = drive(partial(Arm, tmp_path / "held"), 5, hold_action=hold)
     assert len(sent(tmp_path / "held", "command")) == 4 and "holding its last position" in unroller.stop_plan
@@ -277,6 +301,7 @@ SO_101 = box([-1.92, -1.75, -1.69, -1.66, -2.74, -0.17], [1.92, 1.75, 1.69, 1.66
         (ANYTHING, box([-100] * 5 + [0], [100] * 6), "'observation[0:6]'"),
         (ANYTHING, box(-np.pi, np.pi, 3), "'observation[0:3]'"),
         (box([-1, 0, 0], [1, 4095, 4095]), box(0, 4095, 2), "'observation[1:3]'"),
+        (spaces.Dict(ee_pos=box(-9, 9, 7), joint_pos=box(-9, 9, 6)), SO_101, "'observation/joint_pos'"),
         (spaces.Dict(force=ANYTHING, qpos=box(-9, 9, 6)), SO_101, "'observation/qpos'"),
         (
             spaces.Dict({"j.pos": box(-1, 1, 1)}),
