@@ -13,7 +13,7 @@ from gymnasium import spaces
 from alf_async.core.errors import ConfError
 from alf_async.core.joint import ABSENT, AGENTS, agent_column, for_each_agent, own_spaces
 from alf_async.core.layout import Layout, Rows
-from alf_async.core.nest import Nest, Path, path_name
+from alf_async.core.nest import Nest, Path, map_nest, path_name
 from alf_async.core.spaces import Array, Space
 from alf_async.core.steps import StepType
 from alf_async.plant.actions import row_reader
@@ -27,7 +27,8 @@ from alf_async.plant.writer import BadValue, as_numbers, is_finite, leaf_writer,
 # A first command lies within the bounds, so from a pose further outside them than this it would be a jump.
 _OUTSIDE_SHARE = 0.05  # of the range
 
-HoldMethod = Callable[[Callable[[], Nest]], Nest]  # from a reader of the outermost observation to the action
+# From a reader of the outermost observation, and a shift of the readings that it is to see, to the action.
+HoldMethod = Callable[[Callable[[], Nest], int], Nest]
 
 
 def has_hold_method(env: Any) -> bool:
@@ -68,7 +69,7 @@ def _through_wrappers(
     if joint := next((layer for layer in all_layers(env) if isinstance(layer, JointEnv)), None):
         if owner is not joint.env:  # PettingZoo's wrappers do not say what they change
             raise _out_of_reach(joint.env)
-        return lambda read_observation: hook(read_observation())
+        return lambda read_observation, shift: hook(_shifted(read_observation(), shift))
     if (changers := changers_above(env, owner)) is None:
         raise _out_of_reach(env)
     rescalings: list[tuple[Any, Any]] = []  # the spaces on the two sides of each
@@ -90,14 +91,22 @@ def _through_wrappers(
     for name in ("reset", "step") if owner is not env else ():
         replace_method(owner, name, partial(noting, getattr(owner, name)), undo)
 
-    def hold(read_observation: Callable[[], Nest]) -> Nest:
-        action = hook(read_observation() if owner is env else newest[0])
+    def hold(read_observation: Callable[[], Nest], shift: int) -> Nest:
+        action = hook(_shifted(read_observation() if owner is env else newest[0], shift))
         for inner, outer in rescalings:
             share = (np.asarray(action, np.float64) - inner.low) / (inner.high - inner.low)
             action = outer.low + share * (outer.high - outer.low)
         return action
 
     return hold
+
+
+def _shifted(observation: Nest, shift: int) -> Nest:
+    def moved(leaf: Any) -> Any:
+        is_array = isinstance(leaf, np.ndarray) and leaf.dtype.kind in "fiu"
+        return leaf + np.array(shift).astype(leaf.dtype) if is_array else leaf
+
+    return map_nest(moved, observation) if shift else observation
 
 
 def _out_of_reach(layer: Any) -> ConfError:
@@ -147,16 +156,16 @@ class _PoseReader:
         }
         within = () if agent is None else (AGENTS, agent)
         read = row_reader(layout, rows, index, "observation", within)
-        self._ask: Callable[[], dict[Path, Any]]
+        self._ask: Callable[[int], dict[Path, Any]]
         if method or callable(setting):
-            hold = partial(method, read) if method else lambda: setting(read())
-            self._ask = lambda: self._by_path(hold())
+            hold = partial(method, read) if method else lambda shift: setting(_shifted(read(), shift))
+            self._ask = lambda shift: self._by_path(hold(shift))
             return
         places, row = pose_places(setting, *own[agent]), rows[index : index + 1]
         observation = layout.view(row, "observation")  # not copied, since it may hold pictures
         for path, place in places.items():
             self._leaves[path].follows[index] = isinstance(place, Place)
-        self._ask = lambda: {
+        self._ask = lambda _: {
             path: place._replace(path=within + place.path).take(observation)
             if isinstance(place, Place)
             else place
@@ -166,10 +175,19 @@ class _PoseReader:
     def _by_path(self, action: Nest) -> dict[Path, Any]:
         return {path: pick_leaf("hold_action's result", action, path) for path in self._leaves}
 
+    def _find_positions(self) -> None:
+        """By other readings, since a joint that is stuck would be taken for a constant, such as a speed."""
+        with contextlib.suppress(Exception):  # they are made up, so the function need not take them
+            above = deepcopy(self._ask(1))
+            for path, below in self._ask(-1).items():
+                self._leaves[path].follows[self._index] |= np.abs(np.subtract(above[path], below)) > 0
+
     def __call__(self) -> None:
         if (step_type := self._step_type.item()) == ABSENT:
             return
-        for path, value in self._ask().items():
+        if not self._has_read:
+            self._find_positions()
+        for path, value in self._ask(0).items():
             leaf, name = self._leaves[path], path_name("hold_action's result", path)
             pose = leaf.pose[self._index, ...]
             before = pose.copy()

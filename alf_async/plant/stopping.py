@@ -85,9 +85,9 @@ class ConnectedEnv:
             else nest_reader(space_nest(layout.action_space), commands, 0)
         )
 
-    def _ask_method(self, index: int, read_observation: Callable[[], Nest]) -> Nest:
+    def _ask_method(self, index: int, read_observation: Callable[[], Nest], shift: int) -> Nest:
         """It is looked up at each call, since the env may have been made anew."""
-        return self._hold_methods[index](read_observation)
+        return self._hold_methods[index](read_observation, shift)
 
     def follow_changes(self) -> None:
         """A wrapper may make its env anew, as to reconnect, or only at the first reset."""

@@ -10,6 +10,7 @@ import pytest
 import torch
 from arms import (
     HIGH,
+    HOMES,
     LOW,
     Arm,
     EarlyArm,
@@ -187,6 +188,19 @@ def test_a_stop_leaves_the_last_command_in_force_and_not_the_pose_that_has_sagge
     *_, last, stop = sent(tmp_path, "command").tolist()
     assert stop == last == rows["prev_action"][-1, :2].tolist()
     assert sent(tmp_path, "wheel")[-2] != 0 == sent(tmp_path, "wheel")[-1]
+
+
+@pytest.mark.parametrize("hold_action", [hold_with_wheel, None])
+def test_a_joint_that_has_never_moved_is_a_position_too(tmp_path, hold_action):
+    class Stuck(HoldingArm):
+        def _observe(self):
+            return np.float32([self._age, *HOMES[1]])
+
+    def env():
+        return gym.wrappers.TimeLimit(Stuck(tmp_path, episode=50, wheel=True), 50)
+
+    drive(env, hold_action=hold_action, max_env_steps=20, steps=100)
+    assert largest_share(tmp_path) <= DEFAULT_SHARE and sent(tmp_path, "wheel")[-1] == 0
 
 
 def test_a_stop_sends_no_old_command_to_an_env_that_has_reset_itself(tmp_path):
