@@ -43,6 +43,7 @@ _FIRST_UPDATE_SECONDS = 30  # the longest that the env is driven while the learn
 _POLL_SECONDS = 0.05
 _FEWEST_STEPS = 4  # to learn from; a rollout of one step has no spread
 _REPLAY_ROWS = 2000  # of each env; the trainer wants room on disk for all that replay holds
+_BUDGET_GB = 10  # nothing of a check is kept, so it need not have room for hours of steps
 
 _logger = logging.getLogger("alf_async")
 
@@ -95,6 +96,8 @@ def brief_settings(given: TrainerConfig, options: UnrollOptions, seconds: float)
     if given.unroll.base_policy is not None:  # which drives, so the policy's start does not matter
         changes["pretrain_updates"] = 0
     changes["compile_updates"] = False  # the check would be over before the compiler is
+    if given.save_experience:
+        changes["experience_budget_gb"] = given.experience_budget_gb or _BUDGET_GB
     if options.is_real_time:
         changes["unroll_length"] = min(unroll_length, soon)
     if not is_on_policy(config):
