@@ -14,6 +14,7 @@ from alf_async.config.conf import load_conf
 from alf_async.config.environment import EnvironmentConfig
 from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.layout import Layout
+from alf_async.storage.idle_steps import IDLE
 from alf_async.unroll.tick import State
 from docs.option_tables import meanings, with_tables
 
@@ -87,7 +88,7 @@ def test_confs_load(page, tmp_path):
 def test_every_column_is_documented():
     layout = Layout(Plant.observation_space, Plant.action_space)
     table = (ROOT / "docs/reference/storage.md").read_text().split("### Columns")[1]
-    assert names_in_tables(table) == {*layout.dtype.names, *layout.specs}
+    assert names_in_tables(table) == {*layout.dtype.names, *layout.specs, IDLE}
 
 
 @each_page

@@ -49,9 +49,8 @@ def rows_in(folder, layout, features=None, **config):
 
 def steps_in(folder, layout, features=None, **config):
     rows = rows_in(folder, layout, features, **config)
-    return TransitionPairer(Layout(layout.observation_space, layout.action_space)).transitions(
-        rows.astype(Layout(layout.observation_space, layout.action_space).dtype)
-    )
+    plain = Layout(layout.observation_space, layout.action_space)
+    return TransitionPairer(plain).transitions(rows[list(plain.dtype.names)].astype(plain.dtype))
 
 
 def edited(tmp_path, without=(), **info):

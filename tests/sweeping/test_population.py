@@ -115,7 +115,8 @@ def test_a_member_takes_networks_and_optimizers_and_keeps_its_own_count(tmp_path
     after = Checkpoints(member).read_newest()
     torch.testing.assert_close(after["agent"], parent["agent"])
     torch.testing.assert_close(after["optimizers"]["actor"]["state"], parent["optimizers"]["actor"]["state"])
-    assert after["counters"] == before["counters"] | {"recent_returns": [], "recent_lengths": []}
+    forgotten = {"recent_returns": [], "recent_lengths": [], "own_episodes": []}
+    assert after["counters"] == before["counters"] | forgotten
     with pytest.raises(ConfError, match="changes the shape"):
         inherit(member, FIXTURES / "runs_v1/td3")
 
