@@ -53,7 +53,7 @@ def read_contestant(name: str) -> Contestant:
     if name == RANDOM or (_FUNCTION.fullmatch(name) and not os.path.exists(from_start(name))):
         return Scripted(name)
     checkpoint, folder = read_run(name)
-    require_learned(checkpoint, name)
+    require_learned(checkpoint, name, is_chosen=from_start(name).is_file())
     if not checkpoint.get("policies"):
         raise ConfError(f"{name} was not trained on a PettingZoo env, so it has nobody to play against.")
     kept = {key: checkpoint[key] for key in ("agent", "spaces", "spaces_json")}

@@ -72,7 +72,7 @@ def plays_base_alone(checkpoint: dict[str, Any]) -> bool:
 
 
 def require_learned(checkpoint: dict[str, Any], name: object, is_chosen: bool = False) -> None:
-    """Before it is played or exported. One that `is_chosen` by its step may serve as a baseline."""
+    """Before it is played or exported. One that `is_chosen` by step or file may be a baseline."""
     if plays_base_alone(checkpoint):
         _logger.warning("%s has no learned correction yet, so its base_policy acts alone.", name)
     elif not has_learned(checkpoint):

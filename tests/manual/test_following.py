@@ -22,9 +22,11 @@ SHORTENED = {
     "alf_async.check": ["--seconds=1"],
     **{f"alf_async.{command}": ["--num_episodes=1"] for command in ("play", "match", "collect")},
 }
-# This guide exports whole episodes, which last up to 100 steps.
 SHORTENED_FOR = {
-    ("guides/demonstrations", "alf_async.train"): ["--conf_param=TrainerConfig.num_env_steps=110"]
+    # This guide exports whole episodes, which last up to 100 steps.
+    ("guides/demonstrations", "alf_async.train"): ["--conf_param=TrainerConfig.num_env_steps=110"],
+    # An untrained policy is not played, and a rollout of these has up to 512 steps.
+    ("guides/several_agents", "alf_async.train"): ["--conf_param=TrainerConfig.num_env_steps=1600"],
 }
 
 

@@ -203,7 +203,8 @@ def test_a_policy_of_built_in_parts_is_exported_without_running_the_conf(runs):
     )
     runs.command("--conf=mine.py", "--root_dir=root").finish()
     (runs.folder / "ran").unlink()
-    runs.start([sys.executable, "-m", "alf_async.export", "--root_dir=root", "--policy_file=p.pt2"]).finish()
+    flags = ["--root_dir=root", "--policy_file=p.pt2", "--checkpoint_step=3"]  # since it is untrained
+    runs.start([sys.executable, "-m", "alf_async.export", *flags]).finish()
     assert (runs.folder / "p.pt2").exists() and not (runs.folder / "ran").exists()
-    run = TrainedRun(runs.root_dir, None, needs_env=False)
+    run = TrainedRun(runs.root_dir, "3", needs_env=False)
     assert run.run_conf.trainer.unroll.max_action_change == [0.25]
