@@ -8,6 +8,7 @@ from hypothesis import settings
 from ray_lab import NoNamespaces, only_loopback
 from runs import Runs
 
+from alf_async.config.conf import load_conf
 from alf_async.core.seeds import seed_global_generators
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
@@ -36,6 +37,14 @@ def cache_of_its_own(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_conf_left_by_a_file(tmp_path_factory):
+    """A loaded conf holds for the whole process, and would set the defaults of other files' tests."""
+    yield
+    (empty := tmp_path_factory.getbasetemp() / "empty.gin").touch()
+    load_conf(empty)
 
 
 @pytest.fixture(autouse=True)

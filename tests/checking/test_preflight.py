@@ -144,7 +144,7 @@ def test_learning_starts_soon_and_the_rate_is_kept(tmp_path, algorithm, interval
 
 
 def test_a_vector_env_gets_a_stand_in_of_its_size(log):
-    envs = open_stand_in(lambda: SyncVectorEnv([lambda: Plant(log.path)] * 2))
+    envs = open_stand_in(None, lambda: SyncVectorEnv([lambda: Plant(log.path)] * 2))
     envs.reset()
     assert envs.step(envs.action_space.sample())[0].shape == (2, 3)
     assert log.events() == ["open"] * 2 + ["safe_stop"] * 2 + ["close"] * 2

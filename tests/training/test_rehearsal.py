@@ -55,7 +55,7 @@ def test_the_wall_clock_conf_runs_its_plant_at_the_unrollers_rate():
 )
 def test_the_delayed_conf_learns_from_the_actions_that_are_on_their_way(overrides, monkeypatch):
     conf = load_run_conf("sac_pendulum_delayed", ["TrainerConfig.initial_collect_steps=10", *overrides])
-    with SyncUnroller(conf.open_env, conf.build_policy, seed=0) as unroller:
+    with SyncUnroller(conf.open_env, conf.spec().policy_factory, seed=0) as unroller:
         layout = unroller.layout
         agent = build_agent(conf.trainer, layout.observation_space, layout.action_space, 1)
         unroller.update_parameter(agent.policy)
