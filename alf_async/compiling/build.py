@@ -33,7 +33,7 @@ def build(job: Job, method: str) -> Built | None:
         (torch.__version__, job.threads, _OPTIONS, np.show_config("dicts")["SIMD Extensions"]),
     ]
     path = job.cache / f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}.pt2"
-    if not path.exists():
+    if not path.exists() or path.lstat().st_uid != os.geteuid():  # the folder may once have been open
         if job.only_cached:
             return None
         _compile(traced.graph, tensors, path)
@@ -44,7 +44,6 @@ def _compile(graph: torch.fx.GraphModule, tensors: list[torch.Tensor], path: Pat
     compiler = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")  # as torch chooses
     if not shutil.which(compiler):
         raise NotCompilableError(f"there is no C++ compiler. Install {compiler}, or name one in CXX")
-    path.parent.mkdir(parents=True, exist_ok=True)
     # This fusion fails on some graphs that write to their inputs, and gains nothing measurable on ours.
     CppScheduling.can_fuse_vertical_outer_loop = lambda *_: False  # type: ignore[method-assign]
     partial = path.with_suffix(f".{os.getpid()}.pt2")

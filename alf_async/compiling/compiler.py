@@ -15,6 +15,7 @@ import psutil
 
 from alf_async.compiling.state import NotCompilableError, UpdateState
 from alf_async.core.nest import Nest
+from alf_async.core.private_folders import cache_folder, private_folder
 
 
 class Job(NamedTuple):
@@ -31,9 +32,14 @@ class Built(NamedTuple):
     result: Nest
 
 
-def cache_folder() -> Path:
-    """The user's own, and never a run's folder: what lies here is machine code."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "alf_async" / "updates"
+def private_cache(name: str) -> Path:
+    try:
+        return private_folder(cache_folder(name))
+    except OSError as error:
+        raise NotCompilableError(
+            f"{error}, and machine code would be loaded from there. Set XDG_CACHE_HOME to a folder that only "
+            "you can write to"
+        ) from None
 
 
 class Compiler:
@@ -44,13 +50,15 @@ class Compiler:
             pickled = cloudpickle.dumps(job)
         except Exception as error:
             raise NotCompilableError(f"the algorithm cannot be copied to the compiler: {error}") from None
+        # Inductor loads what it finds in its work folders, which by default lie in the shared temporary one.
+        folders = dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "TMPDIR"), str(private_cache("inductor")))
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._file.write(pickled)
         self._file.seek(0)
         descriptor = self._file.fileno()
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "alf_async.compiling.build", str(descriptor), str(os.getpid())],
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            env={**os.environ, **folders, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,

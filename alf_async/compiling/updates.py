@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from alf_async.algorithms.algorithm import OffPolicyAlgorithm
-from alf_async.compiling.compiler import Compiler, Job, cache_folder
+from alf_async.compiling.compiler import Compiler, Job, private_cache
 from alf_async.compiling.graphs import CpuGraph, CudaGraph, Graph
 from alf_async.compiling.state import NotCompilableError, UpdateState
 from alf_async.core.nest import Nest, leaves, map_nest
@@ -95,7 +95,7 @@ class CompiledUpdates:
         if device == "cuda":
             self._install({name: CudaGraph(state, name, given) for name, given in self._arguments.items()})
         elif device == "cpu":
-            job = Job(state, self._arguments, torch.get_num_threads(), cache_folder(), only_cached)
+            job = Job(state, self._arguments, torch.get_num_threads(), private_cache("updates"), only_cached)
             self._compiler, self._step = Compiler(job, self._gives_way), self._poll
         else:
             raise NotCompilableError(f"the device {device} is neither the CPU nor CUDA")

@@ -11,6 +11,7 @@ import numba
 import numpy as np
 from numba.extending import intrinsic
 
+from alf_async.backends.compiled.caching import cached_jit
 from alf_async.core.spaces import Array
 
 # The names in lower case are NumPy's.
@@ -120,11 +121,10 @@ def _compute(step: Any, results: Array, places: Array, cells: Array) -> None:
             results[at] = _scalar(op, cells[first[at]], cells[second[at]])
 
 
-@numba.njit(
+@cached_jit(
     numba.void(
         numba.from_dtype(INSTRUCTION)[::1], numba.uint32[::1], numba.f8[::1], numba.i8[::1], numba.f4[::1]
-    ),
-    cache=True,
+    )
 )
 def run(code: Array, places: Array, cells: Array, addresses: Array, scratch: Array) -> None:
     """Weights are read where they lie, at `addresses`. `scratch` holds one input of a matrix product."""
@@ -153,7 +153,7 @@ def run(code: Array, places: Array, cells: Array, addresses: Array, scratch: Arr
                 results[at] = np.trunc(results[at]) if step.rounding == WHOLE else 1.0 * (results[at] != 0)
 
 
-@numba.njit([numba.void(numba.i8[::1], numba.i8, kind[::1]) for kind in (numba.f4, numba.f8)], cache=True)
+@cached_jit([numba.void(numba.i8[::1], numba.i8, kind[::1]) for kind in (numba.f4, numba.f8)])
 def note_address(addresses: Array, position: int, array: Array) -> None:
     """Python takes several times as long to find an array's address, and a swap has little time."""
     addresses[position] = array.ctypes.data
