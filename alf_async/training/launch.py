@@ -31,6 +31,7 @@ from alf_async.training.from_conf import RunConf, load_run_conf
 from alf_async.training.learners import make_learner
 from alf_async.training.monitor import Monitor
 from alf_async.training.observer import Observer, Run
+from alf_async.training.observers.cameras import CameraWatch
 from alf_async.training.observers.changes import SettingChanges, unroll_settings
 from alf_async.training.observers.compiling import UpdateCompiler
 from alf_async.training.observers.display import Display
@@ -167,7 +168,7 @@ class Launch:
         """In the order of their calls. Experience is first, so that no other's failure costs a row."""
         config, events = self._run_conf.trainer, EventWriter()
         observers: list[Observer] = [ExperienceSaver()] if config.save_experience else []
-        observers += [Display(self._console), UpdateCompiler()]
+        observers += [Display(self._console), CameraWatch(), UpdateCompiler()]
         observers += [SelfPlay(config)] if config.self_play_pool else []
         if config.eval_on_same_env:
             observers.append(SameEnvEvaluator(events.write_evaluation))
