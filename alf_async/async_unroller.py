@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from alf_async.backends.start import spawn_links
+from alf_async.core.description import PlantDescription
 from alf_async.core.errors import ConfError
 from alf_async.unroll.group import UnrollerGroup
 from alf_async.unroll.options import UnrollOptions
@@ -41,16 +42,20 @@ class AsyncUnroller(UnrollerGroup):
                 "themselves: AsyncUnroller(lambda: gym.make(...), lambda: MyPolicy(...))."
             )
         spec = UnrollSpec(env_factory, policy_factory, act, UnrollOptions.from_keywords(options))
+        base = None
         if isinstance(run := spec.options.base_policy, str):
             from alf_async.training.saved_policy import TrainedBase  # here, as only a trained run needs gin
+            from alf_async.training.trust import Trust
 
-            base = TrainedBase.read(run)
+            base = TrainedBase.read(run, Trust(spec.options.trusted_runs))
             base.require_filter(spec.options)
             spec = dataclasses.replace(spec, options=base.kept_in(spec.options)).with_options(
                 base_policy=base
             )
         super().__init__(spec.options, spawn_links(spec))
         self.wait_until_open()
+        if base:  # the unroller has refused any that does not fit
+            base.require_fit(PlantDescription.of(self.layout, spec.options.step_interval))
 
     @classmethod
     def from_conf(cls, conf: str | os.PathLike[str], overrides: Sequence[str] = ()) -> "AsyncUnroller":

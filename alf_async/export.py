@@ -1,13 +1,13 @@
 """Exports a run's policy for torch alone or for ONNX Runtime, or its experience for Minari or LeRobot.
 
 usage: python -m alf_async.export --root_dir DIR --policy_file x.pt2|x.onnx [--checkpoint_step N|best]
-           [--without_filter]
+           [--without_filter] [--trust DIR]
        python -m alf_async.export --root_dir DIR --dataset_id ID [--best N] [--last N]
        python -m alf_async.export --root_dir DIR --lerobot_dir NEW [--best N] [--last N] [--task T] [--fps F]
 
 A Minari dataset goes under $MINARI_DATASETS_PATH or ~/.minari/datasets. No dataset's export runs any code.
-A policy of built-in parts is made from its checkpoint alone. For any other, this RUNS the conf in the folder
-and all that it imports, so export only a run whose author you trust.
+A policy of built-in parts is made from its checkpoint alone. Any other needs --trust with the run's folder,
+and that RUNS the conf in the folder and all that it imports.
 
 Exit codes: 0 done; 1 it could not be written; 2 bad flags, run or id; 128+N stopped by signal N.
 """
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from alf_async.storage.exporting import Export
 
 _GOES_WITH = {"checkpoint_step": ["policy_file"], "task": ["lerobot_dir"], "fps": ["lerobot_dir"]}
-_GOES_WITH |= {"without_filter": ["policy_file"]}
+_GOES_WITH |= {name: ["policy_file"] for name in ("without_filter", "trust")}
 _GOES_WITH |= {name: ["dataset_id", "lerobot_dir"] for name in ("best", "last")}
 
 
@@ -35,6 +35,7 @@ def main() -> None:
     command.text("policy_file", "The .pt2 or .onnx file for the greedy policy, with its data transformers.")
     command.text("checkpoint_step", "The env step of the policy's checkpoint, or best. Default: the newest.")
     command.switch("without_filter", "Export a policy that had an action_filter, which you then apply.")
+    command.texts("trust", "A folder whose saved conf may be run, if the policy has parts of your own.")
     command.text("dataset_id", "A new Minari dataset's id, such as pendulum/good-v0.")
     command.text("lerobot_dir", "A new folder for a LeRobot dataset. It appears whole or not at all.")
     command.text("task", "The sentence that tells LeRobot what the task is. Default: the run's name.")
@@ -55,9 +56,8 @@ def main() -> None:
 
     root_dir, chosen = from_start(flags.root_dir), (flags.best, flags.last, flags.policy)
     if flags.policy_file:
-        _export_policy(
-            root_dir, flags.checkpoint_step, flags.policy, from_start(flags.policy_file), flags.without_filter
-        )
+        path = from_start(flags.policy_file)
+        _export_policy(root_dir, flags.checkpoint_step, flags.policy, path, flags.without_filter, flags.trust)
     if flags.dataset_id:
         from alf_async.storage.minari_export import export_run
 
@@ -70,7 +70,12 @@ def main() -> None:
 
 
 def _export_policy(
-    root_dir: Path, checkpoint_step: str | None, policy: str | None, path: Path, without_filter: bool
+    root_dir: Path,
+    checkpoint_step: str | None,
+    policy: str | None,
+    path: Path,
+    without_filter: bool,
+    trusted: list[str],
 ) -> None:
     require_writable(path)  # before the wait for torch
     if path.suffix == ".onnx":
@@ -78,7 +83,7 @@ def _export_policy(
     from alf_async.playing.policy_file import export_policy
     from alf_async.playing.trained_run import TrainedRun
 
-    run = TrainedRun(root_dir, checkpoint_step, needs_env=False)
+    run = TrainedRun(root_dir, checkpoint_step, needs_env=False, trusted=trusted)
     given = export_policy(run, path, policy, without_filter)
     print(f"Wrote the policy of step {run.env_steps:,} to {path}. To act with it:\n{_usage(path, given)}")
     for name in given:

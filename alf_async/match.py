@@ -1,11 +1,13 @@
 """Has policies play against each other in a PettingZoo env of two sides. It MOVES the env, as training does.
 
 usage: python -m alf_async.match PLAYER PLAYER [PLAYER ...] [--num_episodes N] [--sample] [--rate HZ]
-           [--window] [--record_file x.mp4|x.gif] [--record_dir DIR] [--conf_param 'X.y=1' ...]
+           [--window] [--record_file x.mp4|x.gif] [--record_dir DIR] [--trust DIR ...]
+           [--conf_param 'X.y=1' ...]
 
 A PLAYER is a run's folder, a checkpoint's file, `random`, or package.module:function for a scripted one.
 Each pair swaps sides after every game, and the side with the higher return wins. The env is that of the
-first run. It RUNS that run's conf and all that this imports, so use only runs whose authors you trust.
+first run. It RUNS that run's conf and all that this imports, so put a run first whose author you trust.
+The conf of any other player is run only if its policy needs that, and --trust names its folder.
 
 Exit codes: 0 done; 1 the env or the recording failed; 2 bad flags or player; 128+N stopped by signal N.
 """
@@ -24,6 +26,7 @@ def main(signals: Signals) -> int:
     command.count(
         "num_episodes", f"Games of each pair, rounded up to an even number. Default: {_DEFAULT_GAMES}."
     )
+    command.texts("trust", "The folder of a player whose saved conf may be run, to build its policy.")
     command.add_play_flags()
     flags = command.parse()
     if len(command.arguments) < 2:
@@ -36,7 +39,7 @@ def main(signals: Signals) -> int:
 
     games = flags.num_episodes or _DEFAULT_GAMES
     player = Player(PlayRequest(**wishes), signals)
-    return player.run(lambda: Tournament(command.arguments, games, flags.conf_param))
+    return player.run(lambda: Tournament(command.arguments, games, flags.conf_param, flags.trust))
 
 
 if __name__ == "__main__":

@@ -110,7 +110,7 @@ class Loader:
 
     def _allow_imports_beside(self, path: str) -> None:
         folder = os.path.dirname(path)
-        if folder not in sys.path:
+        if folder and folder not in sys.path:
             # At the end, so that a conf called mujoco.py or queue.py hides no library.
             sys.path.append(folder)
             self._import_folders.append(folder)

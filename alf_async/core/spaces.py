@@ -1,7 +1,9 @@
 """From gymnasium spaces to nests of fixed-size arrays."""
 
+import copy
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 from gymnasium import spaces
@@ -65,6 +67,26 @@ def bounds(leaf: Space) -> tuple[Array, Array]:
         return leaf.start, leaf.start + (leaf.nvec - 1)
     assert isinstance(leaf, spaces.MultiBinary)
     return np.zeros(leaf.shape, leaf.dtype), np.ones(leaf.shape, leaf.dtype)
+
+
+def in_order_of(model: Space | None, space: Space) -> Space:
+    """`space`, with the entries of its Dicts in the places that those of the same name have in `model`."""
+    ordered: Any = copy.copy(space)
+    if isinstance(space, spaces.Dict) and isinstance(model, spaces.Dict):
+        keys = keys_in_order(model.spaces, space.spaces)
+        ordered.spaces = {key: in_order_of(model.spaces.get(key), space[key]) for key in keys}
+    elif isinstance(space, spaces.Tuple) and isinstance(model, spaces.Tuple) and len(space) == len(model):
+        ordered.spaces = tuple(map(in_order_of, model.spaces, space.spaces))
+    else:
+        return space
+    return cast(Space, ordered)
+
+
+def keys_in_order(model: Collection[Any], keys: Collection[Any]) -> list[Any]:
+    """New keys take the places of those that are gone, or else come last."""
+    new = [key for key in keys if key not in model]
+    placed = [key if key in keys else new.pop(0) for key in model if key in keys or new]
+    return placed + new
 
 
 def describe_spaces(observation_space: Space, action_space: Space) -> dict[str, str]:
@@ -147,3 +169,8 @@ def require_same_spaces(first: Any, other: Any) -> None:
     old, new = (describe_spaces(env.observation_space, env.action_space) for env in (first, other))
     if lines := differences(old, new, "the first env", "another"):
         raise ConfError("All envs must have the same spaces, and these differ:\n" + "\n".join(lines))
+    if list(old) != list(new):  # their rows would be taken for each other's, byte by byte
+        raise ConfError(
+            f"All envs must list their entries in the same order, and the first has {list(old)!r:.300} where "
+            f"another has {list(new)!r:.300}. Do not build a Dict space from a set."
+        )

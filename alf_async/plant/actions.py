@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,11 @@ def nest_reader(leaf_spaces: Nest, columns: Nest, index: int) -> Callable[[], Ne
         columns,
     )
     return readers if callable(readers) else lambda: map_nest(lambda read: read(), readers)
+
+
+def batch_reader(leaf_spaces: Nest, columns: Nest) -> Callable[[], Nest]:
+    """As `nest_reader`, for whole columns."""
+    return partial(map_nest, np.array, map_nest(lambda _, column: column, leaf_spaces, columns))
 
 
 def persons_action(info: Any) -> Any:

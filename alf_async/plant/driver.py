@@ -8,9 +8,9 @@ import numpy as np
 from alf_async.core.errors import ConfError
 from alf_async.core.layout import Layout, Rows
 from alf_async.core.nest import Nest
-from alf_async.core.spaces import Array, Space
+from alf_async.core.spaces import Array, Space, space_nest
 from alf_async.core.steps import StepType
-from alf_async.plant.actions import Takeover, row_reader
+from alf_async.plant.actions import Takeover, nest_reader
 from alf_async.plant.route import Route
 from alf_async.plant.writer import RESET_RESULT, STEP_RESULT, RowWriter, unpack
 
@@ -58,7 +58,8 @@ class SingleEnvDriver:
         self.observation_space, self.action_space = env.observation_space, env.action_space
 
     def attach(self, layout: Layout, rows: Rows) -> None:
-        self._rows, self.read_action = rows, row_reader(layout, rows, 0)
+        self._rows = rows
+        self.read_action = nest_reader(space_nest(self.action_space), layout.view(rows, "action"), 0)
         self._writer, self._takeover = RowWriter(layout, rows, 0), Takeover(layout, rows, 0)
 
     def reset(self, seeds: Mapping[int, int | None]) -> Any:

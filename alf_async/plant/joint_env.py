@@ -17,7 +17,7 @@ from alf_async.core.joint import (
     joint_observation_space,
 )
 from alf_async.core.nest import Nest, map_nest
-from alf_async.core.spaces import Array, bounds, space_nest
+from alf_async.core.spaces import Array, bounds, keys_in_order, space_nest
 from alf_async.core.steps import StepType
 from alf_async.plant.actions import Takeover, persons_action
 from alf_async.plant.hooks import own_hook, stop_and_close
@@ -68,6 +68,25 @@ class JointEnv(gym.Env[Any, Any]):
                 "The parallel env lists no possible_agents. Give it that list, with every agent that may "
                 "ever join, since each has a fixed place in a row."
             )
+        self._seating = seating
+        self._lay_out()
+        self._present: list[Any] = []
+        self._random = np.random.default_rng()
+        self.last_commands: dict[Any, Nest] = {}  # of each agent that has ever had one
+        self._commanded: set[str] = set()  # by the last step
+        if own_hook(env, "act_now"):
+            self.act_now = lambda actions: env.act_now(
+                self._commands(actions, self._present or env.possible_agents)
+            )
+
+    def list_agents_like(self, names: Sequence[str]) -> None:
+        """Before the first reset. Each agent then has the place in a row that it has among `names`."""
+        agents = {name: agent for agent, name in self._names.items()}
+        self._names = {agents[name]: name for name in keys_in_order(names, agents)}
+        self._lay_out()
+
+    def _lay_out(self) -> None:
+        env, seating = self.env, self._seating
         seen = {name: env.observation_space(agent) for agent, name in self._names.items()}
         self.observation_space = joint_observation_space(seen)
         self.action_space = SpacesByAgent([(name, env.action_space(at)) for at, name in self._names.items()])
@@ -78,12 +97,6 @@ class JointEnv(gym.Env[Any, Any]):
             for name, space in seen.items()
         }
         self._draw_players = seating(list(seen)) if seating else lambda _: LEARNER
-        self._present: list[Any] = []
-        self._random = np.random.default_rng()
-        self.last_commands: dict[Any, Nest] = {}  # of each agent that has ever had one
-        self._commanded: set[str] = set()  # by the last step
-        if own_hook(env, "act_now"):
-            self.act_now = lambda actions: env.act_now(self._commands(actions, self._present or self._names))
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Nest, dict[str, Any]]:
         if seed is not None:  # not the seed's own stream, or the opponent would go with the env's level

@@ -8,14 +8,16 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, VectorEnv
 
+from alf_async.core.description import PlantDescription
+from alf_async.core.joint import agent_names
 from alf_async.core.layout import Layout
 from alf_async.core.nest import Nest
-from alf_async.core.spaces import Space, require_same_spaces
+from alf_async.core.spaces import Space, in_order_of, require_same_spaces
 from alf_async.plant.actions import checked_safe_action
 from alf_async.plant.activities import EnvActivities
 from alf_async.plant.calm import Calm
 from alf_async.plant.driver import Driver, SingleEnvDriver
-from alf_async.plant.joint_env import as_one_env
+from alf_async.plant.joint_env import JointEnv, as_one_env
 from alf_async.plant.outcome import Outcome, records_in
 from alf_async.plant.stopping import ConnectedEnv, stop_calls
 from alf_async.plant.vector import VectorEnvDriver
@@ -32,6 +34,7 @@ class PlantSettings(NamedTuple):
     hold_action: Nest | None
     has_change_limit: bool
     stops_first: bool  # an unroller before this one has failed, and may have left the plant moving
+    stored: PlantDescription | None = None  # the plant's spaces take its order, and each env keeps its own
 
 
 class Plant(Protocol):
@@ -94,6 +97,8 @@ class LocalPlant:
         while self.size < count:
             self._watchdog.begin(self.activities.open)
             self._envs.append(connected := ConnectedEnv(env := as_one_env(factory()), self._stops_first))
+            if (stored := self._settings.stored) and isinstance(env, JointEnv):
+                env.list_agents_like(agent_names(stored.observation_space))
             is_vector = may_be_vector and not self.size and isinstance(env, VectorEnv)
             self._drivers.append(driver := VectorEnvDriver(env, count) if is_vector else SingleEnvDriver(env))
             require_same_spaces(self._drivers[0], driver)
@@ -110,6 +115,9 @@ class LocalPlant:
                 self.activities = self.activities._replace(
                     reset=self.activities.reset._replace(gives_way=False)
                 )
+        if stored := self._settings.stored:
+            self.observation_space = in_order_of(stored.observation_space, self.observation_space)
+            self.action_space = in_order_of(stored.action_space, self.action_space)
         CLAIMS.reclaim(at_once=True)
         if self._stops_first:
             self._watchdog.run(self.stop_steps())

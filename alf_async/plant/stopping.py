@@ -9,9 +9,9 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from alf_async.core.layout import Layout, Rows
-from alf_async.core.nest import Nest, map_nest
+from alf_async.core.nest import Nest
 from alf_async.core.spaces import space_nest
-from alf_async.plant.actions import nest_reader
+from alf_async.plant.actions import batch_reader, nest_reader
 from alf_async.plant.calm import Calm, CalmKeeper
 from alf_async.plant.driver import Driver
 from alf_async.plant.holding import (
@@ -78,12 +78,10 @@ class ConnectedEnv:
         readers = pose_readers(self._hold_action, methods, layout, rows, leaves) if self.has_hold else []
         joint = next((layer for layer in self.layers if isinstance(layer, JointEnv)), None)
         self.keeper = CalmKeeper(layout, rows, leaves, readers, joint.was_commanded if joint else None)
-        commands = calm.commands(envs)
-        self._read_calm: Callable[[], Nest] = (
-            partial(map_nest, np.array, commands)
-            if isinstance(self.env, VectorEnv)
-            else nest_reader(space_nest(layout.action_space), commands, 0)
-        )
+        assert self.driver
+        commands, parts = calm.commands(envs), space_nest(self.driver.action_space)
+        is_batch = isinstance(self.env, VectorEnv)
+        self._read_calm = batch_reader(parts, commands) if is_batch else nest_reader(parts, commands, 0)
 
     def _ask_method(self, index: int, read_observation: Callable[[], Nest], shift: int) -> Nest:
         """It is looked up at each call, since the env may have been made anew."""

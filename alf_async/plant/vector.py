@@ -1,7 +1,6 @@
 """A user's own gymnasium VectorEnv, in any autoreset mode."""
 
-from collections.abc import Callable, Iterable, Mapping
-from functools import partial
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from alf_async.core.nest import Nest, leaves_with_paths, map_nest, path_name
 from alf_async.core.spaces import Array, space_nest
 from alf_async.core.steps import StepType
 from alf_async.plant import writer
-from alf_async.plant.actions import Takeover
+from alf_async.plant.actions import Takeover, batch_reader
 from alf_async.plant.route import Route
 from alf_async.plant.writer import (
     BadValue,
@@ -44,7 +43,7 @@ class VectorEnvDriver:
 
     def attach(self, layout: Layout, rows: Rows) -> None:
         self._rows, self._info = rows, layout.view(rows, "env_info")
-        self.read_action: Callable[[], Nest] = partial(map_nest, np.array, layout.view(rows, "action"))
+        self.read_action = batch_reader(space_nest(self.action_space), layout.view(rows, "action"))
         self._row_writers = [RowWriter(layout, rows, index) for index in range(self.size)]
         self._takeovers = [Takeover(layout, rows, index) for index in range(self.size)]
         _keep_fractions(self.env.unwrapped, list(self._info))

@@ -18,11 +18,12 @@ from gymnasium import spaces
 from alf_async.algorithms.actions import DiscreteActions, is_discrete
 from alf_async.config.conf import Conf
 from alf_async.core import signatures
+from alf_async.core.description import PlantDescription
 from alf_async.core.errors import ConfError
 from alf_async.core.joint import AGENTS, STEPS
 from alf_async.core.layout import Layout
 from alf_async.core.nest import Nest, leaves, map_nest
-from alf_async.core.spaces import Space, describe_spaces, differences, space_nest
+from alf_async.core.spaces import Space, space_nest
 from alf_async.core.start_folder import from_start
 from alf_async.core.steps import AlgStep, StepType, TimeStep
 from alf_async.plant.actions import row_reader
@@ -31,10 +32,13 @@ from alf_async.policy.joint import CompositePolicy
 from alf_async.policy.masks import MASK, ActionMask
 from alf_async.policy.players import step_of_players
 from alf_async.policy.policy import Policy
-from alf_async.storage.checkpoints import decode_spaces, require_learned
+from alf_async.policy.reordering import InTrainedOrder
+from alf_async.storage.checkpoints import require_learned
 from alf_async.training.joint_agent import JointAgent
 from alf_async.training.saved_policy import build_beside, conf_of, read_run
+from alf_async.training.stored_plant import plant_of_checkpoint
 from alf_async.training.trained_limits import TrainedLimits
+from alf_async.training.trust import NO_TRUST, Trust
 from alf_async.unroll.options import UnrollOptions
 
 RANDOM = "random"
@@ -49,16 +53,34 @@ class Contestant(Protocol):
         """Called in the unroller, with the joint spaces."""
 
 
-def read_contestant(name: str) -> Contestant:
-    if name == RANDOM or (_FUNCTION.fullmatch(name) and not os.path.exists(from_start(name))):
+def read_contestant(name: str, trust: Trust = NO_TRUST) -> Contestant:
+    if _is_scripted(name):
         return Scripted(name)
     checkpoint, folder = read_run(name)
     require_learned(checkpoint, name, is_chosen=from_start(name).is_file())
     if not checkpoint.get("policies"):
         raise ConfError(f"{name} was not trained on a PettingZoo env, so it has nobody to play against.")
     kept = {key: checkpoint[key] for key in ("agent", "spaces", "spaces_json")}
-    kept["limits"] = dataclasses.asdict(TrainedLimits.of(checkpoint, folder))
-    return Trained(name, folder, conf_of(checkpoint, folder), kept)
+    kept["limits"] = dataclasses.asdict(TrainedLimits.of(checkpoint, folder, trust))
+    return Trained(
+        name, folder, conf_of(checkpoint, folder, trust), kept, plant_of_checkpoint(checkpoint, folder)
+    )
+
+
+def first_run_with_a_conf(names: Sequence[str]) -> Path:
+    """The folder of the player that gives the env."""
+    for name in names:
+        if not _is_scripted(name) and has_a_conf(folder := read_run(name)[1]):
+            return folder
+    raise ConfError("One player must be a run, or a checkpoint in its folder, since its conf gives the env.")
+
+
+def has_a_conf(folder: Path) -> bool:
+    return any(folder.glob("conf_[0-9]*"))
+
+
+def _is_scripted(name: str) -> bool:
+    return name == RANDOM or bool(_FUNCTION.fullmatch(name) and not os.path.exists(from_start(name)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,22 +89,25 @@ class Trained:
     folder: Path
     conf: Conf
     checkpoint: dict[str, Any]
+    plant: PlantDescription
 
     def kept_in(self, options: UnrollOptions) -> UnrollOptions:
         """All players drive one plant, so the tightest of their limits holds for each."""
-        limits, space = TrainedLimits(**self.checkpoint["limits"]), decode_spaces(self.checkpoint)[1]
+        limits, space = TrainedLimits(**self.checkpoint["limits"]), self.plant.action_space
         limits.require_filter(options, self.name, "action_filter")
         limit = limits.tighter(options.max_action_change, options.step_interval, space)
         return limits.kept_in(dataclasses.replace(options, max_action_change=limit), self.name)
 
+    def require_fit(self, plant: PlantDescription) -> None:
+        self.plant.require_fit(plant, f"the player {self.name}", "It was trained on another env.")
+
     def policy(self, observation_space: Any, action_space: Any) -> Policy:
-        described = describe_spaces(observation_space, action_space)
-        if lines := differences(self.checkpoint["spaces"], described, self.name, "the env"):
-            raise ConfError("\n  ".join([f"{self.name} was trained on another env:", *lines]))
+        if self.plant.misfits(plant := PlantDescription(observation_space, action_space)):
+            self.require_fit(plant)
         agent = build_beside(self.conf, self.checkpoint)
         assert isinstance(agent, JointAgent)
         agent.load_state_dict(self.checkpoint["agent"])
-        return agent.current
+        return InTrainedOrder(agent.current, self.plant)
 
 
 @dataclasses.dataclass(frozen=True)

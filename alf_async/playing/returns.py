@@ -43,7 +43,8 @@ class Returns:
         return spec
 
     def begin(self, unroller: UnrollerGroup, manner: str) -> Any:
-        agent = self.run.agent(unroller.layout.observation_space, unroller.action_space)
+        interval = unroller.options.step_interval
+        agent = self.run.agent(unroller.layout.observation_space, unroller.action_space, interval)
         self._policies = unroller.policies if len(unroller.policies) > 1 else {}
         step = f"{self.run.env_steps:,}"
         logging.getLogger("alf_async").info("Playing %s as of step %s: %s.", self.run.root_dir, step, manner)

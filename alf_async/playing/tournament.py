@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from alf_async.core.description import PlantDescription
 from alf_async.core.errors import ConfError
 from alf_async.core.joint import Sides, agent_column, side_of_each, stem_of
 from alf_async.core.layout import Rows
@@ -17,13 +18,21 @@ from alf_async.core.shell import conf_param
 from alf_async.core.spaces import Array
 from alf_async.core.steps import StepType
 from alf_async.plant.joint_env import open_seated
-from alf_async.playing.contestants import MatchPolicy, Scripted, Trained, read_contestant
+from alf_async.playing.contestants import (
+    MatchPolicy,
+    Scripted,
+    Trained,
+    first_run_with_a_conf,
+    has_a_conf,
+    read_contestant,
+)
 from alf_async.playing.returns import AgentTotals
 from alf_async.playing.standings import Standings
 from alf_async.playing.trained_run import TrainedRun
 from alf_async.policy.policy import Policy
 from alf_async.training.console import say
 from alf_async.training.observer import Every
+from alf_async.training.trust import Trust
 from alf_async.unroll.group import UnrollerGroup
 from alf_async.unroll.spec import UnrollSpec
 
@@ -35,14 +44,18 @@ _logger = logging.getLogger("alf_async")
 class Tournament:
     """The env, its pace and its safety settings are those of the first run among the players."""
 
-    def __init__(self, names: Sequence[str], games_of_a_pair: int, overrides: Sequence[str]) -> None:
-        self._contestants = [read_contestant(name) for name in names]
+    def __init__(
+        self,
+        names: Sequence[str],
+        games_of_a_pair: int,
+        overrides: Sequence[str],
+        trusted: Sequence[str] = (),
+    ) -> None:
+        host = first_run_with_a_conf(names)
+        trust = Trust(trusted, is_by_flag=True, own=host)
+        self._contestants = [read_contestant(name, trust) for name in names]
         folders = [each.folder for each in self._contestants if isinstance(each, Trained)]
-        if not (with_conf := [folder for folder in folders if any(folder.glob("conf_[0-9]*"))]):
-            raise ConfError(
-                "One player must be a run, or a checkpoint in its folder, since its conf gives the env."
-            )
-        self.run, self.root_dirs = TrainedRun(with_conf[0], None, overrides), with_conf
+        self.run, self.root_dirs = TrainedRun(host, None, overrides), list(filter(has_a_conf, folders))
         for each in self._contestants:
             if isinstance(each, Scripted):
                 each.function()  # before the env opens, and after the conf, which may import its module too
@@ -65,6 +78,9 @@ class Tournament:
         return spec.with_env_opener(open_seated, seating).with_options(device="cpu", inference="inline")
 
     def begin(self, unroller: UnrollerGroup, manner: str) -> Any:
+        for each in self._contestants:
+            if isinstance(each, Trained):
+                each.require_fit(PlantDescription.of(unroller.layout, unroller.options.step_interval))
         _logger.info("Playing %s games in the env of %s: %s.", self.num_episodes, self.run.root_dir, manner)
         return Policy()
 

@@ -9,17 +9,20 @@ import numpy as np
 
 import alf_async.training.policy_conf  # noqa: F401  (which registers what a policy_conf may name)
 from alf_async.config.conf import Conf
+from alf_async.core.description import PlantDescription
 from alf_async.core.errors import ConfError
 from alf_async.core.folders import refuse_links_out
 from alf_async.core.layout import Layout
-from alf_async.core.spaces import Space, describe_spaces
-from alf_async.storage.checkpoints import Checkpoints, chosen_policy, decode_spaces, require_learned
+from alf_async.core.spaces import Space
+from alf_async.storage.checkpoints import Checkpoints, chosen_policy, require_learned
 from alf_async.training.agent import Agent
 from alf_async.training.base_fingerprint import base_fingerprint
 from alf_async.training.from_conf import RunConf
-from alf_async.training.run_state import require_same, require_same_networks
-from alf_async.training.saved_policy import as_conf
+from alf_async.training.run_state import require_same_networks
+from alf_async.training.saved_policy import conf_of
+from alf_async.training.stored_plant import plant_of_checkpoint
 from alf_async.training.trained_limits import TrainedLimits
+from alf_async.training.trust import Trust
 
 
 class TrainedRun:
@@ -31,7 +34,9 @@ class TrainedRun:
         checkpoint_step: str | None,
         overrides: Sequence[str] = (),
         needs_env: bool = True,
+        trusted: Sequence[str] = (),
     ) -> None:
+        """Only its whole conf gives the env. Without that need, only a `trusted` run's code is run."""
         self.root_dir = root_dir
         if not root_dir.is_dir():
             raise ConfError(f"There is no folder {root_dir}. Name the folder of a run.")
@@ -45,20 +50,19 @@ class TrainedRun:
         require_learned(self._checkpoint, root_dir, is_chosen=checkpoint_step not in (None, "best"))
         counters = self._checkpoint["counters"]
         self.env_steps: int = counters["transitions"] + counters["dropped_steps"]
-        if saved is None and (text := self._checkpoint.get("policy_conf")):
-            saved = as_conf(text)
-        elif saved is None:
-            saved = Conf.load_saved(root_dir)
-            logging.getLogger("alf_async").warning("Running the conf in %s, to build its policy.", root_dir)
+        trust = Trust(trusted, is_by_flag=True, own=root_dir if needs_env else None)
+        saved = saved or conf_of(self._checkpoint, root_dir, trust)
         conf = dataclasses.replace(saved, overrides=(*saved.overrides, *overrides))
         conf.apply()
-        self.run_conf = RunConf(conf)
-        self.run_conf.read_trained_base(self._checkpoint.get("trained_base"))
-        self.limits = TrainedLimits.of(self._checkpoint, root_dir)
+        self.run_conf = run_conf = RunConf(conf)
+        self.plant = run_conf.stored_plant = plant_of_checkpoint(self._checkpoint, root_dir)
+        kept = self._checkpoint.get("trained_base")
+        run_conf.read_trained_base(kept, Trust(run_conf.trainer.unroll.trusted_runs) if needs_env else trust)
+        if (base := run_conf.trained_base) and base.stored is kept:
+            trust.admit(base.conf, root_dir, "to build its base_policy")
+        self.limits = TrainedLimits.of(self._checkpoint, root_dir, trust)
         self._keep_limits(overrides)
         self._has_other_base = any("base_policy" in override for override in overrides)
-        if not needs_env and (base := self.run_conf.trained_base) and base.stored["conf"]:
-            logging.getLogger("alf_async").warning("Running the conf of its base_policy, to build that.")
 
     def _keep_limits(self, overrides: Sequence[str]) -> None:
         """The conf is the newest launch's, and a policy_conf the checkpoint's. The limits of both hold."""
@@ -75,12 +79,15 @@ class TrainedRun:
 
     def stored_layout(self) -> Layout:
         """The spaces, without opening the env."""
-        return Layout(*decode_spaces(self._checkpoint), has_hold=self.limits.has_hold)
+        return Layout(self.plant.observation_space, self.plant.action_space, has_hold=self.limits.has_hold)
 
-    def agent(self, observation_space: Space, action_space: Space) -> Agent:
+    def agent(self, observation_space: Space, action_space: Space, interval: float | None = None) -> Agent:
+        """The spaces are those of an unroller of `run_conf`, which has them in the trained order."""
         stored, fix = self._checkpoint, "Use the env and the settings that it was trained with."
-        spaces = describe_spaces(observation_space, action_space)
-        require_same("spaces", stored["spaces"], spaces, self.root_dir, fix)
+        plant = PlantDescription(observation_space, action_space, interval)
+        self.plant.require_fit(plant, f"the run in {self.root_dir}", fix)
+        if self._has_other_base and self.run_conf.trained_base:
+            self.run_conf.trained_base.require_fit(plant)
         agent = self.run_conf.build_agent(
             Layout(observation_space, action_space, has_hold=self.limits.has_hold), 1
         )

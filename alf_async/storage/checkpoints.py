@@ -39,7 +39,10 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         raise StorageError(f"{path} cannot be read: {error.strerror}") from None
     if hashlib.sha256(memoryview(data)[:-_DIGEST_LENGTH]).hexdigest().encode() != data[-_DIGEST_LENGTH:]:
         raise StorageError(f"{path} is damaged: its checksum does not match")
-    state: dict[str, Any] = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+    try:
+        state: dict[str, Any] = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise ConfError(f"{path} holds more than tensors and plain values, so it is not opened.") from None
     if state["version"] > VERSION:
         raise ConfError(f"{path} has format {state['version']}, from a newer alf_async. Upgrade to open it.")
     return state

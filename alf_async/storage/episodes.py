@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from alf_async.core.agent_rows import AgentRows
 from alf_async.core.errors import ConfError
 from alf_async.core.joint import agent_names, agents_of
-from alf_async.core.layout import Layout, Rows
-from alf_async.core.spaces import Array, describe_spaces, differences
+from alf_async.core.layout import Rows
+from alf_async.core.spaces import Array
 from alf_async.core.steps import StepType
 from alf_async.core.transitions import NO_ROW, PredecessorFinder
 from alf_async.storage.experience import StoredExperience
@@ -42,12 +42,6 @@ class RecordedRun:
             own = agents_of(self.layout.observation_space, self.layout.action_space, agents)
             self._split = AgentRows(self.layout, "", own)
             self.layout, self.row_count = self._split.layout, self.row_count * len(agents)  # at most
-
-    def space_differences(self, layout: Layout) -> list[str]:
-        old, new = (
-            describe_spaces(each.observation_space, each.action_space) for each in (self.layout, layout)
-        )
-        return differences(old, new, "the run", "the env")
 
     def chunks(self, marks_idle: bool = True) -> Iterator[Rows]:
         """Read-only, oldest first. Their columns may differ if the conf changed, so read them by name.

@@ -55,6 +55,7 @@ class LeRobotFiles:
                 raise ValueError(f"meta/episodes lists {len(self._episodes)} of {info['total_episodes']!r}")
             self.listed_lengths = [int(episode["length"]) for episode in self._episodes]
             self._data_files = self._find_data()
+            self.stamped_fps = self._stamped_fps()
 
     def _reading(self) -> contextlib.AbstractContextManager[None]:
         return reading_foreign(
@@ -71,6 +72,20 @@ class LeRobotFiles:
             for number in numbers.unique().to_pylist():
                 found[number].append(path)
         return dict(found)
+
+    def _stamped_fps(self) -> float | None:
+        """The usual rate by the rows' time stamps, on which a stall has no effect. None if they show none."""
+        import pyarrow.parquet
+
+        gaps = [np.zeros(0)]
+        for path in {path for paths in self._data_files.values() for path in paths}:
+            if "timestamp" in pyarrow.parquet.read_schema(path).names:
+                table = pyarrow.parquet.read_table(path, columns=["episode_index", "timestamp"])
+                numbers, times = (np.array(column.to_pylist(), float).ravel() for column in table.columns)
+                order = np.lexsort((times, numbers))
+                gaps.append(np.diff(times[order])[np.diff(numbers[order]) == 0])
+        found = np.concatenate(gaps)
+        return 1 / gap if len(found) and (gap := float(np.median(found))) > 0 else None
 
     def choose_elements(self, feature: str, names: Sequence[str]) -> None:
         """From here on the feature has only these, in this order."""

@@ -12,6 +12,7 @@ import numpy as np
 from gymnasium import spaces
 
 from alf_async.config.trainer_config import TrainerConfig
+from alf_async.core.description import RATE_TOLERANCE, tell_of_rate
 from alf_async.core.errors import AlfError, ConfError
 from alf_async.core.layout import Layout, Rows
 from alf_async.core.steps import StepType
@@ -22,7 +23,7 @@ from alf_async.storage.lerobot_files import Frame, LeRobotFiles, StoredEpisode
 from alf_async.storage.lerobot_map import NAMES, SETTING, FeatureMap
 from alf_async.storage.lerobot_names import DONE, IS_IDLE, REWARD, SUCCESS, TRUNCATED, leaves_of
 
-_RATE_TOLERANCE = 0.02  # which lets 0.033 s pass for 30 Hz
+_STAMP_TOLERANCE = 0.1  # a recorder's own clock jitters
 _OVERSHOOT = 0.1  # of an action's range; up to this it is clipped, as the env would have done
 
 # How an episode's end was read, where the dataset leaves that open.
@@ -55,11 +56,7 @@ class RecordedLeRobot:
         self._files = files = LeRobotFiles(folder)
         self._config, self.folder = config, folder
         interval, given = config.unroll.step_interval, config.prior_data_features or {}
-        if interval and not math.isclose(files.fps * interval, 1, rel_tol=_RATE_TOLERANCE):
-            raise ConfError(
-                f"{folder} was recorded at {files.fps:g} Hz, and the run steps at {1 / interval:.4g} Hz, so "
-                "its actions would have another effect. Change unroll_step_interval, or record anew."
-            )
+        _require_the_rate(files, interval)
         # LeRobot's own recorders set `next.done` at their time limit too, which the longest episodes meet.
         is_vague = DONE in files.features and TRUNCATED not in files.features and not given.get("terminated")
         self._time_limit = max(files.listed_lengths, default=0) if is_vague else None
@@ -89,6 +86,13 @@ class RecordedLeRobot:
                 + f"\nIt has: {listing}.\nSay which is which in {SETTING}, such as "
                 "{'action/arm': 'action[0:3]'}. A function of the frame can convert units or sizes there."
             )
+        if stamped := _contradicting_fps(files):
+            _logger.warning(
+                "%s was recorded at %.4g Hz by its time stamps, although its fps is %g.",
+                *(files.folder, stamped, files.fps),
+            )
+        if not self._config.unroll.step_interval:  # with one, another rate has been refused
+            tell_of_rate(1 / (stamped or files.fps), 0, str(files.folder))
         self._readers = features.readers
         self.orders = {name: files.names[name] for name in files.features if name in features.by_position}
         lengths, listed = files.keep_downloaded(self.orders), len(files.listed_lengths)
@@ -198,6 +202,24 @@ class RecordedLeRobot:
             raise
         except Exception as error:
             raise BadValue(f"the function for {name} raised {error!r}.") from None
+
+
+def _contradicting_fps(files: LeRobotFiles) -> float | None:
+    stamped = files.stamped_fps
+    return None if not stamped or math.isclose(stamped, files.fps, rel_tol=_STAMP_TOLERANCE) else stamped
+
+
+def _require_the_rate(files: LeRobotFiles, interval: float) -> None:
+    """A recorder that could not keep up still writes the fps that it was asked for, so the stamps count."""
+    fps, tolerance, evidence = files.fps, RATE_TOLERANCE, ""
+    if stamped := _contradicting_fps(files):
+        fps, tolerance = stamped, _STAMP_TOLERANCE
+        evidence = f" by its time stamps, although its fps is {files.fps:g}"
+    if interval and not math.isclose(fps * interval, 1, rel_tol=tolerance):
+        raise ConfError(
+            f"{files.folder} was recorded at {fps:.4g} Hz{evidence}, and the run steps at {1 / interval:.4g} "
+            "Hz, so its actions would have another effect. Change unroll_step_interval, or record anew."
+        )
 
 
 def _ends_with_an_outcome(rewards: list[float]) -> bool:

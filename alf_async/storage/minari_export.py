@@ -13,7 +13,8 @@ from alf_async.core.nest import Nest, map_nest
 from alf_async.storage.episodes import grouped
 from alf_async.storage.exporting import ChosenEpisodes, Export, open_run, staged
 from alf_async.storage.idle_steps import IDLE
-from alf_async.storage.minari_reader import local_folder, require_minari
+from alf_async.storage.minari_reader import INTERVAL, local_folder, require_minari
+from alf_async.storage.step_interval import stored_interval
 
 _INFO_COLUMNS = ("time", "intervened", "greedy", IDLE)
 
@@ -40,6 +41,7 @@ def export_run(
         description = f"Experience of the alf_async run {root_dir.resolve().name}."
         storage.update_metadata(
             {"dataset_id": dataset_id, "minari_version": minari.__version__, "description": description}
+            | ({} if (interval := stored_interval(root_dir)) is None else {INTERVAL: interval})
         )
         pieces = _Pieces(run.layout, chosen.episodes["steps"])
         for rows, numbers in run.numbered_chunks():

@@ -8,16 +8,20 @@ from typing import Any
 
 import numpy as np
 
+from alf_async.core.description import PlantDescription
 from alf_async.core.errors import ConfError
 from alf_async.core.extras import require_extra
 from alf_async.core.layout import Layout, Rows
 from alf_async.core.nest import Nest, leaves_with_paths, path_name, pick
-from alf_async.core.spaces import describe_spaces, differences, space_nest
+from alf_async.core.spaces import space_nest
 from alf_async.core.steps import StepType
 from alf_async.plant.writer import BadValue, as_numbers, leaf_writer
 from alf_async.storage.episodes import CHUNK_BYTES
 from alf_async.storage.files import reading_foreign
 from alf_async.storage.idle_steps import IDLE, with_idle
+from alf_async.storage.step_interval import as_seconds
+
+INTERVAL = "step_interval"  # our addition to the metadata, in seconds
 
 
 def require_minari() -> None:
@@ -37,6 +41,16 @@ def local_folder(dataset_id: str) -> Path:
     return Path(get_dataset_path(dataset_id))
 
 
+def as_minari_stores(plant: PlantDescription) -> PlantDescription:
+    """It drops the dtype of a Discrete."""
+    from minari.serialization import deserialize_space, serialize_space
+
+    seen, acts = (
+        deserialize_space(serialize_space(each)) for each in (plant.observation_space, plant.action_space)
+    )
+    return PlantDescription(seen, acts, plant.step_interval)
+
+
 class RecordedDataset:
     def __init__(self, folder: Path) -> None:
         """`folder` is the one with metadata.json."""
@@ -51,21 +65,12 @@ class RecordedDataset:
                 raise ValueError("its metadata.json does not hold the spaces")
             self._dataset = dataset = MinariDataset(folder)
             self.row_count: int = dataset.total_steps + dataset.total_episodes
+            interval = as_seconds(dataset.storage.metadata.get(INTERVAL))
         self._layout = Layout(dataset.observation_space, dataset.action_space)
+        self.plant = PlantDescription.of(self._layout, interval)
 
     def _reading(self) -> contextlib.AbstractContextManager[None]:
         return reading_foreign(f"The Minari dataset in {self._folder}")
-
-    def space_differences(self, layout: Layout) -> list[str]:
-        from minari.serialization import deserialize_space, serialize_space
-
-        # As Minari would store them, which drops the dtype of a Discrete.
-        env = (
-            deserialize_space(serialize_space(each))
-            for each in (layout.observation_space, layout.action_space)
-        )
-        stored = describe_spaces(self._layout.observation_space, self._layout.action_space)
-        return differences(stored, describe_spaces(*env), "the dataset", "the env")
 
     def also_read(self, env_info: Nest) -> None:
         """These entries of `info`, by their ArraySpec. They are NaN where the dataset lacks them."""

@@ -14,6 +14,7 @@ import alf_async.transformers  # noqa: F401  (these register the built-in config
 from alf_async.config.conf import Conf, load_conf
 from alf_async.config.environment import EnvironmentConfig
 from alf_async.config.trainer_config import TrainerConfig
+from alf_async.core.description import PlantDescription
 from alf_async.core.errors import ConfError
 from alf_async.core.layout import Layout, Rows
 from alf_async.core.nest import Nest
@@ -30,6 +31,7 @@ from alf_async.training.build import build_agent
 from alf_async.training.conf_checks import check_environment, check_trainer, with_place
 from alf_async.training.saved_policy import TrainedBase
 from alf_async.training.trained_limits import TrainedLimits
+from alf_async.training.trust import Trust
 from alf_async.unroll.options import FREE_RUNNING_ROWS, UnrollOptions
 from alf_async.unroll.spec import UnrollSpec
 
@@ -78,6 +80,7 @@ class RunConf:
         # What other runs and checkpoints add to the conf. Only the process that reads them knows it.
         self.trained_base: TrainedBase | None = None
         self.kept_limits: dict[str, TrainedLimits] = {}  # by the run that the policy comes from
+        self.stored_plant: PlantDescription | None = None  # of the policy, if that was trained before
         self.takes_steps = False  # if the plant has a hold_action
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -123,6 +126,7 @@ class RunConf:
         options["base_policy"] = _ConfBase(self) if callable(base) else self.trained_base or base
         # Evaluation and `play` may step at another rate, and must keep the limit that the policy knows.
         options["default_change_share"] = default_share(options["step_interval"])
+        options["stored_plant"] = self.stored_plant
         result = UnrollOptions(**options, takes_steps=self.takes_steps, builds_joint_policy=True)
         result = self.trained_base.kept_in(result) if self.trained_base else result
         for name, limits in self.kept_limits.items():
@@ -133,11 +137,11 @@ class RunConf:
             result = limits.kept_in(result, name)
         return result
 
-    def read_trained_base(self, kept: dict[str, Any] | None) -> None:
+    def read_trained_base(self, kept: dict[str, Any] | None, trust: Trust) -> None:
         """If the base_policy is a run. What a checkpoint has `kept` of it wins, since that run may go on."""
         if isinstance(name := self.trainer.unroll.base_policy, str):
             is_kept = kept and from_start(kept["name"]).resolve() == from_start(name).resolve()
-            self.trained_base = TrainedBase(kept) if kept and is_kept else TrainedBase.read(name)
+            self.trained_base = TrainedBase(kept) if kept and is_kept else TrainedBase.read(name, trust)
 
     def _filter_action(self, observation: Any, action: Any) -> Any:
         return self.trainer.action_filter(observation, action)  # type: ignore[attr-defined]

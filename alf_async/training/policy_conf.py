@@ -10,8 +10,8 @@ from alf_async.config import configurable, registry
 from alf_async.config.values import leaves, map_leaves
 from alf_async.core.errors import ConfError
 from alf_async.training.from_conf import RunConf
+from alf_async.training.trust import BUILT_IN_PARTS
 
-_PARTS = ("alf_async.algorithms.", "alf_async.networks.", "alf_async.transformers.")
 _TRAINER_SETTINGS = "algorithm_ctor data_transformer_ctor num_unrollers unroll_step_interval"
 
 
@@ -28,8 +28,8 @@ def given_base_action(observation: Any) -> NoReturn:
 
 def policy_conf(run_conf: RunConf) -> str | None:
     """In gin's syntax. None if the policy has a part of the user's, or a value that gin cannot spell."""
-    parts = {entry.target: entry for entry in registry.entries() if entry.selector.startswith(_PARTS)}
-    if any(scope for scope, _, _ in registry.bindings()):
+    parts = {entry.target: entry for entry in registry.entries() if entry.selector.startswith(BUILT_IN_PARTS)}
+    if any(scope and selector.startswith(BUILT_IN_PARTS) for scope, selector, _ in registry.bindings()):
         return None
     names = [*_TRAINER_SETTINGS.split(), "unroll_max_action_change"]
     values = {f"TrainerConfig.{name}": getattr(run_conf.trainer, name) for name in names}
@@ -46,7 +46,7 @@ def policy_conf(run_conf: RunConf) -> str | None:
         values["TrainerConfig.base_policy"] = base
         values["TrainerConfig.residual_scale"] = run_conf.trainer.unroll.residual_scale
     for (_, selector, parameter), value in registry.bindings().items():
-        if selector.startswith(_PARTS):
+        if selector.startswith(BUILT_IN_PARTS):
             values[f"{selector}.{parameter}"] = value
 
     def spelt(leaf: Any) -> Any:

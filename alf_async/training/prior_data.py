@@ -8,6 +8,7 @@ from typing import TypeAlias
 import numpy as np
 
 from alf_async.config.trainer_config import TrainerConfig
+from alf_async.core.description import PlantDescription
 from alf_async.core.errors import ConfError, StorageError
 from alf_async.core.layout import Layout, Rows
 from alf_async.core.shell import shell_line
@@ -19,9 +20,10 @@ from alf_async.storage.idle_steps import idle_steps
 from alf_async.storage.lerobot_files import INFO
 from alf_async.storage.lerobot_map import SETTING as FEATURES
 from alf_async.storage.lerobot_reader import RecordedLeRobot, require_one_order
-from alf_async.storage.minari_reader import RecordedDataset, data_folder, local_folder
+from alf_async.storage.minari_reader import RecordedDataset, as_minari_stores, data_folder, local_folder
 from alf_async.training.outliers import OutlierFilter
 from alf_async.training.relabeling import Relabeler
+from alf_async.training.stored_plant import plant_of_experience
 from alf_async.training.units import UnitCheck
 
 _SETTING = "TrainerConfig.prior_data"
@@ -43,15 +45,13 @@ class PriorData:
         self._recordings, self._outliers = open_recordings(config, agents), OutlierFilter(layout)
         self._layout = layout
         for name, recording in self._recordings.items():
-            if isinstance(recording, RecordedLeRobot):
-                with _as_refusal():
+            with _as_refusal():
+                if isinstance(recording, RecordedLeRobot):  # which has no spaces, and is read into the env's
                     recording.require_fit(layout)
-            elif lines := recording.space_differences(layout):
-                raise _refusal(
-                    f"the spaces of {name} do not fit the env:\n  "
-                    + "\n  ".join(lines)
-                    + "\nUse data that was recorded with the same env and wrappers."
-                )
+                else:
+                    self._require_fit(
+                        name, recording, PlantDescription.of(layout, config.unroll.step_interval)
+                    )
             if isinstance(recording, RecordedDataset):
                 recording.also_read(layout.env_info if config.reward_function else {})
         with _as_refusal():
@@ -65,6 +65,17 @@ class PriorData:
             "Use less: python -m alf_async.export --best N keeps the best episodes of a run.",
             _SETTING,
         )
+
+    def _require_fit(
+        self, name: str, recording: RecordedRun | RecordedDataset, env: PlantDescription
+    ) -> None:
+        if isinstance(recording, RecordedRun):
+            plant, kind = plant_of_experience(recording.layout, recording.root_dir), "the run"
+        else:
+            plant, kind, env = recording.plant, "the dataset", as_minari_stores(env)
+        plant.require_fit(env, name, "Use data that was recorded with the same env and wrappers.", kind=kind)
+        if rescaled := plant.rescaled(env, only_wider=True):  # under narrower bounds, the values show it
+            _require_outgrown(rescaled, recording, plant, name)
 
     def fill(self, buffer: ReplayBuffer, relabel: Relabeler) -> Iterator[Indices]:
         """Adds every row to `buffer`, and yields the transitions as they come in."""
@@ -132,6 +143,27 @@ def _require_same_units(units: UnitCheck, recording: Recording, name: str) -> No
             f"{convert if isinstance(recording, RecordedLeRobot) else 'Convert the data'}. If the env does "
             "give such values, widen its space's bounds."
         )
+    if isinstance(recording, RecordedLeRobot):  # any other has bounds of its own to go by
+        for text in units.doubts():
+            _logger.warning(
+                "In %s, %s Is it in radians, for an env in degrees? If so, convert it with a function in %s.",
+                *(name, text, FEATURES),
+            )
+
+
+def _require_outgrown(
+    rescaled: dict[str, str], recording: Recording, plant: PlantDescription, name: str
+) -> None:
+    """Bounds that the recorded values lay far outside were wrong, and the env's may have been put right."""
+    units = UnitCheck(Layout(plant.observation_space, plant.action_space))
+    for rows in recording.chunks():
+        units.add(rows)
+    for entry in sorted(rescaled.keys() - {finding.column for finding in units.findings()}):
+        raise ConfError(
+            f"In {name}, {entry} {rescaled[entry]} So it is taken to be in other units, such as radians for "
+            "degrees. Convert the env's readings with a wrapper or, if the units are the same, give its "
+            "space the recording's bounds."
+        )
 
 
 def _require_finite(rows: Rows, name: str) -> None:
@@ -145,7 +177,7 @@ def _require_finite(rows: Rows, name: str) -> None:
 def _as_refusal() -> Iterator[None]:
     try:
         yield
-    except (ConfError, OSError) as error:
+    except (ConfError, StorageError, OSError) as error:
         raise _refusal(error) from None
 
 

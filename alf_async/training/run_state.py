@@ -12,6 +12,7 @@ import torch
 
 from alf_async.backends.inference.slow_base import base_for_stored_rows
 from alf_async.config.trainer_config import TrainerConfig
+from alf_async.core.description import PlantDescription
 from alf_async.core.errors import ConfError, StorageError, WeightsError
 from alf_async.core.layout import Layout
 from alf_async.core.nest import leaves_with_paths, path_name
@@ -35,8 +36,11 @@ from alf_async.training.from_conf import RunConf
 from alf_async.training.learner import Learner
 from alf_async.training.outliers import is_wild
 from alf_async.training.relabeling import Relabeler
+from alf_async.training.saved_policy import TrainedBase
+from alf_async.training.stored_plant import plant_of_checkpoint, plant_of_experience
 from alf_async.training.trained_limits import TrainedLimits
 from alf_async.training.transfer import Source
+from alf_async.training.trust import Trust
 from alf_async.unroll.options import UnrollOptions
 
 _UNWRITTEN_ROWS = 64
@@ -66,10 +70,11 @@ class RunState:
         self.trained_base: dict[str, Any] | None = stored.get("trained_base")  # likewise
         self._has_head_start: bool = stored.get("has_head_start", False)
         self._source = source = self._read_source(stored)
+        self._plant = self._stored_plant()
         self._stored_terms = stored.get("limits"), stored.get("base_fingerprint")
         # Those of `init_from` hold in every launch, although only the first reads that run.
         kept = stored.get("init_from_limits")
-        self._source_limits = source.limits if source else kept and TrainedLimits(**kept)
+        self._source_limits = source.limits if source else kept and TrainedLimits.read(kept)
         self._learned_for_base = source.base_fingerprint if source else stored.get("base_fingerprint")
         self._base_fingerprint: str | None = None
         self._summary = read_summary(root_dir)
@@ -95,15 +100,23 @@ class RunState:
             )
         self._began_from = config.init_from
         self._checkpoint, self.has_checkpoint = None, False  # any that there is never moved the plant
-        return Source(config.init_from)
+        return Source(config.init_from, Trust(config.unroll.trusted_runs))
+
+    def _stored_plant(self) -> PlantDescription | None:
+        if self._checkpoint:
+            return plant_of_checkpoint(self._checkpoint, self._root_dir)
+        if self._experience.paths:
+            return plant_of_experience(self._experience.layout(), self._root_dir)
+        return None
 
     def add_to(self, run_conf: RunConf) -> None:
         """Tells the conf what the run's checkpoint and the runs that it draws on add to it."""
-        run_conf.read_trained_base(self.trained_base)
+        run_conf.read_trained_base(self.trained_base, Trust(self._config.unroll.trusted_runs))
         trained, given = run_conf.trained_base, self._config.unroll
         self.trained_base = trained.stored if trained else None
         if trained:
             trained.require_filter(run_conf.options())
+        run_conf.stored_plant = self._source.plant if self._source else self._plant
         if given.base_policy is not None and is_learning(self._config):
             self._base_fingerprint = base_fingerprint(run_conf)
         if self._source:
@@ -184,11 +197,17 @@ class RunState:
         self._spaces = describe_spaces(layout.observation_space, layout.action_space)
         self._encoded_spaces = encode_spaces(layout.observation_space, layout.action_space)
         checkpoint, self._checkpoint = self._checkpoint, None
-        self._require_same("spaces", self._experience.spaces or self._spaces, self._spaces)
+        plant = PlantDescription.of(layout, options.step_interval)
+        if self._plant:
+            self._plant.require_fit(plant, f"the run in {self._root_dir}", _RESUME_FIX)
+        if self.trained_base:
+            TrainedBase(self.trained_base).require_fit(plant)
+        if self._experience.paths and (rows := PlantDescription.of(self._experience.layout())).misfits(plant):
+            rows.require_fit(plant, f"the experience in {self._root_dir}", _RESUME_FIX)
         self.tell_of_lost_learning()
         optimizers = agent.algorithm.optimizers
         if self._source:
-            self._has_head_start, self._source = self._source.fill(agent, self._spaces), None
+            self._has_head_start, self._source = self._source.fill(agent, plant), None
         if self._config.pretrain_updates and not self.counters.updates:
             self._has_head_start = True
         elif self._config.pretrain_updates > (checkpoint or {}).get("learner", {}).get("pretrained", 0):
@@ -204,21 +223,17 @@ class RunState:
             )
         if checkpoint is None:
             return
-        self._require_same("spaces", checkpoint["spaces"], self._spaces)
-        if moved := [name for name, text in self._spaces.items() if checkpoint["spaces"][name] != text]:
-            _logger.warning("The bounds of %s differ from the last launch's.", ", ".join(moved))
         require_same_networks(checkpoint, agent, self._root_dir, _RESUME_FIX)
         current = {name: optimizer.state_dict() for name, optimizer in optimizers.items()}
-        self._require_same("optimizers", _sizes(checkpoint["optimizers"]), _sizes(current))
+        require_same(
+            "optimizers", _sizes(checkpoint["optimizers"]), _sizes(current), self._root_dir, _RESUME_FIX
+        )
         agent.load_state_dict(checkpoint["agent"])
         for name, optimizer in optimizers.items():
             # Only what was learned: the learning rate and the like are this conf's to set.
             optimizer.load_state_dict({**current[name], "state": checkpoint["optimizers"][name]["state"]})
         learner.load_state_dict(checkpoint["learner"])
         _set_random_state(checkpoint["random"])
-
-    def _require_same(self, what: str, stored: dict[str, str], current: dict[str, str]) -> None:
-        require_same(what, stored, current, self._root_dir, _RESUME_FIX)
 
     def refill_replay(self) -> None:
         """With as much experience as it can hold. Episodes that the checkpoint has not seen are counted."""

@@ -9,19 +9,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from gin import config_parser
 from gymnasium import spaces
 
 from alf_async.backends.start import RUNNER_FACTORIES
-from alf_async.config import gin_syntax
 from alf_async.config.conf import Conf
 from alf_async.config.loader import LOADER
 from alf_async.config.texts import ConfTexts
 from alf_async.config.trainer_config import TrainerConfig
+from alf_async.core.description import PlantDescription
 from alf_async.core.errors import ConfError, StorageError
 from alf_async.core.layout import Layout, Rows
 from alf_async.core.nest import Nest, map_nest
-from alf_async.core.spaces import describe_spaces, differences
 from alf_async.core.start_folder import from_start
 from alf_async.core.steps import StepType
 from alf_async.plant.base_actions import Base
@@ -30,6 +28,7 @@ from alf_async.policy.call import PolicyCall
 from alf_async.policy.choosing import choose_runner
 from alf_async.policy.comparing import wait_for_answer
 from alf_async.policy.policy import Policy
+from alf_async.policy.reordering import InTrainedOrder
 from alf_async.policy.residual import largest_correction
 from alf_async.policy.runner import RunnerParts
 from alf_async.policy.weights import WeightsLayout, WeightsLoader
@@ -37,18 +36,10 @@ from alf_async.storage.checkpoints import Checkpoints, decode_spaces, has_learne
 from alf_async.training.agent import Agent
 from alf_async.training.build import build_agent
 from alf_async.training.steps import step_size
+from alf_async.training.stored_plant import plant_of_checkpoint
 from alf_async.training.trained_limits import TrainedLimits
+from alf_async.training.trust import NO_TRUST, Trust, as_conf, text_without_code
 from alf_async.unroll.options import UnrollOptions
-
-_NAME = "the checkpoint's policy_conf"
-
-
-def as_conf(text: str) -> Conf:
-    """Of a checkpoint's `policy_conf`. The checkpoint may be anybody's, so all but bindings is refused."""
-    statements = gin_syntax.parse(text, lambda line: f"{_NAME}:{line}")
-    if not all(isinstance(each, config_parser.BindingStatement) for each in statements):
-        raise ConfError(f"There is an import or include in {_NAME}, which no trainer writes.")
-    return Conf(_NAME, (), ConfTexts({_NAME: text}))
 
 
 def read_run(name: str) -> tuple[dict[str, Any], Path]:
@@ -80,15 +71,17 @@ def read_trained(name: str, setting: str) -> tuple[dict[str, Any], Path]:
     return checkpoint, folder
 
 
-def conf_of(checkpoint: dict[str, Any], folder: Path) -> Conf:
-    """One that runs none of the user's code, where there is one."""
-    return as_conf(text) if (text := checkpoint.get("policy_conf")) else Conf.load_saved(folder)
+def conf_of(checkpoint: dict[str, Any], folder: Path, trust: Trust) -> Conf:
+    """One that builds its policy. It runs none of the user's code, unless it must and the run is trusted."""
+    if text := checkpoint.get("policy_conf"):
+        return as_conf(text)
+    return trust.admit(Conf.load_saved(folder), folder, "to build its policy")
 
 
 def build_beside(conf: Conf, checkpoint: dict[str, Any]) -> Agent:
     """An untrained agent of that conf and those spaces. The conf in force stays so."""
     observation_space, action_space = decode_spaces(checkpoint)
-    steps = TrainedLimits(**checkpoint.get("limits") or {}).steps(action_space)
+    steps = TrainedLimits.read(checkpoint.get("limits")).steps(action_space)
     with LOADER.set_aside(), torch.random.fork_rng(devices=[]):
         conf.apply()
         return build_agent(TrainerConfig(), observation_space, action_space, 1, steps)
@@ -101,7 +94,7 @@ class TrainedBase(Base):
     stored: dict[str, Any]
 
     @classmethod
-    def read(cls, name: str) -> "TrainedBase":
+    def read(cls, name: str, trust: Trust = NO_TRUST) -> "TrainedBase":
         checkpoint, folder = read_trained(name, "TrainerConfig.base_policy")
         if "residual.share" in checkpoint["agent"]:
             raise ConfError(
@@ -109,11 +102,13 @@ class TrainedBase(Base):
                 "give the base that it had.",
                 setting="base_policy",
             )
-        conf = conf_of(checkpoint, folder)
+        conf = conf_of(checkpoint, folder, trust)
         agent = build_beside(conf, checkpoint)
         agent.load_state_dict(checkpoint["agent"])
-        stored = {key: checkpoint.get(key) for key in ("spaces", "spaces_json", "policy_conf")}
-        stored["limits"] = dataclasses.asdict(TrainedLimits.of(checkpoint, folder))
+        stored = {key: checkpoint.get(key) for key in ("spaces", "spaces_json")}
+        stored["policy_conf"] = checkpoint.get("policy_conf") or text_without_code(conf)
+        stored["limits"] = dataclasses.asdict(TrainedLimits.of(checkpoint, folder, trust))
+        stored["step_interval"] = plant_of_checkpoint(checkpoint, folder).step_interval
         stored["conf"] = None if stored["policy_conf"] else dataclasses.asdict(conf)
         logging.getLogger("alf_async").info("The base policy is that of %s.", from_start(name))
         return cls({**stored, "name": name, "weights": dict(agent.policy.state_dict())})
@@ -124,7 +119,24 @@ class TrainedBase(Base):
     @property
     def limits(self) -> TrainedLimits:
         """There are none in the checkpoints of a correction that was learned without its base's limits."""
-        return TrainedLimits(**self.stored.get("limits") or {})
+        return TrainedLimits.read(self.stored.get("limits"))
+
+    @property
+    def plant(self) -> PlantDescription:
+        plant = plant_of_checkpoint(self.stored)
+        return dataclasses.replace(plant, step_interval=self.stored.get("step_interval", plant.step_interval))
+
+    @property
+    def conf(self) -> Conf:
+        """It may run code. Whoever reads `stored` from somebody else's checkpoint must have it admitted."""
+        if not (saved := self.stored["conf"]):
+            return as_conf(self.stored["policy_conf"])
+        conf = Conf(saved["path"], tuple(saved["overrides"]), ConfTexts(**saved["kept"]))
+        return conf if (text := text_without_code(conf)) is None else as_conf(text)
+
+    def require_fit(self, plant: PlantDescription) -> None:
+        fix = "Use the wrappers that it was trained with."
+        self.plant.require_fit(plant, f"the base_policy {self.stored['name']}", fix, "base_policy")
 
     def require_filter(self, options: UnrollOptions) -> None:
         self.limits.require_filter(options, self.stored["name"], "base_policy")
@@ -140,22 +152,14 @@ class TrainedBase(Base):
 
     @functools.cached_property
     def policy(self) -> Policy:
-        if saved := self.stored["conf"]:
-            conf = Conf(saved["path"], tuple(saved["overrides"]), ConfTexts(**saved["kept"]))
-        else:
-            conf = as_conf(self.stored["policy_conf"])
-        policy = build_beside(conf, self.stored).policy
+        policy = build_beside(self.conf, self.stored).policy
         policy.load_state_dict(self.stored["weights"])
-        return policy.eval().requires_grad_(False)
+        return InTrainedOrder(policy, self.plant).eval().requires_grad_(False)
 
     def __call__(self, layout: Layout, row: Rows) -> Callable[[], Nest]:
-        described = describe_spaces(layout.observation_space, layout.action_space)
-        if lines := differences(self.stored["spaces"], described, "its run", "the env"):
-            raise ConfError(
-                "\n  ".join([f"The base_policy {self.stored['name']} does not fit the env:", *lines])
-                + "\nUse the wrappers that it was trained with.",
-                setting="base_policy",
-            )
+        # Each unroller comes here, before the trainer knows the spaces. The rest is told once, by that.
+        if self.plant.misfits(plant := PlantDescription.of(layout)):
+            self.require_fit(plant)
         policy, time_step, cpu = self.policy, layout.time_step(row), torch.device("cpu")
         loader = WeightsLoader(policy, WeightsLayout.of(policy), [], cpu)
         parts = RunnerParts(PolicyCall(policy, time_step, True, cpu), time_step, loader)

@@ -3,6 +3,8 @@
 import ast
 import contextlib
 import dataclasses
+import logging
+import math
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,8 @@ from alf_async.plant.actions import checked_safe_action
 from alf_async.plant.change_limit import Limits, as_setting, change_limits
 from alf_async.storage.checkpoints import Checkpoints, decode_spaces
 from alf_async.storage.run_folder import read_summary
+from alf_async.training.stored_plant import bindings_in
+from alf_async.training.trust import NO_TRUST, Trust, UntrustedError
 from alf_async.unroll.options import CONF_NAMES, UnrollOptions, option_name
 
 _READ_FROM_TEXT = ("max_action_change", "step_interval", "safe_action")
@@ -52,12 +56,24 @@ class TrainedLimits:
         )
 
     @classmethod
-    def of(cls, checkpoint: dict[str, Any], folder: Path) -> "TrainedLimits":
+    def read(cls, stored: Any) -> "TrainedLimits":
+        """From a checkpoint's entry, which may be anybody's. Whatever uses a limit checks its values."""
+        try:
+            limits = cls(**stored or {})
+            if not 0 <= limits.step_interval < math.inf:
+                raise TypeError(f"its step_interval is {limits.step_interval}")
+        except TypeError as error:
+            raise ConfError(f"The checkpoint has limits that no trainer writes: {error}") from None
+        return limits
+
+    @classmethod
+    def of(cls, checkpoint: dict[str, Any], folder: Path, trust: Trust = NO_TRUST) -> "TrainedLimits":
         """Those of a checkpoint, and any that its run has been given since."""
-        own = cls._stored_in(checkpoint, folder)
+        own = cls._stored_in(checkpoint, folder, trust)
         if not (newest := Checkpoints(folder).read_newest()) or newest["spaces"] != checkpoint["spaces"]:
             return own
-        latest = cls._stored_in(newest, folder)
+        is_same = all(newest.get(key) == checkpoint.get(key) for key in ("limits", "policy_conf"))
+        latest = own if is_same else cls._stored_in(newest, folder, trust)
         return dataclasses.replace(
             latest,
             max_action_change=own.tighter(
@@ -70,26 +86,32 @@ class TrainedLimits:
         )
 
     @classmethod
-    def _stored_in(cls, checkpoint: dict[str, Any], folder: Path) -> "TrainedLimits":
+    def _stored_in(cls, checkpoint: dict[str, Any], folder: Path, trust: Trust) -> "TrainedLimits":
         if "limits" in checkpoint:
-            return cls(**checkpoint["limits"])
+            return cls.read(checkpoint["limits"])
         # Otherwise they are in the text of the settings, and only a run without a filter has a policy_conf.
         if text := checkpoint.get("policy_conf"):
-            texts = dict(line.partition(" = ")[::2] for line in text.splitlines()) | {_FILTER: "None"}
+            texts = bindings_in(text) | {_FILTER: "None"}
         else:
             texts = read_summary(folder).get("unroll_settings") or {}
         with contextlib.suppress(KeyError, ValueError, SyntaxError):
             values = [ast.literal_eval(texts[CONF_NAMES[name]]) for name in _READ_FROM_TEXT]
             return cls(*values, texts[_FILTER] != "None")  # type: ignore[call-arg]
-        with (
-            contextlib.suppress(ConfError),
-            LOADER.set_aside(),
-        ):  # whoever needs that conf says what is wrong with it
-            Conf.load_saved(folder).apply()
-            given, safe_action = TrainerConfig().unroll, EnvironmentConfig().unroll.safe_action
-            limit, has_filter = _plain(given.max_action_change), given.action_filter is not None
-            return cls(limit, given.step_interval, _plain(safe_action), has_filter)
-        return cls()
+        try:
+            with LOADER.set_aside():
+                trust.admit(Conf.load_saved(folder), folder, "to find the limits of its policy").apply()
+                given, safe_action = TrainerConfig().unroll, EnvironmentConfig().unroll.safe_action
+                limit, has_filter = _plain(given.max_action_change), given.action_filter is not None
+                return cls(limit, given.step_interval, _plain(safe_action), has_filter)
+        except UntrustedError:
+            raise
+        except ConfError as error:
+            logging.getLogger("alf_async").warning(
+                "The rate and the limits that this policy was trained under are not known, so it keeps none. "
+                "If it had a max_action_change or an action_filter, set them again. %s",
+                error,
+            )
+            return cls()
 
     def change_at(self, step_interval: float) -> Nest:
         """The limit on change that is no looser at this interval, neither for a step nor for a second."""

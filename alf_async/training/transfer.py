@@ -8,14 +8,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from alf_async.core.description import PlantDescription
 from alf_async.core.errors import ConfError
-from alf_async.core.nest import Path
-from alf_async.core.spaces import differences
+from alf_async.core.nest import Path, leaves_with_paths, path_name
+from alf_async.core.spaces import space_nest
 from alf_async.networks.encoders import NestEncoder
 from alf_async.policy.upgrading import upgraded
 from alf_async.training.agent import Agent
 from alf_async.training.saved_policy import build_beside, conf_of, read_trained
+from alf_async.training.stored_plant import plant_of_checkpoint
 from alf_async.training.trained_limits import TrainedLimits
+from alf_async.training.trust import NO_TRUST, Trust, UntrustedError
 from alf_async.transformers.chain import TransformerChain
 
 _SETTING = "TrainerConfig.init_from"
@@ -41,21 +44,25 @@ class _Part(NamedTuple):
 class Source:
     """It is read before the env opens, and never written to."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, trust: Trust = NO_TRUST) -> None:
         self._name = name
         self._checkpoint, folder = read_trained(name, _SETTING)
-        self.limits = TrainedLimits.of(self._checkpoint, folder)
+        self.limits = TrainedLimits.of(self._checkpoint, folder, trust)
+        self.plant = plant_of_checkpoint(self._checkpoint, folder)
         self.base_fingerprint: str | None = self._checkpoint.get("base_fingerprint")
         self._agent: Agent | None = None  # only its form is used
+        self._distrust: UntrustedError | None = None
         try:
-            self._agent = build_beside(conf_of(self._checkpoint, folder), self._checkpoint)
+            self._agent = build_beside(conf_of(self._checkpoint, folder, trust), self._checkpoint)
+        except UntrustedError as error:
+            self._distrust = error
         except ConfError as error:
             _logger.warning(
                 "The conf of %s cannot be loaded, so its tensors are matched by name and shape alone. %s",
                 *(name, error),
             )
 
-    def fill(self, agent: Agent, spaces: dict[str, str]) -> bool:
+    def fill(self, agent: Agent, plant: PlantDescription) -> bool:
         """Takes what fits, and lists what does not. Returns whether the policy came whole."""
         stored, own = self._checkpoint["agent"], agent.state_dict()
         if ("residual.share" in stored) != bool(agent.residual):
@@ -68,7 +75,7 @@ class Source:
         form = self._agent or agent
         stored = upgraded(stored, form)
         offered = {name: stored[key] for key, name in _lasting_names(form, stored).items()}
-        inputs = _InputMap(_parts(form), _parts(agent), _reshaped(self._checkpoint["spaces"], spaces))
+        inputs = _InputMap(_parts(form), _parts(agent), _reshaped(self.plant.entries, plant.entries))
         taken, misfits = {}, {}
         for key, name in _lasting_names(agent, own).items():
             if (value := inputs.fit(name, offered.get(name), own[key])) is not None:
@@ -78,6 +85,9 @@ class Source:
             else:
                 misfits[key] = "new here"
             offered.pop(name, None)
+        if self._distrust and (misfits or offered or self.plant.misfits(plant)):
+            # Without its form, nothing tells which of its weights belong to which entry or transformer.
+            raise _refusal(f"its networks or spaces are not this conf's. {self._distrust}")
         if not any(taken[key].dim() > 1 for key, _ in agent.named_parameters() if key in taken):
             raise _refusal(
                 f"no network of {self._name} fits this conf's. Use its algorithm and its hidden sizes.\n"
@@ -93,19 +103,36 @@ class Source:
         acting = {id(weight) for member in agent.members.values() for weight in member.policy.parameters()}
         is_whole = not any(key in misfits for key, each in agent.named_parameters() if id(each) in acting)
         is_whole &= not any(map(_FEATURE_STATISTIC.search, misfits))
+        if is_whole and not agent.first_member.acts_for:
+            self._require_the_same_motors(plant)
         taken = {key: value for key, value in taken.items() if is_whole or not key.endswith(_EARNED)}
         agent.load_state_dict(own | taken)
-        self._tell(spaces, inputs, len(taken), misfits | dict.fromkeys(offered, "only there"))
+        self._tell(plant, inputs, len(taken), misfits | dict.fromkeys(offered, "only there"))
         if not is_whole:
             _logger.warning("Part of the policy is new, so the run warms up as one from scratch does.")
         return is_whole
 
-    def _tell(self, spaces: dict[str, str], inputs: "_InputMap", taken: int, left: dict[str, str]) -> None:
+    def _require_the_same_motors(self, plant: PlantDescription) -> None:
+        """The policy's outputs have no names, so one entry would get what was learned for another."""
+        old, new = (
+            {path_name("action", path): leaf.shape for path, leaf in leaves_with_paths(space_nest(space))}
+            for space in (self.plant.action_space, plant.action_space)
+        )
+        if list(old.items()) != list(new.items()) and min(len(old), len(new)) > 1:
+            raise _refusal(
+                f"the actions of {self._name} are {old!r:.300}, and the env's are {new!r:.300}. Entries are "
+                "matched by name, so give the env's the same names and shapes, with a wrapper if need be."
+            )
+
+    def _tell(self, plant: PlantDescription, inputs: "_InputMap", taken: int, left: dict[str, str]) -> None:
         _logger.info("Starting from %s, of which %d tensors fit.", self._name, taken)
-        if lines := differences(self._checkpoint["spaces"], spaces, "the source", "the env"):
+        if self._distrust:
+            _logger.info("Its conf was not run, so its parts are taken to be the same as this conf's.")
+        if lines := self.plant.misfits(plant, "the source"):
             _logger.warning(
                 "The spaces differ, so the policy may not act as it did:\n  %s", "\n  ".join(lines)
             )
+        self.plant.tell_of_changes(plant, self._name)
         if inputs.added:
             _logger.info("The networks begin with weights of 0 for: %s.", ", ".join(inputs.added))
         if inputs.lost:

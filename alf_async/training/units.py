@@ -1,4 +1,4 @@
-"""Finds the entries of a recording that lie so far outside the env's bounds that their units must differ."""
+"""Finds the entries of a recording whose values do not suit the env's bounds, as in other units."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -15,6 +15,7 @@ from alf_async.core.steps import StepType
 # Sensors overshoot and glitch, so it takes more than this share of an element's values, each of them further
 # outside the bounds than those are apart.
 _MOST_FAR_SHARE = 0.1
+_DEGREES = 45, 720  # from where to where the further bound of an angle in degrees lies
 
 
 class Finding(NamedTuple):
@@ -46,6 +47,12 @@ class UnitCheck:
             if text := tally.describe(column.removeprefix("prev_")):
                 yield Finding(column, tally.box, text)
 
+    def doubts(self) -> Iterator[str]:
+        """Values that fit within the bounds prove nothing, so these are no ground for a refusal."""
+        for column, tally in self._tallies.items():
+            if text := tally.describe_as_radians(column.removeprefix("prev_")):
+                yield text
+
 
 class _Tally:
     def __init__(self, box: spaces.Box) -> None:
@@ -55,10 +62,16 @@ class _Tally:
             margin = np.where(self._low < self._high, self._high - self._low, np.inf)
             self._least, self._most = self._low - margin, self._high + margin
         self._far, self._example = np.zeros(box.low.size, np.int64), np.zeros(box.low.size)
+        reach = np.maximum(abs(self._low), abs(self._high))
+        self._may_be_degrees = np.flatnonzero((reach >= _DEGREES[0]) & (reach <= _DEGREES[1]))
+        if is_image(box) or np.dtype(box.dtype).kind != "f":
+            self._may_be_degrees = self._may_be_degrees[:0]
+        self._largest_angle = 0.0
 
     def add(self, values: Array) -> None:
         values = values.reshape(len(values), len(self._far))
         self._rows += len(values)
+        self._largest_angle = abs(values[:, self._may_be_degrees]).max(initial=self._largest_angle)
         if (is_far := (values < self._least) | (values > self._most)).any():
             first = values[is_far.argmax(0), np.arange(len(self._far))]
             self._example = np.where(self._far, self._example, first)
@@ -75,6 +88,15 @@ class _Tally:
         return (
             f"{far / self._rows:.0%} of the values of {name}, such as {self._example[at]:.4g}, are far "
             f"outside the env's bounds of {self._low[at]:.4g} to {self._high[at]:.4g}."
+        )
+
+    def describe_as_radians(self, name: str) -> str | None:
+        if not 0 < self._largest_angle <= 2 * np.pi:
+            return None
+        at = self._may_be_degrees[0]
+        return (
+            f"{name} stays within {self._largest_angle:.3g} of 0 where the env's bounds are as wide as "
+            f"{self._low[at]:.4g} to {self._high[at]:.4g}."
         )
 
 

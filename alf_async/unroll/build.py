@@ -49,7 +49,7 @@ def build_tick(
         spec = spec.with_env_opener(open_for_levels)
     kind = WorkerPlant if options.env_processes else LocalPlant
     commands = options.safe_action, options.hold_action, options.max_action_change is not None
-    settings = PlantSettings(env_activities(options), *commands, spec.restarts > 0)
+    settings = PlantSettings(env_activities(options), *commands, spec.restarts > 0, options.stored_plant)
     plant: Plant = kind(watchdog, settings, stop_records)
     watchdog.shutdown_steps = plant.shutdown_steps
     watchdog.set_last_resort(plant.activities.last_resort)

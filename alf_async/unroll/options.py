@@ -70,6 +70,9 @@ class Actions:
     """A controller that the policy [only corrects](../guides/head_start.md#improve-a-controller): a function
     from one observation to an action, a class of such callables with an optional `reset()`, or a trained
     run."""
+    trusted_runs: str | Sequence[str] = ()
+    """Folders of runs [whose saved conf may be run](../guides/head_start.md#runs-of-other-people), where a
+    `base_policy` or `init_from` cannot do without it."""
     residual_scale: ResidualScale | Sequence[ResidualScale] = 0.2
     """The largest correction, as a share of half the action's range: a number, or one for each element.
     With 0 the base acts alone."""
@@ -190,6 +193,7 @@ class Driving:
     takes_steps: bool = False  # with a hold_action, it gives changes of the last command
     needs_hold: str | None = None  # the name of the run that it was trained in, if that had a hold_action
     default_change_share: float | None = None  # of the range; otherwise it follows step_interval
+    stored_plant: Any = None  # a PlantDescription, in whose order the rows list the env's entries and agents
 
 
 @dataclass(frozen=True)
@@ -221,7 +225,7 @@ CONF_NAMES = {
     **{field.name: f"create_environment.{field.name}" for field in dataclasses.fields(Envs)},
     "num_unrollers": "TrainerConfig.num_unrollers",
     **{name: f"TrainerConfig.{name}" for name in ("action_filter", "base_policy", "residual_scale")},
-    "agent_policies": "TrainerConfig.agent_policies",
+    **{name: f"TrainerConfig.{name}" for name in ("agent_policies", "trusted_runs")},
     "num_envs": "create_environment.num_parallel_environments",
 }
 

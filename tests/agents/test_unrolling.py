@@ -16,12 +16,16 @@ from unrollers import SyncUnroller
 
 from alf_async import AsyncUnroller, ConfError, StepType, UnrollerError
 from alf_async.algorithms import SacAlgorithm
+from alf_async.backends.start import start_sync
 from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.agent_rows import AgentRows
+from alf_async.core.description import PlantDescription
 from alf_async.plant.outcome import Outcome
 from alf_async.replay import capacity
 from alf_async.training.build import build_agent
 from alf_async.training.learners import make_learner
+from alf_async.unroll.options import UnrollOptions
+from alf_async.unroll.spec import UnrollSpec
 
 COMING_AND_GOING = {"red_0": [(0, 6)], "red_1": [(1, 3), (4, 6)], "blue": [(0, 2)]}
 
@@ -53,6 +57,18 @@ def test_each_agent_gets_its_own_policys_action_and_only_while_it_is_there(tmp_p
         {"red_0": 15, "red_1": 11},
         {"red_0": 10, "blue": 50},
     ]
+
+
+def test_agents_keep_their_stored_places_when_the_env_lists_them_in_another_order(tmp_path):
+    first, expected = run_for(6, partial(Crew, COMING_AND_GOING, log=tmp_path / "a"), {"red": 10, "blue": 50})
+    turned = partial(Crew, dict(reversed(COMING_AND_GOING.items())), log=tmp_path / "b")
+    spec = UnrollSpec(turned, Counter, None, UnrollOptions(max_env_steps=6))
+    with start_sync(spec.with_options(stored_plant=PlantDescription.of(first.layout)), None) as unroller:
+        unroller.wait_until_open().update_parameter(counters(unroller, red=10, blue=50))
+        rows = unroller.gather_unroll_results(10**6).rows
+    assert rows.dtype == expected.dtype
+    assert np.array_equal(*(each["observation/agent_steps/step_type"] for each in (rows, expected)))
+    assert noted(tmp_path / "b", "step") == noted(tmp_path / "a", "step")
 
 
 spans = (

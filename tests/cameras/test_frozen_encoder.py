@@ -19,7 +19,7 @@ from alf_async import ConfError
 from alf_async.algorithms import PpoAlgorithm, Update, XqcAlgorithm
 from alf_async.config.loader import LOADER
 from alf_async.config.trainer_config import TrainerConfig
-from alf_async.core.spaces import describe_spaces
+from alf_async.core.description import PlantDescription
 from alf_async.playing.policy_file import export_policy
 from alf_async.playing.trained_run import TrainedRun
 from alf_async.storage.checkpoints import Checkpoints
@@ -116,7 +116,7 @@ def test_init_from_keeps_the_actions_of_a_camera_policy_that_gains_a_reading(tmp
     checkpoints.save(checkpoints.read_newest() | {"counters": {"updates": 1}, "policy_conf": conf}, 6, False)
     checkpoints.wait()
     new = build_agent(TrainerConfig(algorithm_ctor=XqcAlgorithm), wider, HAND, 1)
-    assert Source(str(tmp_path / "run")).fill(new, describe_spaces(wider, HAND))
+    assert Source(str(tmp_path / "run")).fill(new, PlantDescription(wider, HAND))
     step = time_step(sample(wider, 5))
     before, after = (act(agent.eval().policy.predict_step, step) for agent in (old, new))
     torch.testing.assert_close(after, before, atol=1e-4, rtol=1e-4)

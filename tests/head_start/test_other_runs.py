@@ -13,7 +13,7 @@ from unrollers import SyncUnroller
 from alf_async import AlgStep, ConfError, Policy, StepType, get_config_value
 from alf_async.config.conf import load_conf
 from alf_async.config.trainer_config import TrainerConfig
-from alf_async.core.spaces import describe_spaces
+from alf_async.core.description import PlantDescription
 from alf_async.storage.checkpoints import Checkpoints
 from alf_async.training.from_conf import create_algorithm
 from alf_async.training.run_state import RunState
@@ -41,13 +41,18 @@ def trained(root, algorithm, space=VECTOR, lines="", updates=9):
     return agent
 
 
+def amend(root, **entries):
+    (checkpoints := Checkpoints(root)).save(checkpoints.read_newest() | entries, 5, False)
+    checkpoints.wait()
+
+
 def started_from(source, algorithm, space=VECTOR, lines=""):
     (conf := source.with_suffix(".gin")).write_text(
         f"TrainerConfig.algorithm_ctor = @{algorithm}Algorithm\n{lines}"
     )
     load_conf(conf)
     opened, agent = Source(str(source)), create_algorithm(space, BOX)
-    return agent, opened.fill(agent, describe_spaces(space, BOX))
+    return agent, opened.fill(agent, PlantDescription(space, BOX))
 
 
 def greedy_rows(policy, space, **options):
@@ -171,7 +176,7 @@ def test_a_trained_base_acts_as_its_run_did_and_leaves_the_conf_in_force(tmp_pat
     assert (given["step_type"] == StepType.FIRST).sum() == 2
     assert np.allclose(given["action"], expected["action"], atol=1e-5)
     assert (get_config_value("gain.value"), get_config_value("SacAlgorithm.actor_hidden_sizes")) == (3, (5,))
-    with pytest.raises(ConfError, match="does not fit the env"):
+    with pytest.raises(ConfError, match="do not fit the base_policy"):
         greedy_rows(Silent(), VECTOR, base_policy=base)
 
 

@@ -268,3 +268,18 @@ def test_a_download_of_some_episodes_gives_those_and_says_so(tmp_path, caplog):
     (folder / "data/0/0.parquet").unlink()
     assert episodes_in(folder) == [1, 1, 2, 2] and "only 2 of its 3 episodes" in caplog.text
     assert pictures_in(folder) == [2, 3] and "only 1 of its 3 episodes" in caplog.text
+
+
+@pytest.mark.parametrize(("angle", "is_told"), [(1.5, True), (85.0, False)])
+def test_small_angles_for_an_env_in_degrees_are_told(tmp_path, caplog, angle, is_told):
+    folder = str(dataset(tmp_path, [9], {"observation.state": np.tile([0, angle], (9, 1))}))
+    build(OffPolicySpy, layout=Layout(spaces.Box(-180, 180, (2,)), JOINTS), prior_data=folder)
+    assert ("observation stays within 1.5 of 0" in caplog.text) == ("in radians" in caplog.text) == is_told
+
+
+def test_time_stamps_that_contradict_the_fps_give_the_rate(tmp_path, caplog):
+    folder = dataset(tmp_path, [9], {"timestamp": np.arange(9) / 20})
+    with pytest.raises(ConfError, match="recorded at 20 Hz by its time stamps, although its fps is 50"):
+        rows_in(folder, ARM, unroll_step_interval=1 / FPS)
+    assert len(rows_in(folder, ARM, unroll_step_interval=1 / 20)) == 9
+    assert "although its fps is 50" in caplog.text

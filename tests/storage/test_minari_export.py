@@ -13,13 +13,14 @@ from replay.streams import chunked_streams, play, rows_of, whole_transitions
 from storage.recordings import record
 
 from alf_async import StepType
+from alf_async.core.description import PlantDescription
 from alf_async.core.errors import ConfError, StorageError
 from alf_async.core.layout import Layout
 from alf_async.core.nest import leaves_with_paths, path_name, pick
 from alf_async.core.spaces import ArraySpec, decode_space, describe_spaces, encode_space, space_nest
 from alf_async.storage.episodes import RecordedRun
 from alf_async.storage.minari_export import export_run
-from alf_async.storage.minari_reader import RecordedDataset
+from alf_async.storage.minari_reader import RecordedDataset, as_minari_stores
 
 CAMERA = spaces.Box(0, 255, (64, 64, 3), np.uint8)
 NESTED = spaces.Dict(
@@ -119,7 +120,7 @@ def test_nested_spaces_and_images_come_back_exactly(tmp_path):
     assert dataset[0].infos["env_info"]["heat"].tolist() == list(range(6))
     assert dataset[0].infos["intervened"].tolist() == rows["intervened"].tolist()
     recording = RecordedDataset(dataset.storage.data_path)
-    assert recording.space_differences(layout) == []
+    assert recording.plant.misfits(as_minari_stores(PlantDescription.of(layout))) == []
     (read,) = recording.chunks()
     for column in columns:
         np.testing.assert_array_equal(read[column], rows[column])

@@ -1,0 +1,110 @@
+"""The plant that a policy was trained on, or a recording made on, and how today's plant differs from it."""
+
+import logging
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from alf_async.core.errors import ConfError
+from alf_async.core.nest import leaves_with_paths, path_name
+from alf_async.core.spaces import Space, describe_spaces, differences, space_nest
+
+RATE_TOLERANCE = 0.02  # which lets 0.033 s pass for 30 Hz
+_FACTOR_OF_OTHER_UNITS = 10  # between the widths of two ranges; no calibration moves a bound that far
+_NO_BOUND = 1e9
+
+_logger = logging.getLogger("alf_async")
+
+
+@dataclass(frozen=True, eq=False)
+class PlantDescription:
+    """Entries are matched by name. Their order is the one in which a policy's networks have them."""
+
+    observation_space: Space
+    action_space: Space
+    step_interval: float | None = None  # in seconds; 0 is none, and None is not known
+
+    @classmethod
+    def of(cls, layout: Any, step_interval: float | None = None) -> "PlantDescription":
+        """`layout` is anything with the two spaces."""
+        return cls(layout.observation_space, layout.action_space, step_interval)
+
+    @property
+    def entries(self) -> dict[str, str]:
+        return describe_spaces(self.observation_space, self.action_space)
+
+    def misfits(self, now: "PlantDescription", name: str = "the run") -> list[str]:
+        """A line for each entry that is missing, new, or of another kind."""
+        return differences(self.entries, now.entries, name, "the env")
+
+    def require_fit(
+        self, now: "PlantDescription", name: str, fix: str, setting: str | None = None, kind: str = "the run"
+    ) -> None:
+        """Refuses other spaces, and tells of all else that differs. `name` is whose description this is."""
+        if lines := self.misfits(now, kind):
+            listing = "\n  ".join(lines)
+            raise ConfError(f"The env's spaces do not fit {name}:\n  {listing}\n{fix}", setting=setting)
+        self.tell_of_changes(now, name)
+
+    def tell_of_changes(self, now: "PlantDescription", name: str) -> None:
+        """Of those that may be meant: another rate, and other bounds of a reading."""
+        tell_of_rate(self.step_interval, now.step_interval, name)
+        old, new, rescaled = _readings(self), _readings(now), self.rescaled(now)
+        for entry, text in rescaled.items():
+            _logger.warning("In %s, %s %s Are its units still the same?", name, entry, text)
+        if moved := [
+            entry
+            for entry, box in new.items()
+            if entry in old and entry not in rescaled and old[entry].shape == box.shape and old[entry] != box
+        ]:
+            _logger.warning("The bounds of %s differ from those in %s.", ", ".join(moved), name)
+
+    def rescaled(self, now: "PlantDescription", only_wider: bool = False) -> dict[str, str]:
+        """The readings whose ranges differ as those of other units do, each with the end of a sentence."""
+        old, found = _readings(self), {}
+        for entry, box in _readings(now).items():
+            if (was := old.get(entry)) is None or was.shape != box.shape:
+                continue
+            widths = np.array([np.subtract(each.high, each.low, dtype=float).ravel() for each in (was, box)])
+            narrow, wide = widths if only_wider else np.sort(widths, 0)
+            is_rescaled = (narrow > 0) & (wide < _NO_BOUND) & (wide >= _FACTOR_OF_OTHER_UNITS * narrow)
+            for at in np.flatnonzero(is_rescaled)[:1]:
+                then, today = (f"{each.low.flat[at]:.4g} to {each.high.flat[at]:.4g}" for each in (was, box))
+                found[entry] = f"has the bounds {then}, and in the env {today}."
+        return found
+
+
+def tell_of_rate(own: float | None, interval: float | None, name: str) -> None:
+    """`own` is the step interval of the run or recording `name`, and `interval` is today's."""
+    if own is None and interval:
+        _logger.info("The rate of %s is not known. These steps are taken at %s.", name, _rate(interval))
+    if own is None or interval is None or math.isclose(own, interval, rel_tol=RATE_TOLERANCE):
+        return
+    if own and interval:
+        _logger.warning(
+            "The steps of %s were taken at %s, and these are taken at %s, so an action has another "
+            "effect. If that is not meant, set the step interval to %.6g.",
+            *(name, _rate(own), _rate(interval), own),
+        )
+    else:
+        _logger.info(
+            "The steps of %s were taken %s, and these are taken %s. A step must stand for the same "
+            "time in both.",
+            *(name, *(f"at {_rate(each)}" if each else "with no step interval" for each in (own, interval))),
+        )
+
+
+def _rate(interval: float) -> str:
+    return f"{1 / interval:.4g} Hz ({interval:.4g} s)"
+
+
+def _readings(plant: PlantDescription) -> dict[str, spaces.Box]:
+    """The entries whose bounds do not bind."""
+    return {
+        path_name("observation", path): leaf
+        for path, leaf in leaves_with_paths(space_nest(plant.observation_space))
+        if isinstance(leaf, spaces.Box) and np.dtype(leaf.dtype).kind == "f"
+    }
