@@ -28,7 +28,7 @@ def action_at_rest(space: Space, given: Nest | None, owner: str) -> Nest:
 class ActionDelay(gym.ActionWrapper[Any, Any, Any]):
     """Each action takes effect `steps` steps late. An episode opens with `rest_action`, by default zero."""
 
-    keeps_first_command = False  # the unroller sets it with a hold_action, and that replaces the default
+    keeps_first_command = False  # the unroller sets it where zero is not calm, and that replaces the default
 
     def __init__(self, env: gym.Env[Any, Any], steps: int = 1, rest_action: Any = None) -> None:
         super().__init__(env)

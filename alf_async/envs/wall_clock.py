@@ -37,7 +37,7 @@ class WallClock(gym.Wrapper[Any, Any, Any, Any]):
     """
 
     acts_through_step = True  # tells the unroller that no command bypasses the wrappers further in
-    keeps_first_command = False  # the unroller sets it with a hold_action, and then there is no default rest
+    keeps_first_command = False  # the unroller sets it where zero is not calm, which ends the default rest
 
     def __init__(
         self,

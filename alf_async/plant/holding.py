@@ -25,7 +25,7 @@ from alf_async.plant.route import changers_above, replace_method
 from alf_async.plant.writer import BadValue, as_numbers, is_finite, leaf_writer, pick_leaf
 
 # A first command lies within the bounds, so from a pose further outside them than this it would be a jump.
-_OUTSIDE_SHARE = 0.05  # of the range
+_OUTSIDE_SHARE = 0.03  # of the range; with the usual limit on change that makes 5%
 
 # From a reader of the outermost observation, and a shift of the readings that it is to see, to the action.
 HoldMethod = Callable[[Callable[[], Nest], int], Nest]
@@ -37,12 +37,12 @@ def has_hold_method(env: Any) -> bool:
     )
 
 
-def keep_first_commands(layers: Sequence[Any]) -> None:
-    """Tells each ActionDelay and WallClock not to open an episode with zeros."""
+def keep_first_commands(layers: Sequence[Any], has_hold: bool) -> None:
+    """Tells each ActionDelay and WallClock not to open an episode with zeros, which are not calm."""
     for layer in layers:
         if hasattr(type(layer), "keeps_first_command"):
             layer.keeps_first_command = True
-        elif any(workers_with(layer, "keeps_first_command")):
+        elif has_hold and any(workers_with(layer, "keeps_first_command")):
             raise ConfError(
                 "An ActionDelay or a WallClock inside an AsyncVectorEnv cannot be told of the hold_action, "
                 "and would open each episode with a jump. Give a factory of one env and set env_processes.",

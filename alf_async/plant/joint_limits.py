@@ -16,6 +16,8 @@ from alf_async.plant.pose_places import likely_places, place_with_same_bounds
 _NORMALISED = 1.5
 _NO_BOUND = 1e9
 _ANGLES = (math.pi / 2, math.pi, 2 * math.pi, 90, 180, 360)
+_TURN = 6.3
+_SERVO_COUNTS = 100  # per cent, degrees, an encoder's ticks or a pulse's microseconds
 _POSITION_NAME = re.compile(r"(^|[._/])(q?pos|positions?|angles?)$", re.IGNORECASE)
 
 
@@ -52,6 +54,11 @@ def _looks_like_joints(path: Path, leaf: Space, observation_space: Space) -> boo
     if not _NORMALISED < np.abs([low, high]).max() < _NO_BOUND:
         return False
     # A motor pushes as hard one way as the other, while joints end wherever their parts meet.
-    is_uneven = len({*zip(low, high, strict=True)}) > 1 and not np.allclose(low, -high)
+    differ = len({*zip(low, high, strict=True)}) > 1
+    is_uneven = differ and not np.allclose(low, -high)
+    is_arm = differ and low.size >= 3 and high.max() <= _TURN  # in radians
     is_angular = np.isclose(high[:, None], _ANGLES, rtol=2e-3).any(1).all()
-    return bool(is_uneven or is_angular or place_with_same_bounds(observation_space, leaf))
+    is_counted = low.size >= 2 and low.min() >= 0 and high.min() >= _SERVO_COUNTS
+    return bool(
+        is_uneven or is_arm or is_angular or is_counted or place_with_same_bounds(observation_space, leaf)
+    )

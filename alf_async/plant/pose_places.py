@@ -19,6 +19,7 @@ _PLACE = re.compile(
 )
 _POSITION_WORDS = ("qpos", "joint_pos", "pos", "joint", "state", "")
 _UNKNOWN = "<its place, or 0 for a speed>"
+_UNKNOWN_CHOICE = "<its place, or the choice that changes nothing>"
 
 
 class Place(NamedTuple):
@@ -100,10 +101,14 @@ def likely_places(observation_space: Space, action_space: Space) -> Nest:
     Among several Boxes only a name tells which readings are whose, and a wrong guess would throw a joint.
     """
     boxes = [leaf for _, leaf in leaves_with_paths(space_nest(action_space)) if isinstance(leaf, spaces.Box)]
+    seen = list(leaves_with_paths(space_nest(observation_space)))
 
     def guess(path: Path, box: Any) -> Any:
-        if not (isinstance(box, spaces.Box) and box.low.size):
-            return int(np.min(getattr(box, "start", 0)))
+        if not isinstance(box, spaces.Box):  # a stop sends a constant, so a guess could open a gripper
+            own = (each for each, leaf in seen if path and each[-1:] == path[-1:] and leaf == box)
+            return next((path_name("observation", each) for each in own), _UNKNOWN_CHOICE)
+        if not box.low.size:
+            return 0
         readings = _readings(observation_space, box.low.size)
         words = [f"/{key}".lower() for key in path[-1:]]
         words += _POSITION_WORDS if len(boxes) == 1 else ()

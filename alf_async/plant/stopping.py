@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from alf_async.core.layout import Layout, Rows
-from alf_async.core.nest import Nest
+from alf_async.core.nest import Nest, leaves
 from alf_async.core.spaces import space_nest
 from alf_async.plant.actions import batch_reader, nest_reader
 from alf_async.plant.calm import Calm, CalmKeeper
@@ -65,8 +65,8 @@ class ConnectedEnv:
         if hold_action is None and (self.has_hold or (not self.keeper and has_hold_method(self.env))):
             self._hold_methods = hold_methods(self.env, self.undo)
         self.has_hold = hold_action is not None or bool(self._hold_methods)
-        if self.has_hold:
-            keep_first_commands(self.layers)
+        if self.has_hold or (safe_action is not None and any(map(np.any, leaves(safe_action)))):
+            keep_first_commands(self.layers, self.has_hold)
         notes = driver.route.connect(self.undo, may_be_early)
         if safe_action is not None or self.has_hold:
             self._sender = SafeActionSender(driver.route, self.undo, may_reset=safe_action is not None)

@@ -16,7 +16,7 @@ from alf_async.core.nest import Nest, Path, map_nest
 from alf_async.core.validation import nearest
 from alf_async.policy.policy import Policy
 from alf_async.training.residual import PhasedPolicy, Residual
-from alf_async.training.steps import SteppingPolicy, Steps
+from alf_async.training.steps import MARK, SteppingPolicy, Steps
 from alf_async.transformers.chain import TransformedPolicy, TransformerChain
 from alf_async.transformers.frozen import EncodedPolicy, FrozenEncoder
 
@@ -52,6 +52,7 @@ class Agent(nn.Module):
         self.own_path: Path = ("observation",) if residual else ()  # to the env's part of what a policy sees
         self.progress = Progress(env_steps=0, updates=0, fraction=0.0)
         self.acts_for: Sequence[str] = ()  # in an env of several agents
+        self.register_load_state_dict_pre_hook(_refuse_steps_as_positions)
 
     @property
     def members(self) -> Mapping[str, "Agent"]:
@@ -92,6 +93,14 @@ class Agent(nn.Module):
         self.algorithm.follow_schedule(progress)
         if self.residual:
             self.residual.follow_schedule(progress, self.algorithm.is_trained(progress))
+
+
+def _refuse_steps_as_positions(agent: Agent, stored: Mapping[str, Any], prefix: str, *_: object) -> None:
+    if f"{prefix}steps.{MARK}" in stored and not agent.steps:
+        raise ConfError(
+            "These weights have learned changes of the last command, and this module would send them as "
+            "whole positions. Give their run as base_policy, or export it with python -m alf_async.export."
+        )
 
 
 def _as_batch(leaf: Any, device: torch.device) -> torch.Tensor:

@@ -17,9 +17,9 @@ from alf_async.policy.policy import Policy
 from alf_async.policy.residual import OutputWrapper
 from alf_async.transformers.leaves import map_space
 
-_FURTHEST = (
-    5.0  # in steps. A recording may jump across the range, and the critics' inputs must keep their scale
-)
+MARK = "were_learned"  # in the state_dict, so that weights which give steps never pass for whole positions
+# In steps. A recording may jump across the range, and the critics' inputs must keep their scale.
+_FURTHEST = 5.0
 
 
 def step_size(box: spaces.Box, limit: Array) -> Array:
@@ -55,6 +55,7 @@ class Steps(nn.Module):
 
     def __init__(self, action_space: Space, limits: Limits) -> None:
         super().__init__()
+        self.register_buffer(MARK, torch.ones(()))
         self._leaves = space_nest(action_space)
         leaves = dict(leaves_with_paths(self._leaves))
         self._boxes = {path: _BoxSteps(leaves[path], limit) for path, limit in limits.items()}

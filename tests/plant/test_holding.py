@@ -345,3 +345,27 @@ def test_a_limit_does_not_count_from_zero_where_the_spaces_look_like_joint_limit
         start(max_action_change=0.1)
     assert f"\n  create_environment.hold_action = {line}\n" in str(refusal.value)
     return start(hold_action=eval(line))
+
+
+@pytest.mark.parametrize(
+    ("actions", "line"),
+    [
+        (spaces.Box(-np.float32([2.97, 2.09, 3.05]), np.float32([2.97, 2.09, 3.05])), "'observation/joints"),
+        (spaces.Box(0, 4095, (3,), np.int32), "'observation/joints"),
+        (spaces.Box(500, 2500, (3,)), "'observation/joints"),
+        (spaces.Dict(arm=SO_101, grip=spaces.Discrete(2)), "'grip': 'observation/grip'"),
+        (spaces.Dict(arm=SO_101, claw=spaces.Discrete(2)), "'claw': '<its place, or the choice"),
+    ],
+)
+def test_arms_and_servos_are_refused_and_no_choice_is_guessed(actions, line):
+    class Still(gym.Env):
+        observation_space = spaces.Dict(joints=box(-np.inf, np.inf, 12), grip=spaces.Discrete(2))
+        action_space = actions
+
+    with pytest.raises(ConfError, match=line):
+        SyncUnroller(Still, torch.nn.Identity, max_action_change=1)
+
+
+def test_a_delay_opens_an_episode_at_the_safe_action_and_not_at_zero(tmp_path):
+    drive(lambda: ActionDelay(Arm(tmp_path), 2), 5, safe_action=[70, 20], max_action_change=2)
+    assert np.abs(sent(tmp_path, "command")[:3] - [70, 20]).max() <= 2

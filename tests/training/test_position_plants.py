@@ -11,6 +11,7 @@ import torch
 from arms import HIGH, LOW, SAG, Arm, events, largest_share, sent
 from runs import Runs
 
+from alf_async import AsyncUnroller, ConfError, create_algorithm
 from alf_async.storage.checkpoints import Checkpoints
 
 SHARE = 0.01 + 1e-6  # the default limit at 200 Hz
@@ -176,3 +177,13 @@ def exported(path):
         return action.numpy()
 
     return act
+
+
+def test_weights_that_give_steps_do_not_load_into_a_module_that_gives_positions(trained):
+    stored = torch.load(max((trained / "place" / "checkpoints").glob("step-*.pt")), weights_only=True)
+    with AsyncUnroller.from_conf(
+        trained / "place.gin", [arm_flags(trained / "own")[0].partition("=")[2]]
+    ) as own:
+        agent = create_algorithm(own.observation_space, own.action_space)
+        with pytest.raises(ConfError, match="Give their run as base_policy"):
+            agent.load_state_dict(stored["agent"])
