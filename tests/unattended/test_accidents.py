@@ -207,4 +207,4 @@ def test_a_policy_of_built_in_parts_is_exported_without_running_the_conf(runs):
     runs.start([sys.executable, "-m", "alf_async.export", *flags]).finish()
     assert (runs.folder / "p.pt2").exists() and not (runs.folder / "ran").exists()
     run = TrainedRun(runs.root_dir, "3", needs_env=False)
-    assert run.run_conf.trainer.unroll.max_action_change == [0.25]
+    assert run.run_conf.trainer.unroll.max_action_change == 0.25
