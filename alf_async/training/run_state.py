@@ -63,7 +63,7 @@ class RunState:
         self._root_dir, self._config = root_dir, config
         self.checkpoints = Checkpoints(root_dir, config.num_checkpoints)
         self._checkpoint = self.checkpoints.read_newest()
-        self.experience = self._experience = StoredExperience(root_dir)
+        self.experience = StoredExperience(root_dir)
         self.has_checkpoint = self._checkpoint is not None
         self.policy_conf: str | None = None  # for the checkpoints
         stored = self._checkpoint or {}
@@ -92,7 +92,7 @@ class RunState:
         self._began_from: Any = stored.get("init_from")
         if config.init_from is None or config.init_from == self._began_from:
             return None
-        if stored and (self._experience.paths or stored["counters"]["transitions"]):
+        if stored and (self.experience.paths or stored["counters"]["transitions"]):
             raise ConfError(
                 f"{root_dir} holds a run that did not begin from {config.init_from}. Use a new root_dir, or "
                 "unset TrainerConfig.init_from to resume that run.",
@@ -105,8 +105,8 @@ class RunState:
     def _stored_plant(self) -> PlantDescription | None:
         if self._checkpoint:
             return plant_of_checkpoint(self._checkpoint, self._root_dir)
-        if self._experience.paths:
-            return plant_of_experience(self._experience.layout(), self._root_dir)
+        if self.experience.paths:
+            return plant_of_experience(self.experience.layout(), self._root_dir)
         return None
 
     def add_to(self, run_conf: RunConf) -> None:
@@ -155,7 +155,7 @@ class RunState:
         if self._config.random_seed is not None:
             counters.seed = self._config.random_seed
         # After a hard kill, the experience and the summary are newer than the checkpoint.
-        if (transitions := self._experience.count_transitions()) > counters.transitions:
+        if (transitions := self.experience.count_transitions()) > counters.transitions:
             counters.transitions = transitions
             for name in ("dropped_steps", "missed_ticks", "episodes", "seconds"):
                 setattr(counters, name, max(getattr(counters, name), self._summarised(name)))
@@ -167,7 +167,7 @@ class RunState:
             best = read_checkpoint(self.checkpoints.folder / BEST)
         except StorageError:
             return False
-        was_helped = any(rows["intervened"].any() for rows in self._experience.segments())
+        was_helped = any(rows["intervened"].any() for rows in self.experience.segments())
         return has_learned(best) and not (was_helped or plays_base_alone(best))
 
     def _summarised(self, name: str) -> Any:
@@ -202,7 +202,7 @@ class RunState:
             self._plant.require_fit(plant, f"the run in {self._root_dir}", _RESUME_FIX)
         if self.trained_base:
             TrainedBase(self.trained_base).require_fit(plant)
-        if self._experience.paths and (rows := PlantDescription.of(self._experience.layout())).misfits(plant):
+        if self.experience.paths and (rows := PlantDescription.of(self.experience.layout())).misfits(plant):
             rows.require_fit(plant, f"the experience in {self._root_dir}", _RESUME_FIX)
         self.tell_of_lost_learning()
         optimizers = agent.algorithm.optimizers
@@ -237,7 +237,7 @@ class RunState:
 
     def refill_replay(self) -> None:
         """With as much experience as it can hold. Episodes that the checkpoint has not seen are counted."""
-        counters, experience, episodes = self.counters, self._experience, self._checkpointed.episodes
+        counters, experience, episodes = self.counters, self.experience, self._checkpointed.episodes
         for path, rows in experience.newest_segments(self._learner.capacity):
             size = max(_RESTORE_CHUNK_BYTES // rows.itemsize, 1)
             for start in range(0, len(rows), size):
@@ -262,8 +262,8 @@ class RunState:
         """
         if self._learned_for_base not in (None, self._base_fingerprint):
             return False
-        paths = self._experience.paths
-        newest = next(filter(len, self._experience.read(paths[-1])), None) if paths else None
+        paths = self.experience.paths
+        newest = next(filter(len, self.experience.read(paths[-1])), None) if paths else None
         verdict = None if newest is None else self._relabeler.base_gives_the_same(newest)
         return self._learned_for_base is not None if verdict is None else verdict
 
