@@ -198,13 +198,13 @@ def test_a_policy_of_built_in_parts_is_exported_without_running_the_conf(runs):
         "pathlib.Path('ran').touch()\n"
         "alf.import_config('xqc_pendulum')\n"
         "alf.config('XqcAlgorithm', actor_hidden_sizes=[4 + 4])\n"
-        "alf.config('TrainerConfig', data_transformer_ctor=[FrameStacker], num_env_steps=3,\n"
+        "alf.config('TrainerConfig', data_transformer_ctor=[FrameStacker], num_env_steps=6,\n"
+        "    initial_collect_steps=3, mini_batch_size=4,\n"
         "    async_unroll=False, unroll_max_action_change=np.full(1, 0.25), compile_updates=False)\n"
     )
     runs.command("--conf=mine.py", "--root_dir=root").finish()
     (runs.folder / "ran").unlink()
-    flags = ["--root_dir=root", "--policy_file=p.pt2", "--checkpoint_step=3"]  # since it is untrained
-    runs.start([sys.executable, "-m", "alf_async.export", *flags]).finish()
+    runs.start([sys.executable, "-m", "alf_async.export", "--root_dir=root", "--policy_file=p.pt2"]).finish()
     assert (runs.folder / "p.pt2").exists() and not (runs.folder / "ran").exists()
-    run = TrainedRun(runs.root_dir, "3", needs_env=False)
+    run = TrainedRun(runs.root_dir, None, needs_env=False)
     assert run.run_conf.trainer.unroll.max_action_change == 0.25
