@@ -10,12 +10,12 @@ if TYPE_CHECKING:
     from alf_async.async_unroller import AsyncUnroller
     from alf_async.config import config, configurable, get_config_value, import_config, pre_config
     from alf_async.core.errors import AlfError, ConfError, UnrollerError, WeightsError
-    from alf_async.core.results import UnrollResults
     from alf_async.core.steps import AlgStep, StepType, TimeStep, UnrollResult
     from alf_async.core.transitions import Transitions
-    from alf_async.policy.policy import Policy
     from alf_async.training.from_conf import create_algorithm
     from alf_async.training.observer import Observer
+    from alf_async.unroll.policy.policy import Policy
+    from alf_async.unroll.results import UnrollResults
     from alf_async.unroll.timing import TimingStats
 
 _MODULES = {

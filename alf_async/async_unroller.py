@@ -7,12 +7,12 @@ from typing import Any
 
 from torch import nn
 
-from alf_async.backends.start import spawn_links
 from alf_async.core.description import PlantDescription
 from alf_async.core.errors import ConfError
 from alf_async.unroll.group import UnrollerGroup
 from alf_async.unroll.options import UnrollOptions
 from alf_async.unroll.spec import UnrollSpec
+from alf_async.unroll.start import spawn_links
 
 
 class AsyncUnroller(UnrollerGroup):
@@ -44,8 +44,10 @@ class AsyncUnroller(UnrollerGroup):
         spec = UnrollSpec(env_factory, policy_factory, act, UnrollOptions.from_keywords(options))
         base = None
         if isinstance(run := spec.options.base_policy, str):
-            from alf_async.training.saved_policy import TrainedBase  # here, as only a trained run needs gin
-            from alf_async.training.trust import Trust
+            from alf_async.training.agent.saved_policy import (
+                TrainedBase,  # here, as only a trained run needs gin
+            )
+            from alf_async.training.agent.trust import Trust
 
             base = TrainedBase.read(run, Trust(spec.options.trusted_runs))
             base.require_filter(spec.options)

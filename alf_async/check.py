@@ -7,12 +7,12 @@ Exit codes: 0 under 1% of ticks were missed; 1 more were, or the run failed; 2 b
 """
 
 from alf_async.core.imports import without_collecting
-from alf_async.training.process import run_command
-from alf_async.training.signals import Signals
+from alf_async.training.terminal.process import run_command
+from alf_async.training.terminal.signals import Signals
 
 
 def main(signals: Signals) -> int:
-    from alf_async.command_line import CommandLine
+    from alf_async.training.terminal.command_line import CommandLine
 
     command = CommandLine(__doc__)
     command.add_conf_flags()
@@ -21,7 +21,7 @@ def main(signals: Signals) -> int:
     flags = command.parse()
 
     with without_collecting():  # after the flags, since it waits for torch
-        from alf_async.checking.preflight import preflight
+        from alf_async.tools.check.preflight import preflight
 
     return preflight(flags.conf, flags.conf_param, flags.seconds, flags.stand_in, signals)
 

@@ -10,15 +10,15 @@ import os
 import time
 from pathlib import Path
 
-from alf_async.command_line import CommandLine, run_to_exit
 from alf_async.core.errors import AlfError, ConfError
 from alf_async.core.shell import shell_line
-from alf_async.plant.outcome import describe, from_summary_names
-from alf_async.storage.dead_runs import CAUSE, LIVE_STATES, mark_if_dead
-from alf_async.storage.files import writing
-from alf_async.storage.locks import ENV_LOCK, PLAYER_LOCK, is_locked, sweep_of
-from alf_async.storage.requests import WORDS, Request, command_for, requesting
-from alf_async.storage.run_folder import read_summary
+from alf_async.runs.dead_runs import CAUSE, LIVE_STATES, mark_if_dead
+from alf_async.runs.files import writing
+from alf_async.runs.folder import read_summary
+from alf_async.runs.locks import ENV_LOCK, PLAYER_LOCK, is_locked, sweep_of
+from alf_async.runs.requests import WORDS, Request, command_for, requesting
+from alf_async.training.terminal.command_line import CommandLine, run_to_exit
+from alf_async.unroll.plant.outcome import describe, from_summary_names
 
 _POLL_SECONDS = 0.02
 _STATUS_SECONDS = 5

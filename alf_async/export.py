@@ -15,14 +15,14 @@ Exit codes: 0 done; 1 it could not be written; 2 bad flags, run or id; 128+N sto
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from alf_async.command_line import CommandLine, run_to_exit
-from alf_async.core.extras import require_extra
+from alf_async.core.folders import from_start
+from alf_async.core.imports import require_extra
 from alf_async.core.shell import conf_param
-from alf_async.core.start_folder import from_start
-from alf_async.storage.output_file import require_writable
+from alf_async.runs.files import require_writable
+from alf_async.training.terminal.command_line import CommandLine, run_to_exit
 
 if TYPE_CHECKING:
-    from alf_async.storage.exporting import Export
+    from alf_async.runs.datasets.exporting import Export
 
 _GOES_WITH = {"checkpoint_step": ["policy_file"], "task": ["lerobot_dir"], "fps": ["lerobot_dir"]}
 _GOES_WITH |= {name: ["policy_file"] for name in ("without_filter", "trust")}
@@ -59,11 +59,11 @@ def main() -> None:
         path = from_start(flags.policy_file)
         _export_policy(root_dir, flags.checkpoint_step, flags.policy, path, flags.without_filter, flags.trust)
     if flags.dataset_id:
-        from alf_async.storage.minari_export import export_run
+        from alf_async.runs.datasets.minari import export_run
 
         _tell(export_run(root_dir, flags.dataset_id, *chosen), flags.dataset_id)
     if flags.lerobot_dir:
-        from alf_async.storage.lerobot_export import export_to_lerobot
+        from alf_async.runs.datasets.lerobot_export import export_to_lerobot
 
         folder = from_start(flags.lerobot_dir)
         _tell(export_to_lerobot(root_dir, folder, flags.task, flags.fps, *chosen), str(folder))
@@ -80,8 +80,8 @@ def _export_policy(
     require_writable(path)  # before the wait for torch
     if path.suffix == ".onnx":
         require_extra("onnx", "onnx", "onnxscript", "onnxruntime")
-    from alf_async.playing.policy_file import export_policy
-    from alf_async.playing.trained_run import TrainedRun
+    from alf_async.tools.export.policy_file import export_policy
+    from alf_async.tools.trained_run import TrainedRun
 
     run = TrainedRun(root_dir, checkpoint_step, needs_env=False, trusted=trusted)
     given = export_policy(run, path, policy, without_filter)
@@ -95,7 +95,7 @@ def _export_policy(
 
 def _usage(path: Path, given: list[str]) -> str:
     if path.suffix == ".onnx":
-        from alf_async.playing.onnx_file import usage
+        from alf_async.tools.export.onnx_file import usage
 
         return usage(path)
     return (

@@ -13,14 +13,14 @@ Exit codes: 0 done; 1 the env or the recording failed; 2 bad flags or player; 12
 """
 
 from alf_async.core.imports import without_collecting
-from alf_async.training.process import run_command
-from alf_async.training.signals import Signals
+from alf_async.training.terminal.process import run_command
+from alf_async.training.terminal.signals import Signals
 
 _DEFAULT_GAMES = 100
 
 
 def main(signals: Signals) -> int:
-    from alf_async.command_line import CommandLine
+    from alf_async.training.terminal.command_line import CommandLine
 
     command = CommandLine(__doc__, takes_arguments=True)
     command.count(
@@ -34,8 +34,8 @@ def main(signals: Signals) -> int:
     wishes = command.play_wishes()
 
     with without_collecting():  # after the flags, since it waits for torch
-        from alf_async.playing.player import Player, PlayRequest
-        from alf_async.playing.tournament import Tournament
+        from alf_async.tools.play.player import Player, PlayRequest
+        from alf_async.tools.play.tournament import Tournament
 
     games = flags.num_episodes or _DEFAULT_GAMES
     player = Player(PlayRequest(**wishes), signals)

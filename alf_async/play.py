@@ -11,14 +11,14 @@ Exit codes: 0 done; 1 the env or the recording failed; 2 bad flags or run; 128+N
 from pathlib import Path
 
 from alf_async.core.imports import without_collecting
-from alf_async.training.process import run_command
-from alf_async.training.signals import Signals
+from alf_async.training.terminal.process import run_command
+from alf_async.training.terminal.signals import Signals
 
 _DEFAULT_EPISODES = 10
 
 
 def main(signals: Signals) -> int:
-    from alf_async.command_line import CommandLine
+    from alf_async.training.terminal.command_line import CommandLine
 
     command = CommandLine(__doc__)
     command.text("root_dir", "The run's folder. Nothing in it is changed.", required=True)
@@ -29,9 +29,9 @@ def main(signals: Signals) -> int:
     wishes = command.play_wishes()
 
     with without_collecting():  # after the flags, since it waits for torch
-        from alf_async.playing.player import Player, PlayRequest
-        from alf_async.playing.returns import Returns
-        from alf_async.playing.trained_run import TrainedRun
+        from alf_async.tools.play.player import Player, PlayRequest
+        from alf_async.tools.play.returns import Returns
+        from alf_async.tools.trained_run import TrainedRun
 
     root_dir, episodes = Path(flags.root_dir).expanduser().absolute(), flags.num_episodes or _DEFAULT_EPISODES
     player = Player(PlayRequest(**wishes), signals)

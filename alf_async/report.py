@@ -9,8 +9,8 @@ Exit codes: 0 done; 1 a file could not be written; 2 bad flags or folder; 128+N 
 
 from pathlib import Path
 
-from alf_async.command_line import CommandLine, run_to_exit
-from alf_async.core.extras import require_extra
+from alf_async.core.imports import require_extra
+from alf_async.training.terminal.command_line import CommandLine, run_to_exit
 
 
 def main() -> None:
@@ -23,7 +23,7 @@ def main() -> None:
         command.refuse("Name a run's folder, or a folder of runs.")
     require_extra("viz", "matplotlib", "jinja2")
 
-    from alf_async.reporting.outputs import write_report
+    from alf_async.tools.report.outputs import write_report
 
     folders = [Path(argument).expanduser() for argument in command.arguments]
     names = {"html": flags.out or "report.html", "png": flags.png, "csv": flags.csv}

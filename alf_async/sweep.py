@@ -7,12 +7,12 @@ Exit codes: 0 all runs are done; 1 some are not, or a plant may be moving; 2 bad
 """
 
 from alf_async.core.imports import without_collecting
-from alf_async.training.process import run_command
-from alf_async.training.signals import Signals
+from alf_async.training.terminal.process import run_command
+from alf_async.training.terminal.signals import Signals
 
 
 def main(signals: Signals) -> int:
-    from alf_async.command_line import CommandLine
+    from alf_async.training.terminal.command_line import CommandLine
 
     command = CommandLine(__doc__)
     command.add_conf_flags()
@@ -35,7 +35,7 @@ def main(signals: Signals) -> int:
         command.refuse("--pbt_gap must not be negative.")
 
     with without_collecting():  # after the flags, since it waits for torch
-        from alf_async.sweeping.launch import Request, launch
+        from alf_async.tools.sweep.launch import Request, launch
 
     given = {name: flags[name].value for name in Request._fields if flags[name].value is not None}
     return launch(Request(**given), signals)

@@ -6,12 +6,12 @@ Exit codes: 0 done; 1 the run failed; 2 bad flags, conf or root_dir; 128+N stopp
 """
 
 from alf_async.core.imports import without_collecting
-from alf_async.training.process import run_command
-from alf_async.training.signals import Signals
+from alf_async.training.terminal.process import run_command
+from alf_async.training.terminal.signals import Signals
 
 
 def main(signals: Signals) -> int:
-    from alf_async.command_line import CommandLine
+    from alf_async.training.terminal.command_line import CommandLine
 
     command = CommandLine(__doc__)
     command.add_conf_flags()

@@ -12,7 +12,7 @@ import numpy as np
 from head_start import EXAMPLES, heading, parts_parser, row, run_parts
 from probes import output_of, read_summary, train_once
 
-from alf_async.reporting.history import RETURN, History
+from alf_async.tools.report.history import RETURN, History
 
 TEST_EPISODES = 200
 SEARCH = "PpoAlgorithm.learning_rate=log_uniform(1e-6, 1e-1)"

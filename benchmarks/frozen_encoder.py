@@ -21,10 +21,10 @@ from alf_async.algorithms.optimization import without_denormals
 from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.layout import Layout
 from alf_async.networks import make_encoder
-from alf_async.policy.weights import WeightsLayout
-from alf_async.storage.checkpoints import encode
-from alf_async.training.build import build_agent
-from alf_async.training.learners import make_learner
+from alf_async.runs.checkpoints import encode
+from alf_async.training.agent.build import build_agent
+from alf_async.training.learners.choosing import make_learner
+from alf_async.unroll.policy.weights import WeightsLayout
 
 MODEL = "timm/resnet18.a1_in1k"
 CAMERA, READINGS = spaces.Box(0, 255, (128, 128, 3), np.uint8), spaces.Box(-1, 1, (18,))

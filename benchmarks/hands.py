@@ -11,10 +11,10 @@ import numpy as np
 from head_start import EXAMPLES, collect, heading, parts_parser, row, run_parts
 from probes import train_once
 
-from alf_async.backends.start import start_sync
 from alf_async.core.steps import StepType
-from alf_async.playing.trained_run import TrainedRun
-from alf_async.storage.episodes import RecordedRun
+from alf_async.runs.episodes import RecordedRun
+from alf_async.tools.trained_run import TrainedRun
+from alf_async.unroll.start import start_sync
 
 CURVES = {
     "doom": ("ViZDoom from pixels", "Return", "episode_return"),

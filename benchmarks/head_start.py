@@ -15,11 +15,11 @@ import gymnasium as gym
 import numpy as np
 from probes import HERE, describe_machine, output_of, train_once
 
-from alf_async.backends.start import start_sync
 from alf_async.core.steps import StepType
-from alf_async.playing.trained_run import TrainedRun
-from alf_async.storage.checkpoints import Checkpoints
-from alf_async.storage.episodes import RecordedRun
+from alf_async.runs.checkpoints import Checkpoints
+from alf_async.runs.episodes import RecordedRun
+from alf_async.tools.trained_run import TrainedRun
+from alf_async.unroll.start import start_sync
 
 EXAMPLES = HERE.parent / "examples"
 UPKIE_STEPS_A_MINUTE = 12_000

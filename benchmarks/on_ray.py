@@ -20,7 +20,7 @@ import psutil
 from probes import HERE, describe_machine, read_summary, start_training, step_times, train
 
 from alf_async.core.steps import StepType
-from alf_async.storage.experience import StoredExperience
+from alf_async.runs.experience import StoredExperience
 
 sys.path.append(str(HERE.parent / "tests"))
 from ray_lab import Lab, only_loopback

@@ -18,7 +18,7 @@ from probes import HERE, describe_machine, train_once
 from alf_async.algorithms import Task as Spaces
 from alf_async.algorithms import XqcAlgorithm
 from alf_async.core.steps import StepType
-from alf_async.storage.episodes import RecordedRun
+from alf_async.runs.episodes import RecordedRun
 
 _EPISODES = 10
 _WINDOW = 1000  # steps of early learning

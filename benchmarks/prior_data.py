@@ -21,7 +21,7 @@ import numpy as np
 import probes
 
 from alf_async.core.steps import StepType
-from alf_async.storage.experience import StoredExperience
+from alf_async.runs.experience import StoredExperience
 
 GOAL = -250
 WINDOWS = (3, 10)  # episodes

@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 from probes import train_once
 
-from alf_async.core.extras import require_extra
+from alf_async.core.imports import require_extra
 from alf_async.core.steps import StepType
-from alf_async.storage.experience import StoredExperience
+from alf_async.runs.experience import StoredExperience
 
 # The sizes of the SAC paper, which are SacAlgorithm's defaults too. In sync mode it takes one update a step.
 STANDARD_LEARNER = {

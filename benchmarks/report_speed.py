@@ -22,10 +22,10 @@ from alf_async.config.conf import Conf
 from alf_async.config.texts import ConfTexts
 from alf_async.core.layout import Layout, Rows
 from alf_async.core.steps import StepType
-from alf_async.reporting import history
-from alf_async.storage.events import EventFile
-from alf_async.storage.experience import ExperienceWriter, StoredExperience
-from alf_async.storage.run_folder import RunFolder
+from alf_async.runs.events import EventFile
+from alf_async.runs.experience import ExperienceWriter, StoredExperience
+from alf_async.runs.folder import RunFolder
+from alf_async.tools.report import history
 
 RATE, EPISODE = 100, 1000  # Hz, steps
 OTHER_TAGS = {f"train/another_figure_{index}": 1.0 for index in range(24)}  # as many as SAC's run has

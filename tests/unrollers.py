@@ -5,21 +5,20 @@ from functools import partial
 import numpy as np
 import torch
 
-from alf_async.backends.inference.batch import BatchedPolicy
-from alf_async.backends.inference.chunks import ChunkRunner
-from alf_async.backends.inference.remote import RemoteRunner
-from alf_async.backends.start import RUNNER_FACTORIES, start_sync
 from alf_async.core.nest import map_nest
-from alf_async.policy.call import PolicyCall
-from alf_async.policy.choosing import choose_runner
-from alf_async.policy.runner import RunnerParts
-from alf_async.policy.torch_runner import TorchRunner
-from alf_async.policy.weights import WeightsLayout, WeightsLoader
-from alf_async.realtime.channel import Channel, socket_pair
-from alf_async.realtime.pacer import Clock
+from alf_async.unroll.inference.chunks import ChunkRunner
+from alf_async.unroll.inference.remote import RemoteRunner
+from alf_async.unroll.inference.service import BatchedPolicy
 from alf_async.unroll.options import UnrollOptions
+from alf_async.unroll.policy.call import PolicyCall
+from alf_async.unroll.policy.runner import RunnerParts, TorchRunner
+from alf_async.unroll.policy.trials import choose_runner
+from alf_async.unroll.policy.weights import WeightsLayout, WeightsLoader
+from alf_async.unroll.process.channel import Channel, socket_pair
+from alf_async.unroll.realtime.pacer import Clock
 from alf_async.unroll.spec import UnrollSpec
 from alf_async.unroll.staging import Staging
+from alf_async.unroll.start import RUNNER_FACTORIES, start_sync
 from alf_async.unroll.status import Status
 from alf_async.unroll.sync import SyncGroup
 

@@ -20,13 +20,20 @@ Args:
     unbounded_action_range: How far an action goes where its Box has no bound.
 """
 
-from alf_async.algorithms.algorithm import OffPolicyAlgorithm, OnPolicyAlgorithm, Progress, Task, Update
+from alf_async.algorithms.algorithm import (
+    Batch,
+    OffPolicyAlgorithm,
+    OnPolicyAlgorithm,
+    Progress,
+    Rollout,
+    Task,
+    Update,
+)
 from alf_async.algorithms.dqn import DqnAlgorithm
 from alf_async.algorithms.ppo import PpoAlgorithm
 from alf_async.algorithms.sac import SacAlgorithm
 from alf_async.algorithms.td3 import Td3Algorithm
 from alf_async.algorithms.xqc import XqcAlgorithm
-from alf_async.replay.batches import Batch, Rollout
 
 __all__ = [
     "Batch",

@@ -12,7 +12,7 @@ from torch import nn
 from alf_async.core.errors import ConfError
 from alf_async.core.nest import Nest, Path, leaves, leaves_with_paths, map_with_path, pick
 from alf_async.core.spaces import Space, bounds, space_nest
-from alf_async.policy.masks import Legal
+from alf_async.unroll.policy.masks import Legal
 
 _logger = logging.getLogger("alf_async")
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from alf_async.algorithms.actions import DiscreteActions, is_discrete, refuse_action_space
-from alf_async.algorithms.algorithm import OffPolicyAlgorithm, Progress, Task, Update
+from alf_async.algorithms.algorithm import Batch, OffPolicyAlgorithm, Progress, Task, Update
 from alf_async.algorithms.optimization import Target, Tau, UpdateCounter, adam, decay_learning_rate, descend
 from alf_async.config import configurable
 from alf_async.core.nest import Nest
@@ -16,9 +16,8 @@ from alf_async.core.steps import AlgStep, TimeStep
 from alf_async.core.validation import NonNegativeFloat, PositiveFloat, PositiveInt, UnitFloat, Widths
 from alf_async.networks import make_encoder, mlp
 from alf_async.networks.encoders import EncoderCtor, build_encoder
-from alf_async.policy.masks import ActionMask, Legal
-from alf_async.policy.policy import Policy
-from alf_async.replay.batches import Batch
+from alf_async.unroll.policy.masks import ActionMask, Legal
+from alf_async.unroll.policy.policy import Policy
 
 # By default epsilon falls over this share of the run, or over these steps of a run without an end.
 _DECAY_FRACTION = 0.2

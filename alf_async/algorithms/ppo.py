@@ -10,10 +10,10 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import nn
 
-from alf_async.algorithms.algorithm import Metrics, OnPolicyAlgorithm, Progress, Task
+from alf_async.algorithms.algorithm import Metrics, OnPolicyAlgorithm, Progress, Rollout, Task
 from alf_async.algorithms.optimization import adam, decay_learning_rate
 from alf_async.algorithms.ppo_networks import Critic, GaussianHead, PpoPolicy
-from alf_async.algorithms.vtrace import VTrace, vtrace
+from alf_async.algorithms.rollouts import Minibatch, VTrace, Windows, vtrace
 from alf_async.config import configurable
 from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.errors import ConfError
@@ -21,11 +21,9 @@ from alf_async.core.nest import Nest, map_nest
 from alf_async.core.validation import NonNegativeFloat, PositiveFloat, UnitFloat, Width, Widths
 from alf_async.networks import make_encoder
 from alf_async.networks.encoders import EncoderCtor, build_encoder
-from alf_async.networks.recurrent import Cell, Memory
-from alf_async.policy.masks import Legal
-from alf_async.replay.batches import Rollout
-from alf_async.replay.minibatches import Minibatch, Windows
+from alf_async.networks.layers import Cell, Memory
 from alf_async.transformers.moments import RewardPeaks
+from alf_async.unroll.policy.masks import Legal
 
 _MAX_LOG_RATIO = 20.0  # keeps exp() finite
 

@@ -16,11 +16,10 @@ from alf_async.core.errors import ConfError
 from alf_async.core.nest import Nest, leaves, map_nest
 from alf_async.core.spaces import space_nest
 from alf_async.core.steps import AlgStep, TimeStep
-from alf_async.networks.layers import mlp
-from alf_async.networks.recurrent import Memory
-from alf_async.policy.masks import ActionMask, Legal
-from alf_async.policy.policy import Policy
+from alf_async.networks.layers import Memory, mlp
 from alf_async.transformers.moments import RunningMoments
+from alf_async.unroll.policy.masks import ActionMask, Legal
+from alf_async.unroll.policy.policy import Policy
 
 _LOG_SQRT_2_PI = 0.5 * math.log(2 * math.pi)
 _MIN_LOG_STD = -5.0

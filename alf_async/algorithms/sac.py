@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from alf_async.algorithms.actions import MixedActions
-from alf_async.algorithms.algorithm import Metrics, OffPolicyAlgorithm, Progress, Task, Update
+from alf_async.algorithms.algorithm import Batch, Metrics, OffPolicyAlgorithm, Progress, Task, Update
 from alf_async.algorithms.noise import NoiseColor
 from alf_async.algorithms.optimization import (
     Target,
@@ -32,8 +32,7 @@ from alf_async.core.validation import (
 )
 from alf_async.networks import StackedMlp, make_encoder
 from alf_async.networks.encoders import EncoderCtor, build_encoder
-from alf_async.policy.masks import Legal
-from alf_async.replay.batches import Batch
+from alf_async.unroll.policy.masks import Legal
 
 # Of a random policy's entropy. With two actions, the better one is then taken 95% of the time.
 _DISCRETE_ENTROPY_SHARE = 0.3

@@ -14,8 +14,8 @@ from alf_async.core.nest import Nest
 from alf_async.core.spaces import space_nest
 from alf_async.core.steps import AlgStep, TimeStep
 from alf_async.networks import mlp
-from alf_async.policy.masks import ActionMask, Legal
-from alf_async.policy.policy import Policy
+from alf_async.unroll.policy.masks import ActionMask, Legal
+from alf_async.unroll.policy.policy import Policy
 
 _LOG_STD_RANGE = (-10.0, 2.0)
 _IMITATION_LOG_STD = math.log(0.03)  # a pretrained policy explores little

@@ -6,15 +6,14 @@ import torch
 from gymnasium import spaces
 from torch import nn
 
-from alf_async.core.images import Features, is_image
 from alf_async.core.nest import Nest, Path, leaves_with_paths, map_with_path, pick
-from alf_async.core.spaces import Space, space_nest
+from alf_async.core.spaces import Features, Space, is_image, space_nest
 from alf_async.networks.encoders import EncoderCtor, NestEncoder, build_encoder
 from alf_async.networks.images import ImageEncoder
 from alf_async.networks.normalized import BatchRenorm
-from alf_async.policy.upgrading import Upgradable
-from alf_async.transformers.leaves import map_space
 from alf_async.transformers.moments import UNBOUNDED, ReadingMoments, RewardMoments
+from alf_async.transformers.transformer import map_space
+from alf_async.unroll.policy.upgrading import Upgradable
 
 _MOST_DEVIATIONS = 10.0
 _ROUNDING = 1e-6  # of a reading's size: float32 cannot tell apart what is much closer

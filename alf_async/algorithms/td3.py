@@ -8,7 +8,7 @@ from gymnasium import spaces
 from torch import nn
 
 from alf_async.algorithms.actions import BoxActions, refuse_action_space
-from alf_async.algorithms.algorithm import Metrics, OffPolicyAlgorithm, Progress, Task, Update
+from alf_async.algorithms.algorithm import Batch, Metrics, OffPolicyAlgorithm, Progress, Task, Update
 from alf_async.algorithms.noise import NoiseColor, make_noise
 from alf_async.algorithms.optimization import (
     Target,
@@ -25,8 +25,7 @@ from alf_async.core.steps import AlgStep, TimeStep
 from alf_async.core.validation import Few, NonNegativeFloat, PositiveFloat, PositiveInt, UnitFloat, Widths
 from alf_async.networks import StackedMlp, make_encoder, mlp
 from alf_async.networks.encoders import EncoderCtor, build_encoder
-from alf_async.policy.policy import Policy
-from alf_async.replay.batches import Batch
+from alf_async.unroll.policy.policy import Policy
 
 # The actor pays for outputs beyond this, where tanh is 0.995. Further out its gradient vanishes, and an actor
 # that followed an early critic to the wrong bound would stay there.

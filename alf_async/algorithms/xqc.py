@@ -8,7 +8,15 @@ import torch
 from torch import nn
 
 from alf_async.algorithms.actions import MixedActions
-from alf_async.algorithms.algorithm import Metrics, NewSteps, OffPolicyAlgorithm, Progress, Task, Update
+from alf_async.algorithms.algorithm import (
+    Batch,
+    Metrics,
+    NewSteps,
+    OffPolicyAlgorithm,
+    Progress,
+    Task,
+    Update,
+)
 from alf_async.algorithms.noise import UNPACED_INTERVAL, NoiseColor
 from alf_async.algorithms.optimization import (
     Target,
@@ -36,9 +44,8 @@ from alf_async.core.validation import (
 from alf_async.networks import make_encoder
 from alf_async.networks.encoders import EncoderCtor
 from alf_async.networks.normalized import BatchNormCritics, LayerNormActor
-from alf_async.policy.masks import Legal
-from alf_async.policy.upgrading import Upgradable
-from alf_async.replay.batches import Batch
+from alf_async.unroll.policy.masks import Legal
+from alf_async.unroll.policy.upgrading import Upgradable
 
 _LARGEST_VALUE = 5.0  # in units of the reward's scale
 _ENDLESS_DECAY_STEPS = 100_000  # the learning rate of a run without an end falls over these

@@ -7,7 +7,7 @@ from torch import nn
 
 from alf_async.algorithms.actions import DiscreteActions
 from alf_async.algorithms.sac_policy import IMITATION_LOG_TEMPERATURE, Proposal
-from alf_async.policy.masks import Legal
+from alf_async.unroll.policy.masks import Legal
 
 _PACE = 0.2  # the most that the log of the temperature moves in an update
 _LOG_TEMPERATURES = (math.log(1e-6), 0.0)

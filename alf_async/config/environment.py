@@ -12,8 +12,8 @@ from alf_async.config.unroll_settings import option_values, with_unroll_settings
 from alf_async.core.errors import ConfError
 from alf_async.core.spaces import FROM_GYM, refuse_old_gym
 from alf_async.core.validation import check_fields
-from alf_async.plant.hooks import stop_and_close
 from alf_async.unroll.options import Envs
+from alf_async.unroll.plant.hooks import stop_and_close
 
 _ENV_NAME = "create_environment.env_name"
 

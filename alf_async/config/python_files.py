@@ -24,7 +24,7 @@ from alf_async.config.texts import ConfTexts
 from alf_async.core.errors import AlfError
 from alf_async.core.spaces import FROM_GYM
 from alf_async.core.validation import nearest
-from alf_async.realtime.prompts import NoInput
+from alf_async.unroll.process.output import NoInput
 
 
 def new_module(path: str) -> types.ModuleType:

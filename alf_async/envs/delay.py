@@ -10,7 +10,7 @@ from alf_async.core.errors import ConfError
 from alf_async.core.nest import Nest
 from alf_async.core.spaces import Space
 from alf_async.core.validation import Limit, Range, checked
-from alf_async.plant import actions
+from alf_async.unroll.plant import actions
 
 __all__ = ["ActionDelay"]
 

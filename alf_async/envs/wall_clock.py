@@ -10,9 +10,9 @@ import gymnasium as gym
 from alf_async.core.errors import ConfError
 from alf_async.core.validation import PositiveFloat, checked
 from alf_async.envs.delay import action_at_rest
-from alf_async.plant.actions import Takeover, persons_action
-from alf_async.plant.hooks import find_stop_hooks
-from alf_async.realtime.pacer import Clock
+from alf_async.unroll.plant.actions import Takeover, persons_action
+from alf_async.unroll.plant.hooks import find_stop_hooks
+from alf_async.unroll.realtime.pacer import Clock
 
 __all__ = ["WallClock"]
 

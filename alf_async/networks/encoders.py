@@ -12,9 +12,8 @@ from torch import nn
 
 from alf_async.config import configurable
 from alf_async.core.errors import ConfError
-from alf_async.core.images import Features, is_image
 from alf_async.core.nest import Nest, Path, leaves_with_paths, pick
-from alf_async.core.spaces import Space, bounds, space_nest
+from alf_async.core.spaces import Features, Space, bounds, is_image, space_nest
 from alf_async.core.validation import Width
 from alf_async.networks.images import ImageEncoder
 from alf_async.networks.layers import Linear

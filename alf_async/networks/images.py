@@ -9,8 +9,7 @@ from torch import nn
 
 from alf_async.config import configurable
 from alf_async.core.errors import ConfError
-from alf_async.core.images import StackedImage, has_channels_last, height_and_width
-from alf_async.core.spaces import Space
+from alf_async.core.spaces import Space, StackedImage, has_channels_last, height_and_width
 from alf_async.core.validation import Few, Width
 
 # Each is (channels, kernel size, stride).

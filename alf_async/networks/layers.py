@@ -1,15 +1,17 @@
-"""Multilayer perceptrons, alone and stacked into ensembles."""
+"""Multilayer perceptrons, alone and stacked into ensembles, and a recurrent cell."""
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from typing import Literal, TypeAlias
 
 import torch
 from torch import nn
 
 from alf_async.networks import onednn
-from alf_async.realtime.memory import require_memory
+from alf_async.unroll.realtime.memory import require_memory
 
 _BYTES_PER_WEIGHT = 16  # with its gradient and Adam's two moments
+Cell: TypeAlias = Literal["gru", "lstm"]
 
 
 def layer_sizes(input_size: int, hidden_sizes: Sequence[int], count: int = 1) -> list[int]:
@@ -101,3 +103,35 @@ class StackedMlp(nn.Module):
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         return self.layers(inputs.expand(self.count, -1, -1))
+
+
+class Memory(nn.Module):
+    """A GRU or an LSTM. Its output is the first `output_size` entries of its state."""
+
+    def __init__(self, cell: Cell, input_size: int, output_size: int) -> None:
+        super().__init__()
+        self.cell = (nn.LSTMCell if cell == "lstm" else nn.GRUCell)(input_size, output_size)
+        self.output_size = output_size
+        self.state_size = 2 * output_size if cell == "lstm" else output_size
+        nn.init.orthogonal_(self.cell.weight_hh)
+        nn.init.xavier_uniform_(self.cell.weight_ih)
+        with torch.no_grad():
+            # In both cells the second gate keeps the old state. Opening it lets gradients reach far back.
+            self.cell.bias_hh[output_size : 2 * output_size] += 1.0
+
+    def forward(self, inputs: torch.Tensor, state: torch.Tensor) -> torch.Tensor:
+        """The next state [batch, state_size]."""
+        if isinstance(self.cell, nn.GRUCell):
+            return self.cell(inputs, state)
+        return torch.cat(self.cell(inputs, state.chunk(2, dim=1)), dim=1)
+
+    def unroll(self, inputs: torch.Tensor, state: torch.Tensor) -> torch.Tensor:
+        """The state after each of `inputs` [time, batch, input_size]."""
+        states = []
+        for step in inputs.unbind():
+            state = self(step, state)
+            states.append(state)
+        return torch.stack(states)
+
+    def output(self, state: torch.Tensor) -> torch.Tensor:
+        return state[:, : self.output_size]

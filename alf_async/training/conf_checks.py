@@ -11,15 +11,15 @@ from alf_async.config.environment import EnvironmentConfig
 from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core import signatures
 from alf_async.core.errors import ConfError
-from alf_async.core.extras import require_extra
-from alf_async.core.levels import level_pool
-from alf_async.policy.devices import find_device
-from alf_async.realtime.cores import usable_cores
-from alf_async.training.agent import is_learning, is_on_policy, with_defaults
-from alf_async.training.prior_data import open_recordings
+from alf_async.core.imports import require_extra
+from alf_async.core.seeds import level_pool
+from alf_async.training.agent.agent import is_learning, is_on_policy, with_defaults
+from alf_async.training.learners.prior_data import open_recordings
 from alf_async.transformers import DataTransformer
-from alf_async.transformers.pretrained import require_timm
+from alf_async.transformers.frozen import require_timm
 from alf_async.unroll.options import CONF_NAMES
+from alf_async.unroll.policy.devices import find_device
+from alf_async.unroll.realtime.machine import usable_cores
 
 
 def with_place(error: ConfError, fallback: str | None = None) -> str:

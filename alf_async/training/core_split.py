@@ -7,8 +7,7 @@ import threadpoolctl
 import torch
 
 from alf_async.config.trainer_config import TrainerConfig
-from alf_async.realtime.cgroups import cpu_quota
-from alf_async.realtime.cores import confine_to, usable_cores
+from alf_async.unroll.realtime.machine import confine_to, cpu_quota, usable_cores
 
 _MOST_THREADS = 8  # more only slow down the small batches of RL
 

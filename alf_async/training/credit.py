@@ -11,7 +11,7 @@ from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.layout import Rows
 from alf_async.core.spaces import Array
 from alf_async.core.steps import StepType
-from alf_async.training.agent import Agent
+from alf_async.training.agent.agent import Agent
 from alf_async.training.own_figures import info_in
 
 # Its `return`, its `info` at the end and whether it was `helped`, as plain values for a checkpoint.

@@ -9,11 +9,11 @@ import numpy as np
 
 from alf_async.core.errors import ConfError, StorageError
 from alf_async.core.layout import Rows
-from alf_async.realtime.memory import describe_bytes
-from alf_async.storage.experience import ExperienceWriter, StoredExperience
+from alf_async.runs.experience import ExperienceWriter, StoredExperience
 from alf_async.training.monitor import Figures
 from alf_async.training.observer import Run
 from alf_async.training.wording import duration
+from alf_async.unroll.realtime.memory import describe_bytes
 
 _SIMULATOR_BUDGET_BYTES = 10_000_000_000
 _SLOW_STEP_SECONDS = 0.01  # an env that takes this long may be a plant that paces itself

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from alf_async.core.errors import ConfError, Stopped, WeightsError
-from alf_async.plant.outcome import Outcome, summary_names
 from alf_async.training.control import Control
-from alf_async.training.signals import Signals, UpdateAbandoned
+from alf_async.training.terminal.signals import Signals, UpdateAbandoned
+from alf_async.unroll.plant.outcome import Outcome, summary_names
 
 DONE, FAILED, REFUSED = 0, 1, 2
 

@@ -16,23 +16,23 @@ from alf_async.config.environment import EnvironmentConfig
 from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.description import PlantDescription
 from alf_async.core.errors import ConfError
+from alf_async.core.folders import Command, from_start
 from alf_async.core.layout import Layout, Rows
 from alf_async.core.nest import Nest
 from alf_async.core.spaces import Space
-from alf_async.core.start_folder import Command, from_start
-from alf_async.plant.actions import rest_action
-from alf_async.plant.base_actions import Base, CallableBase
-from alf_async.plant.change_limit import default_share
-from alf_async.policy.policy import Policy
-from alf_async.realtime.signal_claims import CLAIMS
-from alf_async.storage.checkpoints import decode_spaces
-from alf_async.training.agent import Agent, is_on_policy, with_defaults
-from alf_async.training.build import build_agent
+from alf_async.runs.checkpoints import decode_spaces
+from alf_async.training.agent.agent import Agent, is_on_policy, with_defaults
+from alf_async.training.agent.build import build_agent
+from alf_async.training.agent.saved_policy import TrainedBase
+from alf_async.training.agent.trained_limits import TrainedLimits
+from alf_async.training.agent.trust import Trust
 from alf_async.training.conf_checks import check_environment, check_trainer, with_place
-from alf_async.training.saved_policy import TrainedBase
-from alf_async.training.trained_limits import TrainedLimits
-from alf_async.training.trust import Trust
 from alf_async.unroll.options import FREE_RUNNING_ROWS, UnrollOptions
+from alf_async.unroll.plant.actions import rest_action
+from alf_async.unroll.plant.base_actions import Base, CallableBase
+from alf_async.unroll.plant.change_limit import default_share
+from alf_async.unroll.policy.policy import Policy
+from alf_async.unroll.process.exits import CLAIMS
 from alf_async.unroll.spec import UnrollSpec
 
 _ROWS_DURING_AN_UPDATE = 4096  # a tenth of a second of the fastest env

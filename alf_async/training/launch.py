@@ -8,27 +8,20 @@ import numpy as np
 import torch
 from rich.console import Console
 
-from alf_async.backends.inference.slow_base import base_for_stored_rows
-from alf_async.backends.start import start_async, start_sync
 from alf_async.core.errors import AlfError, ConfError
+from alf_async.core.folders import from_start
 from alf_async.core.imports import without_collecting
 from alf_async.core.seeds import seed_global_generators
 from alf_async.core.shell import shell_line
-from alf_async.core.start_folder import from_start
-from alf_async.plant.actions import rest_action
-from alf_async.policy.devices import find_device
-from alf_async.realtime.child_main import end_descendants
-from alf_async.storage.dead_runs import LIVE_STATES
-from alf_async.storage.run_folder import RunFolder, new_root_dir, open_holding, read_summary
-from alf_async.training.agent import with_defaults
+from alf_async.runs.dead_runs import LIVE_STATES
+from alf_async.runs.folder import RunFolder, new_root_dir, open_holding, read_summary
+from alf_async.training.agent.agent import with_defaults
 from alf_async.training.conf_checks import with_place
-from alf_async.training.console import log_to_console
 from alf_async.training.control import Control
 from alf_async.training.core_split import CoreSplit
-from alf_async.training.device_trial import require_a_fit_device
 from alf_async.training.ending import DONE, REFUSED, Ending
 from alf_async.training.from_conf import RunConf, load_run_conf
-from alf_async.training.learners import make_learner
+from alf_async.training.learners.choosing import make_learner, require_a_fit_device
 from alf_async.training.monitor import Monitor
 from alf_async.training.observer import Observer, Run
 from alf_async.training.observers.cameras import CameraWatch
@@ -45,12 +38,18 @@ from alf_async.training.observers.self_play import SelfPlay
 from alf_async.training.observers.storing import CheckpointSaver, ExperienceSaver, SummaryWriter
 from alf_async.training.policy_conf import policy_conf
 from alf_async.training.run_state import RunState
-from alf_async.training.signals import Signals
+from alf_async.training.terminal.console import log_to_console
+from alf_async.training.terminal.signals import Signals
 from alf_async.training.trainer import Trainer
 from alf_async.training.wording import closing_summary, closing_warnings, pace
 from alf_async.unroll.group import UnrollerGroup
+from alf_async.unroll.inference.slow_base import base_for_stored_rows
 from alf_async.unroll.lifetime import ask_all_to_stop
+from alf_async.unroll.plant.actions import rest_action
+from alf_async.unroll.policy.devices import find_device
+from alf_async.unroll.process.child_main import end_descendants
 from alf_async.unroll.spec import UnrollSpec
+from alf_async.unroll.start import start_async, start_sync
 
 _logger = logging.getLogger("alf_async")
 

@@ -12,10 +12,10 @@ from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.layout import Rows
 from alf_async.core.steps import StepType
 from alf_async.core.transitions import NO_ROW, PredecessorFinder
-from alf_async.training.agent import Agent
-from alf_async.training.counters import RECENT_EPISODES, Counters
+from alf_async.runs.counters import RECENT_EPISODES, Counters
+from alf_async.training.agent.agent import Agent
 from alf_async.training.credit import EpisodeFollower, acts_by_learning, credited_info, credited_return
-from alf_async.training.learner import Learner
+from alf_async.training.learners.learner import Learner
 from alf_async.training.own_figures import OwnFigures
 from alf_async.unroll.group import UnrollerGroup
 

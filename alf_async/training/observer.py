@@ -8,12 +8,12 @@ import torch
 from alf_async.algorithms.algorithm import Metrics
 from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.layout import Rows
-from alf_async.storage.run_folder import RunFolder
-from alf_async.training.agent import Agent
+from alf_async.runs.counters import Counters
+from alf_async.runs.folder import RunFolder
+from alf_async.training.agent.agent import Agent
 from alf_async.training.control import Control
-from alf_async.training.counters import Counters
 from alf_async.training.ending import Ending
-from alf_async.training.learner import Learner
+from alf_async.training.learners.learner import Learner
 from alf_async.training.monitor import Figures, Monitor
 from alf_async.training.run_state import RunState
 from alf_async.unroll.group import UnrollerGroup

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from alf_async.core.joint import LEARNER, PolicyAgents, agent_column
+from alf_async.core.agents import LEARNER, PolicyAgents, agent_column
 from alf_async.core.layout import Rows
 from alf_async.core.spaces import Array
 from alf_async.core.steps import StepType

@@ -10,15 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from alf_async.backends.inference.slow_base import base_for_stored_rows
 from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.description import PlantDescription
 from alf_async.core.errors import ConfError, StorageError, WeightsError
 from alf_async.core.layout import Layout
 from alf_async.core.nest import leaves_with_paths, path_name
 from alf_async.core.spaces import describe_spaces, differences
-from alf_async.policy.upgrading import upgraded
-from alf_async.storage.checkpoints import (
+from alf_async.runs.checkpoints import (
     BEST,
     Checkpoints,
     encode_spaces,
@@ -26,22 +24,24 @@ from alf_async.storage.checkpoints import (
     plays_base_alone,
     read_checkpoint,
 )
-from alf_async.storage.experience import StoredExperience
-from alf_async.storage.run_folder import read_summary
-from alf_async.training.agent import Agent, is_learning
+from alf_async.runs.counters import Counters
+from alf_async.runs.experience import StoredExperience
+from alf_async.runs.folder import read_summary
+from alf_async.training.agent.agent import Agent, is_learning
+from alf_async.training.agent.saved_policy import TrainedBase
+from alf_async.training.agent.stored_plant import plant_of_checkpoint, plant_of_experience
+from alf_async.training.agent.trained_limits import TrainedLimits
+from alf_async.training.agent.transfer import Source
+from alf_async.training.agent.trust import Trust
 from alf_async.training.base_fingerprint import base_fingerprint
-from alf_async.training.counters import Counters
 from alf_async.training.credit import credited_return
 from alf_async.training.from_conf import RunConf
-from alf_async.training.learner import Learner
-from alf_async.training.outliers import is_wild
-from alf_async.training.relabeling import Relabeler
-from alf_async.training.saved_policy import TrainedBase
-from alf_async.training.stored_plant import plant_of_checkpoint, plant_of_experience
-from alf_async.training.trained_limits import TrainedLimits
-from alf_async.training.transfer import Source
-from alf_async.training.trust import Trust
+from alf_async.training.learners.learner import Learner
+from alf_async.training.learners.outliers import is_wild
+from alf_async.training.learners.relabeling import Relabeler
+from alf_async.unroll.inference.slow_base import base_for_stored_rows
 from alf_async.unroll.options import UnrollOptions
+from alf_async.unroll.policy.upgrading import upgraded
 
 _UNWRITTEN_ROWS = 64
 _RESUME_FIX = "Use the conf that is saved there, or a new root_dir."

@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from alf_async.plant.outcome import Outcome, describe, is_worth_telling
 from alf_async.unroll.options import UnrollOptions
+from alf_async.unroll.plant.outcome import Outcome, describe, is_worth_telling
 
 
 def pace(options: UnrollOptions) -> str:

@@ -9,8 +9,7 @@ from alf_async.core.errors import ConfError
 from alf_async.core.nest import Nest, Path, leaves_with_paths, map_with_path
 from alf_async.core.spaces import Space, bounds, space_nest
 from alf_async.core.validation import Few
-from alf_async.transformers.leaves import map_space, space_like, where
-from alf_async.transformers.transformer import DataTransformer
+from alf_async.transformers.transformer import DataTransformer, map_space, space_like, where
 
 _KEY = "action_history"
 

@@ -14,10 +14,9 @@ from alf_async.core.errors import ConfError
 from alf_async.core.nest import Nest, map_nest
 from alf_async.core.spaces import ArraySpec, Space, space_nest, space_specs
 from alf_async.core.steps import AlgStep, StepType, TimeStep
-from alf_async.policy.masks import MASK, ActionMask, space_beside_legal, with_legal
-from alf_async.policy.policy import Policy
-from alf_async.transformers.leaves import where
-from alf_async.transformers.transformer import DataTransformer
+from alf_async.transformers.transformer import DataTransformer, where
+from alf_async.unroll.policy.masks import MASK, ActionMask, space_beside_legal, with_legal
+from alf_async.unroll.policy.policy import Policy
 
 _NO_ACTIONS: Space = spaces.Tuple(())
 

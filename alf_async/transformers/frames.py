@@ -8,12 +8,10 @@ import torch
 from gymnasium import spaces
 
 from alf_async.config import configurable
-from alf_async.core.images import StackedImage, has_channels_last, is_image
 from alf_async.core.nest import Nest, Path, map_with_path
-from alf_async.core.spaces import Space, bounds
+from alf_async.core.spaces import Space, StackedImage, bounds, has_channels_last, is_image
 from alf_async.core.validation import Few
-from alf_async.transformers.leaves import map_space, select_leaves, space_like
-from alf_async.transformers.transformer import DataTransformer
+from alf_async.transformers.transformer import DataTransformer, map_space, select_leaves, space_like
 
 _Join: TypeAlias = Literal["flat", "new axis", "first axis", "last axis"]
 

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 import torch
 from torch import nn
 
-from alf_async.policy.upgrading import Upgradable
+from alf_async.unroll.policy.upgrading import Upgradable
 
 UNBOUNDED = torch.finfo(torch.float32).max  # finite, since weights are checked for that
 

@@ -8,13 +8,11 @@ from gymnasium import spaces
 from torch import nn
 
 from alf_async.config import configurable
-from alf_async.core.images import is_image
 from alf_async.core.nest import Nest, Path, map_with_path, pick
-from alf_async.core.spaces import Space
+from alf_async.core.spaces import Space, is_image
 from alf_async.core.validation import PositiveFloat
-from alf_async.transformers.leaves import map_space, select_leaves, space_like
 from alf_async.transformers.moments import ReadingMoments, RewardMoments
-from alf_async.transformers.transformer import DataTransformer
+from alf_async.transformers.transformer import DataTransformer, map_space, select_leaves, space_like
 
 _EPSILON = 1e-8
 

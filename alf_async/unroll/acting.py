@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from alf_async.core.errors import UnrollerError
-from alf_async.plant.gate import ActionGate
-from alf_async.realtime.pacer import POLL_SECONDS, Clock
-from alf_async.realtime.watchdog import Watchdog
-from alf_async.unroll.hosting import Hosted
 from alf_async.unroll.options import UnrollOptions
+from alf_async.unroll.plant.gate import ActionGate
+from alf_async.unroll.realtime.pacer import POLL_SECONDS, Clock
+from alf_async.unroll.realtime.watchdog import Watchdog
+from alf_async.unroll.spec import Hosted
 from alf_async.unroll.staging import Staging
 from alf_async.unroll.status import Status
 from alf_async.unroll.time_limits import activity, interruptible

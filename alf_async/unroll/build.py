@@ -6,26 +6,25 @@ from collections.abc import Callable
 
 import numpy as np
 
+from alf_async.core.agents import assign_policies
 from alf_async.core.errors import ConfError
-from alf_async.core.joint import assign_policies
 from alf_async.core.layout import Layout
 from alf_async.core.seeds import seed_global_generators
 from alf_async.core.spaces import ArraySpec
-from alf_async.plant.change_limit import ChangeLimiter
-from alf_async.plant.gate import ActionGate
-from alf_async.plant.holding import require_fitting_places
-from alf_async.plant.joint_limits import hold_line, refuse_joint_limits
-from alf_async.plant.plant import LocalPlant, Plant, PlantSettings
-from alf_async.plant.workers import WorkerPlant
-from alf_async.realtime.memory import SharedBlock
-from alf_async.realtime.pacer import Clock, Pacer, PeriodCounter
-from alf_async.realtime.watchdog import Watchdog
 from alf_async.unroll.acting import ActingPolicy
-from alf_async.unroll.hosting import Deadline
+from alf_async.unroll.hosting import InlineHost
 from alf_async.unroll.options import UnrollOptions
+from alf_async.unroll.plant.change_limit import ChangeLimiter
+from alf_async.unroll.plant.gate import ActionGate
+from alf_async.unroll.plant.holding import hold_line, refuse_joint_limits, require_fitting_places
+from alf_async.unroll.plant.plant import LocalPlant, Plant, PlantSettings
+from alf_async.unroll.plant.workers import WorkerPlant
+from alf_async.unroll.queue import RowSender
+from alf_async.unroll.realtime.memory import SharedBlock
+from alf_async.unroll.realtime.pacer import Clock, Pacer, PeriodCounter
+from alf_async.unroll.realtime.watchdog import Watchdog
 from alf_async.unroll.reset_seeds import open_for_levels, reset_seeds
-from alf_async.unroll.sender import RowSender
-from alf_async.unroll.spec import UnrollSpec
+from alf_async.unroll.spec import Deadline, UnrollSpec
 from alf_async.unroll.staging import Staging
 from alf_async.unroll.status import Handshake, Status
 from alf_async.unroll.tick import Tick
@@ -54,7 +53,7 @@ def build_tick(
     watchdog.shutdown_steps = plant.shutdown_steps
     watchdog.set_last_resort(plant.activities.last_resort)
     watchdog.begin(plant.activities.open)
-    host = spec.host(spec, status, clock)
+    host = (spec.host or InlineHost)(spec, status, clock)
     watchdog.shutdown_steps = lambda: [*plant.shutdown_steps(), *host.shutdown_steps()]
     if options.seed is not None:
         seed_global_generators(*spec.seeds(1))

@@ -9,22 +9,21 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import TracebackType
 from typing import Any, Self
 
-from alf_async.core.agent_rows import pairer_for
+from alf_async.core.agents import assign_policies, pairer_for
 from alf_async.core.errors import AlfError, ConfError, Stopped, UnrollerError
-from alf_async.core.joint import assign_policies
 from alf_async.core.layout import Layout, Rows, join_rows
-from alf_async.core.results import UnrollResults
 from alf_async.core.spaces import require_same_spaces
 from alf_async.core.transitions import Transitions
 from alf_async.core.validation import NonNegativeFloat, NonNegativeInt, checked
-from alf_async.plant.outcome import Outcome, describe, is_worth_telling, stop_plan
-from alf_async.policy.joint import joined_weights
-from alf_async.realtime.descriptors import Waitable, wait_readable
-from alf_async.realtime.watchdog import FOR_EVER
 from alf_async.unroll.lifetime import Lifetime
 from alf_async.unroll.link import Link
 from alf_async.unroll.options import UnrollOptions
-from alf_async.unroll.receiver import RowReceiver
+from alf_async.unroll.plant.outcome import Outcome, describe, is_worth_telling, stop_plan
+from alf_async.unroll.policy.joint import joined_weights
+from alf_async.unroll.queue import RowReceiver
+from alf_async.unroll.realtime.descriptors import Waitable, wait_readable
+from alf_async.unroll.realtime.watchdog import FOR_EVER
+from alf_async.unroll.results import UnrollResults
 from alf_async.unroll.timing import RecentTiming, TimingStats
 
 _CHECK_SECONDS = 0.05  # how often a wait looks for a child's death or silence

@@ -10,12 +10,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from alf_async.core.errors import AlfError, joined
-from alf_async.plant.outcome import Outcome, StopRecord, describe, new_records, records_in
-from alf_async.realtime.child import Child
-from alf_async.realtime.child_main import Parent
-from alf_async.realtime.liveness import DeathWatch, thaw, thaw_when_orphaned
-from alf_async.realtime.tuning import ask_for_prompt_wakeups
-from alf_async.realtime.watchdog import Activity
+from alf_async.unroll.plant.outcome import Outcome, StopRecord, describe, new_records, records_in
+from alf_async.unroll.process.child import Child
+from alf_async.unroll.process.child_main import Parent
+from alf_async.unroll.process.liveness import DeathWatch, thaw, thaw_when_orphaned
+from alf_async.unroll.realtime.machine import ask_for_prompt_wakeups
+from alf_async.unroll.realtime.watchdog import Activity
 from alf_async.unroll.spec import UnrollSpec
 from alf_async.unroll.time_limits import activity
 

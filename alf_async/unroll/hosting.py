@@ -1,78 +1,33 @@
-"""Where an unroller's policy lives. Here it is the tick's own process; backends/inference has others."""
+"""Builds the acting policy, and hosts it in the tick's own process. inference/ has the other hosts."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import nn
 
-from alf_async.core.joint import assign_policies
+from alf_async.core.agents import assign_policies
 from alf_async.core.layout import Layout
 from alf_async.core.nest import map_nest
-from alf_async.plant.base_actions import BaseActions
-from alf_async.policy.call import PolicyCall
-from alf_async.policy.choosing import choose_runner
-from alf_async.policy.devices import find_device
-from alf_async.policy.plain import build_for_each_policy, build_policy
-from alf_async.policy.policy import Policy
-from alf_async.policy.probing import probe_until_accepted
-from alf_async.policy.residual import on_top_of_base
-from alf_async.policy.runner import PolicyRunner, RunnerParts
-from alf_async.policy.torch_runner import TorchRunner
-from alf_async.policy.weights import WeightsLayout, WeightsLoader
-from alf_async.realtime.descriptors import Waitable
-from alf_async.realtime.mailbox import Mailbox
-from alf_async.realtime.pacer import Clock
-from alf_async.realtime.watchdog import ShutdownStep
 from alf_async.unroll.options import option_name
+from alf_async.unroll.plant.base_actions import BaseActions
+from alf_async.unroll.policy.call import PolicyCall
+from alf_async.unroll.policy.devices import find_device
+from alf_async.unroll.policy.plain import build_for_each_policy, build_policy
+from alf_async.unroll.policy.policy import Policy
+from alf_async.unroll.policy.residual import on_top_of_base
+from alf_async.unroll.policy.runner import PolicyRunner, RunnerParts, TorchRunner
+from alf_async.unroll.policy.trials import choose_runner, probe_until_accepted
+from alf_async.unroll.policy.weights import WeightsLayout, WeightsLoader
+from alf_async.unroll.realtime.mailbox import Mailbox
+from alf_async.unroll.realtime.pacer import Clock
+from alf_async.unroll.realtime.watchdog import ShutdownStep
+from alf_async.unroll.spec import Deadline, Hosted, UnrollSpec
 from alf_async.unroll.staging import Staging
 from alf_async.unroll.status import Status
 
-if TYPE_CHECKING:
-    from alf_async.unroll.spec import UnrollSpec
 
-Deadline = Callable[[], float]  # the monotonic time at which the action that is asked for is to be sent
-
-
-class Posts(Protocol):
-    """The reading end of a Mailbox, or a stand-in if another process reads that."""
-
-    @property
-    def posted(self) -> Waitable: ...
-
-    def collect(self) -> tuple[int, int] | None: ...
-
-
-class Hosted(NamedTuple):
-    runner: PolicyRunner
-    greedy_runner: PolicyRunner | None  # for the greedy episodes that the trainer may ask for
-    update_base: Callable[[], None]  # fills the rows' `base_action`, if there is a base policy
-    posts: Posts
-    # For the trainer:
-    mailbox: Mailbox
-    weights: WeightsLayout
-    fallback_reason: str | None = None
-    process: tuple[int, int] | None = None  # the id and GPU bytes of one that runs the policy
-
-
-class PolicyHost(Protocol):
-    """It is made before the plant opens, and then gets these calls in this order."""
-
-    def build(self, bare: Layout, size: int) -> Layout:
-        """Builds and tries the policy for `size` envs, and adds the columns of what it records."""
-
-    def connect(self, layout: Layout, staging: Staging, deadline: Deadline, seed: int) -> Hosted: ...
-
-    def shutdown_steps(self) -> list[ShutdownStep]:
-        """They follow the plant's, whatever has failed."""
-
-
-HostFactory = Callable[["UnrollSpec", Status, Clock], PolicyHost]
-
-
-def build_acting_policy(spec: "UnrollSpec", bare: Layout, size: int) -> tuple[Policy, nn.Module]:
+def build_acting_policy(spec: UnrollSpec, bare: Layout, size: int) -> tuple[Policy, nn.Module]:
     """The policy, and the module in it whose weights the trainer sends."""
     spaces = bare.seen.observation_space, bare.action_space
     agents = assign_policies(bare.observation_space, bare.action_space, spec.options.agent_policies)
@@ -85,7 +40,7 @@ def build_acting_policy(spec: "UnrollSpec", bare: Layout, size: int) -> tuple[Po
 
 
 class InlineHost:
-    def __init__(self, spec: "UnrollSpec", status: Status, clock: Clock) -> None:
+    def __init__(self, spec: UnrollSpec, status: Status, clock: Clock) -> None:
         self._spec, self._device = spec, find_device(spec.options.device, option_name("device"))
 
     def build(self, bare: Layout, size: int) -> Layout:

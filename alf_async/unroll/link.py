@@ -6,8 +6,8 @@ from typing import Any
 
 from alf_async.core.errors import AlfError
 from alf_async.core.layout import Rows, join_rows
-from alf_async.policy.weights import Slot, WeightsPacker
-from alf_async.realtime.descriptors import Waitable
+from alf_async.unroll.policy.weights import Slot, WeightsPacker
+from alf_async.unroll.realtime.descriptors import Waitable
 from alf_async.unroll.status import Handshake, Status
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from alf_async.core.errors import ConfError
-from alf_async.core.levels import level_pool
+from alf_async.core.seeds import level_pool
 from alf_async.core.spaces import Space
 from alf_async.core.validation import (
     Count,
@@ -25,7 +25,7 @@ from alf_async.core.validation import (
     check_fields,
     nearest,
 )
-from alf_async.plant.change_limit import Limits, change_limits, default_share
+from alf_async.unroll.plant.change_limit import Limits, change_limits, default_share
 
 # A free-running unroller keeps its queue full, so each row of capacity is a row of policy lag.
 FREE_RUNNING_ROWS = 256

@@ -8,9 +8,9 @@ from typing import Any, Protocol
 from gymnasium.vector import VectorEnv
 
 from alf_async.core.errors import ConfError
-from alf_async.core.levels import level_pool, share_of
-from alf_async.plant.hooks import stop_and_close
+from alf_async.core.seeds import level_pool, share_of
 from alf_async.unroll.options import option_name
+from alf_async.unroll.plant.hooks import stop_and_close
 from alf_async.unroll.spec import UnrollSpec
 from alf_async.unroll.status import Status
 

@@ -4,13 +4,58 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from alf_async.policy.runner import RunnerFactory
-from alf_async.unroll.hosting import HostFactory, InlineHost
+from alf_async.core.layout import Layout
 from alf_async.unroll.options import UnrollOptions
+from alf_async.unroll.policy.runner import PolicyRunner, RunnerFactory
+from alf_async.unroll.policy.weights import WeightsLayout
+from alf_async.unroll.realtime.descriptors import Waitable
+from alf_async.unroll.realtime.mailbox import Mailbox
+from alf_async.unroll.realtime.pacer import Clock
+from alf_async.unroll.realtime.watchdog import ShutdownStep
+from alf_async.unroll.staging import Staging
+from alf_async.unroll.status import Status
+
+Deadline = Callable[[], float]  # the monotonic time at which the action that is asked for is to be sent
+
+
+class Posts(Protocol):
+    """The reading end of a Mailbox, or a stand-in if another process reads that."""
+
+    @property
+    def posted(self) -> Waitable: ...
+
+    def collect(self) -> tuple[int, int] | None: ...
+
+
+class Hosted(NamedTuple):
+    runner: PolicyRunner
+    greedy_runner: PolicyRunner | None  # for the greedy episodes that the trainer may ask for
+    update_base: Callable[[], None]  # fills the rows' `base_action`, if there is a base policy
+    posts: Posts
+    # For the trainer:
+    mailbox: Mailbox
+    weights: WeightsLayout
+    fallback_reason: str | None = None
+    process: tuple[int, int] | None = None  # the id and GPU bytes of one that runs the policy
+
+
+class PolicyHost(Protocol):
+    """It is made before the plant opens, and then gets these calls in this order."""
+
+    def build(self, bare: Layout, size: int) -> Layout:
+        """Builds and tries the policy for `size` envs, and adds the columns of what it records."""
+
+    def connect(self, layout: Layout, staging: Staging, deadline: Deadline, seed: int) -> Hosted: ...
+
+    def shutdown_steps(self) -> list[ShutdownStep]:
+        """They follow the plant's, whatever has failed."""
+
+
+HostFactory = Callable[["UnrollSpec", Status, Clock], PolicyHost]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +67,7 @@ class UnrollSpec:
     runner_factories: Sequence[RunnerFactory] = ()  # tried in turn; without one, the policy runs in torch
     index: int = 0  # among the unrollers of its group
     restarts: int = 0
-    host: HostFactory = InlineHost
+    host: HostFactory | None = None  # without one, the policy lives in the tick's own process
 
     def with_options(self, **changes: Any) -> "UnrollSpec":
         return dataclasses.replace(self, options=dataclasses.replace(self.options, **changes))

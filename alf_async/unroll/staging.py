@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from alf_async.core.joint import CURRENT, agent_column, agent_names
+from alf_async.core.agents import CURRENT, agent_column, agent_names
 from alf_async.core.layout import Layout, Rows
 from alf_async.core.nest import Nest, leaves
 from alf_async.core.spaces import Array
 from alf_async.core.steps import StepType
-from alf_async.plant.calm import Calm
-from alf_async.realtime.memory import SharedBlock
+from alf_async.unroll.plant.calm import Calm
+from alf_async.unroll.realtime.memory import SharedBlock
 
 _LENGTH_WRAPS_AT = 2**31  # its column is full, after 60 hours of an endless task at 10 kHz
 

@@ -3,12 +3,12 @@
 import ctypes
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from alf_async.realtime.mailbox import Mailbox
-from alf_async.realtime.ring import Ring
+from alf_async.unroll.realtime.mailbox import Mailbox
+from alf_async.unroll.realtime.ring import Ring
 
 if TYPE_CHECKING:  # the gateway to Ray does without torch
     from alf_async.core.layout import Layout
-    from alf_async.policy.weights import WeightsLayout
+    from alf_async.unroll.policy.weights import WeightsLayout
 
 REQUESTS: dict[str, Any] = {
     "pause_wanted": ctypes.c_bool,

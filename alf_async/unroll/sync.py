@@ -7,16 +7,16 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 from alf_async.core.errors import UnrollerError, joined
-from alf_async.plant.outcome import describe
-from alf_async.realtime.child_main import explain
-from alf_async.realtime.descriptors import Waitable
-from alf_async.realtime.exit_trap import ExitTrap
-from alf_async.realtime.pacer import POLL_SECONDS, Clock
-from alf_async.realtime.watchdog import IDLE, Activity, Heartbeat, Interrupted, ShutdownStep, Watchdog
 from alf_async.unroll.build import build_tick
 from alf_async.unroll.group import UnrollerGroup
 from alf_async.unroll.guard import Guard
 from alf_async.unroll.link import Link
+from alf_async.unroll.plant.outcome import describe
+from alf_async.unroll.process.child_main import explain
+from alf_async.unroll.process.exits import ExitTrap
+from alf_async.unroll.realtime.descriptors import Waitable
+from alf_async.unroll.realtime.pacer import POLL_SECONDS, Clock
+from alf_async.unroll.realtime.watchdog import IDLE, Activity, Heartbeat, Interrupted, ShutdownStep, Watchdog
 from alf_async.unroll.spec import UnrollSpec
 from alf_async.unroll.status import Status
 from alf_async.unroll.tick import State

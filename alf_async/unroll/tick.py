@@ -10,15 +10,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from alf_async.core.errors import UnrollerError
-from alf_async.plant.plant import Plant
-from alf_async.plant.writer import BadValue
-from alf_async.realtime.descriptors import Waitable, wait_readable
-from alf_async.realtime.pacer import POLL_SECONDS, Clock, Pacer
-from alf_async.realtime.watchdog import GivingWay, ShutdownStep, Watchdog
 from alf_async.unroll.acting import ActingPolicy
 from alf_async.unroll.options import UnrollOptions, option_name
+from alf_async.unroll.plant.plant import Plant
+from alf_async.unroll.plant.writer import BadValue
+from alf_async.unroll.queue import RowSender
+from alf_async.unroll.realtime.descriptors import Waitable, wait_readable
+from alf_async.unroll.realtime.pacer import POLL_SECONDS, Clock, Pacer
+from alf_async.unroll.realtime.watchdog import GivingWay, ShutdownStep, Watchdog
 from alf_async.unroll.reset_seeds import ResetSeeds
-from alf_async.unroll.sender import RowSender
 from alf_async.unroll.staging import Staging
 from alf_async.unroll.status import Status
 from alf_async.unroll.time_limits import activity

@@ -2,9 +2,9 @@
 
 import math
 
-from alf_async.plant.activities import EnvActivities
-from alf_async.realtime.watchdog import Activity
 from alf_async.unroll.options import UnrollOptions, option_name
+from alf_async.unroll.plant.plant import EnvActivities
+from alf_async.unroll.realtime.watchdog import Activity
 
 # An ending waits this long for the policy, and for an env that is opening or resetting, which may be waiting
 # for a person. It waits for a step as long as ever, so as not to lose it.

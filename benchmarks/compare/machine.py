@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 from probes import HERE
 
-from alf_async.realtime.cores import usable_cores
+from alf_async.unroll.realtime.machine import usable_cores
 
 _PACKAGES = ("torch", "numpy", "gymnasium")
 

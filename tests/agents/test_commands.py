@@ -13,13 +13,12 @@ from runs import Runs
 from teams import noted
 
 from alf_async import ConfError
-from alf_async.playing.policy_file import export_policy
-from alf_async.playing.standings import Standings, wilson_interval
-from alf_async.playing.tournament import _in_turns
-from alf_async.playing.trained_run import TrainedRun
-from alf_async.reporting.history import History
-from alf_async.storage.checkpoints import Checkpoints
-from alf_async.storage.minari_export import export_run
+from alf_async.runs.checkpoints import Checkpoints
+from alf_async.runs.datasets.minari import export_run
+from alf_async.tools.export.policy_file import export_policy
+from alf_async.tools.play.tournament import Standings, _in_turns, wilson_interval
+from alf_async.tools.report.history import History
+from alf_async.tools.trained_run import TrainedRun
 
 pytestmark = pytest.mark.system
 

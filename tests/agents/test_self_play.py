@@ -9,12 +9,10 @@ from teams import Counter, Crew, noted
 from unrollers import SyncUnroller
 
 from alf_async import ConfError
-from alf_async.core.agent_rows import AgentRows
-from alf_async.core.joint import CURRENT, LEARNER, agent_column, assign_policies
-from alf_async.plant.joint_env import as_one_env, open_seated
-from alf_async.policy.joint import JointPolicy
-from alf_async.policy.players import OpponentPool, SelfPlayPolicy
+from alf_async.core.agents import CURRENT, LEARNER, AgentRows, agent_column, assign_policies
 from alf_async.training.observers.self_play import self_play_seating
+from alf_async.unroll.plant.joint_env import as_one_env, open_seated
+from alf_async.unroll.policy.joint import JointPolicy, OpponentPool, SelfPlayPolicy
 
 POOL = 3
 

@@ -16,16 +16,16 @@ from unrollers import SyncUnroller
 
 from alf_async import AsyncUnroller, ConfError, StepType, UnrollerError
 from alf_async.algorithms import SacAlgorithm
-from alf_async.backends.start import start_sync
 from alf_async.config.trainer_config import TrainerConfig
-from alf_async.core.agent_rows import AgentRows
+from alf_async.core.agents import AgentRows
 from alf_async.core.description import PlantDescription
-from alf_async.plant.outcome import Outcome
-from alf_async.replay import capacity
-from alf_async.training.build import build_agent
-from alf_async.training.learners import make_learner
+from alf_async.training.agent.build import build_agent
+from alf_async.training.learners import replay
+from alf_async.training.learners.choosing import make_learner
 from alf_async.unroll.options import UnrollOptions
+from alf_async.unroll.plant.outcome import Outcome
 from alf_async.unroll.spec import UnrollSpec
+from alf_async.unroll.start import start_sync
 
 COMING_AND_GOING = {"red_0": [(0, 6)], "red_1": [(1, 3), (4, 6)], "blue": [(0, 2)]}
 
@@ -295,7 +295,7 @@ def test_a_space_of_no_fixed_size_is_refused_with_its_agent():
 
 
 def test_the_default_replays_of_all_policies_fit_in_memory_together(monkeypatch, caplog):
-    monkeypatch.setattr(capacity, "available_memory", lambda: 1_000_000)
+    monkeypatch.setattr(replay, "available_memory", lambda: 1_000_000)
     unroller, _ = run_for(1, partial(Crew, COMING_AND_GOING, wide=["blue"]))
     config, layout = TrainerConfig(algorithm_ctor=SacAlgorithm, num_env_steps=0), unroller.layout
     agent = build_agent(config, layout.observation_space, layout.action_space, 1)

@@ -12,9 +12,9 @@ from alf_async.algorithms import PpoAlgorithm, Progress
 from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.layout import Layout
 from alf_async.core.nest import leaves, map_nest
-from alf_async.policy.call import probe
-from alf_async.training.build import build_agent
-from alf_async.training.learners import make_learner
+from alf_async.training.agent.build import build_agent
+from alf_async.training.learners.choosing import make_learner
+from alf_async.unroll.policy.call import probe
 
 
 def tensors(arrays):

@@ -13,16 +13,16 @@ from gymnasium import spaces
 from unrollers import Runner
 
 from alf_async.algorithms import DqnAlgorithm, PpoAlgorithm, Progress, SacAlgorithm, Task, XqcAlgorithm
-from alf_async.backends.compiled.runner import make_compiled_runner
 from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.layout import Layout
 from alf_async.core.nest import leaves, map_nest
-from alf_async.playing.contestants import RandomPlayer
-from alf_async.training.agent import with_defaults
-from alf_async.training.augmentation import RandomShifts
-from alf_async.training.build import build_agent
-from alf_async.training.learners import make_learner
+from alf_async.tools.play.contestants import RandomPlayer
+from alf_async.training.agent.agent import with_defaults
+from alf_async.training.agent.build import build_agent
+from alf_async.training.learners.augmentation import RandomShifts
+from alf_async.training.learners.choosing import make_learner
 from alf_async.transformers import ActionHistory, DataTransformer, FrameStacker, ObservationNormalizer
+from alf_async.unroll.policy.compiled.runner import make_compiled_runner
 
 OFF_POLICY = [XqcAlgorithm, SacAlgorithm, DqnAlgorithm]
 FOUR = spaces.Discrete(4, start=-1)

@@ -17,7 +17,7 @@ from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.layout import Layout
 from alf_async.core.nest import leaves, map_nest
 from alf_async.envs.recall import Recall
-from alf_async.training.agent import with_defaults
+from alf_async.training.agent.agent import with_defaults
 from alf_async.transformers import FrameStacker, ObservationNormalizer
 
 VECTOR = spaces.Box(-1, 1, (2,))

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from replay.streams import quick
 
-from alf_async.algorithms.vtrace import vtrace
+from alf_async.algorithms.rollouts import vtrace
 
 number = st.floats(-10, 10)
 step = st.fixed_dictionaries(

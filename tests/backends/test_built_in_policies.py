@@ -11,15 +11,15 @@ from gymnasium import spaces
 from unrollers import Runner
 
 from alf_async.algorithms import DqnAlgorithm, PpoAlgorithm, SacAlgorithm, Task, Td3Algorithm
-from alf_async.backends.compiled.runner import make_compiled_runner
-from alf_async.backends.numpy_replay.runner import make_numpy_runner
-from alf_async.backends.numpy_replay.values import Noise
 from alf_async.core.layout import Layout
 from alf_async.core.nest import leaves
 from alf_async.core.spaces import space_nest
-from alf_async.policy.weights import WeightsLayout, WeightsPacker
 from alf_async.transformers import FrameStacker, ObservationNormalizer, RewardNormalizer
 from alf_async.transformers.chain import TransformedPolicy, TransformerChain
+from alf_async.unroll.policy.compiled.runner import make_compiled_runner
+from alf_async.unroll.policy.numpy_replay.runner import make_numpy_runner
+from alf_async.unroll.policy.numpy_replay.values import Noise
+from alf_async.unroll.policy.weights import WeightsLayout, WeightsPacker
 
 VECTOR = spaces.Box(-3, 3, (5,))
 NESTED = spaces.Dict(

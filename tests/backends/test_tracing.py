@@ -7,9 +7,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from alf_async.backends.compiled.program import CompiledProgram, NotCompiled
-from alf_async.backends.numpy_replay.tracing import trace
-from alf_async.backends.numpy_replay.values import Program, UntraceableError
+from alf_async.unroll.policy.compiled.runner import CompiledProgram, NotCompiled
+from alf_async.unroll.policy.numpy_replay.runner import trace
+from alf_async.unroll.policy.numpy_replay.values import Program, UntraceableError
 
 torch.manual_seed(0)
 LINEAR, NORM, EMBEDDING = nn.Linear(4, 4), nn.LayerNorm(4), nn.Embedding(4, 2)

@@ -20,13 +20,13 @@ from alf_async.algorithms import PpoAlgorithm, Update, XqcAlgorithm
 from alf_async.config.loader import LOADER
 from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.description import PlantDescription
-from alf_async.playing.policy_file import export_policy
-from alf_async.playing.trained_run import TrainedRun
-from alf_async.storage.checkpoints import Checkpoints
-from alf_async.storage.experience import StoredExperience
-from alf_async.training.build import build_agent
-from alf_async.training.learners import make_learner
-from alf_async.training.transfer import Source
+from alf_async.runs.checkpoints import Checkpoints
+from alf_async.runs.experience import StoredExperience
+from alf_async.tools.export.policy_file import export_policy
+from alf_async.tools.trained_run import TrainedRun
+from alf_async.training.agent.build import build_agent
+from alf_async.training.agent.transfer import Source
+from alf_async.training.learners.choosing import make_learner
 from alf_async.transformers import FrameStacker
 from alf_async.transformers.frozen import FrozenEncoder
 

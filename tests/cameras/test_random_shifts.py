@@ -10,8 +10,8 @@ from alf_async import StepType
 from alf_async.algorithms import DqnAlgorithm, SacAlgorithm, Update, XqcAlgorithm
 from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.layout import Layout
-from alf_async.training.agent import with_defaults
-from alf_async.training.augmentation import RandomShifts
+from alf_async.training.agent.agent import with_defaults
+from alf_async.training.learners.augmentation import RandomShifts
 
 # The shape around the height and the width.
 FORMS = [((), ()), ((3,), ()), ((), (3,)), ((2, 1), ()), ((2,), (3,))]

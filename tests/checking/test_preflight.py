@@ -14,15 +14,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from replay.streams import LAYOUT
 
-from alf_async.checking.measurement import Measurement, missed_share
-from alf_async.checking.preflight import brief_settings, preflight
-from alf_async.checking.report import advice, report
-from alf_async.checking.stand_in import open_stand_in
 from alf_async.config.conf import load_conf
 from alf_async.config.trainer_config import TrainerConfig
-from alf_async.realtime.pacer import Pacer
+from alf_async.tools.check.measurement import Measurement, missed_share
+from alf_async.tools.check.preflight import brief_settings, preflight
+from alf_async.tools.check.report import advice, report
+from alf_async.tools.check.stand_in import open_stand_in
 from alf_async.training.from_conf import load_run_conf
-from alf_async.training.signals import Signals
+from alf_async.training.terminal.signals import Signals
+from alf_async.unroll.realtime.pacer import Pacer
 
 MS = 0.001
 CHECK = [sys.executable, "-m", "alf_async.check"]
@@ -212,6 +212,6 @@ def test_a_terminal_gets_time_to_call_it_off(tmp_path, log):
 
 def test_bad_flags_and_confs_exit_with_2(runs, monkeypatch, caplog):
     assert "positive" in runs.start([*CHECK, "--conf=sac_pendulum", "--seconds=nan"]).finish(2).output
-    monkeypatch.setattr("alf_async.checking.preflight.log_to_console", lambda: None)
+    monkeypatch.setattr("alf_async.tools.check.preflight.log_to_console", lambda: None)
     assert preflight("absent.gin", [], 1, False, Signals()) == 2
     assert "absent.gin" in caplog.text

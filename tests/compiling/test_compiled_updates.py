@@ -17,13 +17,13 @@ from replay.devices import require_device
 from torch import nn
 
 from alf_async.algorithms import DqnAlgorithm, Progress, SacAlgorithm, Td3Algorithm, XqcAlgorithm
-from alf_async.compiling import updates as updates_module
-from alf_async.compiling.compiler import Built
-from alf_async.compiling.state import NotCompilableError
-from alf_async.compiling.tracing import trace
-from alf_async.compiling.updates import CompiledUpdates
 from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.nest import map_nest
+from alf_async.training.compiling import updates as updates_module
+from alf_async.training.compiling.build import trace
+from alf_async.training.compiling.compiler import Built
+from alf_async.training.compiling.state import NotCompilableError
+from alf_async.training.compiling.updates import CompiledUpdates
 from alf_async.training.observers.compiling import compiled_updates
 
 pytestmark = pytest.mark.system
@@ -309,7 +309,11 @@ def test_no_stop_waits_for_the_compiler_and_none_leaves_it_running(runs, cache, 
     def compilers():
         children = [each.info for each in psutil.process_iter(["pid", "ppid", "cmdline"])]  # some may end
         children = [child for child in children if child["ppid"] == run.process.pid]
-        return [child["pid"] for child in children if "alf_async.compiling.build" in (child["cmdline"] or ())]
+        return [
+            child["pid"]
+            for child in children
+            if "alf_async.training.compiling.build" in (child["cmdline"] or ())
+        ]
 
     [compiler] = run.wait_for(compilers, "the compiler started") and compilers()
     run.wait_for_steps(run.steps + 50).signal(number).finish(130 if number == 2 else -9)

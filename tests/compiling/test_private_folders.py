@@ -7,9 +7,9 @@ import sys
 
 import pytest
 
-from alf_async.compiling.compiler import private_cache
-from alf_async.compiling.state import NotCompilableError
-from alf_async.core.private_folders import private_folder
+from alf_async.core.folders import private_folder
+from alf_async.training.compiling.compiler import private_cache
+from alf_async.training.compiling.state import NotCompilableError
 
 
 def shared(path, mode=0o777):
@@ -46,7 +46,7 @@ def test_updates_are_not_compiled_into_a_shared_cache(tmp_path, monkeypatch):
 
 
 ADDING = """
-from alf_async.backends.compiled.caching import cached_jit
+from alf_async.unroll.policy.compiled.caching import cached_jit
 
 @cached_jit("i8(i8)")
 def add_one(number):

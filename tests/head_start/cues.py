@@ -11,8 +11,8 @@ from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.layout import Layout
 from alf_async.core.spaces import ArraySpec
 from alf_async.core.steps import StepType
-from alf_async.training.build import build_agent
-from alf_async.training.learners import make_learner
+from alf_async.training.agent.build import build_agent
+from alf_async.training.learners.choosing import make_learner
 
 
 class Cue(gym.Env):
@@ -84,7 +84,7 @@ def episodes(layout, count, act=lambda cue: 12 + cue, length=5, source=0):
 
 
 def store(folder, layout, rows):
-    from alf_async.storage.experience import ExperienceWriter, StoredExperience
+    from alf_async.runs.experience import ExperienceWriter, StoredExperience
 
     folder.mkdir()
     writer = ExperienceWriter(StoredExperience(folder), layout, 10**9, 0)

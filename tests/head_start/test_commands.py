@@ -12,8 +12,8 @@ import pytest
 import torch
 from head_start.cues import episodes, layout_of, store
 
-from alf_async.storage.checkpoints import Checkpoints, read_checkpoint
-from alf_async.storage.episodes import RecordedRun
+from alf_async.runs.checkpoints import Checkpoints, read_checkpoint
+from alf_async.runs.episodes import RecordedRun
 
 CONF = """
 import head_start.cues

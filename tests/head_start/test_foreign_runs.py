@@ -15,12 +15,12 @@ from alf_async import ConfError, export
 from alf_async.config.conf import Conf
 from alf_async.config.texts import ConfTexts
 from alf_async.core.description import PlantDescription
-from alf_async.playing.trained_run import TrainedRun
-from alf_async.storage.checkpoints import Checkpoints, encode
+from alf_async.runs.checkpoints import Checkpoints, encode
+from alf_async.tools.trained_run import TrainedRun
+from alf_async.training.agent.saved_policy import TrainedBase
+from alf_async.training.agent.transfer import Source
+from alf_async.training.agent.trust import Trust, text_without_code
 from alf_async.training.from_conf import create_algorithm
-from alf_async.training.saved_policy import TrainedBase
-from alf_async.training.transfer import Source
-from alf_async.training.trust import Trust, text_without_code
 
 SAC = "TrainerConfig.algorithm_ctor = @SacAlgorithm\n"
 LIMITS = {"limits": {"step_interval": 0.0}}

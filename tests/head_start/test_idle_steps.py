@@ -9,9 +9,9 @@ from head_start.test_learning import Spy
 
 from alf_async import ConfError
 from alf_async.algorithms import Progress
-from alf_async.storage.idle_steps import with_idle
-from alf_async.storage.lerobot_export import export_to_lerobot
-from alf_async.storage.minari_export import export_run
+from alf_async.runs.datasets.lerobot_export import export_to_lerobot
+from alf_async.runs.datasets.minari import export_run
+from alf_async.runs.idle_steps import with_idle
 
 BASED, PERSON = layout_of(has_base=True), 14
 

@@ -23,7 +23,7 @@ from alf_async.algorithms import (
 )
 from alf_async.config.conf import load_conf
 from alf_async.core.nest import map_nest
-from alf_async.training.relabeling import Relabeler
+from alf_async.training.learners.relabeling import Relabeler
 from alf_async.transformers import ActionHistory, FrameStacker, ObservationNormalizer
 
 SMALL = {"actor_hidden_sizes": (32,), "critic_hidden_sizes": (16,)}
@@ -236,7 +236,7 @@ def test_the_reward_function_reaches_steps_of_every_origin_and_changes_no_row(or
     if origin in ("prior", "minari"):
         settings["prior_data"] = store(tmp_path / "shown", recorded, rows)
     if origin == "minari":
-        from alf_async.storage.minari_export import export_run
+        from alf_async.runs.datasets.minari import export_run
 
         monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
         settings["prior_data"] = str(export_run(tmp_path / "shown", "cue-v0", None, None).folder)

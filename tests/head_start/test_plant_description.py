@@ -17,11 +17,11 @@ from alf_async import ConfError, StepType
 from alf_async.core.description import PlantDescription
 from alf_async.core.layout import Layout
 from alf_async.core.spaces import require_same_spaces
-from alf_async.playing.trained_run import TrainedRun
-from alf_async.storage.checkpoints import Checkpoints
+from alf_async.runs.checkpoints import Checkpoints
+from alf_async.tools.trained_run import TrainedRun
+from alf_async.training.agent.saved_policy import TrainedBase
+from alf_async.training.agent.transfer import Source
 from alf_async.training.from_conf import create_algorithm
-from alf_async.training.saved_policy import TrainedBase
-from alf_async.training.transfer import Source
 
 UNIT = spaces.Box(-1, 1, (1,))
 NAMES = ("lift", "brake")

@@ -11,11 +11,11 @@ from arms import sent
 from playing.export_support import BOX, VECTOR, save_run
 
 from alf_async import ConfError
-from alf_async.playing.policy_file import export_policy
-from alf_async.playing.trained_run import TrainedRun
-from alf_async.storage.checkpoints import Checkpoints
-from alf_async.training.saved_policy import TrainedBase
-from alf_async.training.trained_limits import TrainedLimits
+from alf_async.runs.checkpoints import Checkpoints
+from alf_async.tools.export.policy_file import export_policy
+from alf_async.tools.trained_run import TrainedRun
+from alf_async.training.agent.saved_policy import TrainedBase
+from alf_async.training.agent.trained_limits import TrainedLimits
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 CONF = """

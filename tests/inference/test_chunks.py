@@ -13,15 +13,14 @@ from hypothesis import strategies as st
 from unrollers import hosted_unroller
 
 from alf_async import ConfError, StepType, UnrollerError
-from alf_async.backends.inference.chunks import ChunkRunner
-from alf_async.backends.inference.plan import Plan
-from alf_async.backends.inference.service import batch_closes_at
 from alf_async.core.layout import Layout
-from alf_async.policy.runner import Answer
-from alf_async.policy.weights import WeightsLayout
-from alf_async.realtime.mailbox import Mailbox
-from alf_async.unroll.hosting import Hosted
+from alf_async.unroll.inference.chunks import ChunkRunner, Plan
+from alf_async.unroll.inference.service import batch_closes_at
 from alf_async.unroll.options import UnrollOptions
+from alf_async.unroll.policy.runner import Answer
+from alf_async.unroll.policy.weights import WeightsLayout
+from alf_async.unroll.realtime.mailbox import Mailbox
+from alf_async.unroll.spec import Hosted
 
 INTERVAL, SAFE, PERSON = 0.01, -7, 555
 

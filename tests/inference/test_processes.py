@@ -17,8 +17,8 @@ from fakes import Plant, is_running, misbehave, wait_until
 from torch import nn
 
 from alf_async import AlgStep, AsyncUnroller, ConfError, Policy, StepType, UnrollerError
-from alf_async.reporting.run import load_runs
-from alf_async.reporting.verdict import judge
+from alf_async.tools.report.run import load_runs
+from alf_async.tools.report.verdict import judge
 
 pytestmark = pytest.mark.system
 ROOT = Path(__file__).parents[2]

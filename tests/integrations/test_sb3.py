@@ -21,9 +21,9 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
 
 from alf_async import ConfError, StepType, TimeStep
 from alf_async.integrations.sb3 import learn_in_real_time
-from alf_async.integrations.sb3_acting import acting_policy_factory
-from alf_async.integrations.sb3_checks import built_model, check_model
-from alf_async.integrations.sb3_envs import SpacesOnlyEnv
+from alf_async.integrations.sb3.acting import acting_policy_factory
+from alf_async.integrations.sb3.checks import built_model, check_model
+from alf_async.integrations.sb3.envs import SpacesOnlyEnv
 
 pytestmark = pytest.mark.system
 

@@ -26,10 +26,10 @@ from alf_async import ConfError
 from alf_async.core.nest import map_nest
 from alf_async.integrations import sb3
 from alf_async.integrations.sb3 import learn_in_real_time
-from alf_async.integrations.sb3_checks import check_model
-from alf_async.integrations.sb3_envs import RecordedEnv
-from alf_async.realtime.pacer import Clock
+from alf_async.integrations.sb3.checks import check_model
+from alf_async.integrations.sb3.envs import RecordedEnv
 from alf_async.unroll.options import UnrollOptions
+from alf_async.unroll.realtime.pacer import Clock
 from alf_async.unroll.spec import UnrollSpec
 from alf_async.unroll.sync import SyncGroup
 

@@ -9,7 +9,7 @@ from gymnasium import spaces
 from stable_baselines3 import SAC
 
 from alf_async.integrations.sb3 import _build_acting_policy
-from alf_async.integrations.sb3_checks import check_options
+from alf_async.integrations.sb3.checks import check_options
 
 BOX = spaces.Box(-1, 1, (1,))
 

@@ -14,7 +14,7 @@ from alf_async.config.conf import load_conf
 from alf_async.config.environment import EnvironmentConfig
 from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.layout import Layout
-from alf_async.storage.idle_steps import IDLE
+from alf_async.runs.idle_steps import IDLE
 from alf_async.unroll.tick import State
 from docs.option_tables import meanings, with_tables
 

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 from alf_async import ConfError
 from alf_async.core.layout import Layout
-from alf_async.plant.actions import checked_safe_action, row_reader
-from alf_async.plant.calm import Calm
-from alf_async.plant.gate import ActionGate
-from alf_async.plant.writer import BadValue, RowWriter
+from alf_async.unroll.plant.actions import checked_safe_action, row_reader
+from alf_async.unroll.plant.calm import Calm
+from alf_async.unroll.plant.gate import ActionGate
+from alf_async.unroll.plant.writer import BadValue, RowWriter
 
 BOX = spaces.Box(-1, 1, (3,), np.float32)
 PIXELS = spaces.Box(0, 255, (3,), np.uint8)

@@ -15,7 +15,7 @@ from alf_async.config import configurable
 from alf_async.config.conf import load_conf
 from alf_async.core.nest import map_nest
 from alf_async.core.spaces import describe_spaces
-from alf_async.storage.checkpoints import Checkpoints, encode_spaces
+from alf_async.runs.checkpoints import Checkpoints, encode_spaces
 from alf_async.training.from_conf import RunConf, create_algorithm
 
 VECTOR, IMAGE = spaces.Box(-5, 5, (3,)), spaces.Box(0, 255, (12, 10, 3), np.uint8)

@@ -6,8 +6,8 @@ import torch
 from gymnasium import spaces
 from playing.export_support import ALL, BOX, VECTOR, save_run
 
-from alf_async.playing.policy_file import export_policy
-from alf_async.playing.trained_run import TrainedRun
+from alf_async.tools.export.policy_file import export_policy
+from alf_async.tools.trained_run import TrainedRun
 
 CARDS = spaces.Discrete(5, start=1)
 HAND = spaces.Dict(card=CARDS, move=BOX)

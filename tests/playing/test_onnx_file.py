@@ -12,8 +12,8 @@ from playing.export_support import ALL, BOX, COMMON, VECTOR, Dice, manuals_code,
 
 from alf_async import AlfError, export
 from alf_async.core.nest import leaves, map_nest
-from alf_async.playing.policy_file import FACTS, export_policy
-from alf_async.playing.trained_run import TrainedRun
+from alf_async.tools.export.policy_file import FACTS, export_policy
+from alf_async.tools.trained_run import TrainedRun
 
 onnxruntime = pytest.importorskip("onnxruntime")
 
@@ -108,7 +108,7 @@ def test_a_missing_extra_is_named_before_the_run_is_read(tmp_path, monkeypatch):
 
 
 def test_format_1_still_acts_as_the_printed_usage_says():
-    from alf_async.playing.onnx_file import usage
+    from alf_async.tools.export.onnx_file import usage
 
     *code, warning = usage(FIXTURE).replace("...", "observation").splitlines()
     assert "HAS STATE" in warning

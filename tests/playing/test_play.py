@@ -16,11 +16,11 @@ from films import ages, decode, read_episode
 from runs import Runs
 
 from alf_async import ConfError
-from alf_async.playing.locks import sole_use_of
-from alf_async.playing.trained_run import TrainedRun
-from alf_async.storage.checkpoints import Checkpoints
-from alf_async.storage.run_folder import RunFolder
-from alf_async.sweeping.folder import locked
+from alf_async.runs.checkpoints import Checkpoints
+from alf_async.runs.folder import RunFolder
+from alf_async.tools.play.player import sole_use_of
+from alf_async.tools.sweep.folder import locked
+from alf_async.tools.trained_run import TrainedRun
 
 pytestmark = pytest.mark.system
 

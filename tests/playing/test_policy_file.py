@@ -10,8 +10,8 @@ from playing.export_support import BOX, COMMON, RARE, VECTOR, manuals_code, save
 
 from alf_async import AlfError
 from alf_async.core.nest import leaves
-from alf_async.playing.policy_file import FACTS, export_policy
-from alf_async.playing.trained_run import TrainedRun
+from alf_async.tools.export.policy_file import FACTS, export_policy
+from alf_async.tools.trained_run import TrainedRun
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/policy_1.pt2"
 

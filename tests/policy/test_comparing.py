@@ -9,7 +9,7 @@ from unrollers import SyncUnroller
 
 from alf_async import AlgStep, Policy
 from alf_async.algorithms import DqnAlgorithm, PpoAlgorithm, SacAlgorithm, Task, Td3Algorithm, XqcAlgorithm
-from alf_async.policy.torch_runner import TorchRunner
+from alf_async.unroll.policy.runner import TorchRunner
 
 
 class Grid(gym.Env):

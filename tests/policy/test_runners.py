@@ -11,12 +11,12 @@ from torch import nn
 from unrollers import HostedRunner, LateRunner, Runner
 
 from alf_async import AlgStep, Policy, UnrollerError
-from alf_async.backends.compiled.runner import make_compiled_runner
-from alf_async.backends.numpy_replay.runner import make_numpy_runner
 from alf_async.core.layout import Layout
 from alf_async.core.spaces import ArraySpec
-from alf_async.policy.call import probe
-from alf_async.policy.weights import WeightsLayout, WeightsPacker
+from alf_async.unroll.policy.call import probe
+from alf_async.unroll.policy.compiled.runner import make_compiled_runner
+from alf_async.unroll.policy.numpy_replay.runner import make_numpy_runner
+from alf_async.unroll.policy.weights import WeightsLayout, WeightsPacker
 
 ARCHITECTURE = (Path(__file__).parents[2] / "docs/reference/architecture.md").read_text()
 exec(re.findall(r"```python\n(.*?)```", ARCHITECTURE, re.DOTALL)[0], FROM_THE_DOCS := {})

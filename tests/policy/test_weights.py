@@ -9,7 +9,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from alf_async import WeightsError
-from alf_async.policy.weights import WeightsLayout, WeightsLoader, WeightsPacker
+from alf_async.unroll.policy.weights import WeightsLayout, WeightsLoader, WeightsPacker
 
 CPU = torch.device("cpu")
 

@@ -1,7 +1,7 @@
 import logging
 import os
 
-from alf_async.realtime.output import CapturedOutput, marked_log
+from alf_async.unroll.process.output import CapturedOutput, marked_log
 
 
 def test_whole_lines_are_relayed(capsys):

@@ -4,7 +4,7 @@ from fakes import FakeClock
 from hypothesis import given
 from hypothesis import strategies as st
 
-from alf_async.realtime.pacer import POLL_SECONDS, Pacer, PeriodCounter
+from alf_async.unroll.realtime.pacer import POLL_SECONDS, Pacer, PeriodCounter
 
 
 def next_tick(pacer):

@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from alf_async import ConfError
-from alf_async.realtime.channel import Channel
-from alf_async.realtime.descriptors import EventTally, PipeTally
-from alf_async.realtime.mailbox import Mailbox
-from alf_async.realtime.memory import SharedBlock, require_memory
-from alf_async.realtime.ring import Ring
+from alf_async.unroll.process.channel import Channel
+from alf_async.unroll.realtime.descriptors import EventTally, PipeTally
+from alf_async.unroll.realtime.mailbox import Mailbox
+from alf_async.unroll.realtime.memory import SharedBlock, require_memory
+from alf_async.unroll.realtime.ring import Ring
 
 
 def through_a_channel(message):

@@ -5,7 +5,7 @@ from fakes import Plant
 from films import Screen
 from gymnasium import spaces
 
-from alf_async.recording.camera import Camera
+from alf_async.training.recording.camera import Camera
 
 GREY = np.arange(40 * 36).reshape(40, 36, 1).astype(np.uint8)
 COLOUR = np.concatenate([GREY, GREY // 2, GREY // 3], axis=2)

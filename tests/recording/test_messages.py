@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from alf_async.recording.messages import Kind, Sender, receive
+from alf_async.training.recording.messages import Kind, Sender, receive
 
 
 @given(st.lists(st.tuples(st.sampled_from(["step", "frame", "read"]), st.integers(1, 12)), max_size=60))

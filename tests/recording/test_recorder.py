@@ -15,10 +15,10 @@ from films import Screen, ages, decode, read_episode
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 from alf_async.core.errors import ConfError, StorageError
-from alf_async.plant.hooks import find_stop_hooks
-from alf_async.plant.route import Route
-from alf_async.recording.settings import Recording
-from alf_async.recording.wrappers import open_recorded
+from alf_async.training.recording.messages import Recording
+from alf_async.training.recording.wrappers import open_recorded
+from alf_async.unroll.plant.hooks import find_stop_hooks
+from alf_async.unroll.plant.route import Route
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/episode_000002_return_6"
 CORES = psutil.Process().cpu_affinity()[:1]
@@ -156,8 +156,8 @@ def test_a_full_disk_is_raised_only_once_the_env_is_closed(tmp_path, log):
 def test_a_killed_env_leaves_its_episode_whole(runs, tmp_path):
     script = f"""
 import os, pathlib, films
-from alf_async.recording.settings import Recording
-from alf_async.recording.wrappers import open_recorded
+from alf_async.training.recording.messages import Recording
+from alf_async.training.recording.wrappers import open_recorded
 if __name__ == "__main__":
     folder = pathlib.Path({str(tmp_path / "e")!r})
     env = open_recorded(Recording(25, False, 60, 60, [0], folder), films.Screen)

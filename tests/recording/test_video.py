@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from films import decode
 
-from alf_async.recording.video import VIDEO_KINDS
+from alf_async.training.recording.episodes import VIDEO_KINDS
 
 pytestmark = pytest.mark.parametrize("suffix", VIDEO_KINDS)
 

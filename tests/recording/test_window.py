@@ -7,7 +7,7 @@ import pygame
 import pytest
 
 from alf_async import ConfError
-from alf_async.recording.window import Window
+from alf_async.training.recording.writer import Window
 
 
 def test_it_shows_an_enlarged_frame_and_closing_it_interrupts_its_owner(monkeypatch):
@@ -33,7 +33,7 @@ def test_it_shows_an_enlarged_frame_and_closing_it_interrupts_its_owner(monkeypa
 @pytest.mark.parametrize(("longest_freeze", "expected"), [(1e9, [1, 1, 3]), (0, [1, 2, 3])])
 def test_a_stale_frame_is_shown_only_if_the_window_would_freeze(monkeypatch, longest_freeze, expected):
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
-    monkeypatch.setattr("alf_async.recording.window._LONGEST_FREEZE_SECONDS", longest_freeze)
+    monkeypatch.setattr("alf_async.training.recording.writer._LONGEST_FREEZE_SECONDS", longest_freeze)
     shown = []
     with contextlib.closing(Window(os.getpid())) as window:
         for shade, is_stale in [(1, True), (2, True), (3, False)]:

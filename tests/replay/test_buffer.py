@@ -6,9 +6,8 @@ from hypothesis import strategies as st
 from replay.streams import LAYOUT, chunked_streams, play, quick, rows_of, whole_transitions
 
 from alf_async.core.layout import Layout
-from alf_async.replay.buffer import ReplayBuffer
-from alf_async.replay.n_step import follow
-from alf_async.replay.priorities import PrioritizedBuffer
+from alf_async.training.learners.priorities import PrioritizedBuffer
+from alf_async.training.learners.replay import ReplayBuffer, follow
 
 
 def names(buffer, indices):

@@ -2,15 +2,15 @@ import pytest
 
 from alf_async import ConfError
 from alf_async.config.trainer_config import TrainerConfig
-from alf_async.replay import capacity
+from alf_async.training.learners import replay
 
 
 @pytest.fixture
 def choose(monkeypatch):
-    monkeypatch.setattr(capacity, "available_memory", lambda: 10**9)
+    monkeypatch.setattr(replay, "available_memory", lambda: 10**9)
 
     def choose(row_bytes, sources=1, **settings):
-        return capacity.choose_capacity(TrainerConfig(**settings), sources, row_bytes, 1_000_000, least=10)
+        return replay.choose_capacity(TrainerConfig(**settings), sources, row_bytes, 1_000_000, least=10)
 
     return choose
 

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from replay.streams import quick
 
-from alf_async.replay.minibatches import Windows
+from alf_async.algorithms.rollouts import Windows
 
 
 @quick

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from replay.streams import LAYOUT, chunked_streams, play, quick, rows_of, whole_transitions
 
-from alf_async.replay.priorities import PrioritizedBuffer, SumTree
+from alf_async.training.learners.priorities import PrioritizedBuffer, SumTree
 
 
 @quick

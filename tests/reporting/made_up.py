@@ -13,10 +13,10 @@ from alf_async import StepType
 from alf_async.config.conf import Conf
 from alf_async.config.texts import ConfTexts
 from alf_async.core.layout import join_rows
-from alf_async.reporting import history
-from alf_async.reporting.run import Run
-from alf_async.storage.events import EventFile
-from alf_async.storage.experience import ExperienceWriter, StoredExperience
+from alf_async.runs.events import EventFile
+from alf_async.runs.experience import ExperienceWriter, StoredExperience
+from alf_async.tools.report import history
+from alf_async.tools.report.run import Run
 
 INTERVAL = 0.01
 FIRST, MID, LAST = StepType.FIRST, StepType.MID, StepType.LAST

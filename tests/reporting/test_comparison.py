@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 from reporting.made_up import trial
 
-from alf_async.reporting.comparison import comparison
-from alf_async.reporting.groups import group_runs
-from alf_async.reporting.run import load_runs
+from alf_async.tools.report.comparison import comparison, group_runs
+from alf_async.tools.report.run import load_runs
 
 
 @pytest.mark.parametrize(("steps", "dotted_until"), [(104, 0), (150, 150)])

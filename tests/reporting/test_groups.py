@@ -10,9 +10,8 @@ from reporting.made_up import Folder, trial
 from alf_async.config.conf import Conf
 from alf_async.config.settings_text import read_settings
 from alf_async.config.texts import ConfTexts
-from alf_async.reporting.comparison import as_csv
-from alf_async.reporting.groups import estimate, group_runs
-from alf_async.reporting.run import load_runs
+from alf_async.tools.report.comparison import as_csv, estimate, group_runs
+from alf_async.tools.report.run import load_runs
 
 PYTHON_CONF = '''"""A robot."""
 import alf_async as alf

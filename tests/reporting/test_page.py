@@ -16,7 +16,7 @@ from runs import Runs
 from selenium import webdriver
 
 from alf_async import report
-from alf_async.reporting import history, page
+from alf_async.tools.report import history, page
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning")  # users would see them
 

@@ -13,12 +13,12 @@ from reporting.made_up import FIRST, INTERVAL, LAST, Folder, Plant, trial
 from alf_async import ConfError
 from alf_async.core.layout import join_rows
 from alf_async.core.transitions import NO_ROW, PredecessorFinder
-from alf_async.reporting import history, scan
-from alf_async.reporting.history import DROPPED, EVALUATION, MISSED, RETURN, History
-from alf_async.reporting.run import load_runs
-from alf_async.reporting.tallies import Durations
-from alf_async.reporting.verdict import judge
-from alf_async.storage.experience import StoredExperience
+from alf_async.runs.experience import StoredExperience
+from alf_async.tools.report import history, scan
+from alf_async.tools.report.history import DROPPED, EVALUATION, MISSED, RETURN, History
+from alf_async.tools.report.run import load_runs
+from alf_async.tools.report.scan import Durations
+from alf_async.tools.report.verdict import judge
 
 HAPPENINGS = st.sampled_from(["tick", "miss", "drop", "pause", "restart"])
 
@@ -206,7 +206,7 @@ def test_files_may_be_rotated_away_or_half_written_while_they_are_read(tmp_path,
     monkeypatch.setattr(
         scan.Scan, "add_segment", lambda *arguments: (second.unlink(missing_ok=True), add_segment(*arguments))
     )
-    monkeypatch.setattr("alf_async.reporting.run.is_locked", lambda _: True)
+    monkeypatch.setattr("alf_async.tools.report.run.is_locked", lambda _: True)
     run = folder.summary(status="running", env_steps=120).load()
     assert (run.steps, run.rows.spans, run.rows.drops.total) == (150, [(0, 50), (100, 150)], 0)
     assert judge(run).headline == "The 100 Hz clock is holding."

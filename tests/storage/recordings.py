@@ -1,6 +1,6 @@
 from replay.streams import LAYOUT
 
-from alf_async.storage.experience import ExperienceWriter, StoredExperience
+from alf_async.runs.experience import ExperienceWriter, StoredExperience
 
 
 def record(root_dir, chunks, layout=LAYOUT):

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from alf_async.core.errors import ConfError, StorageError
 from alf_async.core.layout import Layout
-from alf_async.storage.checkpoints import Checkpoints, encode, read_checkpoint
-from alf_async.storage.experience import ExperienceWriter, StoredExperience
+from alf_async.runs.checkpoints import Checkpoints, encode, read_checkpoint
+from alf_async.runs.experience import ExperienceWriter, StoredExperience
 from alf_async.training.disk import cost_time
 
 LAYOUT = Layout(spaces.Dict({"größe": spaces.Box(0, 255, (5,), np.uint8)}), spaces.Discrete(2))
@@ -136,7 +136,7 @@ def test_what_would_not_load_is_refused_when_it_is_first_saved(tmp_path):
 def test_a_request_can_be_made_with_standard_input_closed(tmp_path):
     code = """
 import os, pathlib, sys
-from alf_async.storage.requests import open_requests, requesting
+from alf_async.runs.requests import open_requests, requesting
 
 os.close(0)  # so that the lock gets this descriptor
 with requesting(folder := pathlib.Path(sys.argv[1]), "stop") as request:

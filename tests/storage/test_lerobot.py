@@ -25,11 +25,12 @@ from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.layout import Layout
 from alf_async.core.spaces import ArraySpec
 from alf_async.core.transitions import TransitionPairer
-from alf_async.storage import episodes, lerobot_episode, lerobot_export, lerobot_reader
-from alf_async.storage.episodes import RecordedRun
-from alf_async.storage.lerobot_export import export_to_lerobot
-from alf_async.storage.lerobot_reader import RecordedLeRobot
-from alf_async.storage.minari_export import export_run
+from alf_async.runs import episodes
+from alf_async.runs.datasets import lerobot_episode, lerobot_export, lerobot_reader
+from alf_async.runs.datasets.lerobot_export import export_to_lerobot
+from alf_async.runs.datasets.lerobot_reader import RecordedLeRobot
+from alf_async.runs.datasets.minari import export_run
+from alf_async.runs.episodes import RecordedRun
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/lerobot_v3"
 STATE, FRONT = spaces.Box(-9, 9, (2,)), spaces.Box(0, 255, (32, 48, 3), np.uint8)

@@ -18,9 +18,8 @@ from alf_async.core.errors import ConfError, StorageError
 from alf_async.core.layout import Layout
 from alf_async.core.nest import leaves_with_paths, path_name, pick
 from alf_async.core.spaces import ArraySpec, decode_space, describe_spaces, encode_space, space_nest
-from alf_async.storage.episodes import RecordedRun
-from alf_async.storage.minari_export import export_run
-from alf_async.storage.minari_reader import RecordedDataset, as_minari_stores
+from alf_async.runs.datasets.minari import RecordedDataset, as_minari_stores, export_run
+from alf_async.runs.episodes import RecordedRun
 
 CAMERA = spaces.Box(0, 255, (64, 64, 3), np.uint8)
 NESTED = spaces.Dict(
@@ -127,7 +126,7 @@ def test_nested_spaces_and_images_come_back_exactly(tmp_path):
 
 
 def test_an_episode_need_not_fit_in_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr("alf_async.storage.episodes.CHUNK_BYTES", 500_000)
+    monkeypatch.setattr("alf_async.runs.episodes.CHUNK_BYTES", 500_000)
     layout = Layout(CAMERA, spaces.Discrete(2))
     run = record(tmp_path, [rows := one_episode(layout, 1500)], layout)
     tracemalloc.start()

@@ -10,9 +10,9 @@ import torch
 
 from alf_async import StepType
 from alf_async.core.nest import leaves, map_nest
-from alf_async.playing.trained_run import TrainedRun
-from alf_async.storage.experience import StoredExperience
-from alf_async.training.learners import make_learner
+from alf_async.runs.experience import StoredExperience
+from alf_async.tools.trained_run import TrainedRun
+from alf_async.training.learners.choosing import make_learner
 from alf_async.training.run_state import RunState
 
 RUNS = Path(__file__).parents[1] / "fixtures/runs_v1"

@@ -2,8 +2,8 @@ import logging
 
 import pytest
 
-from alf_async.sweeping.launch import Request, launch
-from alf_async.training.signals import Signals
+from alf_async.tools.sweep.launch import Request, launch
+from alf_async.training.terminal.signals import Signals
 
 
 @pytest.fixture

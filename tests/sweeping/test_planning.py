@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from alf_async.sweeping import folder, shares
-from alf_async.sweeping.shares import Share, divide
+from alf_async.tools.sweep import folder, shares
+from alf_async.tools.sweep.shares import Share, divide
 
 FIXTURE = Path(__file__).parent.parent / "fixtures" / "sweep_v1"
 GAMMAS, SIZES = "SacAlgorithm.gamma=[0.9, 0.98]", "SacAlgorithm.actor_hidden_sizes=[(32,), (64, 64)]"

@@ -12,14 +12,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from alf_async import ConfError
-from alf_async.reporting.drawing import as_svg, house_style
-from alf_async.reporting.lineage_figure import lineage_figure
-from alf_async.reporting.outputs import write_report
-from alf_async.storage.checkpoints import Checkpoints
-from alf_async.storage.lineage import read_lineage
-from alf_async.sweeping.evolution import choose_parents, perturbed
-from alf_async.sweeping.inheritance import inherit
-from alf_async.sweeping.search import parse_axes
+from alf_async.runs.checkpoints import Checkpoints
+from alf_async.runs.lineage import read_lineage
+from alf_async.tools.report.drawing import as_svg, house_style
+from alf_async.tools.report.lineage_figure import lineage_figure
+from alf_async.tools.report.outputs import write_report
+from alf_async.tools.sweep.inheritance import inherit
+from alf_async.tools.sweep.population import choose_parents, perturbed
+from alf_async.tools.sweep.search import parse_axes
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 RATES = "PpoAlgorithm.learning_rate=[1e-4, 1e-3]"
@@ -140,8 +140,8 @@ def test_a_refusal_at_an_exchange_is_a_failure_since_the_members_have_moved(swee
     def finish(run, share):
         run.share, run.state = share, "done"
 
-    monkeypatch.setattr("alf_async.sweeping.run.Run.start", finish)
-    monkeypatch.setattr("alf_async.sweeping.population.Population._conclude_round", refuse)
+    monkeypatch.setattr("alf_async.tools.sweep.run.Run.start", finish)
+    monkeypatch.setattr("alf_async.tools.sweep.population.Population._conclude_round", refuse)
     code, output = sweep("ppo_cart_pole", tmp_path / "sweep", search=[RATES], pbt_interval=100)
     assert (code, "changes the shape" in output) == (1, True)
 

@@ -13,8 +13,8 @@ import psutil
 import pytest
 from fakes import is_running, wait_until
 
-from alf_async.realtime.cores import usable_cores
-from alf_async.storage.run_folder import read_summary
+from alf_async.runs.folder import read_summary
+from alf_async.unroll.realtime.machine import usable_cores
 
 pytestmark = pytest.mark.system
 

@@ -12,15 +12,14 @@ import pytest
 from fakes import wait_until
 from rich.console import Console
 
-from alf_async.storage.requests import Inbox
-from alf_async.sweeping.checks import Needs
-from alf_async.sweeping.display import SweepDisplay, table
-from alf_async.sweeping.plan import Plan, make_trials
-from alf_async.sweeping.results import closing_text
-from alf_async.sweeping.run import Run
-from alf_async.sweeping.scheduler import Scheduler
-from alf_async.sweeping.shares import machine_shares
-from alf_async.training.signals import Signals
+from alf_async.runs.requests import Inbox
+from alf_async.tools.sweep.checks import Needs
+from alf_async.tools.sweep.display import SweepDisplay, closing_text, table
+from alf_async.tools.sweep.plan import Plan, make_trials
+from alf_async.tools.sweep.run import Run
+from alf_async.tools.sweep.scheduler import Scheduler
+from alf_async.tools.sweep.shares import machine_shares
+from alf_async.training.terminal.signals import Signals
 
 PREAMBLE = "import fcntl, os, signal, sys, time; os.chdir(sys.argv[1]); now = time.monotonic\n"
 
@@ -86,7 +85,7 @@ def test_the_next_run_waits_for_an_env_that_has_outlived_its_trainer(make_runs):
 
 @pytest.mark.parametrize(("plant", "states"), [("robot", ["failed", "waiting"]), (None, ["done", "done"])])
 def test_no_run_opens_a_plant_that_the_one_before_never_closes(make_runs, monkeypatch, plant, states):
-    monkeypatch.setattr("alf_async.sweeping.run.CLOSING_SECONDS", 0)
+    monkeypatch.setattr("alf_async.tools.sweep.run.CLOSING_SECONDS", 0)
     runs = make_runs("", "", plant=plant)
     runs[0].folder.mkdir()
     with (runs[0].folder / ".env_lock").open("w") as lock:

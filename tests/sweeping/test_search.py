@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from alf_async import ConfError
 from alf_async.config import gin_syntax
 from alf_async.config.values import Macro, Reference
-from alf_async.sweeping.plan import make_trials
-from alf_async.sweeping.search import draw, grid, parse_axes, parse_seeds
+from alf_async.tools.sweep.plan import make_trials
+from alf_async.tools.sweep.search import draw, grid, parse_axes, parse_seeds
 
 
 def read_back(text):

@@ -8,7 +8,7 @@ from alf_async import ConfError
 from alf_async.config.conf import load_conf
 from alf_async.config.environment import EnvironmentConfig
 from alf_async.training.from_conf import load_run_conf
-from alf_async.unroll.sender import queue_capacity
+from alf_async.unroll.queue import queue_capacity
 
 BASE = """import fakes
 create_environment.env_name = 'Pendulum-v1'

@@ -15,16 +15,16 @@ from alf_async import ConfError
 from alf_async.algorithms import Progress, SacAlgorithm
 from alf_async.config.store import STORE
 from alf_async.config.trainer_config import TrainerConfig
-from alf_async.playing.contestants import read_contestant
-from alf_async.playing.returns import Returns
-from alf_async.playing.trained_run import TrainedRun
-from alf_async.storage.checkpoints import Checkpoints
-from alf_async.sweeping.results import score_of
-from alf_async.training.counters import Counters
+from alf_async.runs.checkpoints import Checkpoints
+from alf_async.runs.counters import Counters
+from alf_async.tools.play.contestants import read_contestant
+from alf_async.tools.play.returns import Returns
+from alf_async.tools.sweep.display import score_of
+from alf_async.tools.trained_run import TrainedRun
+from alf_async.training.agent.saved_policy import read_trained
 from alf_async.training.credit import EpisodeFollower, credited_info, credited_return
 from alf_async.training.monitor import Monitor
 from alf_async.training.run_state import RunState
-from alf_async.training.saved_policy import read_trained
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 LAYOUT = layout_of(info=["is_success"])

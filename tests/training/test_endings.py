@@ -12,7 +12,7 @@ import pytest
 import torch
 from fakes import is_running, wait_until
 
-from alf_async.storage.experience import StoredExperience
+from alf_async.runs.experience import StoredExperience
 
 
 def newest_checkpoint(run):

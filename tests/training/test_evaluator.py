@@ -4,9 +4,9 @@ from unittest.mock import Mock
 from fake_policies import Constant
 from fakes import Plant
 
-from alf_async.backends.start import start_sync
 from alf_async.training.observers import evaluation
 from alf_async.unroll.spec import UnrollSpec
+from alf_async.unroll.start import start_sync
 
 
 def evaluate(monkeypatch, episode):

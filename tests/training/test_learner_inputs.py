@@ -22,8 +22,8 @@ from alf_async.algorithms import (
 )
 from alf_async.core.layout import Layout
 from alf_async.networks import make_encoder
-from alf_async.policy.call import probe
 from alf_async.transformers import ActionHistory, FrameStacker, ObservationNormalizer
+from alf_async.unroll.policy.call import probe
 
 
 def first_update(ctor, **methods):

@@ -17,9 +17,9 @@ from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.layout import Layout
 from alf_async.core.nest import leaves
 from alf_async.core.spaces import ArraySpec
-from alf_async.training.agent import with_defaults
-from alf_async.training.build import build_agent
-from alf_async.training.learners import make_learner
+from alf_async.training.agent.agent import with_defaults
+from alf_async.training.agent.build import build_agent
+from alf_async.training.learners.choosing import make_learner
 from alf_async.transformers import FrameStacker, ObservationNormalizer, RewardClipping, RewardNormalizer
 
 

@@ -13,8 +13,8 @@ from levels import Levels, played
 from unrollers import SyncUnroller
 
 from alf_async import ConfError
-from alf_async.core.levels import level_pool, share_of
-from alf_async.storage.used_levels import UsedLevels
+from alf_async.core.seeds import level_pool, share_of
+from alf_async.runs.used_levels import UsedLevels
 
 LEVELS = "create_environment.env_name = 'levels:Levels-v0'"
 

@@ -2,7 +2,7 @@
 
 import json
 
-from alf_async.storage.experience import StoredExperience
+from alf_async.runs.experience import StoredExperience
 
 SCRIPT = """
 import json, pathlib, sys
@@ -10,7 +10,7 @@ import fake_policies
 from alf_async import ConfError
 from alf_async.training.launch import launch
 from alf_async.training.observer import Observer
-from alf_async.training.signals import Signals
+from alf_async.training.terminal.signals import Signals
 
 class Mine(Observer):
     calls, steps = [], 0

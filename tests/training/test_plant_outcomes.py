@@ -8,8 +8,8 @@ import psutil
 import pytest
 from fakes import PlantLog, wait_until
 
-from alf_async.reporting.run import Run
-from alf_async.reporting.verdict import judge
+from alf_async.tools.report.run import Run
+from alf_async.tools.report.verdict import judge
 
 GUARDED = ["create_environment.emergency_stop = @cut_power", "cut_power.path = 'power.log'"]
 

@@ -17,7 +17,7 @@ from training.test_learners import OffPolicySpy, OnPolicySpy, build, episode
 from alf_async import ConfError
 from alf_async.core.layout import Layout
 from alf_async.core.nest import leaves
-from alf_async.storage.minari_export import export_run
+from alf_async.runs.datasets.minari import export_run
 from alf_async.transformers import FrameStacker, ObservationNormalizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* is set to None")
@@ -247,7 +247,7 @@ def test_an_on_policy_algorithm_is_refused(prior):
 
 
 def test_data_that_does_not_fit_in_memory_is_refused(prior, monkeypatch):
-    monkeypatch.setattr("alf_async.realtime.memory.available_memory", lambda: 400)
+    monkeypatch.setattr("alf_async.unroll.realtime.memory.available_memory", lambda: 400)
     assert "prior_data, with 20 rows, needs 440 bytes" in refusal(prior, mini_batch_size=2)
 
 

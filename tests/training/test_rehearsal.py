@@ -9,9 +9,9 @@ from unrollers import SyncUnroller
 from alf_async import AlgStep, Policy
 from alf_async.envs.delay import ActionDelay
 from alf_async.envs.wall_clock import WallClock
-from alf_async.training.build import build_agent
+from alf_async.training.agent.build import build_agent
 from alf_async.training.from_conf import load_run_conf
-from alf_async.training.learners import make_learner
+from alf_async.training.learners.choosing import make_learner
 
 
 class NextNumber(Policy):

@@ -5,7 +5,7 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from alf_async.storage.experience import StoredExperience
+from alf_async.runs.experience import StoredExperience
 
 
 def contents(folder):

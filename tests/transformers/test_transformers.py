@@ -10,12 +10,11 @@ from replay.streams import LAYOUT, chunked_streams, quick, rows_of
 from unrollers import Runner
 
 from alf_async import AlgStep, ConfError, Policy, StepType
-from alf_async.core.images import is_image
 from alf_async.core.layout import Layout
 from alf_async.core.nest import leaves, map_nest
+from alf_async.core.spaces import is_image
 from alf_async.networks import ImageEncoder, make_encoder
-from alf_async.policy.call import probe
-from alf_async.replay.buffer import ReplayBuffer
+from alf_async.training.learners.replay import ReplayBuffer
 from alf_async.transformers import (
     ActionHistory,
     DataTransformer,
@@ -26,6 +25,7 @@ from alf_async.transformers import (
     RewardScaling,
 )
 from alf_async.transformers.chain import TransformedPolicy, TransformerChain
+from alf_async.unroll.policy.call import probe
 
 VECTOR = spaces.Box(-np.inf, np.inf, (2,))
 NEST = spaces.Dict(

@@ -14,14 +14,14 @@ from gymnasium import spaces
 from alf_async import ConfError
 from alf_async.config.conf import Conf
 from alf_async.core.layout import Layout
-from alf_async.playing.trained_run import TrainedRun
-from alf_async.reporting.outputs import write_report
-from alf_async.storage.checkpoints import Checkpoints
-from alf_async.storage.events import EventFile, event_paths
-from alf_async.storage.experience import ExperienceWriter, StoredExperience
-from alf_async.training.learners import make_learner
+from alf_async.runs.checkpoints import Checkpoints
+from alf_async.runs.events import EventFile, event_paths
+from alf_async.runs.experience import ExperienceWriter, StoredExperience
+from alf_async.tools.report.outputs import write_report
+from alf_async.tools.trained_run import TrainedRun
+from alf_async.training.agent.saved_policy import as_conf
+from alf_async.training.learners.choosing import make_learner
 from alf_async.training.run_state import RunState
-from alf_async.training.saved_policy import as_conf
 from alf_async.unroll.options import UnrollOptions
 
 ROOT = Path(__file__).parents[2]

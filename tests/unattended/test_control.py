@@ -11,8 +11,8 @@ import pytest
 from fakes import wait_until
 
 from alf_async import ConfError, control
-from alf_async.storage.checkpoints import read_checkpoint
-from alf_async.storage.requests import open_requests, requesting
+from alf_async.runs.checkpoints import read_checkpoint
+from alf_async.runs.requests import open_requests, requesting
 
 
 def ask(root_dir, *words, code=0):

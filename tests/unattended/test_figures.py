@@ -7,7 +7,7 @@ import pytest
 from habits import env_line
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from alf_async.reporting.outputs import write_report
+from alf_async.tools.report.outputs import write_report
 
 EXAMPLE = Path(__file__).parents[2] / "examples/unattended.py"
 

@@ -16,9 +16,9 @@ import pytest
 from fakes import PlantLog, is_running, wait_until
 
 from alf_async import ConfError
-from alf_async.playing.locks import sole_use_of
-from alf_async.storage.requests import open_requests
-from alf_async.storage.run_folder import RunFolder
+from alf_async.runs.folder import RunFolder
+from alf_async.runs.requests import open_requests
+from alf_async.tools.play.player import sole_use_of
 
 STORED = Path(__file__).parents[1] / "fixtures/self_play_v1"
 CONF = """

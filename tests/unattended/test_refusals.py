@@ -12,11 +12,11 @@ from alf_async.config.conf import Conf
 from alf_async.config.settings_text import read_settings
 from alf_async.config.texts import ConfTexts
 from alf_async.core.layout import Layout
-from alf_async.policy.call import probe
-from alf_async.training.agent import with_defaults
-from alf_async.training.build import build_agent
-from alf_async.training.device_trial import require_a_fit_device
+from alf_async.training.agent.agent import with_defaults
+from alf_async.training.agent.build import build_agent
 from alf_async.training.from_conf import load_run_conf
+from alf_async.training.learners.choosing import require_a_fit_device
+from alf_async.unroll.policy.call import probe
 
 BASE = "include 'sac_pendulum'\n"
 MACRO_BOMB = "M0 = 1\n" + "".join(f"M{n + 1} = [%M{n}, %M{n}]\n" for n in range(24))
@@ -56,7 +56,7 @@ def test_a_size_past_any_use_is_refused_with_the_limit(tmp_path, text):
 @pytest.mark.parametrize("algorithm", ["Sac", "Xqc", "Td3", "Ppo"])
 @pytest.mark.parametrize("part", ["actor", "critic"])
 def test_a_network_that_cannot_fit_is_refused_before_it_is_made(tmp_path, monkeypatch, algorithm, part):
-    monkeypatch.setattr("alf_async.realtime.memory.available_memory", lambda: 10**7)
+    monkeypatch.setattr("alf_async.unroll.realtime.memory.available_memory", lambda: 10**7)
     text = f"{BASE}TrainerConfig.algorithm_ctor = @{algorithm}Algorithm\n"
     config = load(tmp_path, f"{text}{algorithm}Algorithm.{part}_hidden_sizes = [1000, 1000]").trainer
     with pytest.raises(ConfError, match="narrower hidden layers"):

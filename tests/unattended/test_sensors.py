@@ -17,7 +17,7 @@ from torch import nn
 from alf_async import AsyncUnroller, ConfError, UnrollerError
 from alf_async.config.wrappers import FiniteObservations
 from alf_async.core.layout import Layout
-from alf_async.training.outliers import OutlierFilter
+from alf_async.training.learners.outliers import OutlierFilter
 
 
 class Scripted(gym.Env):

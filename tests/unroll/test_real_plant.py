@@ -14,7 +14,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from unrollers import SyncUnroller
 
 from alf_async import AlgStep, AsyncUnroller, ConfError, Policy, StepType, UnrollerError
-from alf_async.realtime import tuning
+from alf_async.unroll.realtime import machine
 
 
 class Recording(Plant):
@@ -246,7 +246,7 @@ def test_tuning_takes_effect_or_warns_once(log, caplog):
 def test_without_the_privilege_one_warning_says_how_to_get_it(runs):
     script = f"""
 import os, resource
-from {tuning.__name__} import tune_for_real_time
+from {machine.__name__} import tune_for_real_time
 for limit in {resource.RLIMIT_RTPRIO, resource.RLIMIT_MEMLOCK}:
     resource.setrlimit(limit, (0, 0))
 if os.getuid() == 0:

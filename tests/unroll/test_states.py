@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 from unrollers import LateRunner, SyncUnroller
 
 from alf_async import StepType, UnrollerError
-from alf_async.plant.outcome import new_records
-from alf_async.policy.weights import WeightsPacker
-from alf_async.realtime.watchdog import Heartbeat, Watchdog
 from alf_async.unroll.build import build_tick
 from alf_async.unroll.options import UnrollOptions
+from alf_async.unroll.plant.outcome import new_records
+from alf_async.unroll.policy.weights import WeightsPacker
+from alf_async.unroll.realtime.watchdog import Heartbeat, Watchdog
 from alf_async.unroll.spec import UnrollSpec
 from alf_async.unroll.status import Status
 from alf_async.unroll.tick import State

@@ -7,11 +7,10 @@ from collections import deque
 import numpy as np
 from gymnasium import spaces
 
-from alf_async.core.images import black_and_white, has_channels_last, is_image
-from alf_async.core.joint import ABSENT, agent_column, agent_names
+from alf_async.core.agents import ABSENT, agent_column, agent_names
 from alf_async.core.layout import Layout, Rows
 from alf_async.core.nest import leaves_with_paths, path_name
-from alf_async.core.spaces import Array, space_nest
+from alf_async.core.spaces import Array, black_and_white, has_channels_last, is_image, space_nest
 from alf_async.core.steps import StepType
 from alf_async.training.ending import Ending
 from alf_async.training.observer import Observer

@@ -8,7 +8,7 @@ from typing import Any
 from alf_async.config.conf import Conf
 from alf_async.config.settings_text import SEED, read_settings
 from alf_async.core.errors import ConfError
-from alf_async.storage.run_folder import read_summary
+from alf_async.runs.folder import read_summary
 from alf_async.training.from_conf import RunConf
 from alf_async.training.observer import Observer
 from alf_async.unroll.options import CONF_NAMES

@@ -4,8 +4,8 @@ import logging
 from itertools import takewhile
 
 from alf_async.algorithms.algorithm import Algorithm, Metrics, OffPolicyAlgorithm
-from alf_async.compiling.updates import CompiledUpdates
 from alf_async.config.trainer_config import TrainerConfig
+from alf_async.training.compiling.updates import CompiledUpdates
 from alf_async.training.ending import Ending
 from alf_async.training.observer import Observer
 

@@ -8,11 +8,10 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from alf_async.training.console import LiveTable
 from alf_async.training.ending import Ending
 from alf_async.training.monitor import Figures
 from alf_async.training.observer import Every, Observer
-from alf_async.training.terminal import has_keyboard
+from alf_async.training.terminal.console import LiveTable, has_keyboard
 from alf_async.training.wording import pretraining_fraction, status_cells, status_line
 
 _LINE_SECONDS = 10

@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from alf_async.backends.start import start_async
 from alf_async.core.layout import Rows, join_rows
 from alf_async.core.steps import StepType
 from alf_async.training.credit import Episode, EpisodeFollower, acts_by_learning, episode_at
@@ -21,6 +20,7 @@ from alf_async.training.observer import Observer
 from alf_async.training.own_figures import OwnFigures
 from alf_async.unroll.options import Actions, Driving, Faults, Inference
 from alf_async.unroll.spec import UnrollSpec
+from alf_async.unroll.start import start_async
 
 _NICE = 10
 _LONGEST_EPISODE = 100_000  # steps

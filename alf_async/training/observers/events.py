@@ -13,7 +13,7 @@ from alf_async.algorithms.algorithm import Metrics
 from alf_async.core.layout import Rows
 from alf_async.core.spaces import Array
 from alf_async.core.steps import StepType
-from alf_async.storage.events import EventFile
+from alf_async.runs.events import EventFile
 from alf_async.training.ending import Ending
 from alf_async.training.monitor import Figures
 from alf_async.training.observer import Every, Observer

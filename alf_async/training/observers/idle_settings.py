@@ -14,9 +14,9 @@ from alf_async.config.environment import EnvironmentConfig
 from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.layout import Rows
 from alf_async.core.steps import StepType
-from alf_async.training.agent import Agent
-from alf_async.training.augmentation import shifted_images
+from alf_async.training.agent.agent import Agent
 from alf_async.training.ending import Ending
+from alf_async.training.learners.augmentation import shifted_images
 from alf_async.training.observer import Observer, Run
 from alf_async.transformers import DataTransformer
 from alf_async.transformers.frozen import FrozenEncoder

@@ -6,8 +6,8 @@ import time
 from pathlib import Path
 
 from alf_async.core.layout import Rows
-from alf_async.core.levels import level_pool, share_of
-from alf_async.storage.used_levels import UsedLevels
+from alf_async.core.seeds import level_pool, share_of
+from alf_async.runs.used_levels import UsedLevels
 from alf_async.training.ending import Ending
 from alf_async.training.monitor import Figures
 from alf_async.training.observer import Observer

@@ -3,11 +3,11 @@
 from typing import Any
 
 from alf_async.config.trainer_config import TrainerConfig
-from alf_async.core.extras import require_extra
-from alf_async.recording.settings import Recording
-from alf_async.recording.wrappers import open_recorded
+from alf_async.core.imports import require_extra
 from alf_async.training.core_split import CoreSplit
 from alf_async.training.observer import Observer
+from alf_async.training.recording.messages import Recording
+from alf_async.training.recording.wrappers import open_recorded
 from alf_async.unroll.spec import UnrollSpec
 
 _MOST_CORES = 1024

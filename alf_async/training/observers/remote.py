@@ -1,8 +1,8 @@
 """The run's side of `python -m alf_async.control`."""
 
-from alf_async.storage.requests import Inbox, Request
+from alf_async.runs.requests import Inbox, Request
+from alf_async.training.control import Listener
 from alf_async.training.ending import Ending
-from alf_async.training.listener import Listener
 from alf_async.training.monitor import Figures
 from alf_async.training.observer import Observer
 from alf_async.training.wording import status_line

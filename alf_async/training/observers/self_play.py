@@ -6,13 +6,13 @@ from functools import partial
 import numpy as np
 
 from alf_async.config.trainer_config import TrainerConfig
+from alf_async.core.agents import CURRENT, LEARNER, Sides, side_of_each
 from alf_async.core.errors import ConfError
-from alf_async.core.joint import CURRENT, LEARNER, Sides, side_of_each
 from alf_async.core.spaces import Array
-from alf_async.plant.joint_env import open_seated
-from alf_async.policy.players import NEWEST_IN_POOL
-from alf_async.training.joint_agent import JointAgent
+from alf_async.training.agent.agent import JointAgent
 from alf_async.training.observer import Observer
+from alf_async.unroll.plant.joint_env import open_seated
+from alf_async.unroll.policy.joint import NEWEST_IN_POOL
 from alf_async.unroll.spec import UnrollSpec
 
 

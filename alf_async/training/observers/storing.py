@@ -2,12 +2,12 @@
 
 from alf_async.config.conf import Conf
 from alf_async.core.layout import Rows
-from alf_async.plant.outcome import summary_names
-from alf_async.storage.dead_runs import watch_for_death
+from alf_async.runs.dead_runs import watch_for_death
 from alf_async.training.disk import ExperienceStore
 from alf_async.training.ending import Ending
 from alf_async.training.monitor import Figures
 from alf_async.training.observer import Every, Observer
+from alf_async.unroll.plant.outcome import summary_names
 
 
 class ExperienceSaver(Observer):

@@ -11,7 +11,7 @@ import time
 
 import numpy as np
 
-from alf_async.realtime.cores import usable_cores
+from alf_async.unroll.realtime.machine import usable_cores
 from compare.envs import next_deadline, spin_until
 from compare.figures import Figures, steadiness
 from compare.stage import Stage

@@ -35,8 +35,7 @@ def unroll(name: str, steps: multiprocessing.Queue, weights: multiprocessing.Que
 
 
 def learn(name: str, device: str, steps: multiprocessing.Queue, weights: multiprocessing.Queue) -> None:
-    from alf_async.algorithms.algorithm import Task
-    from alf_async.replay.batches import Batch
+    from alf_async.algorithms.algorithm import Batch, Task
     from compare.contenders.algorithms import StampedSac
 
     torch.set_num_threads(1)

@@ -1,1 +1,0 @@
-"""Uses a trained policy: plays it in its env, or exports it."""

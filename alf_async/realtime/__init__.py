@@ -1,1 +1,0 @@
-"""Clock, shared memory and process supervision. Nothing here knows of RL or torch."""

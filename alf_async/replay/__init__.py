@@ -1,1 +1,0 @@
-"""Keeps steps in memory and turns them into what algorithms learn from."""

@@ -1,0 +1,1 @@
+"""Plays trained policies in their env: one alone, or several in a match."""

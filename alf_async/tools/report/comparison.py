@@ -1,0 +1,207 @@
+"""Runs that differ only in their seed, and their mean learning curves: as a figure and as CSV."""
+
+import csv
+import functools
+import io
+import math
+import textwrap
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from alf_async.core.spaces import Array
+from alf_async.runs.ranking import ReturnName, credited, ranking_figure
+from alf_async.tools.report import drawing
+from alf_async.tools.report.drawing import counted, printable
+from alf_async.tools.report.run import Run
+
+Axis = Literal["env_steps", "seconds"]
+AXES: tuple[Axis, ...] = ("env_steps", "seconds")
+INTERVAL = "95% confidence interval of the mean (Student's t)"
+
+_POINTS = 200
+_LABEL_COLUMNS, _LABEL_LINES = 110, 3
+_LINE_INCHES = 0.22
+_NEARLY_ALL = 0.9  # of a curve's length
+
+
+class Estimate(NamedTuple):
+    """Arrays of one length. The margin is half the interval's width, and NaN where there is one run."""
+
+    runs: Array
+    mean: Array
+    margin: Array
+
+
+@dataclass(frozen=True)
+class Group:
+    label: str
+    runs: list[Run]
+
+    def final(self, figure: ReturnName) -> tuple[float, float] | None:
+        """The mean and the margin, of the runs that count and have that figure."""
+        known = (
+            run.mean_return if figure == "mean_return" else run.figure(figure) for run in _counted(self.runs)
+        )
+        if not (returns := [value for value in known if value is not None]):
+            return None
+        final = estimate(np.array(returns)[:, None])
+        return float(final.mean[0]), float(final.margin[0])
+
+    def curve(self, axis: Axis) -> tuple[Array, Estimate]:
+        """A run counts from its first episode's end to its last step, and is never extended beyond."""
+        curves = [
+            (run.curve.steps if axis == "env_steps" else run.seconds_at(run.curve.steps), run.curve.values)
+            for run in self.runs
+            if len(run.curve.steps) and (axis == "env_steps" or run.seconds)
+        ]
+        starts, ends = ([places[index] for places, _ in curves] for index in (0, -1))
+        even = np.linspace(min(starts), max(ends), _POINTS).tolist() if curves else []
+        grid = np.unique([*even, *starts, *ends])
+        table = np.array([np.interp(grid, *curve, left=np.nan, right=np.nan) for curve in curves], ndmin=2)
+        has_runs = ~np.isnan(table).all(axis=0)
+        return grid[has_runs], estimate(table[:, has_runs])
+
+
+def estimate(table: Array) -> Estimate:
+    """`table` is [runs, points], with NaN where a run has no value."""
+    runs = np.count_nonzero(~np.isnan(table), axis=0)
+    mean = np.nansum(table, axis=0) / runs
+    variance = np.nansum((table - mean) ** 2, axis=0) / np.maximum(runs - 1, 1)
+    factors = np.array([_student_t(count - 1) for count in runs.tolist()])
+    return Estimate(runs, mean, factors * np.sqrt(variance / runs))
+
+
+@functools.cache
+def _student_t(degrees: int) -> float:
+    """Its 97.5th percentile. With t = sqrt(degrees) tan(a), the density of a is cos(a)^(degrees - 1)."""
+    if not degrees:
+        return math.nan
+    angles = np.linspace(0, np.pi / 2, 20_001)
+    areas = np.cumsum(np.cos((angles[1:] + angles[:-1]) / 2) ** (degrees - 1))
+    return math.sqrt(degrees) * math.tan(np.interp(0.95 * areas[-1], areas, angles[1:]))
+
+
+def group_runs(runs: list[Run]) -> list[Group]:
+    """The best first, as in a sweep. Runs that saved no conf, as after a failed start, are in no group."""
+    alike: dict[object, list[Run]] = {}
+    for run in runs:
+        if run.conf:
+            alike.setdefault(frozenset(run.settings.items()), []).append(run)
+        elif len(run.curve.steps):
+            alike[run] = [run]
+    known = [members[0] for members in alike.values() if members[0].conf]
+    groups = [Group(printable(_label(members[0], known)), members) for members in alike.values()]
+    figure = ranked_by(groups)
+    return sorted(groups, key=lambda group: -_score(group, figure))
+
+
+def _score(group: Group, figure: ReturnName) -> float:
+    """What its policies earned by themselves, as far as their summaries tell."""
+    runs = _counted(group.runs)
+    if not all("credited" in run.summary for run in runs):
+        return (group.final(figure) or [-math.inf])[0]
+    scores = [score for run in runs if isinstance(score := credited(run.summary).get(figure), int | float)]
+    return sum(scores) / len(scores) if scores else -math.inf
+
+
+def ranked_by(groups: list[Group]) -> ReturnName:
+    return ranking_figure(run.summary for run in _counted([run for group in groups for run in group.runs]))
+
+
+def _counted(runs: list[Run]) -> list[Run]:
+    """Those that are done, if any is: one that was cut short would drag its setting down."""
+    return [run for run in runs if run.status == "done"] or runs
+
+
+def _label(run: Run, all_groups: list[Run]) -> str:
+    """The conf's name where there are several, and then what differs between the groups of that conf."""
+    if run.conf is None:
+        return run.name
+    peers = [other for other in all_groups if other.conf and other.conf.name == run.conf.name]
+    names = sorted({name for peer in peers for name in peer.settings})
+    differing = [name for name in names if len({peer.settings.get(name) for peer in peers}) > 1]
+    parameters = Counter(name.rpartition(".")[2] for name in differing)
+    parts = [run.conf.name] if len(peers) < len(all_groups) or not differing else []
+    for name in differing:
+        parameter = name.rpartition(".")[2]
+        parts.append(
+            f"{parameter if parameters[parameter] == 1 else name}={run.settings.get(name, 'default')}"
+        )
+    return ", ".join(parts)
+
+
+def comparison(groups: list[Group]) -> Figure:
+    """The best groups get a colour each, and the others are grey."""
+    legend = _legend(groups)
+    lines = sum(str(entry.get_label()).count("\n") + 1 for entry in legend)
+    figure, (by_steps, by_time) = drawing.panels(3.8 + _LINE_INCHES * lines, columns=2, sharey=True)
+    runs = [run for group in groups for run in group.runs]
+    size, time_label = drawing.time_unit(max((run.seconds for run in runs), default=0))
+    for rank, group in reversed(list(enumerate(groups))):
+        color = drawing.COLORS[rank] if rank < len(drawing.COLORS) else None
+        for axes, axis, scale in zip((by_steps, by_time), AXES, (1, size), strict=True):
+            places, curve = group.curve(axis)
+            _draw(axes, places / scale, curve, color)
+    drawing.steps_axis(by_steps, max((run.steps for run in runs), default=0))
+    by_steps.set_ylabel("Return (mean of the last 10 episodes)")
+    by_time.set(xlabel=time_label, xlim=(0, None))
+    # An interval from two or three seeds can be many times as wide as all that they did.
+    returns = np.concatenate([[], *(run.curve.values for run in runs)])
+    if len(returns) and (spread := np.ptp(returns)):
+        by_steps.set_ylim(returns.min() - 0.1 * spread, returns.max() + 0.1 * spread)
+    title = f"Lines: mean over seeds, dotted where some have no data. Bands: {INTERVAL}."
+    figure.suptitle(title if len(returns) else "No episode has ended.", fontsize=10, color="#555555")
+    if legend:
+        figure.legend(handles=legend, loc="outside lower left")
+    return figure
+
+
+def _draw(axes: Any, places: Array, curve: Estimate, color: str | None) -> None:
+    style = {"color": color} if color else {"color": "#c4c4c4", "linewidth": 1}
+    is_whole = curve.runs == curve.runs.max(initial=0)
+    if is_whole.any() and np.ptp(places[is_whole]) >= _NEARLY_ALL * np.ptp(places):
+        # Seeds start and end moments apart, and the mean of the few in between would be a spike.
+        curve = curve._replace(mean=np.where(is_whole, curve.mean, np.nan))
+    is_near_a_gap = ~(is_whole & np.roll(is_whole, 1) & np.roll(is_whole, -1))  # so that the lines join
+    axes.plot(places, np.where(is_near_a_gap, curve.mean, np.nan), linestyle=":", **style)
+    axes.plot(places, np.where(is_whole, curve.mean, np.nan), marker="o" * int(is_whole.sum() == 1), **style)
+    if color:
+        low, high = curve.mean - curve.margin, curve.mean + curve.margin
+        axes.fill_between(places, low, high, color=color, alpha=0.15, linewidth=0)
+
+
+def _legend(groups: list[Group]) -> list[Line2D]:
+    """Each entry starts with the group's number, so matplotlib never hides one for a leading underscore."""
+    entries = []
+    for rank, (group, color) in enumerate(zip(groups, drawing.COLORS, strict=False), 1):
+        label = textwrap.fill(group.label, _LABEL_COLUMNS, max_lines=_LABEL_LINES, placeholder=" ...")
+        entries.append(
+            Line2D([], [], color=color, label=f"{rank}. {label} ({counted(len(group.runs), 'run')})")
+        )
+    if rest := groups[len(drawing.COLORS) :]:
+        entries.append(Line2D([], [], color="#c4c4c4", label=f"{counted(len(rest), 'more group')}"))
+    return entries
+
+
+def as_csv(groups: list[Group]) -> str:
+    file = io.StringIO()
+    writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerow(["group", "label", "axis", "x", "runs", "mean_return", "ci95_low", "ci95_high"])
+    for rank, group in enumerate(groups, 1):
+        for axis in AXES:
+            places, (runs, mean, margin) = group.curve(axis)
+            columns = [column.tolist() for column in (places, runs, mean, mean - margin, mean + margin)]
+            for values in zip(*columns, strict=True):
+                cells = ["" if math.isnan(value) else value for value in values]
+                writer.writerow([rank, _no_formula(group.label), axis, *cells])
+    return file.getvalue()
+
+
+def _no_formula(text: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula. An apostrophe makes it text."""
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

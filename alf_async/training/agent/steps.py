@@ -1,0 +1,87 @@
+"""On a plant that takes positions, an algorithm learns changes of the last command, from -1 to 1.
+
+An untrained policy then stays near where the plant stands, and the critics see all of the actions that they
+are asked about, which they would not if a limit cut whole positions down to small changes.
+"""
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import nn
+
+from alf_async.core.nest import Nest, Path, leaves_with_paths, map_with_path, pick
+from alf_async.core.spaces import Array, Space, space_nest
+from alf_async.core.steps import TimeStep
+from alf_async.transformers.transformer import map_space
+from alf_async.unroll.plant.change_limit import Limits, range_of
+from alf_async.unroll.policy.policy import Policy
+from alf_async.unroll.policy.residual import OutputWrapper
+
+MARK = "were_learned"  # in the state_dict, so that weights which give steps never pass for whole positions
+# In steps. A recording may jump across the range, and the critics' inputs must keep their scale.
+_FURTHEST = 5.0
+
+
+def step_size(box: spaces.Box, limit: Array) -> Array:
+    return np.minimum(limit, range_of(box) / 2)
+
+
+class _BoxSteps(nn.Module):
+    size: torch.Tensor  # the change that 1 stands for, in the action's units
+
+    def __init__(self, box: spaces.Box, limit: Array) -> None:
+        super().__init__()
+        size = step_size(box, limit)
+        reach = np.array(size > 0, np.float32)
+        self.space = spaces.Box(-reach, reach, box.shape)
+        dtype = torch.float64 if box.dtype == np.float64 else torch.float32
+        self.register_buffer("size", torch.tensor(size, dtype=dtype), persistent=False)
+
+    def command(self, step: torch.Tensor, before: torch.Tensor) -> torch.Tensor:
+        # Times 0, an infinity becomes a NaN, which the gate refuses. Clamped, it would be obeyed.
+        return before + (step.clamp(-1, 1) + step * 0).reshape(before.shape) * self.size
+
+    def step(self, command: torch.Tensor, before: torch.Tensor) -> torch.Tensor:
+        """It lies beyond 1 where a person or a filter went further. The critics must know what was done."""
+        step = torch.where(
+            self.size > 0, (command.to(self.size) - before.to(self.size)) / self.size, 0
+        ).float()
+        # What was recorded without a hold_action has zeros in place of the pose at an episode's start.
+        return torch.where((before == 0) & (step.abs() > 1.001), 0, step).clamp(-_FURTHEST, _FURTHEST)
+
+
+class Steps(nn.Module):
+    """Between the env's actions and the algorithm's. Choices are the same for both."""
+
+    def __init__(self, action_space: Space, limits: Limits) -> None:
+        super().__init__()
+        self.register_buffer(MARK, torch.ones(()))
+        self._leaves = space_nest(action_space)
+        leaves = dict(leaves_with_paths(self._leaves))
+        self._boxes = {path: _BoxSteps(leaves[path], limit) for path, limit in limits.items()}
+        self.boxes = nn.ModuleList(self._boxes.values())
+        self.action_space = map_space(
+            lambda path, leaf: self._boxes[path].space if path in self._boxes else leaf, action_space
+        )
+
+    def command(self, steps: Nest, before: Nest) -> Nest:
+        return self._each_box("command", steps, before)
+
+    def step(self, command: Nest, before: Nest) -> Nest:
+        return self._each_box("step", command, before)
+
+    def _each_box(self, method: str, action: Nest, before: Nest) -> Nest:
+        def converted(path: Path, _: Space) -> torch.Tensor:
+            own, box = pick(action, path), self._boxes.get(path)
+            return own if box is None else getattr(box, method)(own, pick(before, path))
+
+        return map_with_path(converted, self._leaves)
+
+
+class SteppingPolicy(OutputWrapper):
+    def __init__(self, inner: Policy, steps: Steps) -> None:
+        super().__init__(inner)
+        self.steps = steps
+
+    def change(self, output: Nest, time_step: TimeStep) -> Nest:
+        return self.steps.command(output, time_step.prev_action)

@@ -1,0 +1,53 @@
+"""What stands in for a method once it is compiled: machine code on the CPU, a CUDA graph on a GPU."""
+
+from typing import Any, Protocol
+
+import torch
+
+from alf_async.core.nest import Nest, leaves, map_nest
+from alf_async.training.compiling.compiler import Built
+from alf_async.training.compiling.state import NotCompilableError, UpdateState
+
+
+class Graph(Protocol):
+    def __call__(self, tensors: list[torch.Tensor]) -> Nest:
+        """From the leaves of the method's arguments to its result."""
+
+
+class CpuGraph:
+    def __init__(self, state: UpdateState, built: Built) -> None:
+        try:
+            # What aoti_load_package ends in, after it has spent seconds on probing the C++ compiler.
+            loader = torch._C._aoti.AOTIModelPackageLoader(str(built.path), "model", True, 1, -1)
+        except Exception as error:
+            built.path.unlink(missing_ok=True)
+            raise NotCompilableError(
+                f"{built.path} did not load. The next run builds it anew: {error}"
+            ) from None
+        self._run = loader.boxed_run
+        self._state = [state.tensors[index].detach() for index in built.used]
+        self._result = built.result
+
+    def __call__(self, tensors: list[torch.Tensor]) -> Nest:
+        outputs = iter(self._run([tensor.contiguous() for tensor in tensors] + self._state))
+        return map_nest(lambda is_tensor: next(outputs) if is_tensor else None, self._result)
+
+
+class CudaGraph:
+    """Replays the method's own kernels on a batch that always lies in the same memory."""
+
+    def __init__(self, state: UpdateState, method: str, arguments: Nest) -> None:
+        fixed = map_nest(torch.clone, arguments)
+        self._inputs, self._graph = leaves(fixed), torch.cuda.CUDAGraph()
+        try:
+            # Capturing runs nothing. Other threads, such as the checkpoint's, may go on using the GPU.
+            with state.recording(), torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
+                self._result: Any = getattr(state.algorithm, method)(*fixed)
+        except RuntimeError as error:
+            raise NotCompilableError(f"CUDA cannot capture {method}: {error!s:.300}") from None
+
+    def __call__(self, tensors: list[torch.Tensor]) -> Nest:
+        for fixed, tensor in zip(self._inputs, tensors, strict=True):
+            fixed.copy_(tensor)
+        self._graph.replay()
+        return map_nest(lambda leaf: None if leaf is None else leaf.clone(), self._result)

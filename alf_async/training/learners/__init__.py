@@ -1,0 +1,1 @@
+"""Learners keep the gathered rows in replay, and turn them into an algorithm's updates."""

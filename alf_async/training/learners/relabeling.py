@@ -1,0 +1,155 @@
+"""Gives rows what this run learns from and their recording may lack: base actions, rewards and features."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from alf_async.core.errors import ConfError
+from alf_async.core.layout import Layout, Rows
+from alf_async.core.nest import leaves_with_paths, path_name
+from alf_async.core.spaces import bounds
+from alf_async.core.steps import StepType
+from alf_async.core.transitions import TransitionPairer, continues
+from alf_async.training.learners.outliers import OutlierFilter
+from alf_async.unroll.plant.actions import row_reader
+from alf_async.unroll.plant.base_actions import BaseActions, as_base
+from alf_async.unroll.plant.writer import BadValue, as_numbers
+
+_SETTING = "TrainerConfig.reward_function"
+_COMPARED_ROWS = 1000
+_CLOCK_SHOWS_SECONDS = 0.1  # between two askings, so that a base that reads the clock answers otherwise
+_LARGEST_REWARD = float(np.finfo(np.float32).max)
+
+
+class Relabeler:
+    """For one stream of rows, in their order. It never changes the rows that it is given."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        base: Any,
+        reward_function: Callable[..., Any] | None,
+        with_features: Callable[[Rows], Rows] | None = None,
+    ) -> None:
+        self._with_features = with_features
+        self._layout, self._base, self._reward_function = layout, base, reward_function
+        self._pairer, self._has_told = TransitionPairer(layout), False
+        self._outliers = OutlierFilter(layout)
+        self._controllers: dict[int, tuple[Rows, BaseActions]] = {}  # by source
+        self._base_columns = [
+            path_name("base_action", path) for path, _ in leaves_with_paths(layout.specs["base_action"])
+        ]
+
+    def __call__(self, rows: Rows, origin: str, is_of_this_run: bool) -> Rows:
+        """Rows with the columns that a learner keeps."""
+        rows = self._as_seen(rows, origin, is_of_this_run)
+        return self._with_features(rows) if self._with_features else rows
+
+    def _as_seen(self, rows: Rows, origin: str, is_of_this_run: bool) -> Rows:
+        """Rows with the columns of `layout.seen`. Another run's base actions may be another base's."""
+        layout = self._layout
+        if not (layout.has_base or self._reward_function):
+            return rows
+        names = rows.dtype.names or ()
+        has_base_actions = is_of_this_run and all(
+            name in names and np.isfinite(rows[name]).all() for name in self._base_columns
+        )
+        if rows.dtype != layout.dtype or self._reward_function or not has_base_actions:
+            rows = self._copy_in_layout(rows)
+        if layout.has_base and not has_base_actions:
+            self._ask_base(rows, origin)
+        if self._reward_function:
+            self._recompute_rewards(self._reward_function, rows, origin)
+            rows = self._outliers.of_rewards(rows, _SETTING)
+        return layout.as_seen(rows)
+
+    def base_gives_the_same(self, newest: Rows) -> bool | None:
+        """In the last episode of these rows. None without one, or for a base that does not repeat itself."""
+        if as_base(self._base).depends_on_timing or (stored := _last_answered_episode(newest)) is None:
+            return None
+        first, second = self._copy_in_layout(stored), self._copy_in_layout(stored)
+        self._ask_base(first, "this run")
+        size = np.ptp(bounds(self._layout.action_space), axis=0)
+        if (np.abs(first["base_action"] - stored["base_action"]) <= 1e-4 * size).all():
+            return True
+        time.sleep(_CLOCK_SHOWS_SECONDS)
+        self._ask_base(second, "this run")
+        return False if np.array_equal(first["base_action"], second["base_action"]) else None
+
+    def _copy_in_layout(self, rows: Rows) -> Rows:
+        copy = self._layout.empty(len(rows))
+        for name in copy.dtype.names or ():
+            if name in (rows.dtype.names or ()) and rows.dtype[name].shape == copy.dtype[name].shape:
+                copy[name] = rows[name]
+            elif name.startswith("env_info/"):
+                copy[name] = np.nan
+        return copy
+
+    def _ask_base(self, rows: Rows, origin: str) -> None:
+        for index, source in enumerate(rows["source"].tolist()):
+            if source not in self._controllers:
+                row = self._layout.example(1)
+                self._controllers[source] = row, BaseActions(self._base, self._layout, row)
+            row, base = self._controllers[source]
+            row[0] = rows[index]
+            base.forget_sequences()
+            try:
+                base.update()
+            except BadValue as error:
+                raise ConfError(f"On a step from {origin}, {error}", setting="base_policy") from None
+            rows[index] = row[0]
+
+    def _recompute_rewards(self, function: Callable[..., Any], rows: Rows, origin: str) -> None:
+        layout, pair = self._layout, self._layout.empty(2)
+        groups = [(0, "observation"), (1, "prev_action"), (1, "observation")]
+        readers = [row_reader(layout, pair, *group) for group in groups]
+        info_columns = layout.view(pair[1:], "env_info")
+        recorded, rows["reward"] = rows["reward"].copy(), np.arange(len(rows))  # to find each pair's place
+        before, after = self._pairer.pair(rows)
+        rows["reward"] = recorded
+        for place, earlier, later in zip(after["reward"].astype(int), before, after, strict=True):
+            pair[0], pair[1] = earlier, later
+            info = {key: column[0].copy() for key, column in info_columns.items()}
+            try:
+                reward = float(as_numbers("its result", function(*(read() for read in readers), info), ()))
+                if not abs(reward) <= _LARGEST_REWARD:
+                    raise BadValue(f"its result is {reward}")
+            except (BadValue, KeyError) as error:
+                raise _refusal(error, info, origin) from None
+            rows["reward"][place] = reward
+            if origin == "the env" and not self._has_told:
+                self._tell_if_different(reward, float(recorded[place]))
+
+    def _tell_if_different(self, reward: float, recorded: float) -> None:
+        if not math.isclose(reward, recorded, rel_tol=1e-3, abs_tol=1e-5):
+            self._has_told = True
+            logging.getLogger("alf_async").warning(
+                "%s gives %.6g for a step that the env rewards with %.6g. The function's rewards are learned "
+                "from, and the env's are shown and stored.",
+                *(_SETTING, reward, recorded),
+            )
+
+
+def _last_answered_episode(rows: Rows) -> Rows | None:
+    if "base_action" not in (rows.dtype.names or ()):
+        return None
+    rows = rows[rows["source"] == rows["source"][-1]]
+    # The base does not answer a row at which the plant is stopped.
+    is_answered = np.append(continues(rows[:-1], rows[1:]), False)
+    for start in np.flatnonzero(is_answered & (rows["step_type"] == StepType.FIRST))[-1:]:
+        return rows[start : start + min(is_answered[start:].argmin(), _COMPARED_ROWS)]
+    return None
+
+
+def _refusal(error: Exception, info: dict[str, Any], origin: str) -> ConfError:
+    if isinstance(error, KeyError):
+        cause = f"it looked for the key {error}. Its `info` has only create_environment.info_keys: {[*info]}"
+    else:
+        absent = [key for key, value in info.items() if np.isnan(value).any()]
+        hint = f". That step has no {absent} in `info`" if absent else ""
+        cause = f"{error}. It must be one finite number{hint}"
+    return ConfError(f"{_SETTING} failed on a step from {origin}: {cause}.", setting=_SETTING)

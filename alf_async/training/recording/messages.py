@@ -1,0 +1,97 @@
+"""The ordered stream from the env's process to the writer: messages of any size, in a ring of bytes."""
+
+import enum
+import struct
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from alf_async.core.spaces import Array
+from alf_async.unroll.realtime.ring import Ring
+
+RING_BYTES = 64_000_000  # three seconds of 500 x 500 frames
+
+_HEADER = struct.Struct("=BdQII")  # kind, seconds, bytes that follow, and a frame's width and channels
+
+
+@dataclass(frozen=True)
+class Recording:
+    """Paths are absolute, and on the machine that opens the env. Times are in seconds."""
+
+    frame_rate: float  # the most frames for each second of the plant
+    is_real_time: bool  # if so, frames are dropped rather than waited for
+    patience: float  # otherwise, the longest that a step waits for the writer
+    stop_patience: float  # the longest that `close` waits for it
+    cores: Sequence[int]  # the writer's, in a real-time run
+
+    folder: Path | None = None  # gets a folder for each episode
+    file: Path | None = None  # gets all episodes as one video
+    window_owner: int | None = None  # opens a window; closing it sends this process a Ctrl-C
+
+    step_interval: float = 0.0  # of a paced env, to warn of a render that does not fit in it
+    interval: int = 1  # the first episode is recorded, and those whose number this divides
+    episodes_before: int = 0
+    most_episodes: int | None = None  # whole ones
+    at_plant_speed: bool = False  # slows an unpaced env down to the speed of its video
+    is_required: bool = False  # a failure is then raised, though only before control begins or after it ends
+
+
+class Kind(enum.IntEnum):
+    BEGIN = 0  # the episode's number and the dtype of its rows, pickled
+    STEP = 1  # one row
+    FRAME = 2
+    END = 3  # how the episode ended and how many frames were dropped, pickled
+    QUIT = 4
+
+
+class Message(NamedTuple):
+    kind: Kind
+    seconds: float  # of the plant, since the episode began
+    data: Array  # uint8; a frame is [height, width, channels]
+
+
+class Sender:
+    """No call blocks. A frame that does not fit is refused, and all else is held back until it fits."""
+
+    def __init__(self, capacity: int = RING_BYTES) -> None:
+        self.ring = Ring(1, capacity)
+        self.held_back = bytearray()
+
+    def send(self, kind: Kind, seconds: float = 0.0, data: bytes = b"") -> None:
+        self.held_back += _HEADER.pack(kind, seconds, len(data), 0, 0) + data
+        self.flush()
+
+    def flush(self) -> bool:
+        """True when nothing is held back."""
+        while self.held_back:
+            count = min(len(self.held_back), self.ring.capacity // 4)
+            if not self.ring.has_room(count):
+                return False
+            self.ring.push(memoryview(self.held_back[:count]))
+            del self.held_back[:count]
+        return True
+
+    def has_room_for(self, frame_bytes: int) -> bool:
+        return self.flush() and self.ring.has_room(_HEADER.size + frame_bytes)
+
+    def send_frame(self, seconds: float, frame: Array) -> bool:
+        if not self.has_room_for(frame.nbytes):
+            return False
+        self.ring.push(memoryview(_HEADER.pack(Kind.FRAME, seconds, frame.nbytes, *frame.shape[1:])))
+        self.ring.push(frame.reshape(-1).data)
+        return True
+
+
+def receive(ring: Ring) -> Iterator[Message | None]:
+    """Never ends, and gives None whenever no whole message is there."""
+    while True:
+        while ring.unread() < _HEADER.size:
+            yield None
+        kind, seconds, size, width, channels = _HEADER.unpack(ring.take(_HEADER.size).data)
+        while ring.unread() < size:
+            yield None
+        data: Array = ring.take(size) if size else np.zeros(0, np.uint8)
+        yield Message(Kind(kind), seconds, data.reshape(-1, width, channels) if width else data)

@@ -1,0 +1,169 @@
+"""The process that encodes, writes and shows what is recorded. It imports no torch."""
+
+import contextlib
+import errno
+import os
+import pickle
+import signal
+import time
+from collections.abc import Iterator
+
+from alf_async.core.errors import ConfError, StorageError
+from alf_async.core.spaces import Array
+from alf_async.runs.files import require_writable
+from alf_async.training.recording.episodes import VIDEO_KINDS, Ending, EpisodeFolder, as_rgb
+from alf_async.training.recording.messages import Kind, Message, Recording, receive
+from alf_async.unroll.process.child_main import Parent
+from alf_async.unroll.realtime.descriptors import wait_readable
+from alf_async.unroll.realtime.machine import confine_to, lower_priority
+from alf_async.unroll.realtime.pacer import POLL_SECONDS
+from alf_async.unroll.realtime.watchdog import HURRY, IDLE
+
+_SMALLEST_SIDE = 400  # pixels; smaller pictures are enlarged
+_LONGEST_FREEZE_SECONDS = 0.5
+READY = "ready"
+_NICE = 10
+_LAST_WORD_SECONDS = 0.5  # once it is to stop, it waits this long for what may still come
+
+
+class Window:
+    """Opens at the first frame. Closing it is a Ctrl-C to the process `owner`."""
+
+    def __init__(self, owner: int) -> None:
+        os.environ["PYGAME_HIDE_SUPPORT_PROMPT"] = "1"
+        import pygame
+
+        self._pygame, self._owner, self._shown_at = pygame, owner, float("-inf")
+        with contextlib.suppress(pygame.error):
+            pygame.display.init()
+        is_chosen = "SDL_VIDEODRIVER" in os.environ
+        if not pygame.display.get_init() or (
+            pygame.display.get_driver() in ("offscreen", "dummy") and not is_chosen
+        ):
+            raise ConfError("There is no display for a window. Leave --window out, and use --record_file.")
+
+    def name(self, title: str) -> None:
+        self._pygame.display.set_caption(title)
+
+    def show(self, frame: Array, is_stale: bool = False) -> None:
+        """Frames that have a newer one behind them are mostly skipped, so that a slow screen catches up."""
+        if is_stale and time.monotonic() < self._shown_at + _LONGEST_FREEZE_SECONDS:
+            return
+        pygame, (height, width, _) = self._pygame, frame.shape
+        picture = pygame.image.frombuffer(as_rgb(frame).tobytes(), (width, height), "RGB")
+        if (screen := pygame.display.get_surface()) is None:
+            zoom = -(-_SMALLEST_SIDE // max(width, height))
+            screen = pygame.display.set_mode((zoom * width, zoom * height), pygame.RESIZABLE)
+        place = picture.get_rect().fit(screen.get_rect())
+        screen.fill("black")
+        screen.blit(pygame.transform.scale(picture, place.size), place)
+        pygame.display.flip()
+        self._shown_at = time.monotonic()
+
+    def handle_events(self) -> None:
+        if any(event.type == self._pygame.QUIT for event in self._pygame.event.get()):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self._owner, signal.SIGINT)
+
+    def close(self) -> None:
+        self._pygame.display.quit()
+
+
+def write(parent: Parent) -> None:
+    """The main function of the process."""
+    while (job := parent.channel.receive()) is None:
+        if parent.wants_stop():
+            return
+        wait_readable([parent.channel], POLL_SECONDS)
+    settings, ring = job
+    import av  # noqa: F401  (now, so that the first frames do not queue up behind it)
+
+    with _explained(settings), contextlib.closing(_Outputs(settings)) as outputs:
+        parent.watchdog.begin(IDLE)
+        parent.send(READY)
+        if settings.is_real_time:
+            lower_priority(0 if settings.is_required else _NICE)  # or a busy machine would starve it
+            with contextlib.suppress(ConfError):  # there may be no core to spare
+                confine_to(settings.cores)
+        heard_at = time.monotonic()
+        for message in receive(ring):
+            outputs.handle_events()
+            if message is None:
+                if parent.wants_stop() and time.monotonic() > heard_at + _LAST_WORD_SECONDS:
+                    return
+                time.sleep(POLL_SECONDS)  # being woken would cost each tick a little
+            elif message.kind == Kind.QUIT:
+                return
+            else:
+                outputs.take(message, hurry=parent.heartbeat.stop == HURRY, bytes_waiting=ring.unread())
+                heard_at = time.monotonic()
+
+
+@contextlib.contextmanager
+def _explained(settings: Recording) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, StorageError) as error:
+        cause = error if isinstance(error, OSError) else error.__context__
+        if not isinstance(cause, OSError):
+            raise
+        places = " or ".join(str(path) for path in (settings.folder, settings.file) if path)
+        reason = "the disk is full" if cause.errno in (errno.ENOSPC, errno.EDQUOT) else cause.strerror
+        raise StorageError(f"Cannot write to {places}: {reason}.") from None
+
+
+class _Outputs:
+    def __init__(self, settings: Recording) -> None:
+        self._settings = settings
+        self._window = None if settings.window_owner is None else Window(settings.window_owner)
+        self._video = None
+        if file := settings.file:
+            require_writable(file)
+            file.parent.mkdir(parents=True, exist_ok=True)
+            self._video = VIDEO_KINDS[file.suffix.lower()](file, settings.frame_rate)
+        self._episode: EpisodeFolder | None = None
+        self._began_at = self._next_begins_at = 0.0  # seconds into the one video
+        self._skipped_frames = 0
+
+    def take(self, message: Message, hurry: bool, bytes_waiting: int) -> None:
+        if message.kind == Kind.BEGIN:
+            number, dtype = pickle.loads(message.data.data)
+            self._began_at, self._skipped_frames = self._next_begins_at, 0
+            if folder := self._settings.folder:
+                self._episode = EpisodeFolder(folder, number, dtype, self._settings.frame_rate)
+            if self._window:
+                self._window.name(f"alf_async: episode {number}")
+        elif message.kind == Kind.END:
+            ending, dropped_frames = pickle.loads(message.data.data)
+            self._finish_episode(ending, dropped_frames + self._skipped_frames)
+        elif message.kind == Kind.STEP:
+            if self._episode:
+                self._episode.add_step(message.data)
+        elif hurry:
+            self._skipped_frames += 1
+        else:
+            if self._window:
+                self._window.show(message.data, is_stale=bytes_waiting > message.data.nbytes)
+            self._add_frame(message)
+
+    def _add_frame(self, frame: Message) -> None:
+        if self._episode:
+            self._episode.add_frame(frame.data, frame.seconds)
+        if self._video:
+            self._video.add(frame.data, self._began_at + frame.seconds)
+            self._next_begins_at = self._began_at + frame.seconds + 1 / self._settings.frame_rate
+
+    def _finish_episode(self, ending: Ending, dropped_frames: int | None) -> None:
+        episode, self._episode = self._episode, None
+        if episode:
+            episode.finish(ending, dropped_frames)
+
+    def handle_events(self) -> None:
+        if self._window:
+            self._window.handle_events()
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as each:
+            for output in filter(None, [self._window, self._video]):
+                each.callback(output.close)
+            self._finish_episode("cut", None)

@@ -1,0 +1,1 @@
+"""A command's process and its terminal: signals, streams, and what is printed."""

@@ -1,0 +1,121 @@
+"""The calm command now: what keeps a plant as it is. Whatever has no action to send takes this one.
+
+Without a `hold_action` it is the safe action, or else the action nearest to 0. With one, an element that
+follows the plant is a position, and its calm command is the last one, since holding the measured pose would
+let an arm sag. An element for which `hold_action` has only ever given one value, such as the speed of a
+wheel, is calm at that value.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from alf_async.core.agents import ABSENT, agent_column, agent_names
+from alf_async.core.layout import Layout, Rows
+from alf_async.core.nest import Nest, Path, leaves_with_paths, map_with_path, path_name, pick
+from alf_async.core.spaces import Array, Space, space_nest
+from alf_async.core.steps import StepType
+from alf_async.unroll.plant.actions import rest_action
+from alf_async.unroll.realtime.memory import SharedBlock
+
+
+class CalmLeaf(NamedTuple):
+    """One leaf of the action space. The arrays are [envs, ...]."""
+
+    path: Path
+    space: Space
+    pose: Array  # what `hold_action` gives for the newest observation
+    follows: Array  # whether an element of that follows the plant
+    start: Array  # what the next command is a change from: the last one, or the pose if there is none
+    command: Array
+
+
+_ARRAYS = CalmLeaf._fields[2:]
+
+
+class Calm:
+    """For the envs of one unroller. It is in shared memory, since env workers write it for the tick."""
+
+    def __init__(self, layout: Layout, size: int, safe_action: Nest | None = None) -> None:
+        self._spaces = space_nest(layout.action_space)
+        columns = [
+            (path_name(array, path), bool if array == "follows" else spec.dtype, spec.shape)
+            for array in _ARRAYS
+            for path, spec in leaves_with_paths(layout.specs["action"])
+        ]
+        # The first column keeps the record from being empty, which NumPy cannot read from a buffer.
+        self._dtype = np.dtype([("unused", bool), *columns], align=True)
+        self._block = SharedBlock(size * self._dtype.itemsize)
+        rest = rest_action(safe_action, layout.action_space)
+        for leaf in self.leaves():
+            leaf.pose[...] = leaf.start[...] = leaf.command[...] = pick(rest, leaf.path)
+
+    def leaves(self, envs: slice = slice(None)) -> list[CalmLeaf]:
+        record = np.frombuffer(self._block.memory, self._dtype)[envs]
+        return [
+            CalmLeaf(path, space, *(record[path_name(array, path)] for array in _ARRAYS))
+            for path, space in leaves_with_paths(self._spaces)
+        ]
+
+    def commands(self, envs: slice) -> Nest:
+        """Views, which always show the present ones."""
+        by_path = {leaf.path: leaf.command for leaf in self.leaves(envs)}
+        return map_with_path(lambda path, _: by_path[path], self._spaces)
+
+
+class CalmKeeper:
+    """Keeps the calm commands of some envs up to date, beside the calls to those envs."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        rows: Rows,
+        leaves: list[CalmLeaf],
+        pose_readers: Sequence[Callable[[], None]],
+        was_commanded: Callable[[str], bool] | None,
+    ) -> None:
+        """`was_commanded` tells of an agent whether the last step took a command for it."""
+        self._step_type, self._pose_readers = rows["step_type"], pose_readers
+        self._leaves = [(leaf, rows[path_name("action", leaf.path)]) for leaf in leaves]
+        self._was_commanded = was_commanded
+
+    def note_command(self) -> None:
+        """The actions in the rows are about to be sent."""
+        for leaf, action in self._leaves:
+            leaf.start[...] = action
+            np.copyto(leaf.command, action, where=leaf.follows)
+
+    def note_result(self) -> None:
+        """A step or a reset has been written into the rows, with any action that a person executed."""
+        for read_pose in self._pose_readers:
+            read_pose()
+        is_first = self._step_type == StepType.FIRST
+        for leaf, action in self._leaves:
+            leaf.start[...] = action
+            is_fresh = ... if self._was_commanded and not self._was_commanded(str(leaf.path[0])) else is_first
+            leaf.start[is_fresh] = leaf.pose[is_fresh]
+            leaf.command[...] = np.where(leaf.follows, leaf.start, leaf.pose)
+
+    @property
+    def has_only_positions(self) -> bool:
+        """Then the last command is the calm one, and a stop has nothing to send."""
+        return all(leaf.follows.all() for leaf, _ in self._leaves)
+
+
+def idle_agent_writer(layout: Layout, rows: Rows, calm: Calm) -> Callable[[], None] | None:
+    """Gives the calm command to each agent that is between its episodes, in case the env asks for one."""
+    if not (agents := agent_names(layout.observation_space)):
+        return None
+    step_types = agent_column(rows, "step_type")
+    columns = [
+        (rows[path_name("action", leaf.path)], step_types[:, agents.index(str(leaf.path[0]))], leaf.command)
+        for leaf in calm.leaves()
+    ]
+
+    def write() -> None:
+        for action, step_type, command in columns:
+            is_idle = (step_type == ABSENT) | (step_type == StepType.LAST)
+            action[is_idle] = command[is_idle]
+
+    return write

@@ -1,0 +1,1 @@
+"""Supervised child processes. Nothing here knows of RL or torch."""

@@ -1,0 +1,1 @@
+"""The clock, shared memory and the watchdog. Nothing here knows of RL or torch."""
