@@ -69,10 +69,10 @@ class HostedRunner(Runner):
         size, device, options = len(time_step.reward), torch.device(device), UnrollOptions(inference=kind)
         self._batched = BatchedPolicy(policy, layout, size, device, greedy, None)
         self._loader = WeightsLoader(policy, WeightsLayout.of(policy), slots, device)
-        self._sitter, self._line = self._batched.new_sitter(greedy), socket_pair()
+        self._asker, self._line = self._batched.new_asker(greedy), socket_pair()
         self._staging, self._time_step = Staging(layout, size, 0, 0.0), time_step
         self._question = layout.time_step(self._staging.rows)
-        connect = partial(RemoteRunner, self._sitter.seat, Channel.over(self._line[0]), float)
+        connect = partial(RemoteRunner, self._asker.seat, Channel.over(self._line[0]), float)
         if kind == "server":
             runner = connect(self._question, self._staging.rows["policy_version"])
         else:
@@ -88,11 +88,11 @@ class HostedRunner(Runner):
         map_nest(np.copyto, self._question, self._time_step)
         self._staging.rows["sequence"] += 1
         self._runner.submit()
-        seat = self._sitter.seat
+        seat = self._asker.seat
         assert seat.asked.take() is not None
         if version := int(seat.record["version"]):
             self._loader.load(version - 1)
-        self._batched.answer([self._sitter])
+        self._batched.answer([self._asker])
         seat.answered.put(0)
         return self._runner.poll(1)
 

@@ -10,13 +10,13 @@ from pathlib import Path
 from alf_async.core.errors import ConfError
 
 
-class Command:
-    folder: str | None = None  # None under the plain API, where the process is the user's
+class StartFolder:
+    path: str | None = None  # None under the plain API, where the process is the user's
 
 
 def from_start(path: str | os.PathLike[str]) -> Path:
     """A path as the user meant it."""
-    return Path(Command.folder or os.getcwd(), os.path.expanduser(path))
+    return Path(StartFolder.path or os.getcwd(), os.path.expanduser(path))
 
 
 def read_within(folder: Path, path: Path) -> bytes:

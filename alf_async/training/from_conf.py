@@ -16,7 +16,7 @@ from alf_async.config.environment import EnvironmentConfig
 from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.description import PlantDescription
 from alf_async.core.errors import ConfError
-from alf_async.core.folders import Command, from_start
+from alf_async.core.folders import StartFolder, from_start
 from alf_async.core.layout import Layout, Rows
 from alf_async.core.nest import Nest
 from alf_async.core.spaces import Space
@@ -84,7 +84,7 @@ class RunConf:
         self.takes_steps = False  # if the plant has a hold_action
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _load_again, (self.conf, Command.folder is not None)
+        return _load_again, (self.conf, StartFolder.path is not None)
 
     @property
     def is_real_time(self) -> bool:
@@ -186,6 +186,6 @@ class _ConfBase(Base):
 def _load_again(conf: Conf, is_of_a_command: bool) -> RunConf:
     if is_of_a_command:  # as in the command's own process; a script may have given its flags other values
         flags.FLAGS.mark_as_parsed()
-        Command.folder = Command.folder or os.getcwd()
+        StartFolder.path = StartFolder.path or os.getcwd()
     conf.apply()
     return RunConf(conf)

@@ -9,7 +9,7 @@ from alf_async.unroll.options import UnrollOptions
 from alf_async.unroll.plant.gate import ActionGate
 from alf_async.unroll.realtime.pacer import POLL_SECONDS, Clock
 from alf_async.unroll.realtime.watchdog import Watchdog
-from alf_async.unroll.spec import Hosted
+from alf_async.unroll.spec import HostedPolicy
 from alf_async.unroll.staging import Staging
 from alf_async.unroll.status import Status
 from alf_async.unroll.time_limits import activity, interruptible
@@ -18,7 +18,7 @@ from alf_async.unroll.time_limits import activity, interruptible
 @dataclass
 class ActingPolicy:
     options: UnrollOptions
-    hosted: Hosted
+    hosted: HostedPolicy
     gate: ActionGate
     staging: Staging
     status: Status
@@ -26,7 +26,7 @@ class ActingPolicy:
     clock: Clock
 
     def __post_init__(self) -> None:
-        self.runner, self.greedy_runner, self._update_base, self.posts = self.hosted[:4]
+        self.runner, self.greedy_runner, self._update_base, self.mailbox_reader = self.hosted[:4]
         self.thinking = interruptible(self.options, b"the policy's step", "step_timeout")
         self._loading = activity(self.options, b"taking new weights", "step_timeout")
         self._versions = self.staging.rows["policy_version"]
@@ -34,7 +34,7 @@ class ActingPolicy:
         self._holds_weights = False  # until the episode ends
 
     def take_weights(self) -> None:
-        if not self._holds_weights and (post := self.posts.collect()):
+        if not self._holds_weights and (post := self.mailbox_reader.collect()):
             self.watchdog.begin(self._loading)
             version, slot = post
             for runner in filter(None, [self.runner, self.greedy_runner]):

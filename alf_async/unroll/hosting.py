@@ -22,7 +22,7 @@ from alf_async.unroll.policy.weights import WeightsLayout, WeightsLoader
 from alf_async.unroll.realtime.mailbox import Mailbox
 from alf_async.unroll.realtime.pacer import Clock
 from alf_async.unroll.realtime.watchdog import ShutdownStep
-from alf_async.unroll.spec import Deadline, Hosted, UnrollSpec
+from alf_async.unroll.spec import Deadline, HostedPolicy, UnrollSpec
 from alf_async.unroll.staging import Staging
 from alf_async.unroll.status import Status
 
@@ -51,7 +51,7 @@ class InlineHost:
             )
         return dataclasses.replace(bare, policy_state=state, policy_info=info)
 
-    def connect(self, layout: Layout, staging: Staging, deadline: Deadline, seed: int) -> Hosted:
+    def connect(self, layout: Layout, staging: Staging, deadline: Deadline, seed: int) -> HostedPolicy:
         options, policy, device = self._spec.options, self._policy, self._device
         base = BaseActions(options.base_policy, layout, staging.rows, staging.calm)
         weights = WeightsLayout.of(self._module)
@@ -73,7 +73,7 @@ class InlineHost:
 
         runner, fallback_reason = start_runner(options.greedy)
         greedy_runner = start_runner(greedy=True)[0] if options.greedy_episodes else None
-        return Hosted(runner, greedy_runner, base.update, mailbox, mailbox, weights, fallback_reason)
+        return HostedPolicy(runner, greedy_runner, base.update, mailbox, mailbox, weights, fallback_reason)
 
     def shutdown_steps(self) -> list[ShutdownStep]:
         return []

@@ -22,7 +22,7 @@ from alf_async.unroll.status import Status
 Deadline = Callable[[], float]  # the monotonic time at which the action that is asked for is to be sent
 
 
-class Posts(Protocol):
+class MailboxReader(Protocol):
     """The reading end of a Mailbox, or a stand-in if another process reads that."""
 
     @property
@@ -31,11 +31,11 @@ class Posts(Protocol):
     def collect(self) -> tuple[int, int] | None: ...
 
 
-class Hosted(NamedTuple):
+class HostedPolicy(NamedTuple):
     runner: PolicyRunner
     greedy_runner: PolicyRunner | None  # for the greedy episodes that the trainer may ask for
     update_base: Callable[[], None]  # fills the rows' `base_action`, if there is a base policy
-    posts: Posts
+    mailbox_reader: MailboxReader
     # For the trainer:
     mailbox: Mailbox
     weights: WeightsLayout
@@ -49,7 +49,7 @@ class PolicyHost(Protocol):
     def build(self, bare: Layout, size: int) -> Layout:
         """Builds and tries the policy for `size` envs, and adds the columns of what it records."""
 
-    def connect(self, layout: Layout, staging: Staging, deadline: Deadline, seed: int) -> Hosted: ...
+    def connect(self, layout: Layout, staging: Staging, deadline: Deadline, seed: int) -> HostedPolicy: ...
 
     def shutdown_steps(self) -> list[ShutdownStep]:
         """They follow the plant's, whatever has failed."""

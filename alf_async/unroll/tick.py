@@ -106,7 +106,7 @@ class Tick:
 
     def _idle(self) -> State:
         if not (self.status.acting_version and self.seeds.has(self.plant.size)):
-            return self._wait_for(self.policy.posts.posted)
+            return self._wait_for(self.policy.mailbox_reader.posted)
         if not self.sender.ring.has_room(self.plant.size):
             return self._wait_for(self.sender.ring.freed)
         self.watchdog.set_last_resort(self.plant.activities.last_resort)
@@ -116,7 +116,7 @@ class Tick:
     def _resetting(self) -> State:
         ended, began = self.staging.ended, self.clock.now()
         if not self.seeds.has(len(ended)):
-            return self._wait_for_trainer("a wait for level_seeds", self.policy.posts.posted)
+            return self._wait_for_trainer("a wait for level_seeds", self.policy.mailbox_reader.posted)
         self.plant.reset(self.seeds.take(ended))
         self.watchdog.begin(self._waiting)
         seconds = self.clock.now() - began
@@ -183,7 +183,7 @@ class Tick:
         return State.RESETTING
 
     def _paused(self) -> State:
-        return self._wait_for(self.policy.posts.posted)
+        return self._wait_for(self.policy.mailbox_reader.posted)
 
     def _finished(self) -> State:
         return State.FINISHED

@@ -14,13 +14,13 @@ from unrollers import hosted_unroller
 
 from alf_async import ConfError, StepType, UnrollerError
 from alf_async.core.layout import Layout
-from alf_async.unroll.inference.chunks import ChunkRunner, Plan
+from alf_async.unroll.inference.chunks import ActionPlan, ChunkRunner
 from alf_async.unroll.inference.service import batch_closes_at
 from alf_async.unroll.options import UnrollOptions
 from alf_async.unroll.policy.runner import Answer
 from alf_async.unroll.policy.weights import WeightsLayout
 from alf_async.unroll.realtime.mailbox import Mailbox
-from alf_async.unroll.spec import Hosted
+from alf_async.unroll.spec import HostedPolicy
 
 INTERVAL, SAFE, PERSON = 0.01, -7, 555
 
@@ -81,7 +81,7 @@ class Bench:
         def connect(layout, staging, deadline, seed):
             runner = ChunkRunner(remote, layout, staging, spec.options, status, clock, deadline)
             mailbox = Mailbox(0)
-            return Hosted(runner, None, tuple, mailbox, mailbox, WeightsLayout((), 0))
+            return HostedPolicy(runner, None, tuple, mailbox, mailbox, WeightsLayout((), 0))
 
         return SimpleNamespace(build=lambda bare, size: bare, connect=connect, shutdown_steps=list)
 
@@ -254,14 +254,14 @@ def test_one_envs_reset_holds_up_no_other_and_the_policy_hears_of_it():
 
 def test_floats_fade_from_one_chunk_to_the_next_and_choices_do_not():
     space = spaces.Tuple([spaces.Box(-9, 9, (1,)), spaces.Discrete(9)])
-    plan = Plan(Layout(space, space), 1, UnrollOptions(chunk_length=8, chunk_blend=3))
+    plan = ActionPlan(Layout(space, space), 1, UnrollOptions(chunk_length=8, chunk_blend=3))
     env = np.array([0])
     plan.adopt(env, [np.zeros((1, 8, 1)), np.zeros((1, 8))], env, env)
     plan.adopt(env, [np.full((1, 8, 1), 8), np.full((1, 8), 8)], env + 1, env + 3)
     sent = [[leaf.item() for leaf in plan.actions_at(env + step)] for step in range(3, 8)]
     assert sent == [[2, 8], [4, 8], [6, 8], [8, 8], [8, 8]]
     with pytest.raises(ConfError, match="needs a Box of floats"):
-        Plan(Layout(space, space[1]), 1, UnrollOptions(chunk_length=8, chunk_blend=3))
+        ActionPlan(Layout(space, space[1]), 1, UnrollOptions(chunk_length=8, chunk_blend=3))
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from alf_async.core.spaces import Array, Space, bounds, space_nest
 from alf_async.core.steps import StepType, TimeStep
 from alf_async.unroll.plant.actions import rest_action
 from alf_async.unroll.plant.change_limit import Limits, leash_of
-from alf_async.unroll.plant.pose_places import Place
+from alf_async.unroll.plant.pose_places import PosePlace
 from alf_async.unroll.policy.policy import Policy
 
 State = tuple[torch.Tensor, ...]
@@ -25,7 +25,7 @@ Arguments = dict[str, Nest]
 class GateRules(NamedTuple):
     limits: Limits
     safe_action: Nest
-    hold_places: dict[NestPath, Place | Array] | None
+    hold_places: dict[NestPath, PosePlace | Array] | None
     has_leash: bool
 
 
@@ -129,7 +129,7 @@ class Controller(nn.Module):
         if hold_action is not None:
             return gate.bounded(pick(hold_action, path))
         place = (self._places or {}).get(path)
-        return gate.bounded(place.take(observation)) if isinstance(place, Place) else gate.rest
+        return gate.bounded(place.take(observation)) if isinstance(place, PosePlace) else gate.rest
 
 
 class _Gate(nn.Module):

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from absl import flags
 
 from alf_async.core.errors import AlfError, ConfError
-from alf_async.core.folders import Command, from_start
+from alf_async.core.folders import StartFolder, from_start
 
 
 def run_to_exit(main: Callable[[], None]) -> NoReturn:
@@ -115,7 +115,7 @@ class CommandLine:
         # An env or a module that reads the command line finds it empty, so its own defaults hold.
         del sys.argv[1:]
         flags.FLAGS.mark_as_parsed()
-        Command.folder = os.getcwd()
+        StartFolder.path = os.getcwd()
         return self._values
 
     def refuse(self, message: str) -> NoReturn:

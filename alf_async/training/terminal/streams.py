@@ -9,7 +9,7 @@ import sys
 import threading
 from typing import Any, TextIO
 
-from alf_async.unroll.process.output import Allowance
+from alf_async.unroll.process.output import LogAllowance
 
 _PATIENCE_SECONDS = 0.2
 _MOST_WAITING_BYTES = 1_000_000
@@ -68,7 +68,7 @@ class _RationedStream(_PatientStream):
 
     def __init__(self, target: _PatientStream) -> None:
         self._target, self._descriptor, self.name = target, target.fileno(), target.name
-        self._allowance = Allowance()
+        self._allowance = LogAllowance()
 
     def write(self, data: Any) -> int:
         fits = len(data) <= self._allowance.available()

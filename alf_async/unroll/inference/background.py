@@ -9,14 +9,14 @@ from alf_async.core.errors import Stopped, UnrollerError
 from alf_async.core.layout import Layout
 from alf_async.unroll.hosting import InlineHost
 from alf_async.unroll.inference.chunks import ChunkRunner, with_committed
-from alf_async.unroll.inference.remote import Hello, PostNotices, RemoteRunner, introduce
+from alf_async.unroll.inference.remote import RemoteRunner, SeatRequest, VersionReader, request_seats
 from alf_async.unroll.inference.service import spawn_service
 from alf_async.unroll.inference.slow_base import OverSlowBase
 from alf_async.unroll.process.channel import Channel, socket_pair
 from alf_async.unroll.realtime.mailbox import Mailbox
 from alf_async.unroll.realtime.pacer import POLL_SECONDS, Clock
 from alf_async.unroll.realtime.watchdog import Activity, ShutdownStep
-from alf_async.unroll.spec import Deadline, Hosted, UnrollSpec
+from alf_async.unroll.spec import Deadline, HostedPolicy, UnrollSpec
 from alf_async.unroll.staging import Staging
 from alf_async.unroll.status import Status
 
@@ -34,18 +34,24 @@ class BackgroundHost:
 
     def build(self, bare: Layout, size: int) -> Layout:
         try:
-            hello = Hello(with_committed(bare, self._options.chunk_length), size)
-            self._welcome = introduce(self._channel, hello, self._hear)
+            request = SeatRequest(with_committed(bare, self._options.chunk_length), size)
+            self._grant = request_seats(self._channel, request, self._hear)
         except UnrollerError:
             self._end()  # its own error says more, and nothing is moving
             raise
         self._hear()
-        return self._welcome.with_recorded(bare)
+        return self._grant.with_recorded(bare)
 
-    def connect(self, layout: Layout, staging: Staging, deadline: Deadline, seed: int) -> Hosted:
-        (runner, *others), welcome = self.runners(layout, staging, deadline, seed), self._welcome
-        greedy, posts, (mailbox,) = next(iter(others), None), PostNotices(self._status), self._messages
-        return Hosted(runner, greedy, lambda: None, posts, mailbox, welcome.weights, process=welcome.process)
+    def connect(self, layout: Layout, staging: Staging, deadline: Deadline, seed: int) -> HostedPolicy:
+        (runner, *others), grant = self.runners(layout, staging, deadline, seed), self._grant
+        greedy, mailbox_reader, (mailbox,) = (
+            next(iter(others), None),
+            VersionReader(self._status),
+            self._messages,
+        )
+        return HostedPolicy(
+            runner, greedy, lambda: None, mailbox_reader, mailbox, grant.weights, process=grant.process
+        )
 
     def runners(self, layout: Layout, staging: Staging, deadline: Deadline, seed: int) -> list[ChunkRunner]:
         runners = [
@@ -53,14 +59,14 @@ class BackgroundHost:
                 partial(RemoteRunner, seat, self._channel, deadline),
                 *(layout, staging, self._options, self._status, self._clock, deadline),
             )
-            for seat in self._welcome.seats
+            for seat in self._grant.seats
         ]
         runners[0].start(seed)
         return runners
 
     @property
     def process(self) -> tuple[int, int]:
-        return self._welcome.process
+        return self._grant.process
 
     def shutdown_steps(self) -> list[ShutdownStep]:
         return [(_CLOSING, self._end)]
@@ -97,7 +103,7 @@ class SlowBaseHost:
         self._base.build(dataclasses.replace(bare, has_base=False), size)
         return layout
 
-    def connect(self, layout: Layout, staging: Staging, deadline: Deadline, seed: int) -> Hosted:
+    def connect(self, layout: Layout, staging: Staging, deadline: Deadline, seed: int) -> HostedPolicy:
         hosted = self._correction.connect(layout, staging, deadline, seed)
         (base,) = self._base.runners(layout, staging, deadline, seed)
         runner = OverSlowBase(base, hosted.runner, layout, staging.rows)

@@ -38,7 +38,7 @@ def with_committed(layout: Layout, chunk_length: int | None) -> Layout:
     )
 
 
-class Plan:
+class ActionPlan:
     """A step is known by the `sequence` of the row that it answers. Arrays have the envs as first axis.
 
     While the plant is held for want of an action it gets no further, so the answer that is under way is put
@@ -158,7 +158,7 @@ class ChunkRunner:
         self._sequence, self._step_type, self._is_taken_over = (
             rows[name] for name in ("sequence", "step_type", "intervened")
         )
-        self.plan = Plan(layout, size, options, staging.calm)
+        self.plan = ActionPlan(layout, size, options, staging.calm)
         self._question = question = layout.time_step(rows)._replace(step_type=self._step_type.copy())
         if options.chunk_length:
             question.env_info["committed"] = self.plan.committed

@@ -68,14 +68,14 @@ class Seat:
         return Answer(arrays[: self._counts[0]], arrays[self._counts[0] :])
 
 
-class Hello(NamedTuple):
+class SeatRequest(NamedTuple):
     """An unroller's first message, once its plant is open."""
 
     layout: Layout
     size: int
 
 
-class Welcome(NamedTuple):
+class SeatGrant(NamedTuple):
     """The reply, once the policy is built and tried."""
 
     state_specs: Any
@@ -88,18 +88,20 @@ class Welcome(NamedTuple):
         return replace(bare, policy_state=self.state_specs, policy_info=self.info_specs)
 
 
-def introduce(channel: Channel, hello: Hello, meanwhile: Callable[[], object] = tuple) -> Welcome:
+def request_seats(
+    channel: Channel, request: SeatRequest, meanwhile: Callable[[], object] = tuple
+) -> SeatGrant:
     """The watchdog has the time limit."""
-    channel.send(hello)
-    while (welcome := channel.receive()) is None:
+    channel.send(request)
+    while (grant := channel.receive()) is None:
         meanwhile()
         if channel.peer_closed:
             raise UnrollerError(HAS_ENDED)
         wait_readable([channel], POLL_SECONDS)
-    return welcome
+    return grant
 
 
-class PostNotices:
+class VersionReader:
     """Stands in for the mailbox, which the policy's process reads. It gives versions in place of slots."""
 
     def __init__(self, status: Status) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from alf_async.core.errors import joined
 from alf_async.core.layout import Layout
-from alf_async.unroll.inference.remote import Hello, PostNotices, RemoteRunner, introduce
+from alf_async.unroll.inference.remote import RemoteRunner, SeatRequest, VersionReader, request_seats
 from alf_async.unroll.inference.service import spawn_service
 from alf_async.unroll.plant.base_actions import BaseActions
 from alf_async.unroll.policy.weights import Slot
@@ -18,7 +18,7 @@ from alf_async.unroll.realtime.mailbox import Mailbox
 from alf_async.unroll.realtime.pacer import Clock
 from alf_async.unroll.realtime.watchdog import ShutdownStep
 from alf_async.unroll.spawned import ProcessLink
-from alf_async.unroll.spec import Deadline, Hosted, UnrollSpec
+from alf_async.unroll.spec import Deadline, HostedPolicy, UnrollSpec
 from alf_async.unroll.staging import Staging
 from alf_async.unroll.status import Handshake, Status
 
@@ -32,24 +32,26 @@ class ServedHost:
         self._channel, self._options, self._status = Channel.over(line), spec.options, status
 
     def build(self, bare: Layout, size: int) -> Layout:
-        self._welcome = introduce(self._channel, Hello(bare, size))
-        return self._welcome.with_recorded(bare)
+        self._grant = request_seats(self._channel, SeatRequest(bare, size))
+        return self._grant.with_recorded(bare)
 
-    def connect(self, layout: Layout, staging: Staging, deadline: Deadline, seed: int) -> Hosted:
-        rows, welcome = staging.rows, self._welcome
+    def connect(self, layout: Layout, staging: Staging, deadline: Deadline, seed: int) -> HostedPolicy:
+        rows, grant = staging.rows, self._grant
         time_step = layout.seen.time_step(layout.as_seen(rows))
         runner, *others = (
             RemoteRunner(seat, self._channel, deadline, time_step, rows["policy_version"])
-            for seat in welcome.seats
+            for seat in grant.seats
         )
         runner.start(seed)
-        base, posts = (
+        base, mailbox_reader = (
             BaseActions(self._options.base_policy, layout, rows, staging.calm),
-            PostNotices(self._status),
+            VersionReader(self._status),
         )
         greedy = next(iter(others), None)
         mailbox = Mailbox(0)  # the link puts the server's in its place
-        return Hosted(runner, greedy, base.update, posts, mailbox, welcome.weights, process=welcome.process)
+        return HostedPolicy(
+            runner, greedy, base.update, mailbox_reader, mailbox, grant.weights, process=grant.process
+        )
 
     def shutdown_steps(self) -> list[ShutdownStep]:
         return []
@@ -116,7 +118,7 @@ class ServedLink(ProcessLink):
                 link.error = joined(server.child.error, link.error) if link.error else server.child.error
 
     def _connect(self, handshake: Handshake) -> None:
-        self._server.poll()  # it has sent its mailbox before its first welcome
+        self._server.poll()  # it has sent its mailbox before its first grant
         assert self._server.mailbox is not None
         super()._connect(handshake._replace(mailbox=self._server.mailbox))
 

@@ -18,7 +18,7 @@ from alf_async.core.nest import Nest, leaves, leaves_with_paths, map_nest, path_
 from alf_async.core.seeds import seed_global_generators
 from alf_async.core.spaces import Array, ArraySpec, require_same_spaces
 from alf_async.unroll.hosting import build_acting_policy
-from alf_async.unroll.inference.remote import NO_SEED, Hello, Seat, Welcome
+from alf_async.unroll.inference.remote import NO_SEED, Seat, SeatGrant, SeatRequest
 from alf_async.unroll.inference.slow_base import BaseAsPolicy
 from alf_async.unroll.options import DefaultDevice, option_name
 from alf_async.unroll.plant.plant import GRACE_SECONDS
@@ -45,7 +45,7 @@ _NAP_SECONDS = 0.00005  # while a batch fills; a selector cannot wait for less t
 
 
 @dataclass(eq=False)
-class Sitter:
+class Asker:
     """A seat, and the policy's state for its envs."""
 
     seat: Seat
@@ -75,7 +75,7 @@ class BatchedPolicy:
         ]
 
     @torch.no_grad()
-    def new_sitter(self, greedy: bool) -> Sitter:
+    def new_asker(self, greedy: bool) -> Asker:
         # Float64 carries whatever the policy gives to the gate, which alone judges it.
         actions = [
             ArraySpec((*self._chunk, *spec.shape), np.dtype(np.float64))
@@ -83,49 +83,49 @@ class BatchedPolicy:
         ]
         recorded = leaves((self.probed.state_specs, self.probed.info_specs)) * (greedy == self._greedy)
         seat = Seat(self._layout, self._size, actions, recorded)
-        return Sitter(seat, greedy, self._calls[greedy].initial_state())
+        return Asker(seat, greedy, self._calls[greedy].initial_state())
 
     def try_out(self, greedy: bool, count: int) -> None:
         """On made-up questions from `count` seats, if the policy takes such."""
         if self.probed.observation is not None:
-            sitters = [self.new_sitter(greedy) for _ in range(count)]
-            for sitter in sitters:
-                sitter.seat.record["rows"] = self._layout.example(self._size)
-                map_nest(np.copyto, sitter.seat.time_step.observation, self.probed.observation)
-            self.answer(sitters)
+            askers = [self.new_asker(greedy) for _ in range(count)]
+            for asker in askers:
+                asker.seat.record["rows"] = self._layout.example(self._size)
+                map_nest(np.copyto, asker.seat.time_step.observation, self.probed.observation)
+            self.answer(askers)
 
     @torch.no_grad()
-    def answer(self, sitters: Sequence[Sitter]) -> None:
-        for sitter in sitters:
-            record = sitter.seat.record
+    def answer(self, askers: Sequence[Asker]) -> None:
+        for asker in askers:
+            record = asker.seat.record
             if record["seed"] != NO_SEED:
                 torch.manual_seed(int(record["seed"]))
             if len(envs := np.flatnonzero(record["resets"])):
-                reset_rows(self._calls[sitter.greedy], sitter.state, envs)
+                reset_rows(self._calls[asker.greedy], asker.state, envs)
         for greedy, call in self._calls.items():
-            if alike := [sitter for sitter in sitters if sitter.greedy == greedy]:
+            if alike := [asker for asker in askers if asker.greedy == greedy]:
                 self._step(call, alike)
 
-    def _step(self, call: PolicyCall, sitters: list[Sitter]) -> None:
+    def _step(self, call: PolicyCall, askers: list[Asker]) -> None:
         time_step = map_nest(
             lambda *arrays: torch.from_numpy(np.concatenate(arrays)).to(self._device),
-            *(sitter.seat.time_step for sitter in sitters),
+            *(asker.seat.time_step for asker in askers),
         )
-        state = map_nest(lambda *tensors: torch.cat(tensors), *(sitter.state for sitter in sitters))
+        state = map_nest(lambda *tensors: torch.cat(tensors), *(asker.state for asker in askers))
         # Copied first, as the step may change its state in place.
         recorded = [to_numpy(leaf).copy() for leaf in call.recorded_state(state)]
         step = call.run(time_step, state)
         recorded += map(to_numpy, call.info(step))
-        state, answers = call.copy_state(step.state), [sitter.seat.answer for sitter in sitters]
+        state, answers = call.copy_state(step.state), [asker.seat.answer for asker in askers]
         actions = [
-            self._fitted(name, to_numpy(action), (len(sitters) * self._size, *target.shape[1:]))
+            self._fitted(name, to_numpy(action), (len(askers) * self._size, *target.shape[1:]))
             for name, action, target in zip(
                 self._action_names, call.actions(step), answers[0].actions, strict=True
             )
         ]
-        for position, (sitter, answer) in enumerate(zip(sitters, answers, strict=True)):
+        for position, (asker, answer) in enumerate(zip(askers, answers, strict=True)):
             own = slice(position * self._size, (position + 1) * self._size)
-            sitter.state = map_nest(lambda leaf, own=own: leaf[own], state)
+            asker.state = map_nest(lambda leaf, own=own: leaf[own], state)
             for target, array in zip(
                 [*answer.actions, *answer.recorded], [*actions, *recorded], strict=False
             ):
@@ -158,7 +158,7 @@ def _serve(spec: UnrollSpec, parent: Parent) -> None:
     if options.is_real_time and options.inference == "server":
         ask_for_prompt_wakeups()
     parent.watchdog.set_last_resort(max(options.start_timeout, options.step_timeout) + GRACE_SECONDS)
-    Service(spec, parent).run()
+    PolicyService(spec, parent).run()
 
 
 def batch_closes_at(now: float, deadlines: Sequence[float], batch_seconds: float) -> float:
@@ -169,16 +169,16 @@ def batch_closes_at(now: float, deadlines: Sequence[float], batch_seconds: float
     return now + max(min(batch_seconds, (min(deadlines) - now - batch_seconds) / 2), 0)
 
 
-class Service:
+class PolicyService:
     def __init__(self, spec: UnrollSpec, parent: Parent) -> None:
         self._spec, self._parent, options = spec, parent, spec.options
         self._building = activity(options, b"building the policy", "start_timeout", STOP_PATIENCE_SECONDS)
         self._thinking = activity(options, b"the policy's step", "step_timeout", STOP_PATIENCE_SECONDS)
         self._selector = selectors.DefaultSelector()
         self._selector.register(parent.channel, selectors.EVENT_READ, self._hear_parent)
-        self._clients: dict[Channel, list[Sitter]] = {}
-        self._first: Hello | None = None
-        self._waiting: list[Sitter] = []
+        self._clients: dict[Channel, list[Asker]] = {}
+        self._first: SeatRequest | None = None
+        self._waiting: list[Asker] = []
         self._version, self._batch_seconds, self._leaves_at = 0, 0.0, math.inf
 
     def run(self) -> None:
@@ -213,41 +213,41 @@ class Service:
             self._selector.unregister(self._parent.channel)
 
     def _hear_client(self, channel: Channel) -> None:
-        if hello := channel.receive():
-            self._welcome(channel, hello)
+        if request := channel.receive():
+            self._grant_seats(channel, request)
         if channel.peer_closed:
-            for sitter in self._clients.pop(channel):
-                self._selector.unregister(sitter.seat.asked)
+            for asker in self._clients.pop(channel):
+                self._selector.unregister(asker.seat.asked)
             self._selector.unregister(channel)
             channel.close()
 
-    def _hear_question(self, sitter: Sitter) -> None:
-        if sitter.seat.asked.take() is not None:
-            self._waiting.append(sitter)
+    def _hear_question(self, asker: Asker) -> None:
+        if asker.seat.asked.take() is not None:
+            self._waiting.append(asker)
 
-    def _welcome(self, channel: Channel, hello: Hello) -> None:
+    def _grant_seats(self, channel: Channel, request: SeatRequest) -> None:
         options = self._spec.options
         self._parent.watchdog.begin(self._building)
         modes = [options.greedy, *[True] * (options.greedy_episodes and not options.has_slow_base)]
         if self._first is None:
-            self._first = hello
-            self._build(hello, modes)
-        require_same_spaces(self._first.layout, hello.layout)
-        if hello.size != self._first.size:
+            self._first = request
+            self._build(request, modes)
+        require_same_spaces(self._first.layout, request.layout)
+        if request.size != self._first.size:
             raise ConfError("The factories must give every unroller the same envs and policy.")
-        self._clients[channel] = sitters = [self._policy.new_sitter(greedy) for greedy in modes]
-        for sitter in sitters:
+        self._clients[channel] = askers = [self._policy.new_asker(greedy) for greedy in modes]
+        for asker in askers:
             self._selector.register(
-                sitter.seat.asked, selectors.EVENT_READ, partial(self._hear_question, sitter)
+                asker.seat.asked, selectors.EVENT_READ, partial(self._hear_question, asker)
             )
-        (state, info, _), seats = self._policy.probed, [sitter.seat for sitter in sitters]
+        (state, info, _), seats = self._policy.probed, [asker.seat for asker in askers]
         gpu_bytes = torch.cuda.memory_reserved(self._device) if self._device.type == "cuda" else 0
-        channel.send(Welcome(state, info, self._weights, seats, (os.getpid(), gpu_bytes)))
+        channel.send(SeatGrant(state, info, self._weights, seats, (os.getpid(), gpu_bytes)))
         while not channel.flush():
             time.sleep(0.001)
 
-    def _build(self, hello: Hello, modes: list[bool]) -> None:
-        spec, options, (layout, size) = self._spec, self._spec.options, hello
+    def _build(self, request: SeatRequest, modes: list[bool]) -> None:
+        spec, options, (layout, size) = self._spec, self._spec.options, request
         is_server = options.inference == "server"
         device_name = "auto" if is_server and isinstance(options.device, DefaultDevice) else options.device
         self._device = find_device("cpu" if options.has_slow_base else device_name, option_name("device"))
@@ -271,16 +271,16 @@ class Service:
     def _fill_batch(self) -> None:
         began = time.monotonic()
         while len(self._waiting) < len(self._clients):
-            deadlines = [float(sitter.seat.record["deadline"]) for sitter in self._waiting]
+            deadlines = [float(asker.seat.record["deadline"]) for asker in self._waiting]
             if time.monotonic() + _NAP_SECONDS >= batch_closes_at(began, deadlines, self._batch_seconds):
                 return
             time.sleep(_NAP_SECONDS)
             self._listen(0)
 
     def _answer(self) -> None:
-        sitters, self._waiting = self._waiting, []
+        askers, self._waiting = self._waiting, []
         self._parent.watchdog.begin(self._thinking)
-        wanted = max(int(sitter.seat.record["version"]) for sitter in sitters)
+        wanted = max(int(asker.seat.record["version"]) for asker in askers)
         while self._version < wanted:  # the mailbox is empty for a moment while the trainer replaces a post
             if post := self._mailbox.collect():
                 self._version = post[0]
@@ -288,9 +288,9 @@ class Service:
             else:
                 wait_readable([self._mailbox.posted], POLL_SECONDS)
         began = time.monotonic()
-        self._policy.answer(sitters)
+        self._policy.answer(askers)
         self._batch_seconds = time.monotonic() - began
-        for sitter in sitters:
-            sitter.seat.record["version"] = self._version
-            sitter.seat.record["answered_at"] = began + self._batch_seconds
-            sitter.seat.answered.put(0)
+        for asker in askers:
+            asker.seat.record["version"] = self._version
+            asker.seat.record["answered_at"] = began + self._batch_seconds
+            asker.seat.answered.put(0)

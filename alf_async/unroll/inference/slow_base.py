@@ -10,7 +10,7 @@ from alf_async.core.layout import Layout, Rows
 from alf_async.core.nest import Nest, leaves, map_nest, map_with_path
 from alf_async.core.spaces import Array
 from alf_async.core.steps import AlgStep, StepType, TimeStep
-from alf_async.unroll.inference.chunks import ChunkRunner, Plan, with_committed
+from alf_async.unroll.inference.chunks import ActionPlan, ChunkRunner, with_committed
 from alf_async.unroll.options import UnrollOptions, option_name
 from alf_async.unroll.plant.base_actions import Base, as_base
 from alf_async.unroll.plant.gate import batch_writers
@@ -90,10 +90,10 @@ class OverSlowBase:
 
 
 def base_for_stored_rows(options: UnrollOptions) -> Any:
-    return _Unhurried(options) if options.has_slow_base else options.base_policy
+    return _SlowBaseInline(options) if options.has_slow_base else options.base_policy
 
 
-class _Unhurried(Base):
+class _SlowBaseInline(Base):
     """The slow base as if it answered at once. It is asked twice in a chunk's length, to save time."""
 
     depends_on_timing = True
@@ -106,7 +106,7 @@ class _Unhurried(Base):
         if not length:
             return as_base(options.base_policy)(layout, row)
         asked = with_committed(layout, length)
-        plan, question = Plan(layout, 1, options), asked.example(1)
+        plan, question = ActionPlan(layout, 1, options), asked.example(1)
         ask, time_step = as_base(options.base_policy)(asked, question), layout.time_step(row)
         time_step.env_info["committed"] = plan.committed
         env, step = np.zeros(1, np.int64), np.zeros(1, np.int64)

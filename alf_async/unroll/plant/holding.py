@@ -22,7 +22,7 @@ from alf_async.unroll.plant.actions import row_reader
 from alf_async.unroll.plant.calm import CalmLeaf
 from alf_async.unroll.plant.hooks import all_layers, batch_members, own_hook, workers_with, wrapper_chain
 from alf_async.unroll.plant.joint_env import JointEnv
-from alf_async.unroll.plant.pose_places import Place, likely_places, place_with_same_bounds, pose_places
+from alf_async.unroll.plant.pose_places import PosePlace, likely_places, place_with_same_bounds, pose_places
 from alf_async.unroll.plant.route import changers_above, replace_method
 from alf_async.unroll.plant.writer import BadValue, as_numbers, is_finite, leaf_writer, pick_leaf
 
@@ -173,10 +173,10 @@ class _PoseReader:
         places, row = pose_places(setting, *own[agent]), rows[index : index + 1]
         observation = layout.view(row, "observation")  # not copied, since it may hold pictures
         for path, place in places.items():
-            self._leaves[path].follows[index] = isinstance(place, Place)
+            self._leaves[path].follows[index] = isinstance(place, PosePlace)
         self._ask = lambda _: {
             path: place._replace(path=within + place.path).take(observation)
-            if isinstance(place, Place)
+            if isinstance(place, PosePlace)
             else place
             for path, place in places.items()
         }

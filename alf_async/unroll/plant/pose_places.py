@@ -22,7 +22,7 @@ _UNKNOWN = "<its place, or 0 for a speed>"
 _UNKNOWN_CHOICE = "<its place, or the choice that changes nothing>"
 
 
-class Place(NamedTuple):
+class PosePlace(NamedTuple):
     path: Path  # of a leaf of the observation
     elements: Array  # of that leaf when it is flattened, in the shape of the action's leaf
 
@@ -35,7 +35,9 @@ class Place(NamedTuple):
         )
 
 
-def pose_places(setting: Nest, observation_space: Space, action_space: Space) -> dict[Path, Place | Array]:
+def pose_places(
+    setting: Nest, observation_space: Space, action_space: Space
+) -> dict[Path, PosePlace | Array]:
     """For each leaf of the action, its place, or the constant that the setting gives instead."""
     entries = {
         path_name("observation", path): (path, leaf)
@@ -63,7 +65,7 @@ def pose_places(setting: Nest, observation_space: Space, action_space: Space) ->
         ) from None
 
 
-def _place(text: str, entries: Mapping[str, tuple[Path, Space]], wanted: Space) -> Place:
+def _place(text: str, entries: Mapping[str, tuple[Path, Space]], wanted: Space) -> PosePlace:
     name, bracket, rest = text.strip().partition("[")
     match = _PLACE.fullmatch(name.strip() + bracket + rest.replace(" ", ""))
     if not match or match["entry"] not in entries:
@@ -75,7 +77,7 @@ def _place(text: str, entries: Mapping[str, tuple[Path, Space]], wanted: Space) 
             elements = elements[slice(*(int(each) if each else None for each in match["slice"].split(":")))]
         elif match["list"]:
             elements = elements[[*map(int, match["list"].split(","))]]
-        return Place(path, elements.reshape(wanted.shape or ()))
+        return PosePlace(path, elements.reshape(wanted.shape or ()))
     except (IndexError, ValueError):
         raise BadValue(
             f"hold_action is {text!r}, of an entry with the shape {leaf.shape}, which does not give the "

@@ -30,7 +30,7 @@ _PASSING = {
 _CONVERTING = {gym.ActionWrapper.step: "action", gym.vector.VectorActionWrapper.step: "actions"}
 
 
-class Changer(NamedTuple):
+class ChangingWrapper(NamedTuple):
     """A wrapper that may change actions."""
 
     wrapper: Any
@@ -107,7 +107,7 @@ def replace_method(layer: Any, name: str, method: Hook, undo: ExitStack) -> None
     own[name] = method
 
 
-def changers_above(env: Any, layer: Any) -> list[Changer] | None:
+def changers_above(env: Any, layer: Any) -> list[ChangingWrapper] | None:
     """From the outermost one in. None if no one chain of wrappers leads to that layer."""
     chain = _chain(env)
     depth = next((depth for depth, each in enumerate(chain) if each is layer), None)
@@ -126,15 +126,15 @@ def _chain(env: Any) -> list[Any]:
     return chain[: ends[0] + 1] if ends else chain
 
 
-def _changers(pairs: Iterable[Any]) -> list[Changer]:
+def _changers(pairs: Iterable[Any]) -> list[ChangingWrapper]:
     changers = []
     for wrapper, inner in pairs:
         step: Any = getattr(wrapper.step, "__func__", None)
         known = _PASSING.get(step.__module__.partition(".")[0], []) if step else []
         if step in _CONVERTING and wrapper.step.__self__ is wrapper:
-            changers.append(Changer(wrapper, inner, getattr(wrapper, _CONVERTING[step])))
+            changers.append(ChangingWrapper(wrapper, inner, getattr(wrapper, _CONVERTING[step])))
         elif not (known and step.__qualname__.partition(".")[0] in known) and wrapper.step != inner.step:
-            changers.append(Changer(wrapper, inner, None))
+            changers.append(ChangingWrapper(wrapper, inner, None))
     return changers
 
 

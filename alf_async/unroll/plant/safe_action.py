@@ -21,7 +21,7 @@ from alf_async.core.nest import Nest, leaves, leaves_with_paths, map_nest
 from alf_async.core.spaces import Array
 from alf_async.unroll.plant.hooks import batch_members, workers_with
 from alf_async.unroll.plant.joint_env import JointEnv
-from alf_async.unroll.plant.route import Changer, Route, replace_method
+from alf_async.unroll.plant.route import ChangingWrapper, Route, replace_method
 
 _STEADY_REPEATS = 64
 _LONGEST_SECONDS = 0.5
@@ -42,14 +42,14 @@ class NothingPassedOn(Exception):
     """The wrapper has sent the action some other way, or holds it back."""
 
 
-class _Enough(BaseException):
+class _WrapperLoops(BaseException):
     pass
 
 
-class Tap:
+class WrapperProbe:
     """Listens on both sides of a wrapper. It can answer in the env's place, with the last observation."""
 
-    def __init__(self, changer: Changer, undo: contextlib.ExitStack) -> None:
+    def __init__(self, changer: ChangingWrapper, undo: contextlib.ExitStack) -> None:
         self.wrapper, self.inner, self._convert = changer
         self._wrappers_step, self._real_step, self._real_reset = (
             self.wrapper.step,
@@ -121,7 +121,7 @@ class Tap:
             for _ in range(1 if self.is_adapter else _MOST_SKIPS):
                 try:
                     self._wrappers_step(deepcopy(action))
-                except _Enough:
+                except _WrapperLoops:
                     self._has_looped = True
                 except Exception:
                     if not caught:
@@ -141,7 +141,7 @@ class Tap:
             return self._result
         self._caught.append(deepcopy(action))
         if len(self._caught) > _MOST_PASSES:
-            raise _Enough
+            raise _WrapperLoops
         observation, info = self._reset()
         return observation, self._zeros * 0, self._zeros > 0, self._zeros > 0, info
 
@@ -172,7 +172,7 @@ def _exactly(near: Any, wanted: Any) -> Any:
     return np.array(wanted, near.dtype).reshape(near.shape) if isinstance(near, np.ndarray) else near
 
 
-class Command(NamedTuple):
+class SafeCommand(NamedTuple):
     action: Nest
     is_whole: bool | None = True  # None until it has been looked at with patience
 
@@ -186,13 +186,16 @@ class SafeActionSender:
         """A command that holds a position must follow no reset, after which it would be a jump."""
         self._route, self._may_reset = route, may_reset
         self._stages = [
-            each.convert if type(each.wrapper) in STATELESS else Tap(each, undo) for each in route.changers
+            each.convert if type(each.wrapper) in STATELESS else WrapperProbe(each, undo)
+            for each in route.changers
         ]
         members = [] if route.hook else batch_members(route.end)
         self._members = [SafeActionSender(Route(member), undo, may_reset) for member in members]
         self._hides_wrappers = any(workers_with(route.end, "env"))
 
-    def calls(self, given: Callable[[float], Command], ended: Array | None) -> list[Callable[[float], bool]]:
+    def calls(
+        self, given: Callable[[float], SafeCommand], ended: Array | None
+    ) -> list[Callable[[float], bool]]:
         """One for each env that can be called by itself, to be called AT_ONCE and then WITH_PATIENCE.
 
         Each returns False if the action may not have been whole. `ended` has a flag for each env that is
@@ -200,7 +203,7 @@ class SafeActionSender:
         """
 
         @functools.cache
-        def command(patience: float) -> Command:
+        def command(patience: float) -> SafeCommand:
             if patience and command(AT_ONCE).is_whole is not None:
                 return command(AT_ONCE)
             return self._converted(given(patience), patience, ended is None or bool(ended.any()))
@@ -221,10 +224,10 @@ class SafeActionSender:
                 )
             return is_whole is not False and not (self._hides_wrappers or left_out)
 
-        def share(index: int, patience: float) -> Command:
+        def share(index: int, patience: float) -> SafeCommand:
             batch, is_whole = command(patience)
             space = self._route.end.action_space
-            return Command(batch if batch is _SENT else list(iterate(space, batch))[index], is_whole)
+            return SafeCommand(batch if batch is _SENT else list(iterate(space, batch))[index], is_whole)
 
         shares = [
             member.calls(functools.partial(share, index), None if ended is None else ended[index : index + 1])
@@ -235,10 +238,10 @@ class SafeActionSender:
             shares = [[lambda _: False] if is_new else own for own, is_new in zip(shares, ended, strict=True)]
         return [call for calls in shares for call in calls] or [send]
 
-    def _converted(self, command: Command, patience: float, is_between_episodes: bool) -> Command:
+    def _converted(self, command: SafeCommand, patience: float, is_between_episodes: bool) -> SafeCommand:
         action, verdicts = command.action, [command.is_whole]
         for stage in self._stages:
-            if action is _SENT or not isinstance(stage, Tap):
+            if action is _SENT or not isinstance(stage, WrapperProbe):
                 action = action if action is _SENT else stage(deepcopy(action))  # type: ignore[operator,misc]
                 continue
             action, is_whole = _through(stage, action, patience, is_between_episodes, self._may_reset)
@@ -249,7 +252,7 @@ class SafeActionSender:
                     "whole. Give the env a safe_stop().",
                     type(stage.wrapper).__name__,
                 )
-        return Command(action, False if False in verdicts else None if None in verdicts else True)
+        return SafeCommand(action, False if False in verdicts else None if None in verdicts else True)
 
     def _send(self, action: Nest, ended: Array | None) -> None:
         end = self._route.end
@@ -282,32 +285,32 @@ def _agents_left_out(env: Any, safe_action: Nest) -> list[str]:
 
 
 def _through(
-    tap: Tap, action: Nest, patience: float, is_between_episodes: bool, may_reset: bool
+    probe: WrapperProbe, action: Nest, patience: float, is_between_episodes: bool, may_reset: bool
 ) -> tuple[Nest, bool | None]:
     """A wrapper may refuse a step because its episode is over, or because a device of its own has failed."""
     try:
         try:
-            return tap.settled(action, patience)
+            return probe.settled(action, patience)
         except NothingPassedOn:
             raise
         except Exception:
             if not is_between_episodes:
                 raise
-        with tap.cut_off():
-            tap.wrapper.reset()
-        return tap.settled(action, patience)
+        with probe.cut_off():
+            probe.wrapper.reset()
+        return probe.settled(action, patience)
     except NothingPassedOn:
-        return _SENT, tap.is_adapter
+        return _SENT, probe.is_adapter
     except Exception:
         # Scaling and filtering leave a zero as it is.
-        if tap.wrapper.action_space == tap.inner.action_space and not numbers(action).any():
+        if probe.wrapper.action_space == probe.inner.action_space and not numbers(action).any():
             return action, True
         if not is_between_episodes:
             raise
     if not may_reset:
         return _SENT, False
-    tap.wrapper.reset()
-    return tap.settled(action, patience)
+    probe.wrapper.reset()
+    return probe.settled(action, patience)
 
 
 def _step_between_episodes(env: Any, action: Nest, may_reset: bool) -> None:

@@ -25,7 +25,7 @@ from alf_async.unroll.plant.hooks import Hook, all_layers, find_stop_hooks, stop
 from alf_async.unroll.plant.joint_env import JointEnv
 from alf_async.unroll.plant.outcome import Outcome, StopRecord
 from alf_async.unroll.plant.route import Route
-from alf_async.unroll.plant.safe_action import AT_ONCE, WITH_PATIENCE, Command, SafeActionSender
+from alf_async.unroll.plant.safe_action import AT_ONCE, WITH_PATIENCE, SafeActionSender, SafeCommand
 
 StopCall = Callable[[], bool]  # returns False if the stop may not have arrived whole
 
@@ -118,9 +118,9 @@ class ConnectedEnv:
         if not (self.driver and self._sender and self.may_be_moving):
             return []
         if self._safe_action is not None:
-            command = Command(self.driver.for_all(self._safe_action))
+            command = SafeCommand(self.driver.for_all(self._safe_action))
         elif self.keeper and self._knows_the_pose and not self.keeper.has_only_positions:
-            command = Command(self._read_calm())
+            command = SafeCommand(self._read_calm())
         else:  # the last command stays in force, and a step to repeat it might need a reset
             return []
         ended = self.driver.ended() if self._has_been_reset else None

@@ -26,7 +26,7 @@ from alf_async.unroll.realtime.watchdog import HURRY, GivingWay, ShutdownStep, W
 _STEP, _ACT_NOW, _SAFE_STOP, _RESET = range(4)
 
 
-class _Opened(NamedTuple):
+class _WorkerHandshake(NamedTuple):
     observation_space: Space
     action_space: Space
     acts_early: bool
@@ -55,7 +55,7 @@ class WorkerPlant:
         for index in range(count):
             name, main = f"env worker {index}", partial(_serve, self._settings, factory, index)
             self._workers.append(Child(name, main, self.activities.open, self._records, capture_output=False))
-        opened: dict[int, _Opened] = {}
+        opened: dict[int, _WorkerHandshake] = {}
         while len(opened) < count:
             opened.update(self._poll())
             time.sleep(POLL_SECONDS)
@@ -113,7 +113,7 @@ class WorkerPlant:
                     break
                 self._poll()
 
-    def _poll(self) -> dict[int, _Opened]:
+    def _poll(self) -> dict[int, _WorkerHandshake]:
         opened = {}
         for index, worker in enumerate(self._workers):
             for message in worker.poll():
@@ -147,7 +147,7 @@ def _serve(settings: PlantSettings, factory: Callable[[], Any], index: int, pare
     plant.open(factory, 1, may_be_vector=False)
     commands, replies = TokenPipe(), TokenPipe()
     facts = plant.acts_early, plant.has_safe_stop, plant.has_hold, plant.notes
-    parent.send(_Opened(plant.observation_space, plant.action_space, *facts, commands, replies))
+    parent.send(_WorkerHandshake(plant.observation_space, plant.action_space, *facts, commands, replies))
 
     waiting = activities.step._replace(name=b"waiting for a command")
     while (attachment := parent.channel.receive()) is None:

@@ -14,7 +14,7 @@ from typing import Any
 import cloudpickle
 
 from alf_async.core.errors import AlfError, ConfError, Stopped, UnrollerError, joined
-from alf_async.core.folders import Command
+from alf_async.core.folders import StartFolder
 from alf_async.unroll.process import child_main
 from alf_async.unroll.process.channel import Channel
 from alf_async.unroll.process.child_main import Parent
@@ -68,7 +68,7 @@ class Child:
             self.pid: int = self._process.pid  # type: ignore[assignment]
             method = multiprocessing.get_start_method()
             self.channel.send(
-                child_main.Job(pickled_main, block, shared, output, start, method, Command.folder)
+                child_main.Job(pickled_main, block, shared, output, start, method, StartFolder.path)
             )
         except BaseException:
             if self._process.pid:

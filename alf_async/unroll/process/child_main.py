@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from alf_async.core.errors import AlfError, ConfError, Stopped, UnrollerError
-from alf_async.core.folders import Command
+from alf_async.core.folders import StartFolder
 from alf_async.core.imports import without_collecting
 from alf_async.unroll.process.channel import Channel
 from alf_async.unroll.process.exits import CLAIMS, set_handler
@@ -182,7 +182,7 @@ def run(connection: socket.socket, parent_pid: int) -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, TERMINAL_SIGNALS)
     try:
         parent.watchdog.begin(job.start._replace(name=b"starting", stopping=0))
-        Command.folder = job.command_folder
+        StartFolder.path = job.command_folder
         os.chdir(job.command_folder or ".")  # a conf that changes it does so again here
         with without_collecting():
             main = pickle.loads(job.pickled_main)

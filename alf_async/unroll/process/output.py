@@ -36,7 +36,7 @@ _FUTILE_TRIES, _FUTILE_SECONDS = 200, 0.1
 keyboard = threading.Lock()  # held by whoever is reading what is typed
 
 
-class _Marking(logging.Formatter):
+class _MarkingFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         mark = _MARK * (record.name == _logger.name)
         return "\n".join(mark + line for line in super().format(record).split("\n"))
@@ -45,7 +45,7 @@ class _Marking(logging.Formatter):
 def marked_log() -> logging.Handler:
     """For the child."""
     handler = logging.StreamHandler()
-    handler.setFormatter(_Marking("%(levelname)s %(message)s"))
+    handler.setFormatter(_MarkingFormatter("%(levelname)s %(message)s"))
     return handler
 
 
@@ -57,7 +57,7 @@ class CapturedOutput:
         self.descriptor = unnamed_file()
         fcntl.fcntl(self.descriptor, fcntl.F_SETFL, os.O_APPEND)
         self._relayed = self._freed = 0  # bytes
-        self._allowance, self._last_words = Allowance(), b""
+        self._allowance, self._last_words = LogAllowance(), b""
 
     def relay(self, to_the_end: bool = False) -> None:
         """Passes new lines to the log, or to stderr in a program that logs nothing at INFO."""
@@ -115,7 +115,7 @@ def _whole_lines(data: bytes) -> int:
     return max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
 
 
-class Allowance:
+class LogAllowance:
     """How much of somebody else's output gets into the log."""
 
     def __init__(self) -> None:
@@ -141,7 +141,7 @@ class Allowance:
 class _ToOutlets(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
-        self._allowance = Allowance()
+        self._allowance = LogAllowance()
 
     def emit(self, record: logging.LogRecord) -> None:
         try:

@@ -102,7 +102,7 @@ def place_host(node: str) -> Any:
     ray.cloudpickle.register_pickle_by_value(host)
     runtime_env = {"env_vars": _ACTORS_ENVIRONMENT}
     options = {"resources": {node: 1}, "num_cpus": 0, "max_concurrency": 2, "runtime_env": runtime_env}
-    return ray.remote(**options)(host.Host).remote()
+    return ray.remote(**options)(host.RelayActor).remote()
 
 
 def explain_if_missing(node: str) -> str | None:

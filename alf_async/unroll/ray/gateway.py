@@ -22,7 +22,7 @@ from alf_async.unroll.plant.outcome import Outcome
 from alf_async.unroll.process.child_main import Parent, explain
 from alf_async.unroll.ray import cluster
 from alf_async.unroll.ray.host import LIBRARIES, installed_versions
-from alf_async.unroll.ray.messages import News, Opened, RemoteStatus, Report
+from alf_async.unroll.ray.messages import GatewayNews, RelayHandshake, RelayReport, RemoteStatus
 from alf_async.unroll.realtime.descriptors import wait_readable
 from alf_async.unroll.realtime.mailbox import SLOTS, Mailbox
 from alf_async.unroll.realtime.memory import SharedBlock, require_memory
@@ -38,8 +38,8 @@ _MENTION_SECONDS = 2  # a longer wait is worth a message
 _HURRIED_SECONDS = 1
 
 
-class Feed:
-    """`run` takes a thread of its own, and passes News to `tell`."""
+class RelayFeed:
+    """`run` takes a thread of its own, and passes GatewayNews to `tell`."""
 
     def __init__(
         self,
@@ -47,14 +47,14 @@ class Feed:
         pickled_spec: bytes,
         options: UnrollOptions,
         status: RemoteStatus,
-        tell: Callable[[News], None],
+        tell: Callable[[GatewayNews], None],
         is_orphaned: Callable[[], bool],
     ) -> None:
         self._index, self._pickled_spec, self._options = index, pickled_spec, options
         self._status, self._tell, self._is_orphaned = status, tell, is_orphaned
         self._node, self._name = options.node_names[index], options.unroller_name(index)
         self._host: Any = None
-        self._opened: Opened | None = None
+        self._opened: RelayHandshake | None = None
         self._numbers = itertools.count()
         self._weights: tuple[int, bytes] | None = None  # those on their way
         self._sending: Any = None  # the call that carries them
@@ -75,7 +75,7 @@ class Feed:
             if self._host is not None:
                 ray.kill(self._host)  # an unroller that still runs sees its parent go, and stops safely
         finally:  # the gateway waits for this
-            self._tell(News(self._index, [], error=error, ended=True))
+            self._tell(GatewayNews(self._index, [], error=error, ended=True))
 
     # Starting
 
@@ -139,7 +139,7 @@ class Feed:
                 return error
             if error and not told_error and not isinstance(error, NodeLost):
                 told_error = error  # at once, since it stops the other unrollers
-                self._tell(News(self._index, [], error=error))
+                self._tell(GatewayNews(self._index, [], error=error))
             if self._opened:
                 self._send_weights()
             rest = began + _EXCHANGE_SECONDS - time.monotonic()
@@ -151,7 +151,7 @@ class Feed:
     def _room(self) -> int:
         return min(self._ring.room(), _MOST_BYTES // self._opened.row_bytes + 1) if self._opened else 0
 
-    def _exchange(self, number: int, room: int) -> Report:
+    def _exchange(self, number: int, room: int) -> RelayReport:
         """Outlasts the relay's own patience, to fetch the last rows if the link comes back in time."""
         began, mentioned = time.monotonic(), False
         patience = self._options.link_timeout + self._options.stop_timeout
@@ -167,7 +167,7 @@ class Feed:
                 # A `get` that times out gives up the transfer of a large answer, and the next starts anew.
                 if not ray.wait([call], timeout=_LOOK_SECONDS)[0]:
                     continue
-                report: Report = ray.get(call, timeout=min(patience, FOR_EVER))
+                report: RelayReport = ray.get(call, timeout=min(patience, FOR_EVER))
             except ray.exceptions.ActorUnavailableError:  # whether it ran is unknown, and does not matter
                 call = None
                 time.sleep(_LOOK_SECONDS)
@@ -185,9 +185,9 @@ class Feed:
             self._status.paused = False
         return bytes(requests)
 
-    def _publish(self, report: Report) -> None:
+    def _publish(self, report: RelayReport) -> None:
         if report.log:
-            self._tell(News(self._index, report.log))
+            self._tell(GatewayNews(self._index, report.log))
         if opened := report.opened:
             needed = opened.capacity * opened.row_bytes + SLOTS * opened.weights_bytes
             require_memory(
@@ -195,7 +195,9 @@ class Feed:
             )
             self._ring, self._mailbox = Ring(opened.row_bytes, opened.capacity), Mailbox(opened.weights_bytes)
             self._opened = opened
-            self._tell(News(self._index, [], opened=(opened.pickled_handshake, self._ring, self._mailbox)))
+            self._tell(
+                GatewayNews(self._index, [], opened=(opened.pickled_handshake, self._ring, self._mailbox))
+            )
         if report.rows:
             self._ring.push(memoryview(report.rows))
         status = Status.from_buffer_copy(report.status)
@@ -226,7 +228,7 @@ class Feed:
         )
 
     def _log(self, level: int, text: str) -> None:
-        self._tell(News(self._index, [(level, text)]))
+        self._tell(GatewayNews(self._index, [(level, text)]))
 
 
 def statuses_in(block: SharedBlock) -> list[RemoteStatus]:
@@ -241,9 +243,9 @@ def run_gateway(options: UnrollOptions, pickled_specs: Sequence[bytes], parent: 
 
     leaving = activity(options, b"leaving Ray", "start_timeout", stopping=options.stop_timeout)
     watchdog.shutdown_steps = lambda: [(leaving, lambda: cluster.leave(folder))]
-    news: queue.SimpleQueue[News] = queue.SimpleQueue()
+    news: queue.SimpleQueue[GatewayNews] = queue.SimpleQueue()
     for index, (spec, status) in enumerate(zip(pickled_specs, statuses, strict=True)):
-        feed = Feed(index, spec, options, status, news.put, parent.is_gone)
+        feed = RelayFeed(index, spec, options, status, news.put, parent.is_gone)
         threading.Thread(target=feed.run, daemon=True).start()
 
     relaying, running = activity(options, b"relaying", "start_timeout"), len(statuses)

@@ -29,7 +29,7 @@ def _version(name: str) -> str | None:
         return None
 
 
-class Host:
+class RelayActor:
     def versions(self) -> dict[str, str | None]:
         return installed_versions()
 

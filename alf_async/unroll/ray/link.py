@@ -14,7 +14,7 @@ from alf_async.core.imports import require_extra
 from alf_async.unroll.link import Link
 from alf_async.unroll.process.child import Child, pickled_for_a_child
 from alf_async.unroll.ray.gateway import run_gateway, statuses_in
-from alf_async.unroll.ray.messages import News, RemoteStatus
+from alf_async.unroll.ray.messages import GatewayNews, RemoteStatus
 from alf_async.unroll.realtime.descriptors import Waitable
 from alf_async.unroll.realtime.memory import SharedBlock
 from alf_async.unroll.spec import UnrollSpec
@@ -53,7 +53,7 @@ class RemoteLink(Link):
             self._set_queue_aside()
         self.ended = self._group.gateway.ended or (self.is_done and bool(self._group.running))
 
-    def hear(self, news: News) -> None:
+    def hear(self, news: GatewayNews) -> None:
         for level, text in news.log:
             _logger.log(level, "%s", text)
         if news.opened:

@@ -24,7 +24,7 @@ class RemoteStatus(Status):
         self.stop: int = max(self.stop, HURRY if hurry else STOP)
 
 
-class Opened(NamedTuple):
+class RelayHandshake(NamedTuple):
     """A relay's word that its env is open."""
 
     pickled_handshake: bytes  # reading it needs torch, which the gateway does without
@@ -33,19 +33,19 @@ class Opened(NamedTuple):
     weights_bytes: int
 
 
-class Report(NamedTuple):
+class RelayReport(NamedTuple):
     """A relay's answer to each exchange."""
 
     status: bytes  # a Status, as it was before the rows were taken
     rows: bytes
     has_more_rows: bool
     log: list[LogLine]
-    opened: Opened | None  # only once
+    opened: RelayHandshake | None  # only once
     error: AlfError | None
     ended: bool
 
 
-class News(NamedTuple):
+class GatewayNews(NamedTuple):
     """From the gateway to the trainer."""
 
     unroller: int

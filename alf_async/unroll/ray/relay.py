@@ -12,7 +12,7 @@ import numpy as np
 
 from alf_async.core.errors import AlfError, NodeLost
 from alf_async.unroll.options import option_name
-from alf_async.unroll.ray.messages import LogLine, Opened, RemoteStatus, Report
+from alf_async.unroll.ray.messages import LogLine, RelayHandshake, RelayReport, RemoteStatus
 from alf_async.unroll.realtime.machine import share_parents_oom_score
 from alf_async.unroll.realtime.watchdog import HURRY
 from alf_async.unroll.spawned import ProcessLink
@@ -43,7 +43,7 @@ class Relay:
         self._name, self._patience = spec.options.unroller_name(spec.index), spec.options.link_timeout
         self._link = ProcessLink(spec)
         self._lock = threading.Lock()
-        self._answered: tuple[int, Report] | None = None
+        self._answered: tuple[int, RelayReport] | None = None
         self._announced = self._stopping = False
         self._beats, self._heard_at = -1, time.monotonic()
         self._silence: AlfError | None = None
@@ -51,7 +51,7 @@ class Relay:
         multiprocessing.util.Finalize(None, self._link.ask_to_stop, [False], exitpriority=10)
         threading.Thread(target=self._watch, name="alf_async silence watch", daemon=True).start()
 
-    def exchange(self, number: int, trainers_status: bytes, room: int) -> Report:
+    def exchange(self, number: int, trainers_status: bytes, room: int) -> RelayReport:
         """Takes the trainer's requests, and answers with up to `room` rows.
 
         A new `number` says that the last answer has arrived. One that is asked again gets the same answer,
@@ -79,7 +79,7 @@ class Relay:
             self._beats = requests.beats
             self._hear()
 
-    def _report(self, room: int) -> Report:
+    def _report(self, room: int) -> RelayReport:
         link, opened = self._link, None
         link.poll()
         status, rows = bytes(link.status), b""
@@ -87,7 +87,7 @@ class Relay:
             rows = link.take(room).tobytes()
         elif link.connected:
             self._announced, handshake = True, link.handshake
-            opened = Opened(
+            opened = RelayHandshake(
                 cloudpickle.dumps(handshake._replace(ring=None, mailbox=None, worker_pids=[])),  # type: ignore[arg-type]
                 handshake.layout.dtype.itemsize,
                 handshake.ring.capacity,
@@ -95,7 +95,7 @@ class Relay:
             )
         has_more = link.connected and link.queued() > 0
         error = link.error or (self._silence if link.ended else None)
-        return Report(status, rows, has_more, self._log.take(), opened, error, link.ended)
+        return RelayReport(status, rows, has_more, self._log.take(), opened, error, link.ended)
 
     def _watch(self) -> None:
         link = self._link

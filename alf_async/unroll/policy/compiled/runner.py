@@ -13,8 +13,8 @@ from alf_async.unroll.policy.compiled import kernel
 from alf_async.unroll.policy.compiled.kernel import Op
 from alf_async.unroll.policy.numpy_replay.runner import NumpyRunner, can_be_replayed
 from alf_async.unroll.policy.numpy_replay.values import (
+    Dependency,
     Program,
-    Stage,
     Value,
     apply,
     cast,
@@ -49,7 +49,7 @@ class CompiledProgram:
         for value in (*given, *self._noises):
             self._cells_of[value] = self._allocate(value.shape)
         for value in program.needed:
-            if value.stage is Stage.STEP and value not in self._cells_of:
+            if value.dependency is Dependency.STEP and value not in self._cells_of:
                 self._cells_of[value] = self._lower(value)
         results = [self._emit(Op.positive, value, [self._find(value)] * 2) for value in program.outputs]
 
@@ -89,7 +89,7 @@ class CompiledProgram:
 
     def _lower(self, value: Value) -> Array:
         function, args, (method, method_args) = value.function, value.args, value.method_call
-        is_fixed = all(each.stage is Stage.CONSTANT for each in values_in(args[1:]))
+        is_fixed = all(each.dependency is Dependency.CONSTANT for each in values_in(args[1:]))
         assert function is not None
         if method in _MOVING_METHODS or (function is operator.getitem and is_fixed):
             return np.asarray(function(self._find(args[0]), *example_of(args[1:])))
@@ -110,7 +110,7 @@ class CompiledProgram:
         return self._emit(op, value, operands * 2 if len(operands) == 1 else operands)
 
     def _product(self, value: Value, vectors: Value, matrix: Value) -> Array:
-        if matrix.stage is Stage.STEP or len(matrix.shape) != 2 or value.dtype != np.float32:
+        if matrix.dependency is Dependency.STEP or len(matrix.shape) != 2 or value.dtype != np.float32:
             raise NotCompiled
         (width, count), address = matrix.shape, self._borrow(matrix.method("transpose"))
         results = self._allocate(value.shape)
@@ -133,10 +133,10 @@ class CompiledProgram:
         return self._allocate(value.shape)
 
     def _find(self, operand: Any) -> Array:
-        value = operand if isinstance(operand, Value) else Value(np.asarray(operand), Stage.CONSTANT)
+        value = operand if isinstance(operand, Value) else Value(np.asarray(operand), Dependency.CONSTANT)
         if value not in self._cells_of:
             start, self._cells_of[value] = len(self._cells), self._allocate(value.shape)
-            if value.stage is Stage.CONSTANT:
+            if value.dependency is Dependency.CONSTANT:
                 self._cells[start:] = value.example.astype(np.float64).ravel().tolist()
             else:
                 op = Op.LOAD_SINGLE if value.dtype == np.float32 else Op.LOAD_DOUBLE

@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from alf_async.core.spaces import Array, ArraySpec
 from alf_async.unroll.policy.numpy_replay.ops import (
-    Table,
+    Translations,
     along,
     clamp,
     mean,
@@ -27,7 +27,7 @@ from alf_async.unroll.policy.numpy_replay.ops import (
 )
 from alf_async.unroll.policy.numpy_replay.values import Noise, Value, apply, cast, elementwise
 
-LAYERS = Table()
+LAYERS = Translations()
 _translates = LAYERS.translates
 
 # Layers

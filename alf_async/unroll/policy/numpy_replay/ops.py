@@ -18,7 +18,7 @@ from torch import Tensor
 
 from alf_async.core.spaces import Array, ArraySpec
 from alf_async.unroll.policy.numpy_replay.values import (
-    Stage,
+    Dependency,
     UntraceableError,
     Value,
     apply,
@@ -41,7 +41,7 @@ def torch_functions(names: str, *owners: Any) -> list[Any]:
     return [f if callable(f) else f.__get__ for f in found if f and (callable(f) or hasattr(f, "__get__"))]
 
 
-class Table(dict[Any, Translation]):
+class Translations(dict[Any, Translation]):
     """From torch's functions to their translations."""
 
     def translates(self, names: str, *owners: Any) -> Callable[[Translation], Translation]:
@@ -52,7 +52,7 @@ class Table(dict[Any, Translation]):
         return register
 
 
-OPERATIONS = Table()
+OPERATIONS = Translations()
 _translates = OPERATIONS.translates
 
 
@@ -142,7 +142,7 @@ _translates("sign")(lambda out, x: cast(apply(np.greater, x, 0), out.dtype) - ap
 
 def _division(function: np.ufunc, out: ArraySpec, x: Any, y: Any) -> Value:
     divisor = cast(y, out.dtype)
-    require(divisor.stage is Stage.CONSTANT, "torch refuses to divide by zero where NumPy does not")
+    require(divisor.dependency is Dependency.CONSTANT, "torch refuses to divide by zero where NumPy does not")
     return elementwise(function, out.dtype, x, divisor)
 
 

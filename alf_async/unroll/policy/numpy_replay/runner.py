@@ -15,8 +15,8 @@ from alf_async.unroll.policy.call import leaf_paths
 from alf_async.unroll.policy.numpy_replay.layers import LAYERS
 from alf_async.unroll.policy.numpy_replay.ops import OPERATIONS, torch_functions
 from alf_async.unroll.policy.numpy_replay.values import (
+    Dependency,
     Program,
-    Stage,
     UntraceableError,
     Value,
     cast,
@@ -58,24 +58,24 @@ def trace(
     # Twice: a tensor that is new in the second run is no constant. It was kept from the run before, or made
     # by something that goes unrecorded, such as TorchScript.
     for first_run in (True, False):
-        recorder = _Recorder(weights, constants, may_add_constants=first_run)
-        input_values = [Value(array, Stage.STEP) for array in inputs]
-        tensors = [recorder.add_input(value) for value in input_values]
+        tracer = _Tracer(weights, constants, may_add_constants=first_run)
+        input_values = [Value(array, Dependency.STEP) for array in inputs]
+        tensors = [tracer.add_input(value) for value in input_values]
         with torch.no_grad(), np.errstate(all="ignore"):
-            with recorder:
+            with tracer:
                 outputs = function(*tensors)
-            if recorder.failure:
-                raise UntraceableError(recorder.failure)
+            if tracer.failure:
+                raise UntraceableError(tracer.failure)
             if not all(isinstance(output, Tensor) for output in outputs):
                 raise UntraceableError("a result is not a tensor")
-            output_values = [recorder.value_of(output) for output in outputs]
-    program = Program(input_values, recorder.weight_values, output_values)
+            output_values = [tracer.value_of(output) for output in outputs]
+    program = Program(input_values, tracer.weight_values, output_values)
     if program.elements_per_step > _MAX_ELEMENTS:
         raise UntraceableError("torch is faster on arrays of this size")
     return program
 
 
-class _Recorder(TorchFunctionMode):
+class _Tracer(TorchFunctionMode):
     """Lets each call run in torch and keeps a Value for each tensor. Tensors are known by their id."""
 
     def __init__(
@@ -112,14 +112,14 @@ class _Recorder(TorchFunctionMode):
         array = _as_array(tensor)
         if id(tensor) in self._weight_positions:
             return self.weight_values.setdefault(
-                self._weight_positions[id(tensor)], Value(array, Stage.WEIGHTS)
+                self._weight_positions[id(tensor)], Value(array, Dependency.WEIGHTS)
             )
         if _memory(tensor) in self._weight_memory:
             raise UntraceableError("a view of a weight is kept between steps")
         if id(tensor) not in self._constants and not self._may_add_constants:
             raise UntraceableError("a tensor comes from an earlier step or from outside torch's functions")
         self._constants[id(tensor)] = tensor
-        return Value(array, Stage.CONSTANT)
+        return Value(array, Dependency.CONSTANT)
 
     def _remember(self, tensor: Tensor, value: Value) -> None:
         self._tensors[id(tensor)] = tensor
@@ -147,7 +147,7 @@ class _Recorder(TorchFunctionMode):
             if random or not _is_constant(func, operands, named):
                 values = _translate(func, results, operands, named)
             else:
-                values = [Value(_as_array(tensor), Stage.CONSTANT) for tensor in results]
+                values = [Value(_as_array(tensor), Dependency.CONSTANT) for tensor in results]
             for tensor, value in zip(results, values, strict=True):
                 self._remember(tensor, value)
         except Exception as error:
@@ -173,7 +173,9 @@ class _Recorder(TorchFunctionMode):
 
 def _is_constant(func: Any, operands: tuple[Any, ...], named: dict[str, Any]) -> bool:
     arguments = [operands[1:] if func in _TAKE_ONLY_THE_SHAPE else operands, list(named.values())]
-    return func.__name__ != "__set__" and all(value.stage is Stage.CONSTANT for value in values_in(arguments))
+    return func.__name__ != "__set__" and all(
+        value.dependency is Dependency.CONSTANT for value in values_in(arguments)
+    )
 
 
 def _translate(

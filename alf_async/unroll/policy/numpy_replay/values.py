@@ -19,7 +19,7 @@ class UntraceableError(Exception):
     """NumPy could not be trusted to give torch's answer, or would be slower."""
 
 
-class Stage(IntEnum):
+class Dependency(IntEnum):
     """What a value depends on, and so when it is computed: once, at each swap or at each step."""
 
     CONSTANT = 0
@@ -32,7 +32,7 @@ class Value:
     """`function(*args)`, or an input, a weight or a constant if there is no function."""
 
     example: Array
-    stage: Stage
+    dependency: Dependency
     function: Callable[..., Any] | None = None
     args: tuple[Any, ...] = ()
     number: int = field(default_factory=itertools.count().__next__)
@@ -81,8 +81,12 @@ def values_in(argument: Any) -> Iterator[Value]:
 def apply(function: Callable[..., Any], *args: Any) -> Value:
     """`function` must leave its arguments as they are: values share memory freely."""
     example = np.asarray(function(*map(example_of, args)))
-    stage = max((value.stage for value in values_in(args)), default=Stage.CONSTANT)
-    return Value(example, stage) if stage is Stage.CONSTANT else Value(example, stage, function, args)
+    dependency = max((value.dependency for value in values_in(args)), default=Dependency.CONSTANT)
+    return (
+        Value(example, dependency)
+        if dependency is Dependency.CONSTANT
+        else Value(example, dependency, function, args)
+    )
 
 
 def example_of(argument: Any) -> Any:
@@ -94,7 +98,7 @@ def example_of(argument: Any) -> Any:
 def cast(operand: Any, dtype: np.dtype[Any]) -> Value:
     """Numbers become arrays too: NumPy would convert them anew at each call."""
     if not isinstance(operand, Value):
-        return Value(np.array(operand, dtype), Stage.CONSTANT)
+        return Value(np.array(operand, dtype), Dependency.CONSTANT)
     return operand if operand.dtype == dtype else operand.method("astype", dtype)
 
 
@@ -106,7 +110,7 @@ def elementwise(function: Callable[..., Any], dtype: np.dtype[Any], *operands: A
         function,
         *(
             value.reshape(shape)
-            if value.stage < Stage.STEP and value.example.size == math.prod(shape)
+            if value.dependency < Dependency.STEP and value.example.size == math.prod(shape)
             else value
             for value in values
         ),
@@ -118,7 +122,11 @@ def _unless_neutral(function: Callable[..., Any], neutral: int, first: Value, se
     operands = first, cast(second, first.dtype)
     result = elementwise(function, first.dtype, *operands)
     for kept, other in (operands, operands[::-1]):
-        if other.stage is Stage.CONSTANT and (other.example == neutral).all() and kept.shape == result.shape:
+        if (
+            other.dependency is Dependency.CONSTANT
+            and (other.example == neutral).all()
+            and kept.shape == result.shape
+        ):
             return kept
     return result
 
@@ -133,7 +141,7 @@ class Noise:
     dtype: np.dtype[Any]
 
     def value(self) -> Value:
-        return Value(np.zeros(self.shape, self.dtype), Stage.STEP, next, (self,))
+        return Value(np.zeros(self.shape, self.dtype), Dependency.STEP, next, (self,))
 
     def stream(self, generator: np.random.Generator) -> Iterator[Array]:
         size = (max(1, _NOISE_BLOCK // max(1, math.prod(self.shape))), *self.shape)
@@ -158,7 +166,7 @@ class Program:
             value.method("copy")
             if copies
             and (
-                value.stage < Stage.STEP
+                value.dependency < Dependency.STEP
                 or any(np.may_share_memory(value.example, other) for other in borrowed)
             )
             else value
@@ -166,24 +174,24 @@ class Program:
         )
         self.needed = needed = _needed(results)
         self.elements_per_step = sum(
-            value.example.size for value in needed if value.stage is Stage.STEP and value.function
+            value.example.size for value in needed if value.dependency is Dependency.STEP and value.function
         )
         self.weight_positions = [position for position, value in weights.items() if value in needed]
         self._globals: dict[str, Any] = {}
 
-        def lines(stage: Stage, indent: str) -> list[str]:
+        def lines(dependency: Dependency, indent: str) -> list[str]:
             return [
                 f"{indent}{self._name(value)} = {self._name(value.function)}{self._name(value.args)}"
                 for value in needed
-                if value.stage is stage and value.function
+                if value.dependency is dependency and value.function
             ]
 
         self.source = "\n".join(
             [
                 f"def bind{self._name(tuple(weights[position] for position in self.weight_positions))}:",
-                *lines(Stage.WEIGHTS, "    "),
+                *lines(Dependency.WEIGHTS, "    "),
                 f"    def step{self._name(tuple(inputs))}:",
-                *lines(Stage.STEP, "        "),
+                *lines(Dependency.STEP, "        "),
                 f"        return [{', '.join(map(self._name, results))}]",
                 "    return step",
             ]
@@ -201,7 +209,7 @@ class Program:
     def _name(self, thing: Any) -> str:
         if isinstance(thing, tuple):
             return "(" + "".join(f"{self._name(part)}, " for part in thing) + ")"
-        if isinstance(thing, Value) and thing.stage is not Stage.CONSTANT:
+        if isinstance(thing, Value) and thing.dependency is not Dependency.CONSTANT:
             return f"v{thing.number}"
         name = f"c{len(self._globals)}"
         self._globals[name] = example_of(thing)
