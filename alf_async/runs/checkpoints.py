@@ -1,0 +1,199 @@
+"""Checkpoints: `torch.save` files that end in a checksum, since torch silently loads damaged tensors."""
+
+import hashlib
+import io
+import json
+import logging
+import pickle
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from alf_async.core.errors import ConfError, StorageError
+from alf_async.core.agents import SpacesByAgent, agent_names
+from alf_async.core.spaces import Space, decode_space, encode_space
+from alf_async.runs.files import BackgroundWriter
+from alf_async.runs.files import write_atomically, writing
+
+VERSION = 2  # the first had no `limits`, and its policies all gave whole actions
+BEST = "best.pt"
+_DIGEST_LENGTH = 64  # SHA-256 in hexadecimal
+
+_logger = logging.getLogger("alf_async")
+
+
+def encode(state: dict[str, Any]) -> bytes:
+    buffer = io.BytesIO()
+    torch.save({"version": VERSION, **state}, buffer)
+    # The file is a zip archive, whose last field is the length of a comment. The checksum is that comment.
+    body = buffer.getvalue()[:-2] + _DIGEST_LENGTH.to_bytes(2, "little")
+    return body + hashlib.sha256(body).hexdigest().encode()
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    """Raises StorageError if the file is damaged. Tensors come back on the CPU."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise StorageError(f"{path} cannot be read: {error.strerror}") from None
+    if hashlib.sha256(memoryview(data)[:-_DIGEST_LENGTH]).hexdigest().encode() != data[-_DIGEST_LENGTH:]:
+        raise StorageError(f"{path} is damaged: its checksum does not match")
+    try:
+        state: dict[str, Any] = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise ConfError(f"{path} holds more than tensors and plain values, so it is not opened.") from None
+    if state["version"] > VERSION:
+        raise ConfError(f"{path} has format {state['version']}, from a newer alf_async. Upgrade to open it.")
+    return state
+
+
+def encode_spaces(observation_space: Space, action_space: Space) -> dict[str, str]:
+    """The entry of a checkpoint from which a policy can be built without opening its env."""
+    return {"spaces_json": json.dumps([encode_space(observation_space), encode_space(action_space)])}
+
+
+def decode_spaces(checkpoint: dict[str, Any]) -> list[Space]:
+    """The observation space and the action space."""
+    seen, acts = (decode_space(each) for each in json.loads(checkpoint["spaces_json"]))
+    return [seen, SpacesByAgent(list(acts.items())) if agent_names(seen) else acts]  # type: ignore[attr-defined]
+
+
+def has_learned(checkpoint: dict[str, Any]) -> bool:
+    """From the plant, from pretraining or from another run. Pretraining that has yet to begin is nothing."""
+    learner = checkpoint.get("learner") or {}
+    learners = learner.values() if checkpoint.get("policies") else [learner]
+    return bool(
+        checkpoint["counters"]["updates"]
+        or (checkpoint.get("init_from") and checkpoint.get("has_head_start"))
+        or any(each.get("pretrained") for each in learners)
+    )
+
+
+def plays_base_alone(checkpoint: dict[str, Any]) -> bool:
+    return float(checkpoint["agent"].get("residual.share", 1)) == 0
+
+
+def require_learned(checkpoint: dict[str, Any], name: object, is_chosen: bool = False) -> None:
+    """Before it is played or exported. One that `is_chosen` by step or file may be a baseline."""
+    if plays_base_alone(checkpoint):
+        _logger.warning("%s has no learned correction yet, so its base_policy acts alone.", name)
+    elif not has_learned(checkpoint):
+        if not is_chosen:
+            raise ConfError(
+                f"{name} holds an untrained policy: its checkpoint was saved before the first update. Resume "
+                "the run, and let it get past TrainerConfig.initial_collect_steps."
+            )
+        _logger.warning("This checkpoint of %s is untrained: it was saved before the first update.", name)
+
+
+def chosen_policy(checkpoint: dict[str, Any], choice: str | None) -> str:
+    """The name of the one that `--policy` means. That of an env without agents is empty."""
+    names = list(checkpoint.get("policies") or [""])
+    if choice is None and len(names) == 1:
+        return names[0]
+    if names == [""]:
+        raise ConfError("--policy is for a run with several agents, and this one has one. Leave it out.")
+    if choice is None or choice not in names:
+        raise ConfError(f"Say with --policy which of the run's policies to export: {', '.join(names)}.")
+    return choice
+
+
+class Checkpoints:
+    """The folder of a run's newest checkpoints, named by env step, and its best one."""
+
+    def __init__(self, root_dir: Path, keep: int = 1) -> None:
+        self.folder = root_dir / "checkpoints"
+        self._keep = keep
+        self._damaged: list[Path] = []
+        self._loadable = False
+        self._interim: Path | None = None
+        self._writer = BackgroundWriter()
+
+    def paths(self) -> dict[int, Path]:
+        """By env step, oldest first."""
+        numbered = [path for path in self.folder.glob("step-*.pt") if path.stem[5:].isdigit()]
+        return dict(sorted((int(path.stem[5:]), path) for path in numbered))
+
+    def read_newest(self) -> dict[str, Any] | None:
+        """The newest that is whole, or None in a new run. Changes nothing on disk."""
+        for path in [*reversed(self.paths().values()), *self.folder.glob(BEST)]:
+            try:
+                return read_checkpoint(path)
+            except StorageError as error:
+                _logger.warning("%s. Falling back to the checkpoint before it.", error)
+                self._damaged.append(path)
+        if self._damaged:
+            raise ConfError(
+                f"Every checkpoint in {self.folder} is damaged. Restore one from a backup, or move that "
+                "folder away to train a new policy on the stored experience."
+            )
+        return None
+
+    def read_chosen(self, choice: str | None) -> dict[str, Any]:
+        """By what a user typed: an env step, "best", or nothing for the newest."""
+        paths = {str(step): path for step, path in self.paths().items()}
+        if (self.folder / BEST).exists():
+            paths["best"] = self.folder / BEST
+        if choice is None and (newest := self.read_newest()):
+            return newest
+        if choice is None or not paths:
+            raise ConfError(f"There is no checkpoint in {self.folder}. Name the folder of a trained run.")
+        digits = choice.replace(",", "")  # as the log writes it, or with zeros as in a file's name
+        name = str(int(digits)) if digits.isdecimal() else choice
+        if name not in paths:
+            raise ConfError(f"{self.folder} has no checkpoint {choice!r}. Choose from: {', '.join(paths)}.")
+        try:
+            return read_checkpoint(paths[name])
+        except StorageError as error:
+            raise ConfError(f"{error}. Choose another from: {', '.join(paths)}.") from None
+
+    def is_busy(self) -> bool:
+        return self._writer.is_busy()
+
+    def save(self, state: dict[str, Any], env_steps: int, is_best: bool, is_interim: bool = False) -> Path:
+        """Copies `state` now, and writes it in the background. `wait` is for the end of that.
+
+        An interim one pushes no other out, and gives way to the next.
+        """
+        data, path = encode(state), self.folder / f"step-{env_steps:012d}.pt"
+        if not self._loadable:
+            _require_loadable(data)
+            self._loadable = True
+        self._writer.start(lambda: self._write(data, path, is_best, is_interim))
+        return path
+
+    def replace_newest(self, state: dict[str, Any]) -> None:
+        """While no run uses the folder."""
+        write_atomically(list(self.paths().values())[-1], encode(state))
+
+    def wait(self) -> None:
+        self._writer.wait()
+
+    def _write(self, data: bytes, path: Path, is_best: bool, is_interim: bool) -> None:
+        with writing(self.folder):
+            self.folder.mkdir(exist_ok=True)
+            while self._damaged:  # kept for inspection, but out of the rotation
+                damaged = self._damaged.pop()
+                damaged.replace(damaged.with_suffix(".damaged"))
+            is_new = path == self._interim or not path.exists()
+            write_atomically(path, data)
+            if self._interim not in (None, path):
+                self._interim.unlink(missing_ok=True)
+            self._interim = path if is_interim and is_new else None
+            if is_best:
+                write_atomically(self.folder / BEST, data)
+            for old in list(self.paths().values())[: -self._keep - bool(self._interim)]:
+                old.unlink()
+
+
+def _require_loadable(data: bytes) -> None:
+    """torch saves anything, and would refuse it only on the day of the resume."""
+    try:
+        torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        culprit = next((line.strip() for line in str(error).splitlines() if "Unsupported" in line), "")
+        raise ConfError(
+            "The algorithm's state_dict and optimizers may hold only tensors and plain Python values, or its "
+            f"checkpoints would not load. {culprit[:200]}"
+        ) from None

@@ -1,0 +1,56 @@
+"""The figures that run on across resumes."""
+
+import statistics
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from alf_async.core.layout import Rows
+from alf_async.core.steps import StepType
+
+RECENT_EPISODES = 10
+
+
+@dataclass
+class Counters:
+    """Plain values, so that a checkpoint can hold them."""
+
+    seed: int
+    transitions: int = 0
+    dropped_steps: int = 0
+    missed_ticks: int = 0
+    updates: int = 0
+    iterations: int = 0
+    episodes: int = 0
+    seconds: float = 0.0
+    recent_returns: list[float] = field(default_factory=list)
+    recent_lengths: list[int] = field(default_factory=list)
+    best_return: float | None = None  # of one episode
+    best_length: int | None = None  # the longest episode
+    best_checkpoint_return: float | None = None
+    eval_return: float | None = None
+    # As credit.py has them: the recent episodes that a learned policy began, and the last evaluation's.
+    own_episodes: list[dict[str, Any]] = field(default_factory=list)
+    own_eval_episodes: list[dict[str, Any]] = field(default_factory=list)
+
+    @property
+    def env_steps(self) -> int:
+        """Steps still in the queue count once they arrive."""
+        return self.transitions + self.dropped_steps
+
+    @property
+    def mean_return(self) -> float | None:
+        return statistics.fmean(self.recent_returns) if self.recent_returns else None
+
+    def note_episodes(self, rows: Rows) -> int:
+        """Returns how many episodes of training end in `rows`."""
+        ended = np.flatnonzero((rows["step_type"] == StepType.LAST) & ~rows["greedy"])
+        if not len(ended):
+            return 0
+        returns, lengths = rows["episode_return"][ended].tolist(), rows["episode_length"][ended].tolist()
+        self.recent_returns = (self.recent_returns + returns)[-RECENT_EPISODES:]
+        self.recent_lengths = (self.recent_lengths + lengths)[-RECENT_EPISODES:]
+        self.best_return = max(returns if self.best_return is None else [self.best_return, *returns])
+        self.best_length = max(self.best_length or 0, *lengths)
+        return len(returns)

@@ -1,0 +1,70 @@
+"""What the exports of experience share: which episodes go in, and a folder that appears whole."""
+
+import contextlib
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from alf_async.core.errors import ConfError, StorageError
+from alf_async.core.folders import refuse_links_out
+from alf_async.core.agents import agent_names
+from alf_async.runs.episodes import RecordedRun
+
+
+class Export(NamedTuple):
+    folder: Path
+    episodes: int
+    cut_episodes: int
+    steps: int
+    mean_return: float
+
+
+def open_run(root_dir: Path, policy: str | None) -> RecordedRun:
+    """Of a run with several agents, those of one policy. It reads no rows yet."""
+    refuse_links_out(root_dir, "experience", "checkpoints")
+    run = RecordedRun(root_dir)
+    if not (policy or agent_names(run.layout.observation_space)):
+        return run
+    from alf_async.runs.checkpoints import Checkpoints, chosen_policy  # which waits for torch
+
+    checkpoint = Checkpoints(root_dir).read_chosen(None)
+    name = chosen_policy(checkpoint, policy)
+    return RecordedRun(root_dir, checkpoint["policies"][name])
+
+
+class ChosenEpisodes:
+    """Reads the whole run. `last` and then `best` narrow it to that many whole episodes."""
+
+    def __init__(self, run: RecordedRun, best: int | None, last: int | None) -> None:
+        self.episodes = episodes = run.episodes()
+        numbers = np.flatnonzero(episodes["whole"] if best or last else episodes["steps"])
+        if last:
+            numbers = numbers[-last:]
+        if best:
+            numbers = numbers[np.argsort(-episodes["return"][numbers], kind="stable")[:best]]
+        if not len(numbers):
+            what = "whole episode. Export it without --best and --last" if best or last else "step"
+            raise ConfError(f"{run.root_dir} holds no {what}.")
+        self.is_chosen = np.isin(np.arange(len(episodes)), numbers)
+
+    def exported_to(self, folder: Path) -> Export:
+        kept = self.episodes[self.is_chosen]
+        cut, steps = int((~kept["whole"]).sum()), int(kept["steps"].sum())
+        return Export(folder, len(kept), cut, steps, float(kept["return"].mean()))
+
+
+@contextlib.contextmanager
+def staged(folder: Path) -> Iterator[Path]:
+    """A hidden folder, which becomes `folder` if all goes well."""
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".export-", dir=folder.parent) as hidden:
+            (staging := Path(hidden, folder.name)).mkdir()
+            yield staging
+            shutil.move(staging, folder)
+    except OSError as error:
+        raise StorageError(f"Cannot write {folder}: {error.strerror or error}.") from None

@@ -1,0 +1,99 @@
+"""A run's stored rows, read a little at a time and sorted into episodes."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from alf_async.core.agents import AgentRows
+from alf_async.core.errors import ConfError
+from alf_async.core.agents import agent_names, agents_of
+from alf_async.core.layout import Rows
+from alf_async.core.spaces import Array
+from alf_async.core.steps import StepType
+from alf_async.core.transitions import NO_ROW, PredecessorFinder
+from alf_async.runs.experience import StoredExperience
+from alf_async.runs.idle_steps import IDLE, UnmarkedCollection, with_idle
+from alf_async.runs.segments import read_segment_and_loss
+
+CHUNK_BYTES = 16_000_000
+
+
+class RecordedRun:
+    """The rows that a run's folder held when this was made. The run may still be going on."""
+
+    def __init__(self, root_dir: Path, agents: Sequence[str] = ()) -> None:
+        """Of an env of several agents, it can give the rows of some `agents`, each of which is a source."""
+        self.root_dir = root_dir
+        self.experience = StoredExperience(root_dir)
+        paths = self.experience.paths
+        self._lengths = {path: len(rows) for path in paths for rows in self.experience.read(path)}
+        self.row_count = sum(self._lengths.values())
+        if not self.row_count:
+            raise ConfError(
+                f"{root_dir} holds no experience. Name the root_dir of a run that took steps with "
+                "TrainerConfig.save_experience on."
+            )
+        self.layout, self._split = self.experience.layout(), None
+        if agents and (known := agent_names(self.layout.observation_space)):
+            for stranger in (agent for agent in agents if agent not in known):
+                raise ConfError(f"{root_dir} has no agent {stranger!r}, but {known!r:.300}.")
+            own = agents_of(self.layout.observation_space, self.layout.action_space, agents)
+            self._split = AgentRows(self.layout, "", own)
+            self.layout, self.row_count = self._split.layout, self.row_count * len(agents)  # at most
+
+    def chunks(self, marks_idle: bool = True) -> Iterator[Rows]:
+        """Read-only, oldest first. Their columns may differ if the conf changed, so read them by name.
+
+        With `marks_idle` all those of a collection have the column `idle`, at the cost of a copy if need be.
+        """
+        unmarked = UnmarkedCollection(self.root_dir, self.layout) if marks_idle else None
+        for path, length in self._lengths.items():
+            rows = read_segment_and_loss(path)[0][:length]
+            size = max(CHUNK_BYTES // rows.itemsize, 1)
+            pieces = (rows[start : start + size] for start in range(0, len(rows), size))
+            if self._split:
+                yield from filter(len, map(self._split, pieces))
+            elif unmarked and unmarked.is_collection and IDLE not in (rows.dtype.names or ()):
+                is_idle = unmarked.had_no_controller(rows)
+                yield from (with_idle(piece, is_idle) for piece in pieces)
+            else:
+                yield from pieces
+
+    def numbered_chunks(self, marks_idle: bool = True) -> Iterator[tuple[Rows, NDArray[np.int64]]]:
+        """With each row's episode, counted from 0 as they begin. After a gap, a new one begins."""
+        finder, count = PredecessorFinder(), 0
+        newest: dict[int, int] = {}  # of each source
+        for rows in self.chunks(marks_idle):
+            begins = finder.find(rows) == NO_ROW
+            numbers = np.where(begins, count + begins.cumsum() - 1, -1)
+            count += int(begins.sum())
+            for source, places in grouped(rows["source"]):
+                numbers[places] = np.maximum.accumulate(numbers[places]).clip(min=newest.get(source, 0))
+                newest[source] = int(numbers[places[-1]])
+            yield rows, numbers
+
+    def episodes(self) -> NDArray[np.void]:
+        """By number: the `steps`, the `return`, and whether it is `whole`, from a reset to its own end."""
+        table = np.zeros(0, [("steps", np.int64), ("return", np.float64), ("whole", bool)])
+        from_reset = np.zeros(0, bool)
+        for rows, numbers in self.numbered_chunks(marks_idle=False):
+            unique, firsts = np.unique(numbers, return_index=True)
+            firsts = firsts[unique >= len(table)]
+            table = np.append(table, np.zeros(len(firsts), table.dtype))
+            from_reset = np.append(from_reset, rows["step_type"][firsts] == StepType.FIRST)
+            is_step = np.ones(len(rows), bool)
+            is_step[firsts] = False
+            np.add.at(table["steps"], numbers[is_step], 1)
+            np.add.at(table["return"], numbers[is_step], rows["reward"][is_step])
+            ended = numbers[rows["step_type"] == StepType.LAST]
+            table["whole"][ended] = from_reset[ended]
+        return table
+
+
+def grouped(keys: Array) -> Iterator[tuple[int, NDArray[np.intp]]]:
+    """Each distinct key, from the lowest, and the places that hold it."""
+    order = keys.argsort(kind="stable")
+    unique, starts = np.unique(keys[order], return_index=True)
+    return zip(unique.tolist(), np.split(order, starts[1:]), strict=False)

@@ -1,0 +1,287 @@
+"""A run's experience: every row that reached the trainer, in the order in which it came."""
+
+import functools
+import itertools
+import json
+import logging
+import re
+import shutil
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from alf_async.core.errors import ConfError, StorageError
+from alf_async.core.folders import read_within
+from alf_async.core.layout import Layout, Rows, join_rows
+from alf_async.core.spaces import decode_space, describe_spaces, encode_space
+from alf_async.core.steps import StepType
+from alf_async.core.transitions import NO_ROW, PredecessorFinder
+from alf_async.unroll.realtime.memory import describe_bytes
+from alf_async.runs.files import BackgroundWriter
+from alf_async.runs.files import sync, write_atomically, writing
+from alf_async.runs.segments import SegmentWriter, read_segment_and_loss
+
+VERSION = 1
+_SEGMENT_NAME = re.compile(r"(\d+)-(\d+)\.npy")  # its number, and the transitions that came before it
+_SPACE_NAMES = ("observation_space", "action_space")
+_SEGMENT_BYTES = 64_000_000
+_SEGMENTS_IN_BUDGET = 16  # at least, so that deleting one takes a small share
+
+_logger = logging.getLogger("alf_async")
+
+
+class StoredExperience:
+    """Reads the experience of a run, also of one in progress, and changes nothing."""
+
+    def __init__(self, root_dir: Path) -> None:
+        self.folder = root_dir / "experience"
+        self.paths = sorted(path for path in self.folder.glob("*.npy") if _SEGMENT_NAME.fullmatch(path.name))
+        self.spaces: dict[str, str] | None = None  # as describe_spaces gives them
+        self.lacks_manifest = False
+        self._told: set[Path] = set()
+        if self.paths:
+            self._manifest = self._read_manifest()
+            self.spaces = self._manifest["spaces"]
+
+    def _read_manifest(self) -> dict[str, Any]:
+        path = self.folder / "manifest.json"
+        try:
+            manifest = json.loads(read_within(self.folder, path))
+            if not (is_newer := manifest["version"] > VERSION):
+                manifest["spaces"] = dict(manifest["spaces"])
+                _ = _layout(manifest).dtype  # raises for spaces that make no row
+        except (OSError, ValueError, LookupError, TypeError, AssertionError, RecursionError) as error:
+            from alf_async.runs.checkpoints import Checkpoints, decode_spaces  # which waits for torch
+
+            if not (checkpoint := Checkpoints(self.folder.parent).read_newest()):
+                raise ConfError(f"{path} cannot be read ({error}). Restore it from a backup.") from None
+            _logger.warning("%s cannot be read (%s). The spaces are taken from the checkpoint.", path, error)
+            self.lacks_manifest = True
+            return _manifest(Layout(*decode_spaces(checkpoint)))
+        if is_newer:
+            raise ConfError(
+                f"{self.folder} has format {manifest['version']}, from a newer alf_async. Upgrade to open it."
+            )
+        return manifest
+
+    def layout(self) -> Layout:
+        """The stored spaces, and so the columns that every segment has."""
+        return _layout(self._manifest)
+
+    def read(self, path: Path) -> Iterator[Rows]:
+        """Its rows, or nothing. What is wrong with it is told once."""
+        try:
+            rows, lost = read_segment_and_loss(path)
+            if lost:
+                self._tell(path, f"{path} is cut short: its last {lost:,} rows are lost.")
+            yield self._with_known_columns(rows, path)
+        except StorageError as error:
+            self._tell(path, f"{error}. Going on without it.")
+
+    def _with_known_columns(self, rows: Rows, path: Path) -> Rows:
+        """Somebody may have edited the file."""
+        for name in self._columns.names or ():
+            found = rows.dtype[name] if name in (rows.dtype.names or ()) else None
+            wanted = self._columns[name]
+            if found is None or found.shape != wanted.shape or found.base.kind not in "biuf":
+                raise StorageError(f"{path} lacks a column {name!r} of numbers in the shape {wanted.shape}")
+        return rows
+
+    @functools.cached_property
+    def _columns(self) -> np.dtype[np.void]:
+        return self.layout().dtype
+
+    def _tell(self, path: Path, message: str) -> None:
+        if path not in self._told:
+            self._told.add(path)
+            _logger.warning("%s", message)
+
+    def tell_of_missing_files(self, transitions: int) -> None:
+        """`transitions` is how many the run is known to have had."""
+        numbers = [_numbers(path)[0] for path in self.paths]
+        for before, after in itertools.pairwise(numbers):
+            if after > before + 1:
+                _logger.warning("%s lacks %08d-*.npy. Going on without its steps.", self.folder, before + 1)
+        if numbers and numbers[0]:
+            _logger.info(
+                "%s begins at %s. The files before it were deleted.", self.folder, self.paths[0].name
+            )
+        if (missing := transitions - self.count_transitions()) > 0:
+            _logger.warning(
+                "%s lacks %s steps %s. They were deleted, or not saved. Going on without them.",
+                *(self.folder, f"{missing:,}", f"in or after {self.paths[-1].name}" if numbers else "in all"),
+            )
+
+    def segments(self) -> Iterator[Rows]:
+        """Oldest first. Their columns may differ if the conf changed, so read them by name."""
+        return (rows for _, rows in self.placed_segments())
+
+    def newest_segments(self, row_count: int) -> Iterator[tuple[Path, Rows]]:
+        """As `segments`, but only as far back as that many rows reach."""
+        paths: list[Path] = []
+        skip = -row_count
+        for path in reversed(self.paths):
+            if skip >= 0:
+                break
+            paths.insert(0, path)
+            skip += sum(map(len, self.read(path)))
+        for path in paths:
+            for rows in self.read(path):
+                yield path, rows[max(skip, 0) :]
+                skip = 0
+
+    def episode_ends_after(self, transitions: int) -> Iterator[Rows]:
+        """The LAST rows that came once the run had had that many."""
+        begun = sum(_numbers(path)[1] <= transitions for path in self.paths)
+        finder = PredecessorFinder()
+        for path in self.paths[max(begun - 2, 0) :]:  # a file's first rows continue those of the one before
+            for rows in self.read(path):
+                counts = _numbers(path)[1] + (finder.find(rows) != NO_ROW).cumsum()
+                yield rows[(counts > transitions) & (rows["step_type"] == StepType.LAST)]
+
+    def placed_segments(self) -> Iterator[tuple[int, Rows]]:
+        """Each segment that can be read, after the number of transitions that came before it."""
+        for path in self.paths:
+            for rows in self.read(path):
+                yield _numbers(path)[1], rows
+
+    def count_transitions(self) -> int:
+        """Of the whole run, including those that the disk budget has since deleted."""
+        finder, count = PredecessorFinder(), 0
+        for path in self.paths[-2:]:  # the newest one's first rows continue those of the one before
+            count = _numbers(path)[1]
+            count += sum(int((finder.find(rows) != NO_ROW).sum()) for rows in self.read(path))
+        return count
+
+
+class ExperienceWriter:
+    """Appends rows to segments, and deletes the oldest segments to keep within a budget of bytes."""
+
+    def __init__(
+        self,
+        stored: StoredExperience,
+        layout: Layout,
+        budget: float,
+        rows_to_fit: int,
+        spares: Callable[[Rows], bool] | None = None,
+    ) -> None:
+        """Refuses a disk that cannot take `rows_to_fit` rows. Writes nothing before the first `flush`.
+
+        A segment that `spares` is true of is never deleted, and lies outside the budget.
+        """
+        self._folder, self._layout, self._budget = stored.folder, layout, budget
+        self._spares = spares
+        self._full = deque((path, path.stat().st_size) for path in stored.paths)
+        self._next_number = _numbers(stored.paths[-1])[0] + 1 if stored.paths else 0
+        self._segment: SegmentWriter | None = None
+        self._pending: list[Rows] = []
+        self._transitions_before_pending = 0
+        self._unsynced: set[Path] = set()
+        self._syncer = BackgroundWriter()
+        self._has_deleted, self._needs_manifest = False, stored.lacks_manifest or not stored.paths
+
+        needed = int(min(budget, rows_to_fit * layout.dtype.itemsize))
+        room = shutil.disk_usage(self._folder.parent).free + sum(size for _, size in self._full)
+        if needed > room:
+            raise ConfError(
+                f"The experience in replay needs {describe_bytes(needed)} on disk, and {self._folder.parent} "
+                f"has room for {describe_bytes(room)}. Lower TrainerConfig.replay_buffer_length or "
+                ".experience_budget_gb or, for a simulator, set .save_experience = False."
+            )
+
+    def add(self, rows: Rows, transitions_before: int) -> None:
+        if not self._pending:
+            self._transitions_before_pending = transitions_before
+        self._pending.append(rows)
+
+    def flush(self) -> None:
+        """The rows then outlast a kill, and a moment later a power cut. On an error they stay pending."""
+        if self._pending:
+            if self._segment is None:
+                self._segment = self._start_segment()
+            self._segment.append(join_rows(self._pending))
+            self._pending.clear()
+            self._unsynced.add(self._segment.path)
+            if self._segment.size >= min(_SEGMENT_BYTES, self._budget / _SEGMENTS_IN_BUDGET):
+                self._finish_segment()
+            self._keep_to_budget()
+        if not self._syncer.is_busy():
+            self._sync()
+
+    def close(self) -> None:
+        try:
+            self.flush()
+        finally:
+            self._finish_segment()
+            self._sync()
+            self._syncer.wait()
+
+    def _start_segment(self) -> SegmentWriter:
+        with writing(self._folder):
+            self._folder.mkdir(exist_ok=True)
+        if self._needs_manifest:
+            manifest, self._needs_manifest = json.dumps(_manifest(self._layout), indent=2), False
+            write_atomically(self._folder / "manifest.json", manifest.encode())
+        path = self._folder / f"{self._next_number:08d}-{self._transitions_before_pending}.npy"
+        segment = SegmentWriter(path, self._pending[0].dtype)
+        self._next_number += 1
+        self._unsynced.add(self._folder)
+        return segment
+
+    def _finish_segment(self) -> None:
+        if self._segment:
+            self._segment.close()
+            self._full.append((self._segment.path, self._segment.size))
+            self._segment = None
+
+    def _keep_to_budget(self) -> None:
+        used = sum(size for _, size in self._full) + (self._segment.size if self._segment else 0)
+        while used > self._budget and len(self._full) > 2:  # counting on a resume needs the newest two
+            path, size = self._full.popleft()
+            used -= size
+            if self._is_spared(path):
+                continue
+            with writing(path):
+                path.unlink(missing_ok=True)
+            if not self._has_deleted:
+                self._has_deleted = True
+                _logger.warning(
+                    "Stored experience has reached its budget of %s, so the oldest is being deleted. Raise "
+                    "TrainerConfig.experience_budget_gb to keep more.",
+                    describe_bytes(int(self._budget)),
+                )
+
+    def _is_spared(self, path: Path) -> bool:
+        try:
+            return self._spares is not None and self._spares(read_segment_and_loss(path)[0])
+        except (StorageError, ValueError):  # nobody knows what a damaged file has cost
+            return True
+
+    def _sync(self) -> None:
+        paths, self._unsynced = self._unsynced, set()
+
+        def sync_all() -> None:
+            for path in paths:
+                with writing(path), suppress(FileNotFoundError):
+                    sync(path)
+
+        self._syncer.start(sync_all)
+
+
+def _layout(manifest: dict[str, Any]) -> Layout:
+    return Layout(*(decode_space(manifest[name]) for name in _SPACE_NAMES))
+
+
+def _manifest(layout: Layout) -> dict[str, Any]:
+    spaces = {name: getattr(layout, name) for name in _SPACE_NAMES}
+    encoded = {name: encode_space(space) for name, space in spaces.items()}
+    return {"version": VERSION, "spaces": describe_spaces(**spaces), **encoded}
+
+
+def _numbers(path: Path) -> tuple[int, int]:
+    number, transitions_before = path.stem.split("-")
+    return int(number), int(transitions_before)
