@@ -10,11 +10,10 @@ from typing import Any
 
 import torch
 
-from alf_async.core.errors import ConfError, StorageError
 from alf_async.core.agents import SpacesByAgent, agent_names
+from alf_async.core.errors import ConfError, StorageError
 from alf_async.core.spaces import Space, decode_space, encode_space
-from alf_async.runs.files import BackgroundWriter
-from alf_async.runs.files import write_atomically, writing
+from alf_async.runs.files import BackgroundWriter, write_atomically, writing
 
 VERSION = 2  # the first had no `limits`, and its policies all gave whole actions
 BEST = "best.pt"

@@ -6,9 +6,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from alf_async.core.agents import AgentRows
+from alf_async.core.agents import AgentRows, agent_names, agents_of
 from alf_async.core.errors import ConfError
-from alf_async.core.agents import agent_names, agents_of
 from alf_async.core.layout import Rows
 from alf_async.core.spaces import Array
 from alf_async.core.steps import StepType

@@ -20,10 +20,9 @@ from alf_async.core.layout import Layout, Rows, join_rows
 from alf_async.core.spaces import decode_space, describe_spaces, encode_space
 from alf_async.core.steps import StepType
 from alf_async.core.transitions import NO_ROW, PredecessorFinder
-from alf_async.unroll.realtime.memory import describe_bytes
-from alf_async.runs.files import BackgroundWriter
-from alf_async.runs.files import sync, write_atomically, writing
+from alf_async.runs.files import BackgroundWriter, sync, write_atomically, writing
 from alf_async.runs.segments import SegmentWriter, read_segment_and_loss
+from alf_async.unroll.realtime.memory import describe_bytes
 
 VERSION = 1
 _SEGMENT_NAME = re.compile(r"(\d+)-(\d+)\.npy")  # its number, and the transitions that came before it

@@ -3,20 +3,13 @@
 import contextlib
 import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from alf_async.core.errors import AlfError, ConfError, StorageError
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-import os
-from pathlib import Path
-
-from alf_async.core.errors import ConfError
 
 PARTIAL_SUFFIX = ".partial"
-
-
 
 
 @contextlib.contextmanager

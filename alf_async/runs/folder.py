@@ -11,12 +11,11 @@ from pathlib import Path, PosixPath
 from typing import Any, BinaryIO
 
 from alf_async.core.errors import ConfError
-from alf_async.core.folders import read_within
+from alf_async.core.folders import from_start, read_within
 from alf_async.core.shell import shell_line
-from alf_async.core.folders import from_start
-from alf_async.unroll.process.output import outlets
 from alf_async.runs.files import PARTIAL_SUFFIX, write_atomically, writing
 from alf_async.runs.locks import ENV_LOCK, is_locked, take_folder
+from alf_async.unroll.process.output import outlets
 
 SUMMARY_VERSION = 1
 _RESERVE_BYTES = 2_000_000

@@ -10,8 +10,8 @@ from alf_async.core.layout import Layout, Rows
 from alf_async.core.nest import leaves
 from alf_async.core.spaces import Array
 from alf_async.core.steps import StepType
-from alf_async.unroll.plant.actions import rest_action
 from alf_async.runs.folder import read_summary
+from alf_async.unroll.plant.actions import rest_action
 
 IDLE: Final = "idle"  # a column that only recordings have; like `intervened`, it is of `prev_action`
 

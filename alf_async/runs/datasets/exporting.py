@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from alf_async.core.agents import agent_names
 from alf_async.core.errors import ConfError, StorageError
 from alf_async.core.folders import refuse_links_out
-from alf_async.core.agents import agent_names
 from alf_async.runs.episodes import RecordedRun
 
 

@@ -12,11 +12,11 @@ import numpy as np
 from alf_async.core.errors import ConfError
 from alf_async.core.layout import Layout, Rows, join_rows
 from alf_async.core.spaces import Array
-from alf_async.runs.episodes import CHUNK_BYTES, grouped
 from alf_async.runs.datasets.exporting import ChosenEpisodes, Export, open_run, staged
 from alf_async.runs.datasets.lerobot_episode import Episode, features_of, joined_statistics
 from alf_async.runs.datasets.lerobot_files import FINAL_OBSERVATIONS, INFO, final_key, require_lerobot_extra
 from alf_async.runs.datasets.lerobot_map import leaves_of
+from alf_async.runs.episodes import CHUNK_BYTES, grouped
 from alf_async.runs.folder import read_summary
 
 _PATHS = {

@@ -1,12 +1,5 @@
 """Reads the files of a LeRobot dataset, format v3, one frame at a time. It needs no lerobot."""
 
-import re
-from pathlib import Path
-from typing import Any
-
-import numpy as np
-
-from alf_async.core.spaces import Array
 import contextlib
 import functools
 import io
@@ -30,8 +23,6 @@ _DEFAULT_SCALE = {"depth_min": 0.01, "depth_max": 10.0, "shift": 3.5, "use_log":
 INFO = "meta/info.json"
 FINAL_OBSERVATIONS = "meta/final_observations.npz"  # our addition to the format, which LeRobot ignores
 PICTURE_KINDS = ("video", "image")
-
-
 
 
 def picture_facts(feature: dict[str, Any]) -> dict[str, Any]:
@@ -103,8 +94,6 @@ class Video:
 
     def close(self) -> None:
         self._container.close()
-
-
 
 
 def require_lerobot_extra() -> None:

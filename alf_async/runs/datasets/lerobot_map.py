@@ -1,27 +1,25 @@
 """Where each of our fields lies among a LeRobot dataset's features, by convention or as the user says."""
 
-from collections import Counter
-from typing import Any, NamedTuple
-
-import numpy as np
-
-from alf_async.core.spaces import has_channels_last, is_image
-from alf_async.core.layout import Layout
-from alf_async.core.nest import leaves_with_paths, path_name
-from alf_async.core.spaces import space_nest
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from alf_async.core.errors import ConfError
-from alf_async.core.spaces import black_and_white, is_image
-from alf_async.core.spaces import Array, bounds
+from alf_async.core.layout import Layout
+from alf_async.core.nest import leaves_with_paths, path_name
+from alf_async.core.spaces import Array, black_and_white, bounds, has_channels_last, is_image, space_nest
 from alf_async.core.validation import nearest
-from alf_async.runs.datasets.lerobot_files import PICTURE_KINDS, Frame, LeRobotFiles
-from alf_async.runs.datasets.lerobot_files import picture_facts, shows_depth
+from alf_async.runs.datasets.lerobot_files import (
+    PICTURE_KINDS,
+    Frame,
+    LeRobotFiles,
+    picture_facts,
+    shows_depth,
+)
 
 REWARD, DONE, TRUNCATED, SUCCESS = "next.reward", "next.done", "next.truncated", "next.success"
 IS_IDLE = "complementary_info.is_idle"  # our own: nobody was at the controls
@@ -32,8 +30,6 @@ NAMES = "names/"  # begins a key that lists a feature's elements in the env's or
 Reader: TypeAlias = Callable[[Frame], Any]
 _PART = re.compile(r"(?P<feature>.*?)(\[(?P<start>-?\d+)?(?P<colon>:)?(?P<stop>-?\d+)?\])?", re.DOTALL)
 _PER_METRE = {"m": 1, "mm": 1000}
-
-
 
 
 class Leaf(NamedTuple):
@@ -96,8 +92,6 @@ def _is_rgb(leaf: Any) -> bool:
     if not (is_image(leaf) and leaf.dtype == np.uint8 and len(leaf.shape) == 3):
         return False
     return leaf.shape[2 if has_channels_last(leaf) else 0] == 3
-
-
 
 
 class FeatureMap:

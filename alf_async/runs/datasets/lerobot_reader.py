@@ -16,12 +16,21 @@ from alf_async.core.description import RATE_TOLERANCE, tell_of_rate
 from alf_async.core.errors import AlfError, ConfError
 from alf_async.core.layout import Layout, Rows
 from alf_async.core.steps import StepType
-from alf_async.unroll.plant.writer import BadValue, as_numbers, leaf_writer
+from alf_async.runs.datasets.lerobot_files import Frame, LeRobotFiles, StoredEpisode
+from alf_async.runs.datasets.lerobot_map import (
+    DONE,
+    IS_IDLE,
+    NAMES,
+    REWARD,
+    SETTING,
+    SUCCESS,
+    TRUNCATED,
+    FeatureMap,
+    leaves_of,
+)
 from alf_async.runs.episodes import CHUNK_BYTES
 from alf_async.runs.idle_steps import IDLE, with_idle
-from alf_async.runs.datasets.lerobot_files import Frame, LeRobotFiles, StoredEpisode
-from alf_async.runs.datasets.lerobot_map import NAMES, SETTING, FeatureMap
-from alf_async.runs.datasets.lerobot_map import DONE, IS_IDLE, REWARD, SUCCESS, TRUNCATED, leaves_of
+from alf_async.unroll.plant.writer import BadValue, as_numbers, leaf_writer
 
 _STAMP_TOLERANCE = 0.1  # a recorder's own clock jitters
 _OVERSHOOT = 0.1  # of an action's range; up to this it is clipped, as the env would have done

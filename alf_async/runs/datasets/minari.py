@@ -7,38 +7,24 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from alf_async.core.description import PlantDescription
 from alf_async.core.errors import ConfError
 from alf_async.core.imports import require_extra
-from alf_async.core.layout import Layout, Rows
-from alf_async.core.nest import Nest, leaves_with_paths, path_name, pick
+from alf_async.core.layout import Layout, Rows, join_rows
+from alf_async.core.nest import Nest, leaves_with_paths, map_nest, path_name, pick
 from alf_async.core.spaces import space_nest
 from alf_async.core.steps import StepType
-from alf_async.unroll.plant.writer import BadValue, as_numbers, leaf_writer
-from alf_async.runs.episodes import CHUNK_BYTES
+from alf_async.runs.datasets.exporting import ChosenEpisodes, Export, open_run, staged
+from alf_async.runs.episodes import CHUNK_BYTES, grouped
 from alf_async.runs.files import reading_foreign
 from alf_async.runs.idle_steps import IDLE, with_idle
-from alf_async.runs.step_interval import as_seconds
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
-
-from alf_async.core.errors import ConfError
-from alf_async.core.layout import Layout, Rows, join_rows
-from alf_async.core.nest import Nest, map_nest
-from alf_async.runs.episodes import grouped
-from alf_async.runs.datasets.exporting import ChosenEpisodes, Export, open_run, staged
-from alf_async.runs.idle_steps import IDLE
-from alf_async.runs.step_interval import stored_interval
+from alf_async.runs.step_interval import as_seconds, stored_interval
+from alf_async.unroll.plant.writer import BadValue, as_numbers, leaf_writer
 
 INTERVAL = "step_interval"  # our addition to the metadata, in seconds
 _INFO_COLUMNS = ("time", "intervened", "greedy", IDLE)
-
-
 
 
 def require_minari() -> None:
@@ -136,8 +122,6 @@ class RecordedDataset:
         is_idle = np.asarray(infos.get(IDLE, ()))
         is_ours = "intervened" in infos and is_idle.shape == rows.shape and is_idle.dtype == bool
         return with_idle(rows, is_idle) if is_ours else rows
-
-
 
 
 def export_run(

@@ -6,10 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from gymnasium import spaces
 
-from alf_async.core.spaces import is_image
 from alf_async.core.layout import Layout, Rows
 from alf_async.core.nest import leaves_with_paths, path_name
-from alf_async.core.spaces import Array, space_nest
+from alf_async.core.spaces import Array, is_image, space_nest
 from alf_async.core.steps import StepType
 
 # Sensors overshoot and glitch, so it takes more than this share of an element's values, each of them further
