@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium import spaces
 from motors import claim
 
-from alf_async.config import configurable
+from alf_async import configurable
 
 LOW, HIGH = np.float32([-100, 0]), np.float32([100, 180])
 HOMES = np.float32([[70, 20], [-90, 150], [35, 90]])

@@ -5,11 +5,10 @@ import pytest
 import torch
 from fakes import PlantLog
 from hypothesis import settings
+from internal.config import load_conf
+from internal.core import seed_global_generators
 from ray_lab import NoNamespaces, only_loopback
 from runs import Runs
-
-from alf_async.config.conf import load_conf
-from alf_async.core.seeds import seed_global_generators
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")

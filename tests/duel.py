@@ -3,7 +3,7 @@
 from fakes import Plant
 from teams import Crew
 
-from alf_async.config import configurable
+from alf_async import configurable
 
 
 @configurable

@@ -9,9 +9,8 @@ import torch
 from fakes import misbehave
 from torch import nn
 
-from alf_async import AlgStep, Policy
+from alf_async import AlgStep, Policy, configurable
 from alf_async.algorithms import OffPolicyAlgorithm, Update
-from alf_async.config import configurable
 
 
 class Constant(nn.Module):

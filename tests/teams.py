@@ -10,8 +10,7 @@ from fakes import misbehave
 from gymnasium import spaces
 from pettingzoo import ParallelEnv
 
-from alf_async import AlgStep, Policy
-from alf_async.config import configurable
+from alf_async import AlgStep, Policy, configurable
 
 
 @configurable

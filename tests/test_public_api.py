@@ -13,12 +13,11 @@ from inspect import Parameter
 from pathlib import Path
 
 import gymnasium as gym
+from internal.config import EnvironmentConfig, TrainerConfig
+from internal.unroll import Internal, UnrollOptions
 from torch import nn
 
 import alf_async
-from alf_async.config.environment import EnvironmentConfig
-from alf_async.config.trainer_config import TrainerConfig
-from alf_async.unroll.options import Internal, UnrollOptions
 
 ROOT = Path(__file__).parents[1]
 DOCS = "\n".join(page.read_text() for page in (ROOT / "docs").rglob("*.md"))

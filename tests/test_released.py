@@ -11,9 +11,8 @@ from pathlib import Path
 
 import pytest
 import torch
-
-from alf_async.config.conf import load_conf
-from alf_async.training.from_conf import load_run_conf
+from internal.config import load_conf
+from internal.training import load_run_conf
 
 FIXTURES = Path(__file__).parent / "fixtures"
 SHIPPED = FIXTURES / "confs_v1"

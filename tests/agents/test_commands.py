@@ -9,16 +9,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from internal.saved import Checkpoints, export_policy, newest_checkpoint, open_run
 from runs import Runs
 from teams import noted
 
 from alf_async import ConfError
-from alf_async.runs.checkpoints import Checkpoints
 from alf_async.runs.datasets.minari import export_run
-from alf_async.tools.export.policy_file import export_policy
 from alf_async.tools.play.tournament import Standings, _in_turns, wilson_interval
 from alf_async.tools.report.history import History
-from alf_async.tools.trained_run import TrainedRun
 
 pytestmark = pytest.mark.system
 
@@ -59,7 +57,7 @@ def test_each_policy_learns_from_its_own_agents_and_has_curves(trained, runs):
     assert (trained.summary["env_steps"], trained.summary["replay_steps"]) == (120, 20 * (6 + 4 + 2))
     assert set(trained.summary["policy_returns"]) == {"red", "blue"}
     assert re.search(r"Policies red \S+, blue \S+", trained.output)
-    learner = Checkpoints(trained.root_dir).read_newest()["learner"]
+    learner = newest_checkpoint(trained.root_dir)["learner"]
     assert learner["red"]["updates"] == trained.summary["updates"] > learner["blue"]["updates"] > 0
     history = History(trained.root_dir)
     for name, mean in trained.summary["policy_returns"].items():
@@ -89,7 +87,7 @@ def test_an_exported_policy_acts_as_play_does(trained, runs):
         action, state = program.module()(torch.tensor([step, 2.0, 7.0]), state)
         assert action[0].item() == pytest.approx(bid, abs=1e-3)
     with pytest.raises(ConfError, match="--policy which of the run's policies to export: red, blue"):
-        export_policy(TrainedRun(trained.root_dir, None, needs_env=False), runs.folder / "any.pt2")
+        export_policy(open_run(trained.root_dir, needs_env=False), runs.folder / "any.pt2")
 
 
 def test_a_dataset_holds_the_episodes_of_one_policys_agents(trained, tmp_path, monkeypatch):
@@ -138,7 +136,7 @@ SELF_PLAY = {"self_play_pool": 2, "self_play_interval": 50, "async_unroll": Fals
 
 
 def pool_of(root_dir):
-    state = Checkpoints(root_dir).read_newest()["agent"]
+    state = newest_checkpoint(root_dir)["agent"]
     biases = [value for key, value in state.items() if re.fullmatch(r"pool\.versions\..*\.bias", key)]
     return int(state["pool.added"]), np.split(torch.cat(biases).numpy(), 3)
 
@@ -186,7 +184,7 @@ def test_self_play_from_a_run_without_a_pool_begins_with_its_whole_policy(traine
         data_transformer_ctor="@FrameStacker",
     )
     assert "warms up" not in run.finish().output
-    assert Checkpoints(runs.root_dir).read_newest()["has_head_start"]
+    assert newest_checkpoint(runs.root_dir)["has_head_start"]
 
 
 def test_a_match_of_one_game_over_and_over_says_so(runs):

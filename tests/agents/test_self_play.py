@@ -5,11 +5,11 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from internal.core import CURRENT, LEARNER, AgentRows, agent_column, assign_policies
 from teams import Counter, Crew, noted
 from unrollers import SyncUnroller
 
 from alf_async import ConfError
-from alf_async.core.agents import CURRENT, LEARNER, AgentRows, agent_column, assign_policies
 from alf_async.training.observers.self_play import self_play_seating
 from alf_async.unroll.plant.joint_env import as_one_env, open_seated
 from alf_async.unroll.policy.joint import JointPolicy, OpponentPool, SelfPlayPolicy

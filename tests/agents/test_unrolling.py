@@ -8,6 +8,10 @@ import pytest
 from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from internal.config import TrainerConfig
+from internal.core import AgentRows, PlantDescription
+from internal.training import build_agent, learner_for
+from internal.unroll import Outcome, UnrollOptions, UnrollSpec, start_sync
 from pettingzoo.classic.tictactoe import tictactoe
 from pettingzoo.utils.conversions import turn_based_aec_to_parallel
 from teams import Counter, Crew, StoppableCrew, noted
@@ -16,16 +20,7 @@ from unrollers import SyncUnroller
 
 from alf_async import AsyncUnroller, ConfError, StepType, UnrollerError
 from alf_async.algorithms import SacAlgorithm
-from alf_async.config.trainer_config import TrainerConfig
-from alf_async.core.agents import AgentRows
-from alf_async.core.description import PlantDescription
-from alf_async.training.agent.build import build_agent
 from alf_async.training.learners import replay
-from alf_async.training.learners.choosing import make_learner
-from alf_async.unroll.options import UnrollOptions
-from alf_async.unroll.plant.outcome import Outcome
-from alf_async.unroll.spec import UnrollSpec
-from alf_async.unroll.start import start_sync
 
 COMING_AND_GOING = {"red_0": [(0, 6)], "red_1": [(1, 3), (4, 6)], "blue": [(0, 2)]}
 
@@ -300,6 +295,6 @@ def test_the_default_replays_of_all_policies_fit_in_memory_together(monkeypatch,
     config, layout = TrainerConfig(algorithm_ctor=SacAlgorithm, num_env_steps=0), unroller.layout
     agent = build_agent(config, layout.observation_space, layout.action_space, 1)
     with caplog.at_level("INFO", "alf_async"):
-        make_learner(agent, config, layout, 1, "cpu", 0)
+        learner_for(agent, config, layout)
     planned = [int(size.replace(",", "")) for size in re.findall(r"rows, ([\d,]+) bytes", caplog.text)]
     assert len(planned) == 2 and 500_000 < sum(planned) <= 800_000

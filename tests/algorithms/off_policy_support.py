@@ -3,10 +3,10 @@
 import torch
 from gymnasium import spaces
 from gymnasium.vector.utils import concatenate, create_empty_array
+from internal.core import leaves, map_nest
 
 from alf_async import TimeStep
 from alf_async.algorithms import Batch, DqnAlgorithm, Task
-from alf_async.core.nest import leaves, map_nest
 
 VECTOR = spaces.Box(-1, 1, (3,))
 

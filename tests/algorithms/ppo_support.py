@@ -6,15 +6,13 @@ from collections import deque
 
 import numpy as np
 import torch
+from internal.config import TrainerConfig
+from internal.core import Layout, leaves, map_nest
+from internal.training import build_agent, learner_for
+from internal.unroll import probe
 
 from alf_async import StepType
 from alf_async.algorithms import PpoAlgorithm, Progress
-from alf_async.config.trainer_config import TrainerConfig
-from alf_async.core.layout import Layout
-from alf_async.core.nest import leaves, map_nest
-from alf_async.training.agent.build import build_agent
-from alf_async.training.learners.choosing import make_learner
-from alf_async.unroll.policy.call import probe
 
 
 def tensors(arrays):
@@ -33,7 +31,7 @@ class Session:
         self.actor = copy.deepcopy(self.agent.policy)
         bare = Layout(*spaces)
         self.layout = Layout(*spaces, {}, *probe(self.actor, bare.time_step(bare.empty(count)), False))
-        self.learner = make_learner(self.agent.to(device), config, self.layout, count, device, seed)
+        self.learner = learner_for(self.agent.to(device), config, self.layout, count, device, seed)
         self.sent = deque(maxlen=lag + 1)
         self.returns = []
         self.state = self.actor.initial_state(count)

@@ -10,17 +10,13 @@ from algorithms.off_policy_support import VECTOR, act, build, random_batch, samp
 from algorithms.off_policy_support import weights as weights_of
 from algorithms.ppo_support import Session, tensors
 from gymnasium import spaces
+from internal.config import TrainerConfig
+from internal.core import Layout, leaves, map_nest
+from internal.saved import RandomPlayer
+from internal.training import RandomShifts, build_agent, learner_for, with_defaults
 from unrollers import Runner
 
 from alf_async.algorithms import DqnAlgorithm, PpoAlgorithm, Progress, SacAlgorithm, Task, XqcAlgorithm
-from alf_async.config.trainer_config import TrainerConfig
-from alf_async.core.layout import Layout
-from alf_async.core.nest import leaves, map_nest
-from alf_async.tools.play.contestants import RandomPlayer
-from alf_async.training.agent.agent import with_defaults
-from alf_async.training.agent.build import build_agent
-from alf_async.training.learners.augmentation import RandomShifts
-from alf_async.training.learners.choosing import make_learner
 from alf_async.transformers import ActionHistory, DataTransformer, FrameStacker, ObservationNormalizer
 from alf_async.unroll.policy.compiled.runner import make_compiled_runner
 
@@ -291,7 +287,7 @@ def test_an_encoder_sees_just_what_the_transformers_give(ctor, transformers):
     agent, rows = build_agent(config, masked(flags(4)), FOUR, 1), layout.empty(20)
     draw(layout.view(rows, "observation"), np.random.default_rng(0))
     rows["sequence"], rows["step_type"][1:] = range(20), 1
-    learner = make_learner(agent, config, layout, 1, "cpu", 0)
+    learner = learner_for(agent, config, layout)
     learner.add(rows)
     metrics = [value for _ in range(2) for each in learner.train(1) for value in each.values()]
     assert metrics and all(value.isfinite() for value in metrics)
@@ -301,7 +297,7 @@ def test_an_encoder_sees_just_what_the_transformers_give(ctor, transformers):
 def test_a_mask_that_does_not_fit_is_an_ordinary_entry_and_the_run_says_so(caplog, transformers):
     config, layout = configured(DqnAlgorithm, transformers), Layout(masked(flags(2)), FOUR)
     agent = build_agent(config, masked(flags(2)), FOUR, 100)
-    make_learner(agent, config, layout, 1, "cpu", 0)
+    learner_for(agent, config, layout)
     assert "2 of its 2 values are NOT obeyed" in caplog.text
     assert len(act(agent.policy.rollout_step, tensors(layout.time_step(layout.empty(100)))).unique()) == 4
 

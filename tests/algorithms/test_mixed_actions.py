@@ -6,11 +6,11 @@ from algorithms.off_policy_support import VECTOR, act, build, random_batch, samp
 from algorithms.test_off_policy import MIXED
 from algorithms.test_off_policy_acting import runner
 from gymnasium import spaces
+from internal.core import leaves
 
 from alf_async.algorithms import SacAlgorithm, XqcAlgorithm
 from alf_async.algorithms.actions import MixedActions
 from alf_async.algorithms.optimization import adam, descend, without_denormals
-from alf_async.core.nest import leaves
 from alf_async.networks.normalized import BatchRenorm
 
 HAND = spaces.Dict(arm=spaces.Box(10, 14, (1,)), grip=spaces.Discrete(3, start=-1), led=spaces.MultiBinary(1))

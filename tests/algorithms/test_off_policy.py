@@ -10,13 +10,12 @@ from algorithms.off_policy_support import VECTOR, act, build, random_batch, samp
 from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from internal.core import leaves, leaves_with_paths, map_nest, pick, space_nest
 from replay.devices import require_device
 
 from alf_async import ConfError
 from alf_async.algorithms import DqnAlgorithm, Progress, SacAlgorithm, Td3Algorithm, XqcAlgorithm
 from alf_async.algorithms.actions import BoxActions
-from alf_async.core.nest import leaves, leaves_with_paths, map_nest, pick
-from alf_async.core.spaces import space_nest
 
 FLOAT_MAX = np.finfo(np.float32).max
 BOX = spaces.Box(10, 14, (1,))

@@ -6,11 +6,10 @@ import numpy as np
 import pytest
 from algorithms.off_policy_support import VECTOR, build, random_batch, sample
 from gymnasium import spaces
+from internal.core import Layout, map_nest
 from unrollers import Runner
 
 from alf_async.algorithms import DqnAlgorithm, SacAlgorithm, Td3Algorithm, XqcAlgorithm
-from alf_async.core.layout import Layout
-from alf_async.core.nest import map_nest
 
 NESTED = spaces.Dict(
     joints=spaces.Box(-1, 1, (2, 2), np.float64),

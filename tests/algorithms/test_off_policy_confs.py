@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 from algorithms.off_policy_support import act, random_batch, time_step, weights
+from internal.training import load_run_conf
 
-from alf_async.config import get_config_value
-from alf_async.training.from_conf import create_algorithm, load_run_conf
+from alf_async import create_algorithm, get_config_value
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "custom_algorithm.py"
 NEEDS = {

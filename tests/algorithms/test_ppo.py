@@ -7,17 +7,16 @@ import pytest
 import torch
 from algorithms.ppo_support import Session, tensors
 from gymnasium import spaces
+from internal.config import TrainerConfig
+from internal.core import Layout, leaves, map_nest
+from internal.training import with_defaults
 from replay.devices import require_device
 from unrollers import Runner
 
 from alf_async import ConfError
 from alf_async.algorithms import PpoAlgorithm, Task
 from alf_async.algorithms.ppo_networks import Critic
-from alf_async.config.trainer_config import TrainerConfig
-from alf_async.core.layout import Layout
-from alf_async.core.nest import leaves, map_nest
 from alf_async.envs.recall import Recall
-from alf_async.training.agent.agent import with_defaults
 from alf_async.transformers import FrameStacker, ObservationNormalizer
 
 VECTOR = spaces.Box(-1, 1, (2,))

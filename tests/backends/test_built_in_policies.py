@@ -8,18 +8,16 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from internal.core import Layout, leaves, space_nest
+from internal.training import TransformedPolicy, TransformerChain
+from internal.unroll import WeightsLayout, WeightsPacker
 from unrollers import Runner
 
 from alf_async.algorithms import DqnAlgorithm, PpoAlgorithm, SacAlgorithm, Task, Td3Algorithm
-from alf_async.core.layout import Layout
-from alf_async.core.nest import leaves
-from alf_async.core.spaces import space_nest
 from alf_async.transformers import FrameStacker, ObservationNormalizer, RewardNormalizer
-from alf_async.transformers.chain import TransformedPolicy, TransformerChain
 from alf_async.unroll.policy.compiled.runner import make_compiled_runner
 from alf_async.unroll.policy.numpy_replay.runner import make_numpy_runner
 from alf_async.unroll.policy.numpy_replay.values import Noise
-from alf_async.unroll.policy.weights import WeightsLayout, WeightsPacker
 
 VECTOR = spaces.Box(-3, 3, (5,))
 NESTED = spaces.Dict(

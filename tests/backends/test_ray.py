@@ -18,12 +18,12 @@ import psutil
 import pytest
 from fake_policies import Constant
 from fakes import Plant, PlantLog, wait_until
+from internal.unroll import UnrollOptions
 from ray_lab import Lab, NoNamespaces, kill_group
 from teams import Counter, StoppableCrew, noted
 
 import alf_async
 from alf_async import AsyncUnroller, ConfError, UnrollerError
-from alf_async.unroll.options import UnrollOptions
 from alf_async.unroll.ray.link import RemoteGroup
 
 TESTS = Path(__file__).parents[1]

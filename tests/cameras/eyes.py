@@ -6,7 +6,7 @@ import torch
 from gymnasium import spaces
 from torch import nn
 
-from alf_async.config import configurable
+from alf_async import configurable
 
 SEEN = spaces.Dict(
     front=spaces.Box(0, 255, (16, 24, 3), np.uint8),

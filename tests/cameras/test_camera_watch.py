@@ -6,11 +6,11 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
+from internal.core import Layout
+from internal.unroll import UnrollOptions
 
 from alf_async import StepType
-from alf_async.core.layout import Layout
 from alf_async.training.observers.cameras import Cameras
-from alf_async.unroll.options import UnrollOptions
 
 STEPS, SHAPE = 200, (48, 16, 3)
 BYTES = spaces.Box(0, 255, SHAPE, np.uint8)

@@ -9,6 +9,10 @@ import torch
 from algorithms.off_policy_support import act, sample, time_step
 from cameras.eyes import HAND, SEEN, Counted, TwoCameras
 from gymnasium import spaces
+from internal.config import TrainerConfig
+from internal.core import PlantDescription
+from internal.saved import Checkpoints, Source, StoredExperience, export_newest, newest_checkpoint
+from internal.training import build_agent, learner_for
 from playing.export_support import save_run, unroll
 from storage.recordings import record
 from torch import nn
@@ -18,15 +22,6 @@ from unrollers import SyncUnroller
 from alf_async import ConfError
 from alf_async.algorithms import PpoAlgorithm, Update, XqcAlgorithm
 from alf_async.config.loader import LOADER
-from alf_async.config.trainer_config import TrainerConfig
-from alf_async.core.description import PlantDescription
-from alf_async.runs.checkpoints import Checkpoints
-from alf_async.runs.experience import StoredExperience
-from alf_async.tools.export.policy_file import export_policy
-from alf_async.tools.trained_run import TrainedRun
-from alf_async.training.agent.build import build_agent
-from alf_async.training.agent.transfer import Source
-from alf_async.training.learners.choosing import make_learner
 from alf_async.transformers import FrameStacker
 from alf_async.transformers.frozen import FrozenEncoder
 
@@ -59,7 +54,7 @@ def played(encoder, ctor=XqcAlgorithm, **settings):
 def spied_batch(encoder, layout, rows, **settings):
     agent, config = agent_of(encoder, OffPolicySpy, mini_batch_size=500, **settings)
     agent.algorithm.update = lambda batch: agent.algorithm.seen.append(batch) or Update({})
-    learner = make_learner(agent, config, layout, 1, "cpu", seed=0)
+    learner = learner_for(agent, config, layout)
     learner.add(rows)
     next(learner.train(1))
     return agent, agent.algorithm.seen[0]
@@ -101,7 +96,7 @@ def test_it_learns_from_stacks_of_features_and_leaves_the_network_alone(ctor):
     agent, config = agent_of(Counted, ctor, **settings)
     frames = torch.from_numpy(rows["observation/front"].copy())
     before = agent.frozen_encoder(("front",), frames)
-    learner = make_learner(agent.train(), config, layout, 1, "cpu", seed=0)
+    learner = learner_for(agent.train(), config, layout)
     learner.add(rows)
     assert list(learner.train(1))
     assert agent.frozen_encoder(("front",), frames).equal(before)
@@ -125,12 +120,12 @@ def test_init_from_keeps_the_actions_of_a_camera_policy_that_gains_a_reading(tmp
 def test_an_unroller_with_other_weights_is_refused_before_it_moves():
     agent, config = agent_of(lambda: Counted(2.0))
     with pytest.raises(ConfError, match="other weights in the unroller"):
-        make_learner(agent, config, played(Counted)[0], 1, "cpu", seed=0)
+        learner_for(agent, config, played(Counted)[0])
 
 
 def test_a_stored_checkpoint_and_stored_features_still_belong_to_their_encoder():
     agent, _ = agent_of(ramp, SMALL_XQC)
-    agent.load_state_dict(Checkpoints(FIXTURE).read_newest()["agent"])
+    agent.load_state_dict(newest_checkpoint(FIXTURE)["agent"])
     [rows], encoder = StoredExperience(FIXTURE).segments(), agent.frozen_encoder
     for index, camera in enumerate(["front", "wrist"]):
         features = encoder((camera,), torch.from_numpy(rows[f"observation/{camera}"].copy()))
@@ -203,7 +198,7 @@ def test_a_timm_model_loads_from_a_folder_and_gets_its_own_normalisation(tmp_pat
 def test_an_exported_policy_holds_the_network(tmp_path):
     conf = "import cameras.eyes\nTrainerConfig.frozen_encoder = @counted"
     steps = unroll(*save_run(tmp_path / "run", "Xqc", SEEN, HAND, conf), SEEN, HAND)
-    export_policy(TrainedRun(tmp_path / "run", None), tmp_path / "policy.pt2")
+    export_newest(tmp_path / "run", tmp_path / "policy.pt2")
     program = torch.export.load(tmp_path / "policy.pt2")
     action, _ = program.module()(steps[0][1], program.example_inputs[0][1])
     torch.testing.assert_close(action, steps[0][2], atol=1e-4, rtol=1e-4)
@@ -226,7 +221,7 @@ def test_a_run_encodes_each_frame_once_stores_it_raw_and_resumes_only_with_that_
 
     assert train(50).finish().summary["updates"] > 0
     assert log.stat().st_size == 2 * 55
-    assert not [key for key in Checkpoints(runs.root_dir).read_newest()["agent"] if key.endswith("gain")]
+    assert not [key for key in newest_checkpoint(runs.root_dir)["agent"] if key.endswith("gain")]
     assert "another TrainerConfig.frozen_encoder" in train(60, "counted.gain = 2.0").finish(2).output
     assert train(60).finish().summary["replay_steps"] == 60
     assert log.stat().st_size == 2 * (55 + 5 + 11)  # the resume encodes only the stored episodes' ends

@@ -4,14 +4,13 @@ import torch
 from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
+from internal.config import TrainerConfig
+from internal.core import Layout
+from internal.training import RandomShifts, with_defaults
 from training.test_learners import OffPolicySpy, OnPolicySpy, build
 
 from alf_async import StepType
 from alf_async.algorithms import DqnAlgorithm, SacAlgorithm, Update, XqcAlgorithm
-from alf_async.config.trainer_config import TrainerConfig
-from alf_async.core.layout import Layout
-from alf_async.training.agent.agent import with_defaults
-from alf_async.training.learners.augmentation import RandomShifts
 
 # The shape around the height and the width.
 FORMS = [((), ()), ((3,), ()), ((), (3,)), ((2, 1), ()), ((2,), (3,))]

@@ -12,17 +12,15 @@ from gymnasium.vector import SyncVectorEnv
 from head_start.cues import episodes, layout_of, store
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from internal.config import TrainerConfig, load_conf
+from internal.training import Signals, load_run_conf
+from internal.unroll import Pacer
 from replay.streams import LAYOUT
 
-from alf_async.config.conf import load_conf
-from alf_async.config.trainer_config import TrainerConfig
 from alf_async.tools.check.measurement import Measurement, missed_share
 from alf_async.tools.check.preflight import brief_settings, preflight
 from alf_async.tools.check.report import advice, report
 from alf_async.tools.check.stand_in import open_stand_in
-from alf_async.training.from_conf import load_run_conf
-from alf_async.training.terminal.signals import Signals
-from alf_async.unroll.realtime.pacer import Pacer
 
 MS = 0.001
 CHECK = [sys.executable, "-m", "alf_async.check"]

@@ -13,12 +13,12 @@ import torch
 from algorithms.off_policy_support import VECTOR, build, random_batch
 from fakes import is_running, wait_until
 from gymnasium import spaces
+from internal.config import TrainerConfig
+from internal.core import map_nest
 from replay.devices import require_device
 from torch import nn
 
 from alf_async.algorithms import DqnAlgorithm, Progress, SacAlgorithm, Td3Algorithm, XqcAlgorithm
-from alf_async.config.trainer_config import TrainerConfig
-from alf_async.core.nest import map_nest
 from alf_async.training.compiling import updates as updates_module
 from alf_async.training.compiling.build import trace
 from alf_async.training.compiling.compiler import Built

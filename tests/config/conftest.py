@@ -3,9 +3,9 @@ import textwrap
 from pathlib import Path
 
 import pytest
+from internal.config import load_conf
 
 from alf_async import ConfError
-from alf_async.config.conf import load_conf
 
 
 @pytest.fixture(autouse=True)

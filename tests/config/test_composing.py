@@ -3,10 +3,11 @@ import os
 import gin
 import pytest
 from config.toys import Kitchen, Oven, bake
+from internal.config import load_conf
 
-from alf_async.config import declare_scope, get_config_value, texts
+from alf_async import get_config_value
+from alf_async.config import declare_scope, texts
 from alf_async.config.api import where
-from alf_async.config.conf import load_conf
 
 
 def test_includes_resolve_against_the_including_file(write, tmp_path, monkeypatch):

@@ -11,9 +11,10 @@ import cloudpickle
 import gymnasium
 import pytest
 from config.toys import Kitchen
+from internal.config import Conf, load_conf
+from internal.core import StorageError
 
-from alf_async.config.conf import Conf, load_conf
-from alf_async.core.errors import ConfError, StorageError
+from alf_async import ConfError
 
 DEFINES_THINGS = """
     import dataclasses, gin, gymnasium

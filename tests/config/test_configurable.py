@@ -6,10 +6,10 @@ import threading
 import gin
 import pytest
 from config.toys import Kitchen, Oven, bake, count_guests, plain_toaster
+from internal.config import load_conf
 
-from alf_async import ConfError
-from alf_async.config import config, configurable, get_config_value
-from alf_async.config.conf import load_conf
+from alf_async import ConfError, configurable, get_config_value
+from alf_async.config import config
 
 
 def test_the_caller_beats_the_conf_which_beats_the_default():

@@ -1,7 +1,6 @@
 from hypothesis import given
 from hypothesis import strategies as st
-
-from alf_async.config.texts import decode
+from internal.config import decode
 
 LINES = "include 'base.gin'\n# {0}\ncreate_environment.env_kwargs = {{'name': '{0}'}}\n"
 PRINTABLE = st.characters(categories=["L", "N", "P", "S", "Zs"], exclude_characters="\ufeff")

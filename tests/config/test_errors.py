@@ -2,9 +2,9 @@ import os
 
 import pytest
 from config.toys import Kitchen
+from internal.config import load_conf
 
 from alf_async import ConfError
-from alf_async.config.conf import load_conf
 
 BAD_LINES = [
     ("Kitchn.guests = 1", "Did you mean 'Kitchen'?"),

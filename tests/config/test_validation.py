@@ -8,19 +8,19 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-
-from alf_async import ConfError
-from alf_async.core.validation import (
+from internal.core import (
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    Range,
     UnitFloat,
     check_fields,
     checked,
     nearest,
 )
+
+from alf_async import ConfError
+from alf_async.config import Range
 
 NESTED_PARTIAL = functools.partial(functools.partial(KeyError, "a"), "b")
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 import gin
+from internal.core import PositiveFloat, PositiveInt
 
-from alf_async.config import configurable
-from alf_async.core.validation import PositiveFloat, PositiveInt
+from alf_async import configurable
 
 
 @configurable

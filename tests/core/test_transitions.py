@@ -1,9 +1,9 @@
 import numpy as np
 from hypothesis import given
+from internal.core import NO_ROW, PredecessorFinder, TransitionPairer
 from replay.streams import LAYOUT, chunked_streams, play, quick, rows_of
 
 from alf_async import StepType
-from alf_async.core.transitions import NO_ROW, PredecessorFinder, TransitionPairer
 
 
 @quick

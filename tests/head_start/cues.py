@@ -5,14 +5,12 @@ import os
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
+from internal.config import TrainerConfig
+from internal.core import ArraySpec, Layout
+from internal.training import build_agent, learner_for
 
 import alf_async as alf
-from alf_async.config.trainer_config import TrainerConfig
-from alf_async.core.layout import Layout
-from alf_async.core.spaces import ArraySpec
-from alf_async.core.steps import StepType
-from alf_async.training.agent.build import build_agent
-from alf_async.training.learners.choosing import make_learner
+from alf_async import StepType
 
 
 class Cue(gym.Env):
@@ -97,4 +95,4 @@ def build(ctor, layout, **settings):
     settings = {"initial_collect_steps": 1, "mini_batch_size": 32, "replay_buffer_length": 1000, **settings}
     config = TrainerConfig(algorithm_ctor=ctor, **settings)
     agent = build_agent(config, layout.observation_space, layout.action_space, 1)
-    return agent, make_learner(agent, config, layout, 1, "cpu", 0, config.unroll.base_policy)
+    return agent, learner_for(agent, config, layout, base=config.unroll.base_policy)

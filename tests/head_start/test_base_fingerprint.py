@@ -6,9 +6,9 @@ import sys
 
 import pytest
 import torch
+from internal.training import load_run_conf
 
 from alf_async.training.base_fingerprint import base_fingerprint, fingerprint
-from alf_async.training.from_conf import load_run_conf
 
 CONF = '''
 import functools, logging, time

@@ -11,9 +11,7 @@ import onnxruntime
 import pytest
 import torch
 from head_start.cues import episodes, layout_of, store
-
-from alf_async.runs.checkpoints import Checkpoints, read_checkpoint
-from alf_async.runs.episodes import RecordedRun
+from internal.saved import Checkpoints, RecordedRun, newest_checkpoint, read_checkpoint
 
 CONF = """
 import head_start.cues
@@ -153,7 +151,7 @@ def test_a_kill_loses_neither_the_pretraining_nor_the_end_of_the_warm_up(runs):
     first = read_checkpoint(runs.root_dir / "checkpoints/step-000000000000.pt")
     assert first["learner"]["pretrained"] == 20
     run.wait_for(lambda: max(Checkpoints(runs.root_dir).paths()), "a second checkpoint").kill()
-    counters = Checkpoints(runs.root_dir).read_newest()["counters"]
+    counters = newest_checkpoint(runs.root_dir)["counters"]
     assert counters["updates"] and counters["seconds"] < 60
 
 

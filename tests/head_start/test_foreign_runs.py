@@ -9,18 +9,12 @@ import gymnasium as gym
 import pytest
 import torch
 from head_start.test_other_runs import amend, messages, started_from, trained  # noqa: F401
+from internal.config import Conf, ConfTexts
+from internal.core import PlantDescription
+from internal.saved import Source, TrainedBase, Trust, encode, newest_checkpoint, open_run, text_without_code
 from playing.export_support import BOX, VECTOR, Dice
 
-from alf_async import ConfError, export
-from alf_async.config.conf import Conf
-from alf_async.config.texts import ConfTexts
-from alf_async.core.description import PlantDescription
-from alf_async.runs.checkpoints import Checkpoints, encode
-from alf_async.tools.trained_run import TrainedRun
-from alf_async.training.agent.saved_policy import TrainedBase
-from alf_async.training.agent.transfer import Source
-from alf_async.training.agent.trust import Trust, text_without_code
-from alf_async.training.from_conf import create_algorithm
+from alf_async import ConfError, create_algorithm, export
 
 SAC = "TrainerConfig.algorithm_ctor = @SacAlgorithm\n"
 LIMITS = {"limits": {"step_interval": 0.0}}
@@ -50,7 +44,7 @@ class Foreign:
 USES = {
     "init_from": lambda run, trusted: Source(run.name, Trust(trusted)),
     "base_policy": lambda run, trusted: TrainedBase.read(run.name, Trust(trusted)),
-    "export": lambda run, trusted: TrainedRun(run.root, None, needs_env=False, trusted=trusted),
+    "export": lambda run, trusted: open_run(run.root, needs_env=False, trusted=trusted),
 }
 
 
@@ -89,10 +83,10 @@ def test_weights_that_fit_the_own_conf_are_taken_without_running_theirs(tmp_path
 def test_an_export_does_not_run_the_conf_of_a_base_that_the_checkpoint_holds(tmp_path):
     run = Foreign(tmp_path, **LIMITS)
     base = {"name": "base", "policy_conf": None, "conf": dataclasses.asdict(run.conf)}
-    base["spaces_json"] = Checkpoints(run.root).read_newest()["spaces_json"]
+    base["spaces_json"] = newest_checkpoint(run.root)["spaces_json"]
     amend(run.root, policy_conf=f"{SAC}TrainerConfig.base_policy = 'base'", trained_base=base)
     with pytest.raises(ConfError, match="to build its base_policy"):
-        TrainedRun(run.root, None, needs_env=False)
+        open_run(run.root, needs_env=False)
     assert not run.mark.exists()
 
 

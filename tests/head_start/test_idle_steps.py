@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from head_start.cues import build, episodes, layout_of, store
 from head_start.test_learning import Spy
+from internal.saved import with_idle
 
 from alf_async import ConfError
 from alf_async.algorithms import Progress
 from alf_async.runs.datasets.lerobot_export import export_to_lerobot
 from alf_async.runs.datasets.minari import export_run
-from alf_async.runs.idle_steps import with_idle
 
 BASED, PERSON = layout_of(has_base=True), 14
 

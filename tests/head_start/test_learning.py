@@ -9,6 +9,8 @@ import pytest
 import torch
 from gymnasium import spaces
 from head_start.cues import Counting, build, controller, episodes, layout_of, store
+from internal.config import load_conf
+from internal.core import map_nest
 from training.test_learners import OffPolicySpy
 
 from alf_async import ConfError
@@ -21,8 +23,6 @@ from alf_async.algorithms import (
     Update,
     XqcAlgorithm,
 )
-from alf_async.config.conf import load_conf
-from alf_async.core.nest import map_nest
 from alf_async.training.learners.relabeling import Relabeler
 from alf_async.transformers import ActionHistory, FrameStacker, ObservationNormalizer
 

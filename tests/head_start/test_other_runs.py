@@ -7,18 +7,13 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from internal.config import TrainerConfig, load_conf
+from internal.core import PlantDescription
+from internal.saved import Checkpoints, RunState, Source, TrainedBase
 from playing.export_support import BOX, IMAGE, VECTOR, Dice, save_run
 from unrollers import SyncUnroller
 
-from alf_async import AlgStep, ConfError, Policy, StepType, get_config_value
-from alf_async.config.conf import load_conf
-from alf_async.config.trainer_config import TrainerConfig
-from alf_async.core.description import PlantDescription
-from alf_async.runs.checkpoints import Checkpoints
-from alf_async.training.agent.saved_policy import TrainedBase
-from alf_async.training.agent.transfer import Source
-from alf_async.training.from_conf import create_algorithm
-from alf_async.training.run_state import RunState
+from alf_async import AlgStep, ConfError, Policy, StepType, create_algorithm, get_config_value
 
 ARM = spaces.Dict([("pose", VECTOR), ("eye", IMAGE), ("gear", spaces.Discrete(3))])
 

@@ -9,19 +9,13 @@ import pytest
 from gymnasium import spaces
 from head_start.cues import store
 from head_start.test_other_runs import amend, messages, trained  # noqa: F401
+from internal.core import Layout, PlantDescription, require_same_spaces
+from internal.saved import Source, TrainedBase, newest_checkpoint, open_run
 from playing.export_support import BOX, VECTOR, save_run
 from training.test_learners import OffPolicySpy, build
 from unrollers import SyncUnroller
 
-from alf_async import ConfError, StepType
-from alf_async.core.description import PlantDescription
-from alf_async.core.layout import Layout
-from alf_async.core.spaces import require_same_spaces
-from alf_async.runs.checkpoints import Checkpoints
-from alf_async.tools.trained_run import TrainedRun
-from alf_async.training.agent.saved_policy import TrainedBase
-from alf_async.training.agent.transfer import Source
-from alf_async.training.from_conf import create_algorithm
+from alf_async import ConfError, StepType, create_algorithm
 
 UNIT = spaces.Box(-1, 1, (1,))
 NAMES = ("lift", "brake")
@@ -51,7 +45,7 @@ gym.register("Motors-v0", Motors)
 
 def motors_run(root):
     _, agent = save_run(root, "Sac", Motors().observation_space, Motors().action_space, "")
-    amend(root, counters=Checkpoints(root).read_newest()["counters"] | {"updates": 9})
+    amend(root, counters=newest_checkpoint(root)["counters"] | {"updates": 9})
     return agent
 
 
@@ -136,7 +130,7 @@ def test_another_rate_is_told(tmp_path, caplog, use, then, now, words):
         trained(root, "Sac")
         amend(root, limits={"step_interval": then})
         if use == "play":
-            TrainedRun(root, None).agent(VECTOR, BOX, now)
+            open_run(root).agent(VECTOR, BOX, now)
         else:
             TrainedBase.read(str(root)).require_fit(PlantDescription(VECTOR, BOX, now))
     assert words in caplog.text if words else "Hz" not in caplog.text

@@ -8,14 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 from arms import sent
+from internal.saved import Checkpoints, TrainedBase, TrainedLimits, export_policy, newest_checkpoint, open_run
 from playing.export_support import BOX, VECTOR, save_run
 
 from alf_async import ConfError
-from alf_async.runs.checkpoints import Checkpoints
-from alf_async.tools.export.policy_file import export_policy
-from alf_async.tools.trained_run import TrainedRun
-from alf_async.training.agent.saved_policy import TrainedBase
-from alf_async.training.agent.trained_limits import TrainedLimits
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 CONF = """
@@ -112,8 +108,8 @@ def test_an_older_checkpoint_has_the_tighter_of_its_own_limit_and_the_newest(tmp
     state = (checkpoints := Checkpoints(root, keep=2)).read_newest()
     checkpoints.save(state | {"limits": {"max_action_change": then}}, 1, is_best=True)
     checkpoints.wait()
-    assert TrainedRun(root, "best").run_conf.options().max_action_change == limit
-    export_policy(TrainedRun(root, "best", needs_env=False), path := tmp_path / "policy.pt2")
+    assert open_run(root, "best").run_conf.options().max_action_change == limit
+    export_policy(open_run(root, "best", needs_env=False), path := tmp_path / "policy.pt2")
     program = torch.export.load(path)
     action, _ = program.module()(*program.example_inputs[0])
     rest = torch.zeros(2).clamp(torch.tensor(BOX.low), torch.tensor(BOX.high))
@@ -124,9 +120,9 @@ def test_an_older_checkpoint_has_the_tighter_of_its_own_limit_and_the_newest(tmp
 
 def test_a_base_does_not_loosen_the_limit_of_init_from(tmp_path):
     save_run(root := tmp_path / "run", "Sac", VECTOR, BOX, "TrainerConfig.unroll_max_action_change = 0.2")
-    run_conf = TrainedRun(root, None).run_conf
+    run_conf = open_run(root).run_conf
     run_conf.trainer = dataclasses.replace(run_conf.trainer, unroll_max_action_change=None)
-    stored = Checkpoints(root).read_newest() | {"name": "base", "limits": {"max_action_change": 0.2}}
+    stored = newest_checkpoint(root) | {"name": "base", "limits": {"max_action_change": 0.2}}
     run_conf.trained_base = TrainedBase(stored)
     run_conf.kept_limits["source"] = TrainedLimits([0.1, 0.4])
     assert run_conf.options().max_action_change == [0.1, 0.2]
@@ -139,12 +135,10 @@ def test_a_limit_that_travels_allows_no_more_for_a_step_or_for_a_second(interval
 
 def test_the_limits_of_a_released_run_are_read_from_its_settings(tmp_path):
     root = shutil.copytree(FIXTURES / "self_play_v1", tmp_path / "run")
-    checkpoint = Checkpoints(root).read_newest()
+    checkpoint = newest_checkpoint(root)
     checkpoint["policy_conf"] = checkpoint["policy_conf"].replace(
         "max_action_change = None", "max_action_change = 0.25"
     )
     assert "limits" not in checkpoint and TrainedLimits.of(checkpoint, root).max_action_change is not None
     with pytest.raises(ConfError, match="action_filter"):
-        TrainedLimits(has_filter=True).require_filter(
-            TrainedRun(root, None).run_conf.options(), "run", "init_from"
-        )
+        TrainedLimits(has_filter=True).require_filter(open_run(root).run_conf.options(), "run", "init_from")

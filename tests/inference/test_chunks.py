@@ -10,17 +10,20 @@ from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
 from hypothesis import given
 from hypothesis import strategies as st
+from internal.core import Layout
+from internal.unroll import (
+    ActionPlan,
+    Answer,
+    ChunkRunner,
+    HostedPolicy,
+    Mailbox,
+    UnrollOptions,
+    WeightsLayout,
+    batch_closes_at,
+)
 from unrollers import hosted_unroller
 
 from alf_async import ConfError, StepType, UnrollerError
-from alf_async.core.layout import Layout
-from alf_async.unroll.inference.chunks import ActionPlan, ChunkRunner
-from alf_async.unroll.inference.service import batch_closes_at
-from alf_async.unroll.options import UnrollOptions
-from alf_async.unroll.policy.runner import Answer
-from alf_async.unroll.policy.weights import WeightsLayout
-from alf_async.unroll.realtime.mailbox import Mailbox
-from alf_async.unroll.spec import HostedPolicy
 
 INTERVAL, SAFE, PERSON = 0.01, -7, 555
 

@@ -10,6 +10,8 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
+from internal.core import map_nest
+from internal.unroll import Clock, SyncGroup, UnrollOptions, UnrollSpec
 from sb3_contrib import QRDQN, TQC, CrossQ
 from stable_baselines3 import SAC, TD3
 from stable_baselines3.common.callbacks import BaseCallback, CheckpointCallback, EvalCallback
@@ -23,15 +25,10 @@ from stable_baselines3.common.vec_env import (
 )
 
 from alf_async import ConfError
-from alf_async.core.nest import map_nest
 from alf_async.integrations import sb3
 from alf_async.integrations.sb3 import learn_in_real_time
 from alf_async.integrations.sb3.checks import check_model
 from alf_async.integrations.sb3.envs import RecordedEnv
-from alf_async.unroll.options import UnrollOptions
-from alf_async.unroll.realtime.pacer import Clock
-from alf_async.unroll.spec import UnrollSpec
-from alf_async.unroll.sync import SyncGroup
 
 EPISODE = 7  # steps
 

@@ -6,16 +6,14 @@ import re
 
 import pytest
 from fakes import Plant
+from internal.config import EnvironmentConfig, TrainerConfig, load_conf
+from internal.core import Layout
+from internal.saved import IDLE
+from internal.unroll import State
 from manual.pages import PAGES, ROOT, blocks
 
 from alf_async import algorithms, transformers
 from alf_async.config import wrappers
-from alf_async.config.conf import load_conf
-from alf_async.config.environment import EnvironmentConfig
-from alf_async.config.trainer_config import TrainerConfig
-from alf_async.core.layout import Layout
-from alf_async.runs.idle_steps import IDLE
-from alf_async.unroll.tick import State
 from docs.option_tables import meanings, with_tables
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -5,9 +5,9 @@ from gymnasium import spaces
 from gymnasium.vector.utils import concatenate, create_empty_array
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from internal.core import map_nest
 
 from alf_async import ConfError
-from alf_async.core.nest import map_nest
 from alf_async.networks import ImageEncoder, make_encoder
 
 

@@ -8,9 +8,9 @@ import torch
 from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
+from internal.core import Layout
 
 from alf_async import ConfError
-from alf_async.core.layout import Layout
 from alf_async.unroll.plant.actions import checked_safe_action, row_reader
 from alf_async.unroll.plant.calm import Calm
 from alf_async.unroll.plant.gate import ActionGate

@@ -8,15 +8,13 @@ import numpy as np
 import torch
 from fake_policies import CountingAlgorithm, CountingPolicy
 from gymnasium import spaces
+from internal.config import load_conf
+from internal.core import describe_spaces, map_nest
+from internal.saved import Checkpoints, encode_spaces
+from internal.training import RunConf
 from unrollers import SyncUnroller
 
-from alf_async import AlgStep, StepType
-from alf_async.config import configurable
-from alf_async.config.conf import load_conf
-from alf_async.core.nest import map_nest
-from alf_async.core.spaces import describe_spaces
-from alf_async.runs.checkpoints import Checkpoints, encode_spaces
-from alf_async.training.from_conf import RunConf, create_algorithm
+from alf_async import AlgStep, StepType, configurable, create_algorithm
 
 VECTOR, IMAGE = spaces.Box(-5, 5, (3,)), spaces.Box(0, 255, (12, 10, 3), np.uint8)
 NESTED = spaces.Dict(

@@ -4,10 +4,8 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from internal.saved import export_newest
 from playing.export_support import ALL, BOX, VECTOR, save_run
-
-from alf_async.tools.export.policy_file import export_policy
-from alf_async.tools.trained_run import TrainedRun
 
 CARDS = spaces.Discrete(5, start=1)
 HAND = spaces.Dict(card=CARDS, move=BOX)
@@ -55,7 +53,7 @@ def test_every_move_is_legal(tmp_path, suffix, algorithm, actions, dtype, settin
         pytest.importorskip("onnxruntime")
     space = spaces.Dict({"action_mask": spaces.Box(0, 1, (5,), dtype), "board": VECTOR}, seed=0)
     save_run(tmp_path / "run", algorithm, space, actions, settings)
-    export_policy(TrainedRun(tmp_path / "run", None), path := tmp_path / f"policy.{suffix}")
+    export_newest(tmp_path / "run", path := tmp_path / f"policy.{suffix}")
     act = (in_onnx if suffix == "onnx" else in_torch)(path)
     for bits in range(32):
         mask = (bits >> np.arange(5) & 1).astype(dtype)

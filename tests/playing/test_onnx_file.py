@@ -8,12 +8,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 from gymnasium import spaces
+from internal.core import leaves, map_nest
+from internal.saved import FACTS, export_newest, export_policy, open_run
 from playing.export_support import ALL, BOX, COMMON, VECTOR, Dice, manuals_code, save_run, unroll
 
 from alf_async import AlfError, export
-from alf_async.core.nest import leaves, map_nest
-from alf_async.tools.export.policy_file import FACTS, export_policy
-from alf_async.tools.trained_run import TrainedRun
 
 onnxruntime = pytest.importorskip("onnxruntime")
 
@@ -55,7 +54,7 @@ def test_the_example_takes_the_unrollers_actions(name, tmp_path, capfd):
     env_spaces = CASES[name][1:3]
     steps = unroll(*save_run(tmp_path / "run", *CASES[name]), *env_spaces)
     capfd.readouterr()
-    export_policy(TrainedRun(tmp_path / "run", None), path := tmp_path / "a.onnx")
+    export_newest(tmp_path / "run", path := tmp_path / "a.onnx")
     assert capfd.readouterr() == ("", "")
     assert list(tmp_path.glob("a.*")) == [path]
     assert str(ROOT).encode() not in path.read_bytes() and b"site-packages" not in path.read_bytes()
@@ -82,7 +81,7 @@ def test_readings_that_never_changed_give_finite_actions(tmp_path):
     size = 10_000  # too many for the exporter to add the epsilon to their variances beforehand
     settings = "TrainerConfig.data_transformer_ctor = @ObservationNormalizer"
     save_run(tmp_path / "run", "Td3", spaces.Box(-5, 5, (size,)), BOX, settings)
-    run = TrainedRun(tmp_path / "run", None)
+    run = open_run(tmp_path / "run")
     for name, tensor in run._checkpoint["agent"].items():
         if name.endswith(("mean", "variance")):
             tensor.zero_()
@@ -97,7 +96,7 @@ def test_readings_that_never_changed_give_finite_actions(tmp_path):
 def test_a_policy_that_would_not_act_alike_is_not_written(tmp_path, habit, words):
     save_run(tmp_path / "run", "Unexportable", VECTOR, BOX, f"UnexportableAlgorithm.habit = {habit!r}")
     with pytest.raises(AlfError, match=words):
-        export_policy(TrainedRun(tmp_path / "run", None), tmp_path / "a.onnx")
+        export_newest(tmp_path / "run", tmp_path / "a.onnx")
     assert not list(tmp_path.glob("a.*"))
 
 

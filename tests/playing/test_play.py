@@ -13,14 +13,11 @@ import pytest
 import torch
 from fakes import Plant, PlantLog
 from films import ages, decode, read_episode
+from internal.saved import Checkpoints, RunFolder, open_run, sole_use_of
 from runs import Runs
 
 from alf_async import ConfError
-from alf_async.runs.checkpoints import Checkpoints
-from alf_async.runs.folder import RunFolder
-from alf_async.tools.play.player import sole_use_of
 from alf_async.tools.sweep.folder import locked
-from alf_async.tools.trained_run import TrainedRun
 
 pytestmark = pytest.mark.system
 
@@ -213,26 +210,26 @@ def test_a_finished_run_is_not_played_while_its_sweep_drives_the_plant(root, run
     with sole_use_of([finished, finished], True), pytest.raises(ConfError), locked(sweep):
         pass
     with pytest.raises(ConfError, match="one of the runs in it"):
-        TrainedRun(sweep, None)
+        open_run(sweep)
 
 
 def test_checkpoints_are_chosen_by_step_and_bad_choices_list_them(root, tmp_path):
     shutil.copytree(root, copy := tmp_path / "copy")
-    assert [TrainedRun(copy, step).env_steps for step in (None, "0", "00080")] == [80, 0, 80]
+    assert [open_run(copy, step).env_steps for step in (None, "0", "00080")] == [80, 0, 80]
     with pytest.raises(ConfError, match="Choose from: 0, 80, best"):
-        TrainedRun(copy, "7")
+        open_run(copy, "7")
     os.truncate(Checkpoints(copy).paths()[80], 100)
     with pytest.raises(ConfError, match="damaged"):
-        TrainedRun(copy, "80")
-    assert TrainedRun(copy, None).env_steps == 0
+        open_run(copy, "80")
+    assert open_run(copy).env_steps == 0
     shutil.rmtree(copy / "checkpoints")
     for folder, words in [(copy, "no checkpoint"), (tmp_path, "no saved conf"), (copy / "x", "no folder")]:
         with pytest.raises(ConfError, match=words):
-            TrainedRun(folder, None)
+            open_run(folder)
 
 
 def test_a_conf_that_does_not_fit_the_checkpoint_is_refused(root):
-    run = TrainedRun(root, None, ["SacAlgorithm.actor_hidden_sizes=(9,)"])
+    run = open_run(root, None, ["SacAlgorithm.actor_hidden_sizes=(9,)"])
     layout = run.stored_layout()
     with pytest.raises(ConfError, match="networks do not fit"):
         run.agent(layout.observation_space, layout.action_space)
@@ -242,7 +239,7 @@ def test_a_conf_that_does_not_fit_the_checkpoint_is_refused(root):
 
 def test_the_spaces_need_no_experience(root, tmp_path):
     shutil.copytree(root, copy := tmp_path / "copy", ignore=shutil.ignore_patterns("experience"))
-    assert TrainedRun(copy, "best").stored_layout().action_space.high == 3
+    assert open_run(copy, "best").stored_layout().action_space.high == 3
 
 
 @pytest.mark.parametrize(

@@ -6,12 +6,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from internal.core import leaves
+from internal.saved import FACTS, export_newest
 from playing.export_support import BOX, COMMON, RARE, VECTOR, manuals_code, save_run, unroll
 
 from alf_async import AlfError
-from alf_async.core.nest import leaves
-from alf_async.tools.export.policy_file import FACTS, export_policy
-from alf_async.tools.trained_run import TrainedRun
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/policy_1.pt2"
 
@@ -40,7 +39,7 @@ def test_torch_alone_gives_the_unrollers_actions(cases, tmp_path, runs):
     expected = {}
     for name, case in cases.items():
         steps = unroll(*save_run(tmp_path / name, *case), *case[1:3])
-        export_policy(TrainedRun(tmp_path / name, None), path := tmp_path / f"{name}.pt2")
+        export_newest(tmp_path / name, path := tmp_path / f"{name}.pt2")
         torch.save([step[:2] for step in steps], f"{path}.in")
         expected[str(path)] = [step[2] for step in steps]
         assert str(Path(__file__).parents[2]).encode() not in path.read_bytes()
@@ -54,7 +53,7 @@ def test_torch_alone_gives_the_unrollers_actions(cases, tmp_path, runs):
 def test_a_policy_that_would_act_differently_is_not_written(tmp_path, habit, words):
     save_run(tmp_path / "run", "Unexportable", VECTOR, BOX, f"UnexportableAlgorithm.habit = {habit!r}")
     with pytest.raises(AlfError, match=words):
-        export_policy(TrainedRun(tmp_path / "run", None), tmp_path / "a.pt2")
+        export_newest(tmp_path / "run", tmp_path / "a.pt2")
     assert not list(tmp_path.glob("a.*"))
 
 

@@ -4,12 +4,12 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from internal.unroll import TorchRunner
 from torch import nn
 from unrollers import SyncUnroller
 
 from alf_async import AlgStep, Policy
 from alf_async.algorithms import DqnAlgorithm, PpoAlgorithm, SacAlgorithm, Task, Td3Algorithm, XqcAlgorithm
-from alf_async.unroll.policy.runner import TorchRunner
 
 
 class Grid(gym.Env):

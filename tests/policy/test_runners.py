@@ -7,16 +7,14 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from internal.core import ArraySpec, Layout
+from internal.unroll import WeightsLayout, WeightsPacker, probe
 from torch import nn
 from unrollers import HostedRunner, LateRunner, Runner
 
 from alf_async import AlgStep, Policy, UnrollerError
-from alf_async.core.layout import Layout
-from alf_async.core.spaces import ArraySpec
-from alf_async.unroll.policy.call import probe
 from alf_async.unroll.policy.compiled.runner import make_compiled_runner
 from alf_async.unroll.policy.numpy_replay.runner import make_numpy_runner
-from alf_async.unroll.policy.weights import WeightsLayout, WeightsPacker
 
 ARCHITECTURE = (Path(__file__).parents[2] / "docs/reference/architecture.md").read_text()
 exec(re.findall(r"```python\n(.*?)```", ARCHITECTURE, re.DOTALL)[0], FROM_THE_DOCS := {})

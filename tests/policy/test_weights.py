@@ -5,11 +5,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from internal.unroll import WeightsLayout, WeightsLoader, WeightsPacker
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from alf_async import WeightsError
-from alf_async.unroll.policy.weights import WeightsLayout, WeightsLoader, WeightsPacker
 
 CPU = torch.device("cpu")
 

@@ -2,10 +2,10 @@ import math
 
 import pytest
 import torch
+from internal.config import TrainerConfig
+from internal.unroll import cpu_quota, memory_left
 
-from alf_async.config.trainer_config import TrainerConfig
 from alf_async.training import core_split
-from alf_async.unroll.realtime.machine import cpu_quota, memory_left
 
 
 def tree(folder, membership, files):

@@ -3,8 +3,7 @@ import pytest
 from fakes import FakeClock
 from hypothesis import given
 from hypothesis import strategies as st
-
-from alf_async.unroll.realtime.pacer import POLL_SECONDS, Pacer, PeriodCounter
+from internal.unroll import POLL_SECONDS, Pacer, PeriodCounter
 
 
 def next_tick(pacer):

@@ -6,11 +6,9 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from internal.unroll import Channel, EventTally, Mailbox, PipeTally
 
 from alf_async import ConfError
-from alf_async.unroll.process.channel import Channel
-from alf_async.unroll.realtime.descriptors import EventTally, PipeTally
-from alf_async.unroll.realtime.mailbox import Mailbox
 from alf_async.unroll.realtime.memory import SharedBlock, require_memory
 from alf_async.unroll.realtime.ring import Ring
 

@@ -13,8 +13,9 @@ import pytest
 from fakes import Plant, is_running, wait_until
 from films import Screen, ages, decode, read_episode
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
+from internal.core import StorageError
 
-from alf_async.core.errors import ConfError, StorageError
+from alf_async import ConfError
 from alf_async.training.recording.messages import Recording
 from alf_async.training.recording.wrappers import open_recorded
 from alf_async.unroll.plant.hooks import find_stop_hooks

@@ -6,9 +6,9 @@ import numpy as np
 from gymnasium import spaces
 from hypothesis import settings
 from hypothesis import strategies as st
+from internal.core import Layout
 
 from alf_async import StepType
-from alf_async.core.layout import Layout
 
 # A row's observation is its `name`, and its prev_action is `-name`.
 LAYOUT = Layout(spaces.Box(0, 1e6, (1,), np.float32), spaces.Box(-1e6, 0, (1,), np.float32))

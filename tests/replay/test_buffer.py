@@ -3,11 +3,9 @@ import pytest
 from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
+from internal.core import Layout
+from internal.training import PrioritizedBuffer, ReplayBuffer, follow
 from replay.streams import LAYOUT, chunked_streams, play, quick, rows_of, whole_transitions
-
-from alf_async.core.layout import Layout
-from alf_async.training.learners.priorities import PrioritizedBuffer
-from alf_async.training.learners.replay import ReplayBuffer, follow
 
 
 def names(buffer, indices):

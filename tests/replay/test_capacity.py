@@ -1,7 +1,7 @@
 import pytest
+from internal.config import TrainerConfig
 
 from alf_async import ConfError
-from alf_async.config.trainer_config import TrainerConfig
 from alf_async.training.learners import replay
 
 

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from internal.training import PrioritizedBuffer, SumTree
 from replay.streams import LAYOUT, chunked_streams, play, quick, rows_of, whole_transitions
-
-from alf_async.training.learners.priorities import PrioritizedBuffer, SumTree
 
 
 @quick

@@ -7,14 +7,12 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+from internal.config import Conf, ConfTexts
+from internal.core import join_rows
+from internal.saved import EventFile, ExperienceWriter, StoredExperience
 from replay.streams import LAYOUT
 
 from alf_async import StepType
-from alf_async.config.conf import Conf
-from alf_async.config.texts import ConfTexts
-from alf_async.core.layout import join_rows
-from alf_async.runs.events import EventFile
-from alf_async.runs.experience import ExperienceWriter, StoredExperience
 from alf_async.tools.report import history
 from alf_async.tools.report.run import Run
 

@@ -5,11 +5,9 @@ import io
 
 import numpy as np
 import pytest
+from internal.config import Conf, ConfTexts, read_settings
 from reporting.made_up import Folder, trial
 
-from alf_async.config.conf import Conf
-from alf_async.config.settings_text import read_settings
-from alf_async.config.texts import ConfTexts
 from alf_async.tools.report.comparison import as_csv, estimate, group_runs
 from alf_async.tools.report.run import load_runs
 

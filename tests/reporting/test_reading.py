@@ -8,12 +8,11 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from internal.core import NO_ROW, PredecessorFinder, join_rows
+from internal.saved import StoredExperience
 from reporting.made_up import FIRST, INTERVAL, LAST, Folder, Plant, trial
 
 from alf_async import ConfError
-from alf_async.core.layout import join_rows
-from alf_async.core.transitions import NO_ROW, PredecessorFinder
-from alf_async.runs.experience import StoredExperience
 from alf_async.tools.report import history, scan
 from alf_async.tools.report.history import DROPPED, EVALUATION, MISSED, RETURN, History
 from alf_async.tools.report.run import load_runs

@@ -1,6 +1,5 @@
+from internal.saved import ExperienceWriter, StoredExperience
 from replay.streams import LAYOUT
-
-from alf_async.runs.experience import ExperienceWriter, StoredExperience
 
 
 def record(root_dir, chunks, layout=LAYOUT):

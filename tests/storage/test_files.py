@@ -9,11 +9,10 @@ import torch
 from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
+from internal.core import Layout, StorageError
+from internal.saved import Checkpoints, ExperienceWriter, StoredExperience, encode, read_checkpoint
 
-from alf_async.core.errors import ConfError, StorageError
-from alf_async.core.layout import Layout
-from alf_async.runs.checkpoints import Checkpoints, encode, read_checkpoint
-from alf_async.runs.experience import ExperienceWriter, StoredExperience
+from alf_async import ConfError
 from alf_async.training.disk import cost_time
 
 LAYOUT = Layout(spaces.Dict({"größe": spaces.Box(0, 255, (5,), np.uint8)}), spaces.Discrete(2))

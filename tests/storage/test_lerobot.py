@@ -16,21 +16,19 @@ import pyarrow.parquet
 import pytest
 from gymnasium import spaces
 from hypothesis import given, settings
+from internal.config import TrainerConfig
+from internal.core import ArraySpec, Layout, TransitionPairer
+from internal.saved import RecordedRun
 from replay.streams import LAYOUT, chunked_streams, play, rows_of, whole_transitions
 from storage.recordings import record
 from training.test_learners import OffPolicySpy, build
 
 from alf_async import ConfError, StepType
-from alf_async.config.trainer_config import TrainerConfig
-from alf_async.core.layout import Layout
-from alf_async.core.spaces import ArraySpec
-from alf_async.core.transitions import TransitionPairer
 from alf_async.runs import episodes
 from alf_async.runs.datasets import lerobot_episode, lerobot_export, lerobot_reader
 from alf_async.runs.datasets.lerobot_export import export_to_lerobot
 from alf_async.runs.datasets.lerobot_reader import RecordedLeRobot
 from alf_async.runs.datasets.minari import export_run
-from alf_async.runs.episodes import RecordedRun
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/lerobot_v3"
 STATE, FRONT = spaces.Box(-9, 9, (2,)), spaces.Box(0, 255, (32, 48, 3), np.uint8)

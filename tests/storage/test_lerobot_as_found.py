@@ -9,12 +9,12 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 from gymnasium import spaces
+from internal.core import Layout
 from PIL import Image
 from storage.test_lerobot import rows_in, steps_in
 from training.test_learners import OffPolicySpy, build
 
 from alf_async import ConfError
-from alf_async.core.layout import Layout
 
 JOINTS = spaces.Box(-np.pi, np.pi, (2,))
 ARM = Layout(JOINTS, JOINTS)

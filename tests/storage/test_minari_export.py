@@ -9,17 +9,25 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from hypothesis import given, settings
+from internal.core import (
+    ArraySpec,
+    Layout,
+    PlantDescription,
+    StorageError,
+    decode_space,
+    describe_spaces,
+    encode_space,
+    leaves_with_paths,
+    path_name,
+    pick,
+    space_nest,
+)
+from internal.saved import RecordedRun
 from replay.streams import chunked_streams, play, rows_of, whole_transitions
 from storage.recordings import record
 
-from alf_async import StepType
-from alf_async.core.description import PlantDescription
-from alf_async.core.errors import ConfError, StorageError
-from alf_async.core.layout import Layout
-from alf_async.core.nest import leaves_with_paths, path_name, pick
-from alf_async.core.spaces import ArraySpec, decode_space, describe_spaces, encode_space, space_nest
+from alf_async import ConfError, StepType
 from alf_async.runs.datasets.minari import RecordedDataset, as_minari_stores, export_run
-from alf_async.runs.episodes import RecordedRun
 
 CAMERA = spaces.Box(0, 255, (64, 64, 3), np.uint8)
 NESTED = spaces.Dict(

@@ -7,13 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from internal.core import leaves, map_nest
+from internal.saved import RunState, StoredExperience, open_run
+from internal.training import learner_for
 
 from alf_async import StepType
-from alf_async.core.nest import leaves, map_nest
-from alf_async.runs.experience import StoredExperience
-from alf_async.tools.trained_run import TrainedRun
-from alf_async.training.learners.choosing import make_learner
-from alf_async.training.run_state import RunState
 
 RUNS = Path(__file__).parents[1] / "fixtures/runs_v1"
 XQC = RUNS.with_name("xqc_v1")  # it has constant, growing and rare readings, and three kinds of picture
@@ -22,10 +20,10 @@ EXPECTED = json.loads((RUNS / "expected.json").read_text())
 
 
 def reopen(root_dir):
-    run = TrainedRun(root_dir, None)
+    run = open_run(root_dir)
     config, layout = run.run_conf.trainer, StoredExperience(root_dir).layout()
     agent = run.agent(layout.observation_space, layout.action_space).requires_grad_(True)
-    learner = make_learner(agent, config, layout, num_sources=2, device="cpu", seed=0)
+    learner = learner_for(agent, config, layout, sources=2)
     state = RunState(root_dir, config)
     state.restore(agent, learner, layout, run.run_conf.options())
     [rows] = StoredExperience(root_dir).segments()
@@ -66,7 +64,7 @@ def greedy_actions(root_dir, change=lambda rows: None):
     layout, [rows] = StoredExperience(XQC).layout(), StoredExperience(XQC).segments()
     rows = rows[rows["step_type"] != StepType.LAST]
     change(rows)
-    policy = TrainedRun(root_dir, None).agent(layout.observation_space, layout.action_space).policy.eval()
+    policy = open_run(root_dir).agent(layout.observation_space, layout.action_space).policy.eval()
     time_step = map_nest(lambda column: torch.tensor(np.array(column)), layout.time_step(rows))
     return policy.predict_step(time_step, policy.initial_state(len(rows))).output.flatten().tolist()
 

@@ -1,9 +1,9 @@
 import logging
 
 import pytest
+from internal.training import Signals
 
 from alf_async.tools.sweep.launch import Request, launch
-from alf_async.training.terminal.signals import Signals
 
 
 @pytest.fixture

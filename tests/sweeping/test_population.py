@@ -10,9 +10,9 @@ import torch
 from fakes import wait_until
 from hypothesis import given
 from hypothesis import strategies as st
+from internal.saved import Checkpoints, newest_checkpoint
 
 from alf_async import ConfError
-from alf_async.runs.checkpoints import Checkpoints
 from alf_async.runs.lineage import read_lineage
 from alf_async.tools.report.drawing import as_svg, house_style
 from alf_async.tools.report.lineage_figure import lineage_figure
@@ -106,13 +106,13 @@ def test_what_cannot_be_a_population_is_refused(sweep, tmp_path, flags, words):
 
 def test_a_member_takes_networks_and_optimizers_and_keeps_its_own_count(tmp_path):
     member = shutil.copytree(FIXTURES / "runs_v1/sac", tmp_path / "member")
-    before, parent = Checkpoints(member).read_newest(), Checkpoints(member).read_newest()
+    before, parent = newest_checkpoint(member), newest_checkpoint(member)
     parent["agent"]["algorithm.log_temperature"] += 1
     parent["optimizers"]["actor"]["state"][0]["exp_avg"] += 1
     parent["counters"] |= {"transitions": 10**6, "recent_returns": [1e6], "recent_lengths": [5]}
     Checkpoints(shutil.copytree(member, tmp_path / "parent")).replace_newest(parent)
     inherit(member, tmp_path / "parent")
-    after = Checkpoints(member).read_newest()
+    after = newest_checkpoint(member)
     torch.testing.assert_close(after["agent"], parent["agent"])
     torch.testing.assert_close(after["optimizers"]["actor"]["state"], parent["optimizers"]["actor"]["state"])
     forgotten = {"recent_returns": [], "recent_lengths": [], "own_episodes": []}

@@ -12,9 +12,8 @@ from pathlib import Path
 import psutil
 import pytest
 from fakes import is_running, wait_until
-
-from alf_async.runs.folder import read_summary
-from alf_async.unroll.realtime.machine import usable_cores
+from internal.saved import read_summary
+from internal.unroll import usable_cores
 
 pytestmark = pytest.mark.system
 

@@ -10,16 +10,16 @@ import threading
 
 import pytest
 from fakes import wait_until
+from internal.saved import Inbox
+from internal.training import Signals
 from rich.console import Console
 
-from alf_async.runs.requests import Inbox
 from alf_async.tools.sweep.checks import Needs
 from alf_async.tools.sweep.display import SweepDisplay, closing_text, table
 from alf_async.tools.sweep.plan import Plan, make_trials
 from alf_async.tools.sweep.run import Run
 from alf_async.tools.sweep.scheduler import Scheduler
 from alf_async.tools.sweep.shares import machine_shares
-from alf_async.training.terminal.signals import Signals
 
 PREAMBLE = "import fcntl, os, signal, sys, time; os.chdir(sys.argv[1]); now = time.monotonic\n"
 

@@ -3,11 +3,10 @@
 import re
 
 import pytest
+from internal.config import EnvironmentConfig, load_conf
+from internal.training import load_run_conf
 
 from alf_async import ConfError
-from alf_async.config.conf import load_conf
-from alf_async.config.environment import EnvironmentConfig
-from alf_async.training.from_conf import load_run_conf
 from alf_async.unroll.queue import queue_capacity
 
 BASE = """import fakes

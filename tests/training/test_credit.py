@@ -10,21 +10,17 @@ import pytest
 from head_start.cues import build, controller, episodes, layout_of
 from hypothesis import given
 from hypothesis import strategies as st
+from internal.config import TrainerConfig
+from internal.saved import Checkpoints, RunState, open_run, read_contestant, read_trained
 
 from alf_async import ConfError
 from alf_async.algorithms import Progress, SacAlgorithm
 from alf_async.config.store import STORE
-from alf_async.config.trainer_config import TrainerConfig
-from alf_async.runs.checkpoints import Checkpoints
 from alf_async.runs.counters import Counters
-from alf_async.tools.play.contestants import read_contestant
 from alf_async.tools.play.returns import Returns
 from alf_async.tools.sweep.display import score_of
-from alf_async.tools.trained_run import TrainedRun
-from alf_async.training.agent.saved_policy import read_trained
 from alf_async.training.credit import EpisodeFollower, credited_info, credited_return
 from alf_async.training.monitor import Monitor
-from alf_async.training.run_state import RunState
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 LAYOUT = layout_of(info=["is_success"])
@@ -114,12 +110,12 @@ def test_a_checkpoint_from_before_its_pretraining_passes_for_trained_nowhere(tmp
     state["counters"]["updates"], state["has_head_start"] = 0, True
     checkpoints.replace_newest(state)
     for use in (
-        lambda: TrainedRun(root, None),
-        lambda: TrainedRun(root, None, needs_env=False),
+        lambda: open_run(root),
+        lambda: open_run(root, needs_env=False),
         lambda: read_contestant(str(root)),
         lambda: read_trained(str(root), "init_from"),
     ):
         with pytest.raises(ConfError, match=r"untrained|learned nothing"):
             use()
-    TrainedRun(root, str(max(checkpoints.paths())))
+    open_run(root, str(max(checkpoints.paths())))
     assert "is untrained" in caplog.text

@@ -11,8 +11,7 @@ import psutil
 import pytest
 import torch
 from fakes import is_running, wait_until
-
-from alf_async.runs.experience import StoredExperience
+from internal.saved import StoredExperience
 
 
 def newest_checkpoint(run):

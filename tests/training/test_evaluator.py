@@ -3,10 +3,9 @@ from unittest.mock import Mock
 
 from fake_policies import Constant
 from fakes import Plant
+from internal.unroll import UnrollSpec, start_sync
 
 from alf_async.training.observers import evaluation
-from alf_async.unroll.spec import UnrollSpec
-from alf_async.unroll.start import start_sync
 
 
 def evaluate(monkeypatch, episode):

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from internal.core import Layout
+from internal.unroll import probe
 from replay.streams import rows_of
 from training.test_learners import OffPolicySpy, OnPolicySpy, build, episode
 
@@ -20,10 +22,8 @@ from alf_async.algorithms import (
     Td3Algorithm,
     Update,
 )
-from alf_async.core.layout import Layout
 from alf_async.networks import make_encoder
 from alf_async.transformers import ActionHistory, FrameStacker, ObservationNormalizer
-from alf_async.unroll.policy.call import probe
 
 
 def first_update(ctor, **methods):

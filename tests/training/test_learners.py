@@ -8,18 +8,14 @@ import torch
 from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
+from internal.config import TrainerConfig
+from internal.core import ArraySpec, Layout, leaves
+from internal.training import build_agent, learner_for, with_defaults
 from replay.devices import require_device
 from replay.streams import LAYOUT, chunked_streams, play, quick, rows_of, whole_transitions
 
 from alf_async import AlgStep, ConfError, Policy, StepType
 from alf_async.algorithms import OffPolicyAlgorithm, OnPolicyAlgorithm, Progress, Update
-from alf_async.config.trainer_config import TrainerConfig
-from alf_async.core.layout import Layout
-from alf_async.core.nest import leaves
-from alf_async.core.spaces import ArraySpec
-from alf_async.training.agent.agent import with_defaults
-from alf_async.training.agent.build import build_agent
-from alf_async.training.learners.choosing import make_learner
 from alf_async.transformers import FrameStacker, ObservationNormalizer, RewardClipping, RewardNormalizer
 
 
@@ -64,7 +60,7 @@ def build(ctor, transformers=None, sources=1, device="cpu", layout=LAYOUT, **set
     settings = {"initial_collect_steps": 1, **settings}
     config = TrainerConfig(algorithm_ctor=ctor, data_transformer_ctor=transformers, **settings)
     agent = build_agent(config, layout.observation_space, layout.action_space, sources).to(device)
-    return agent, make_learner(agent, config, layout, sources, device, seed=0)
+    return agent, learner_for(agent, config, layout, sources, device, seed=0)
 
 
 def episode(length):

@@ -9,11 +9,11 @@ from fake_policies import Constant
 from fakes import is_running, wait_until
 from hypothesis import given
 from hypothesis import strategies as st
+from internal.core import level_pool, share_of
 from levels import Levels, played
 from unrollers import SyncUnroller
 
 from alf_async import ConfError
-from alf_async.core.seeds import level_pool, share_of
 from alf_async.runs.used_levels import UsedLevels
 
 LEVELS = "create_environment.env_name = 'levels:Levels-v0'"

@@ -2,7 +2,7 @@
 
 import json
 
-from alf_async.runs.experience import StoredExperience
+from internal.saved import StoredExperience
 
 SCRIPT = """
 import json, pathlib, sys

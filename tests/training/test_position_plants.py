@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 import torch
 from arms import HIGH, LOW, SAG, Arm, events, largest_share, sent
+from internal.saved import Checkpoints
 from runs import Runs
 
 from alf_async import AsyncUnroller, ConfError, create_algorithm
-from alf_async.runs.checkpoints import Checkpoints
 
 SHARE = 0.01 + 1e-6  # the default limit at 200 Hz
 LEASH = 0.04 + 1e-6

@@ -4,14 +4,12 @@ import pytest
 import torch
 from envs.tape import DT, Tape
 from fakes import FakeClock
+from internal.training import build_agent, learner_for, load_run_conf
 from unrollers import SyncUnroller
 
 from alf_async import AlgStep, Policy
 from alf_async.envs.delay import ActionDelay
 from alf_async.envs.wall_clock import WallClock
-from alf_async.training.agent.build import build_agent
-from alf_async.training.from_conf import load_run_conf
-from alf_async.training.learners.choosing import make_learner
 
 
 class NextNumber(Policy):
@@ -60,7 +58,7 @@ def test_the_delayed_conf_learns_from_the_actions_that_are_on_their_way(override
         agent = build_agent(conf.trainer, layout.observation_space, layout.action_space, 1)
         unroller.update_parameter(agent.policy)
         rows = unroller.gather_unroll_results(60, 60).rows
-    learner = make_learner(agent, conf.trainer, layout, 1, "cpu", 0)
+    learner = learner_for(agent, conf.trainer, layout)
     learner.add(rows)
     batches, update = [], agent.algorithm.update
     monkeypatch.setattr(agent.algorithm, "update", lambda batch: batches.append(batch) or update(batch))

@@ -3,9 +3,8 @@ import signal
 import numpy as np
 import pytest
 import torch
+from internal.saved import StoredExperience
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
-from alf_async.runs.experience import StoredExperience
 
 
 def contents(folder):

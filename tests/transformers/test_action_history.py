@@ -4,13 +4,12 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from internal.core import Layout, leaves, map_nest
+from internal.training import TransformedPolicy, TransformerChain
 from unrollers import Runner
 
 from alf_async import AlgStep, ConfError, Policy, StepType
-from alf_async.core.layout import Layout
-from alf_async.core.nest import leaves, map_nest
 from alf_async.transformers import ActionHistory, FrameStacker, ObservationNormalizer
-from alf_async.transformers.chain import TransformedPolicy, TransformerChain
 
 VECTOR = spaces.Box(-9, 9, (1,))
 

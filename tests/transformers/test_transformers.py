@@ -6,15 +6,14 @@ import torch
 from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
+from internal.core import Layout, is_image, leaves, map_nest
+from internal.training import ReplayBuffer, TransformedPolicy, TransformerChain
+from internal.unroll import probe
 from replay.streams import LAYOUT, chunked_streams, quick, rows_of
 from unrollers import Runner
 
 from alf_async import AlgStep, ConfError, Policy, StepType
-from alf_async.core.layout import Layout
-from alf_async.core.nest import leaves, map_nest
-from alf_async.core.spaces import is_image
 from alf_async.networks import ImageEncoder, make_encoder
-from alf_async.training.learners.replay import ReplayBuffer
 from alf_async.transformers import (
     ActionHistory,
     DataTransformer,
@@ -24,8 +23,6 @@ from alf_async.transformers import (
     RewardNormalizer,
     RewardScaling,
 )
-from alf_async.transformers.chain import TransformedPolicy, TransformerChain
-from alf_async.unroll.policy.call import probe
 
 VECTOR = spaces.Box(-np.inf, np.inf, (2,))
 NEST = spaces.Dict(

@@ -10,19 +10,24 @@ from pathlib import Path
 import numpy as np
 import pytest
 from gymnasium import spaces
+from internal.config import Conf
+from internal.core import Layout
+from internal.saved import (
+    Checkpoints,
+    EventFile,
+    ExperienceWriter,
+    RunState,
+    StoredExperience,
+    as_conf,
+    event_paths,
+    newest_checkpoint,
+    open_run,
+)
+from internal.training import learner_for
+from internal.unroll import UnrollOptions
 
 from alf_async import ConfError
-from alf_async.config.conf import Conf
-from alf_async.core.layout import Layout
-from alf_async.runs.checkpoints import Checkpoints
-from alf_async.runs.events import EventFile, event_paths
-from alf_async.runs.experience import ExperienceWriter, StoredExperience
 from alf_async.tools.report.outputs import write_report
-from alf_async.tools.trained_run import TrainedRun
-from alf_async.training.agent.saved_policy import as_conf
-from alf_async.training.learners.choosing import make_learner
-from alf_async.training.run_state import RunState
-from alf_async.unroll.options import UnrollOptions
 
 ROOT = Path(__file__).parents[2]
 AROUND_A_GAP = 5  # transitions into and out of a row, and three more whose frame stack holds it
@@ -34,10 +39,10 @@ def stored(tmp_path):
 
 
 def resumed(root_dir):
-    run = TrainedRun(root_dir, None)
+    run = open_run(root_dir)
     config, layout = run.run_conf.trainer, run.stored_layout()
     agent = run.agent(layout.observation_space, layout.action_space).requires_grad_(True)
-    learner, state = make_learner(agent, config, layout, 1, "cpu", 0), RunState(root_dir, config)
+    learner, state = learner_for(agent, config, layout), RunState(root_dir, config)
     state.restore(agent, learner, layout, UnrollOptions())
     state.refill_replay()
     return state, learner.replay_steps
@@ -123,7 +128,7 @@ def test_a_kill_during_the_last_close_loses_no_learning(runs, is_async):
         lambda: "close" in first.log.events() and len(Checkpoints(runs.root_dir).paths()) > 1, "a save"
     )
     first.signal(signal.SIGKILL).kill()
-    assert Checkpoints(runs.root_dir).read_newest()["counters"]["updates"] > 10
+    assert newest_checkpoint(runs.root_dir)["counters"]["updates"] > 10
     second = runs.train(**settings).finish()
     assert (second.summary["status"], second.summary["env_steps"]) == ("done", 60)
     assert "lost" not in second.output
@@ -156,7 +161,7 @@ def test_a_link_out_of_the_folder_is_refused_by_name(stored, tmp_path, pattern):
         write_report([stored], {"html": tmp_path / "report.html"})
     if "checkpoints" in pattern:
         with pytest.raises(ConfError, match="is a link"):
-            TrainedRun(stored, None)
+            open_run(stored)
     else:
         assert resumed(stored)[1] == 40, "its own run goes on"
 
@@ -186,7 +191,7 @@ def test_an_include_without_a_copy_is_not_looked_for(stored, tmp_path):
     (tmp_path / "notes.gin").write_text("PRIVATE")
     (stored / "conf_001/sac.gin").write_text(f"include '{tmp_path}/notes.gin'")
     with pytest.raises(ConfError, match="has no copy"):
-        TrainedRun(stored, None)
+        open_run(stored)
     with pytest.raises(ConfError, match="import or include"):
         as_conf("import os")
 
@@ -206,5 +211,5 @@ def test_a_policy_of_built_in_parts_is_exported_without_running_the_conf(runs):
     (runs.folder / "ran").unlink()
     runs.start([sys.executable, "-m", "alf_async.export", "--root_dir=root", "--policy_file=p.pt2"]).finish()
     assert (runs.folder / "p.pt2").exists() and not (runs.folder / "ran").exists()
-    run = TrainedRun(runs.root_dir, None, needs_env=False)
+    run = open_run(runs.root_dir, needs_env=False)
     assert run.run_conf.trainer.unroll.max_action_change == 0.25

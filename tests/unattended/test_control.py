@@ -9,10 +9,9 @@ import time
 
 import pytest
 from fakes import wait_until
+from internal.saved import open_requests, read_checkpoint, requesting
 
 from alf_async import ConfError, control
-from alf_async.runs.checkpoints import read_checkpoint
-from alf_async.runs.requests import open_requests, requesting
 
 
 def ask(root_dir, *words, code=0):

@@ -14,11 +14,9 @@ from pathlib import Path
 import psutil
 import pytest
 from fakes import PlantLog, is_running, wait_until
+from internal.saved import RunFolder, open_requests, sole_use_of
 
 from alf_async import ConfError
-from alf_async.runs.folder import RunFolder
-from alf_async.runs.requests import open_requests
-from alf_async.tools.play.player import sole_use_of
 
 STORED = Path(__file__).parents[1] / "fixtures/self_play_v1"
 CONF = """

@@ -6,17 +6,13 @@ import types
 import pytest
 import torch
 from fakes import Plant
+from internal.config import Conf, ConfTexts, read_settings
+from internal.core import Layout
+from internal.training import build_agent, load_run_conf, with_defaults
+from internal.unroll import probe
 
 from alf_async import ConfError
-from alf_async.config.conf import Conf
-from alf_async.config.settings_text import read_settings
-from alf_async.config.texts import ConfTexts
-from alf_async.core.layout import Layout
-from alf_async.training.agent.agent import with_defaults
-from alf_async.training.agent.build import build_agent
-from alf_async.training.from_conf import load_run_conf
 from alf_async.training.learners.choosing import require_a_fit_device
-from alf_async.unroll.policy.call import probe
 
 BASE = "include 'sac_pendulum'\n"
 MACRO_BOMB = "M0 = 1\n" + "".join(f"M{n + 1} = [%M{n}, %M{n}]\n" for n in range(24))

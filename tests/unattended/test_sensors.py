@@ -12,11 +12,11 @@ from gymnasium.vector import SyncVectorEnv
 from habits import env_line
 from hypothesis import given
 from hypothesis import strategies as st
+from internal.core import Layout
 from torch import nn
 
 from alf_async import AsyncUnroller, ConfError, UnrollerError
 from alf_async.config.wrappers import FiniteObservations
-from alf_async.core.layout import Layout
 from alf_async.training.learners.outliers import OutlierFilter
 
 

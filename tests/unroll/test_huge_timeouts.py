@@ -8,10 +8,9 @@ from functools import partial
 import pytest
 from fake_policies import Constant
 from fakes import Plant
+from internal.unroll import Activity, Heartbeat, TokenPipe, Watchdog, wait_readable
 
 from alf_async import AsyncUnroller
-from alf_async.unroll.realtime.descriptors import TokenPipe, wait_readable
-from alf_async.unroll.realtime.watchdog import Activity, Heartbeat, Watchdog
 
 HUGE = {f"{name}_timeout": sys.float_info.max for name in ("step", "reset", "start", "stop", "action")}
 

@@ -1,8 +1,8 @@
 import gymnasium as gym
+from internal.core import Layout
+from internal.unroll import Staging
 
-from alf_async.core.layout import Layout
-from alf_async.core.steps import StepType
-from alf_async.unroll.staging import Staging
+from alf_async import StepType
 
 
 def test_an_endless_task_goes_on_when_its_length_fills_the_column():

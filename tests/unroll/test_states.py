@@ -9,17 +9,20 @@ from fakes import FakeClock, Plant
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from internal.unroll import (
+    Heartbeat,
+    State,
+    Status,
+    UnrollOptions,
+    UnrollSpec,
+    Watchdog,
+    WeightsPacker,
+    new_records,
+)
 from unrollers import LateRunner, SyncUnroller
 
 from alf_async import StepType, UnrollerError
 from alf_async.unroll.build import build_tick
-from alf_async.unroll.options import UnrollOptions
-from alf_async.unroll.plant.outcome import new_records
-from alf_async.unroll.policy.weights import WeightsPacker
-from alf_async.unroll.realtime.watchdog import Heartbeat, Watchdog
-from alf_async.unroll.spec import UnrollSpec
-from alf_async.unroll.status import Status
-from alf_async.unroll.tick import State
 
 
 class Motor(Plant):

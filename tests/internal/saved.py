@@ -1,0 +1,32 @@
+"""The ways in which a run's folder is written and opened."""
+
+# ruff: noqa: F401
+from alf_async.runs.checkpoints import Checkpoints, encode, encode_spaces, read_checkpoint
+from alf_async.runs.episodes import RecordedRun
+from alf_async.runs.events import EventFile, event_paths
+from alf_async.runs.experience import ExperienceWriter, StoredExperience
+from alf_async.runs.folder import RunFolder, read_summary
+from alf_async.runs.idle_steps import IDLE, with_idle
+from alf_async.runs.requests import Inbox, open_requests, requesting
+from alf_async.tools.export.policy_file import FACTS, export_policy
+from alf_async.tools.play.contestants import RandomPlayer, read_contestant
+from alf_async.tools.play.player import sole_use_of
+from alf_async.tools.trained_run import TrainedRun
+from alf_async.training.agent.saved_policy import TrainedBase, as_conf, read_trained
+from alf_async.training.agent.trained_limits import TrainedLimits
+from alf_async.training.agent.transfer import Source
+from alf_async.training.agent.trust import Trust, text_without_code
+from alf_async.training.run_state import RunState
+
+
+def open_run(root_dir, checkpoint=None, overrides=(), **options):
+    """Opens a run as the commands `play` and `export` do."""
+    return TrainedRun(root_dir, checkpoint, overrides, **options)
+
+
+def export_newest(root_dir, path):
+    return export_policy(open_run(root_dir), path)
+
+
+def newest_checkpoint(root_dir):
+    return Checkpoints(root_dir).read_newest()

@@ -1,0 +1,16 @@
+"""The parts that turn a conf into an agent and its learner."""
+
+# ruff: noqa: F401
+from alf_async.training.agent.agent import with_defaults
+from alf_async.training.agent.build import build_agent
+from alf_async.training.from_conf import RunConf, load_run_conf
+from alf_async.training.learners.augmentation import RandomShifts
+from alf_async.training.learners.choosing import make_learner
+from alf_async.training.learners.priorities import PrioritizedBuffer, SumTree
+from alf_async.training.learners.replay import ReplayBuffer, follow
+from alf_async.training.terminal.signals import Signals
+from alf_async.transformers.chain import TransformedPolicy, TransformerChain
+
+
+def learner_for(agent, config, layout, sources=1, device="cpu", seed=0, base=None):
+    return make_learner(agent, config, layout, sources, device, seed, base)
