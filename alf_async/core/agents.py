@@ -40,7 +40,7 @@ Sides = Sequence[Sequence[str]]
 
 
 class SpacesByAgent(spaces.Dict):
-    """Tells a joint action space from any other Dict."""
+    """A Dict space with one entry for each agent. Its type tells it from an env's own Dict of actions."""
 
 
 class PolicyAgents(NamedTuple):
@@ -63,13 +63,13 @@ def joint_observation_space(own: Mapping[str, Space]) -> Space:
 
 
 def agent_names(observation_space: Any) -> list[str]:
-    """In the env's order. An env of one agent has none."""
+    """Returns the agents' names in the env's order. The list is empty for an env of one agent."""
     is_joint = isinstance(observation_space, spaces.Dict) and list(observation_space) == [AGENTS, STEPS]
     return list(observation_space[AGENTS]) if is_joint else []
 
 
 def agent_column(rows: Rows, field: str) -> Array:
-    """[rows, agents]."""
+    """Returns one of the STEP_FIELDS for all agents, as [rows, agents]."""
     return rows[f"observation/{STEPS}/{field}"]
 
 
@@ -82,7 +82,7 @@ def for_each_agent(setting: Nest, action_space: Space) -> Nest:
 
 
 def own_spaces(observation_space: Any, action_space: Any) -> dict[str | None, tuple[Space, Space]]:
-    """Each agent's observation space and action space. An env of one agent has its own under None."""
+    """Returns each agent's observation space and action space. An env of one agent has the key None."""
     agents = agent_names(observation_space)
     own: dict[str | None, tuple[Space, Space]] = {
         agent: (observation_space[AGENTS][agent], action_space[agent]) for agent in agents
@@ -98,7 +98,7 @@ def agents_of(observation_space: Any, action_space: Any, agents: Sequence[str]) 
 def assign_policies(
     observation_space: Any, action_space: Any, agent_policies: Mapping[str, str] | None
 ) -> dict[str, PolicyAgents]:
-    """By the policy's name. It is empty for an env of one agent."""
+    """Groups the agents by the name of their policy. The result is empty for an env of one agent."""
     described = {
         agent: describe_spaces(observation_space[AGENTS][agent], action_space[agent])
         for agent in agent_names(observation_space)
@@ -121,12 +121,15 @@ def assign_policies(
 
 
 def stem_of(agent: str) -> str:
-    """`red` for `red_0`."""
+    """Returns an agent's name without its number, such as `red` for `red_0`."""
     return agent.rstrip("0123456789_- ")
 
 
 def _default_policies(described: Mapping[str, dict[str, str]]) -> dict[str, str]:
-    """Agents with equal spaces share one, which is `red` for `red_0` and `red_1`, and otherwise `shared`."""
+    """Gives agents with equal spaces one policy.
+
+    That of `red_0` and `red_1` is named `red`. Where the names have no common stem, it is `shared`.
+    """
     names: dict[str, str] = {}
     for agent, own in described.items():
         if agent not in names:
@@ -140,7 +143,7 @@ def _default_policies(described: Mapping[str, dict[str, str]]) -> dict[str, str]
 
 
 def side_of_each(agents: Sequence[str], sides: Sides | None) -> Array:
-    """For each agent, the number of its side. Unless there are `sides`, each agent is one."""
+    """Returns the number of each agent's side. Without `sides`, each agent is a side of its own."""
     if sides is None:
         return np.arange(len(agents))
     _require_each_once([agent for side in sides for agent in side], agents, "TrainerConfig.agent_sides")
@@ -170,7 +173,10 @@ _JOINT_GROUPS = {"observation": f"observation/{AGENTS}", "action": "action", "pr
 
 
 class AgentRows:
-    """For one policy. Agent `j` of its `n`, in env `e`, is the source `e * n + j`."""
+    """Splits joint rows into rows for each agent of one policy.
+
+    If the policy has `n` agents, its agent `j` in env `e` becomes the source `e * n + j`.
+    """
 
     def __init__(self, joint: Layout, name: str, own: PolicyAgents) -> None:
         self._name, self._own = name, own
@@ -189,7 +195,7 @@ class AgentRows:
         )
 
     def __call__(self, joint: Rows) -> Rows:
-        """Without those of an agent that is absent, or that an opponent acts for."""
+        """Returns the agents' rows, leaving out agents that are absent or played by an opponent."""
         agents, indices = self._own.agents, list(self._own.indices)
         rows = self.layout.empty(len(joint) * len(agents))
         table = rows.reshape(len(joint), len(agents))
@@ -213,7 +219,7 @@ class AgentRows:
 
 
 def _column(rows: Rows, name: str, shape: tuple[int, ...], blank: float) -> Rows:
-    """Stored rows may lack what today's conf records."""
+    """Returns a column, or one filled with `blank`, since stored rows may lack what today's conf records."""
     is_there = name in (rows.dtype.names or ()) and rows.dtype[name].shape == shape
     return rows[name] if is_there else np.full((len(rows), *shape), blank)
 
@@ -223,7 +229,7 @@ def pairer_for(layout: Layout, policies: Mapping[str, PolicyAgents]) -> Any:
 
 
 class AgentPairer:
-    """As TransitionPairer, with the transitions of each policy's agents apart. It counts env steps."""
+    """Pairs joint rows into transitions for each policy's agents. Its counter counts steps of the env."""
 
     def __init__(self, joint: Layout, policies: Mapping[str, PolicyAgents]) -> None:
         self._joint = TransitionPairer(joint)

@@ -21,15 +21,18 @@ _logger = logging.getLogger("alf_async")
 
 @dataclass(frozen=True, eq=False)
 class PlantDescription:
-    """Entries are matched by name. Their order is the one in which a policy's networks have them."""
+    """The spaces and the rate of a plant.
+
+    Entries are matched by name. They are listed in the order in which a policy's networks take them.
+    """
 
     observation_space: Space
     action_space: Space
-    step_interval: float | None = None  # in seconds; 0 is none, and None is not known
+    step_interval: float | None = None  # in seconds; 0 means running free, and None means unknown
 
     @classmethod
     def of(cls, layout: Any, step_interval: float | None = None) -> "PlantDescription":
-        """`layout` is anything with the two spaces."""
+        """Describes anything that has an `observation_space` and an `action_space`."""
         return cls(layout.observation_space, layout.action_space, step_interval)
 
     @property
@@ -37,20 +40,20 @@ class PlantDescription:
         return describe_spaces(self.observation_space, self.action_space)
 
     def misfits(self, now: "PlantDescription", name: str = "the run") -> list[str]:
-        """A line for each entry that is missing, new, or of another kind."""
+        """Returns a line for each entry that is missing, new, or of another kind."""
         return differences(self.entries, now.entries, name, "the env")
 
     def require_fit(
         self, now: "PlantDescription", name: str, fix: str, setting: str | None = None, kind: str = "the run"
     ) -> None:
-        """Refuses other spaces, and tells of all else that differs. `name` is whose description this is."""
+        """Refuses other spaces and logs any other difference. `name` is the owner of this description."""
         if lines := self.misfits(now, kind):
             listing = "\n  ".join(lines)
             raise ConfError(f"The env's spaces do not fit {name}:\n  {listing}\n{fix}", setting=setting)
         self.tell_of_changes(now, name)
 
     def tell_of_changes(self, now: "PlantDescription", name: str) -> None:
-        """Of those that may be meant: another rate, and other bounds of a reading."""
+        """Logs the changes that may be deliberate: another rate, or other bounds of a reading."""
         tell_of_rate(self.step_interval, now.step_interval, name)
         old, new, rescaled = _readings(self), _readings(now), self.rescaled(now)
         for entry, text in rescaled.items():
@@ -63,7 +66,10 @@ class PlantDescription:
             _logger.warning("The bounds of %s differ from those in %s.", ", ".join(moved), name)
 
     def rescaled(self, now: "PlantDescription", only_wider: bool = False) -> dict[str, str]:
-        """The readings whose ranges differ as those of other units do, each with the end of a sentence."""
+        """Finds the readings whose range has changed so much that their units have probably changed.
+
+        Each entry's name maps to the end of a sentence that gives its old and new bounds.
+        """
         old, found = _readings(self), {}
         for entry, box in _readings(now).items():
             if (was := old.get(entry)) is None or was.shape != box.shape:
@@ -78,7 +84,7 @@ class PlantDescription:
 
 
 def tell_of_rate(own: float | None, interval: float | None, name: str) -> None:
-    """`own` is the step interval of the run or recording `name`, and `interval` is today's."""
+    """Logs it if the run or recording `name` had another step interval, `own`, than today's `interval`."""
     if own is None and interval:
         _logger.info("The rate of %s is not known. These steps are taken at %s.", name, _rate(interval))
     if own is None or interval is None or math.isclose(own, interval, rel_tol=RATE_TOLERANCE):
@@ -102,7 +108,7 @@ def _rate(interval: float) -> str:
 
 
 def _readings(plant: PlantDescription) -> dict[str, spaces.Box]:
-    """The entries whose bounds do not bind."""
+    """Returns the observation's float Boxes, whose bounds may change without making it another plant."""
     return {
         path_name("observation", path): leaf
         for path, leaf in leaves_with_paths(space_nest(plant.observation_space))

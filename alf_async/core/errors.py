@@ -17,7 +17,7 @@ class ConfError(AlfError, ValueError):
     """A setting, space or folder that cannot work. Commands exit with code 2."""
 
     def __init__(self, *args: object, setting: str | None = None) -> None:
-        """`setting` is the option, or the conf's `Name.parameter`, at whose line a command points."""
+        """`setting` names the option or the conf's `Name.parameter`, so that a command can show its line."""
         super().__init__(*args)
         self.setting = setting
 
@@ -43,7 +43,7 @@ class StorageError(AlfError):
 
 
 def joined(first: AlfError | None, then: AlfError) -> AlfError:
-    """One error that tells of both. A signal, which may be expected, never hides a failure."""
+    """Combines two errors into one. A signal, which may be expected, never hides a failure."""
     if first is None:
         return then
     return (then if isinstance(first, Stopped) else first).reworded(f"{first}\nThen: {then}")

@@ -11,16 +11,18 @@ from alf_async.core.errors import ConfError
 
 
 class StartFolder:
+    """The working directory in which a command was started, which an env may later change."""
+
     path: str | None = None  # None under the plain API, where the process is the user's
 
 
 def from_start(path: str | os.PathLike[str]) -> Path:
-    """A path as the user meant it."""
+    """Expands `~`, and takes a relative path from the folder in which the command was started."""
     return Path(StartFolder.path or os.getcwd(), os.path.expanduser(path))
 
 
 def read_within(folder: Path, path: Path) -> bytes:
-    """Raises OSError if a `..` or a link leads out of `folder`, or to something that is no plain file."""
+    """Reads a file. Raises OSError if a `..` or a link leads out of `folder`, or to no plain file."""
     real = Path(os.path.realpath(path))
     if not real.is_relative_to(os.path.realpath(folder)) or (real.exists() and not real.is_file()):
         raise PermissionError(f"{path} is not a file within {folder}")
@@ -28,7 +30,7 @@ def read_within(folder: Path, path: Path) -> bytes:
 
 
 def refuse_links_out(folder: Path, *patterns: str) -> None:
-    """Among the paths that match, and those within them."""
+    """Raises ConfError if a path that matches, or an entry directly in it, leads out of `folder`."""
     for found in (path for pattern in patterns for path in folder.glob(pattern)):
         for path in [found, *found.glob("*")]:
             if not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder)):
@@ -39,12 +41,12 @@ def refuse_links_out(folder: Path, *patterns: str) -> None:
 
 
 def cache_folder(name: str) -> Path:
-    """The user's own, and never a run's folder."""
+    """Returns a folder in the user's own cache. It is never in a run's folder, which others may have made."""
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "alf_async" / name
 
 
 def private_folder(path: Path) -> Path:
-    """Makes it, and returns it without links. Raises OSError if another user could put a file there."""
+    """Makes a folder and returns its real path. Raises OSError if another user could put a file there."""
     real = Path(os.path.realpath(path))
     for folder in [*reversed(real.parents), real]:
         if not folder.exists():

@@ -1,4 +1,4 @@
-"""Imports that are large, and those that need an extra."""
+"""Helpers for importing torch quickly, and for refusing an import whose extra is not installed."""
 
 import contextlib
 import gc
@@ -10,7 +10,10 @@ from alf_async.core.errors import ConfError
 
 @contextlib.contextmanager
 def without_collecting() -> Iterator[None]:
-    """For importing torch in a process of our own, a third of which goes to looking for garbage in vain."""
+    """Keeps the garbage collector off, since it takes a third of the time of importing torch.
+
+    It freezes all objects afterwards, so use it only in a process that this package owns.
+    """
     gc.disable()
     try:
         yield
@@ -20,7 +23,7 @@ def without_collecting() -> Iterator[None]:
 
 
 class MissingExtra(ConfError, ModuleNotFoundError):
-    """An import fails with it, and a command refuses to start."""
+    """An extra is not installed. To an import this is a missing module, and to a command a bad setting."""
 
 
 def require_extra(extra: str, *modules: str) -> None:

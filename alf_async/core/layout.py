@@ -43,12 +43,12 @@ class Layout:
 
     observation_space: Space
     action_space: Space
-    # Nests of ArraySpec.
+    # These three are nests of ArraySpec.
     env_info: Nest = field(default_factory=dict)
     policy_state: Nest = ()
     policy_info: Nest = ()
     has_base: bool = field(default=False, kw_only=True)
-    # The plant has a hold_action, and a FIRST row's prev_action is its pose. That takes no column.
+    # Whether the plant has a hold_action. If so, a FIRST row's prev_action is its pose. This adds no column.
     has_hold: bool = field(default=False, kw_only=True)
 
     @cached_property
@@ -56,7 +56,8 @@ class Layout:
         action = space_specs(self.action_space, "action")
         return {
             "observation": space_specs(self.observation_space, "observation"),
-            "base_action": action if self.has_base else (),  # here, so that `seen` has the same bytes
+            # This group follows the observation, so that `seen` has the same bytes.
+            "base_action": action if self.has_base else (),
             "prev_action": action,
             "env_info": self.env_info,
             "action": action,
@@ -77,7 +78,7 @@ class Layout:
 
     @cached_property
     def seen(self) -> "Layout":
-        """The same record as a policy sees it, which is with any base's action as part of the observation."""
+        """The same record as a policy sees it, in which a base policy's action is part of the observation."""
         if not self.has_base:
             return self
         space = with_base_action(self.observation_space, self.action_space)
@@ -90,7 +91,7 @@ class Layout:
         return np.zeros(count, self.dtype)
 
     def example(self, count: int) -> Rows:
-        """Rows whose observations and actions are in their spaces, to try a policy on."""
+        """Returns rows whose observations and actions are in their spaces, to try a policy on."""
         rows = self.empty(count)
         for group, space in [("observation", self.observation_space), ("prev_action", self.action_space)]:
             for path, leaf in leaves_with_paths(space_nest(space)):
@@ -98,7 +99,7 @@ class Layout:
         return rows
 
     def view(self, rows: Rows, group: str) -> Nest:
-        """The columns of one group (a key of `specs`) as a nest of views into `rows`."""
+        """Returns the columns of one group (a key of `specs`) as a nest of views into `rows`."""
         return map_with_path(lambda path, _: rows[path_name(group, path)], self.specs[group])
 
     def time_step(self, rows: Rows) -> TimeStep:

@@ -40,5 +40,5 @@ def pick(nest: Nest, path: Path) -> Any:
 
 
 def path_name(root: str, path: Path) -> str:
-    """For example `observation/arm/0`."""
+    """Returns the name of a leaf, such as `observation/arm/0`."""
     return "/".join([root, *map(str, path)])

@@ -12,13 +12,16 @@ from alf_async.core.errors import ConfError
 
 
 def seed_global_generators(seed: int) -> None:
-    """Many envs draw from `random` or `np.random` rather than from their own `np_random`."""
+    """Seeds `random` and `np.random`, from which many envs draw rather than from their own `np_random`."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
 
 
 def level_pool(given: Any, setting: str) -> Sequence[int]:
-    """A count stands for the seeds from 0 up. A range is never spelt out, so it may be huge."""
+    """Checks a setting of level seeds, and returns the seeds.
+
+    A count stands for the seeds from 0 up. A range is never turned into a list, so it may be huge.
+    """
     pool = range(given) if type(given) is int else given
     if isinstance(pool, range):
         is_valid = bool(pool) and 0 <= min(pool[0], pool[-1]) <= max(pool[0], pool[-1]) < 2**63 - 1
@@ -36,5 +39,5 @@ def level_pool(given: Any, setting: str) -> Sequence[int]:
 
 
 def share_of(pool: Sequence[int], unroller: int, unrollers: int, used: Collection[int]) -> Iterator[int]:
-    """One unroller's seeds in their order. Those that are left are dealt out in turn."""
+    """Returns one unroller's seeds in order. The unused seeds are dealt out to the unrollers in turn."""
     return itertools.islice((int(seed) for seed in pool if seed not in used), unroller, None, unrollers)

@@ -7,12 +7,12 @@ _SPECIAL_IN_DOUBLE_QUOTES = re.compile(r'["$`\\!]')
 
 
 def shell_line(*words: object) -> str:
-    """A shell reads it as these words, whatever characters they have."""
+    """Joins words into a line that a shell splits into the same words, whatever characters they have."""
     return " ".join(_quoted(str(word)) for word in words)
 
 
 def conf_param(setting: str, value: object) -> str:
-    """The flag that gives `setting` this plain value."""
+    """Returns the command-line flag that gives `setting` this plain value."""
     return shell_line("--conf_param", f"{setting}={value!r}")
 
 

@@ -1,4 +1,4 @@
-"""Signatures and annotations, which may hold names that are imported only for type checking."""
+"""Reads signatures and annotations, even if they hold names that are imported only for type checking."""
 
 import inspect
 import sys

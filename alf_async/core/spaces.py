@@ -1,4 +1,4 @@
-"""From gymnasium spaces to nests of fixed-size arrays, and which of those count as images."""
+"""Turns gymnasium spaces into nests of fixed-size arrays, compares and stores them, and recognises images."""
 
 import copy
 from collections.abc import Collection, Sequence
@@ -24,7 +24,7 @@ FROM_GYM = (
 
 @dataclass(frozen=True)
 class ArraySpec:
-    """One leaf of one step, without a batch dimension."""
+    """The shape and dtype of one leaf of one step, without a batch dimension."""
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -70,7 +70,7 @@ def bounds(leaf: Space) -> tuple[Array, Array]:
 
 
 def in_order_of(model: Space | None, space: Space) -> Space:
-    """`space`, with the entries of its Dicts in the places that those of the same name have in `model`."""
+    """Returns `space`, with the entries of its Dicts in the order that they have in `model`."""
     ordered: Any = copy.copy(space)
     if isinstance(space, spaces.Dict) and isinstance(model, spaces.Dict):
         keys = keys_in_order(model.spaces, space.spaces)
@@ -83,14 +83,17 @@ def in_order_of(model: Space | None, space: Space) -> Space:
 
 
 def keys_in_order(model: Collection[Any], keys: Collection[Any]) -> list[Any]:
-    """New keys take the places of those that are gone, or else come last."""
+    """Orders `keys` as in `model`. New keys take the places of those that are gone, or else come last."""
     new = [key for key in keys if key not in model]
     placed = [key if key in keys else new.pop(0) for key in model if key in keys or new]
     return placed + new
 
 
 def describe_spaces(observation_space: Space, action_space: Space) -> dict[str, str]:
-    """One line of text per leaf, in order. Unlike `==` on spaces, this is exact and can be stored."""
+    """Returns a line of text for each leaf, in order.
+
+    Unlike `==` on spaces, it is exact and can be stored.
+    """
     return {
         path_name(name, path): _describe_leaf(leaf)
         for name, space in [("observation", observation_space), ("action", action_space)]
@@ -112,7 +115,7 @@ def _kind(leaf: Space) -> str:
 
 
 def differences(old: dict[str, str], new: dict[str, str], old_name: str, new_name: str) -> list[str]:
-    """A line for each of the first entries on which two descriptions disagree."""
+    """Returns a line for each entry on which two descriptions disagree, up to a limit."""
     lines = [
         f"{key}: {old.get(key, 'absent'):.300} in {old_name}, {new.get(key, 'absent'):.300} in {new_name}"
         for key in {**old, **new}
@@ -123,13 +126,17 @@ def differences(old: dict[str, str], new: dict[str, str], old_name: str, new_nam
 
 
 def _binding(key: str, description: str | None) -> str | None:
-    """The bounds of a float observation may move in a calibration, and readings overshoot them anyway."""
+    """Returns the part of an entry's description that must match.
+
+    The bounds of a float observation are left out: a calibration may move them, and readings overshoot them
+    anyway.
+    """
     is_reading = key.startswith("observation") and str(description).startswith("Box of float")
     return str(description).partition(" from ")[0] if is_reading else description
 
 
 def encode_space(space: Space) -> dict[str, Any]:
-    """Plain values for JSON, from which `decode_space` builds an equal space."""
+    """Returns plain values for JSON, from which `decode_space` builds an equal space."""
     if isinstance(space, spaces.Dict):
         return {"kind": "Dict", "items": [[key, encode_space(child)] for key, child in space.spaces.items()]}
     if isinstance(space, spaces.Tuple):
@@ -165,7 +172,7 @@ def decode_space(encoded: dict[str, Any]) -> Space:
 
 
 def require_same_spaces(first: Any, other: Any) -> None:
-    """Each has an `observation_space` and an `action_space`."""
+    """Raises ConfError unless two objects have the same `observation_space` and `action_space`."""
     old, new = (describe_spaces(env.observation_space, env.action_space) for env in (first, other))
     if lines := differences(old, new, "the first env", "another"):
         raise ConfError("All envs must have the same spaces, and these differ:\n" + "\n".join(lines))
@@ -177,7 +184,7 @@ def require_same_spaces(first: Any, other: Any) -> None:
 
 
 class StackedImage(spaces.Box):
-    """Remembers the layout of its frames, as a deep stack's shape no longer gives it away."""
+    """A stack of frames that remembers where its channels are, which a deep stack's shape does not show."""
 
     def __init__(self, low: Array, high: Array, channels_last: bool, is_guess: bool) -> None:
         super().__init__(low, high, dtype=low.dtype.type)
@@ -185,17 +192,20 @@ class StackedImage(spaces.Box):
 
 
 class Features(spaces.Box):
-    """What a frozen encoder has made of an image."""
+    """The space of the features that a frozen encoder has made of an image."""
 
 
 def black_and_white(space: spaces.Box) -> tuple[float, float]:
-    """The values that stand for them. Bounds that say nothing of the values are taken for 0 and 1."""
+    """Returns the pixel values of black and white. They are 0 and 1 where the bounds are uninformative."""
     low, high = float(space.low.min()), float(space.high.max())
     return (low, high) if 0 < high - low < 2**16 else (0.0, 1.0)
 
 
 def has_channels_last(space: spaces.Box, stated: bool | None = None) -> bool:
-    """What the space remembers, or what the user `stated`, or else a guess. [H, W] has no channels."""
+    """Goes by what the space remembers, then by what the user `stated`, and otherwise by the shape.
+
+    An image of [H, W] has no channels.
+    """
     if isinstance(space, StackedImage):
         return space.channels_last
     if len(space.shape) < 3:

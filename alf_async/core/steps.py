@@ -6,7 +6,7 @@ from alf_async.core.nest import Nest
 
 
 class StepType:
-    """Plain integers rather than an enum, which NumPy is slow to compare with."""
+    """The types of a step. They are plain integers, since NumPy is slow to compare with an enum."""
 
     FIRST: Final = 0
     MID: Final = 1
@@ -45,12 +45,12 @@ class UnrollResult(NamedTuple):
     """One time step of one env, the policy's answer to it, and its timing in seconds."""
 
     time_step: TimeStep
-    policy_step: AlgStep  # its state is left empty: it is the next result's policy_state
+    policy_step: AlgStep  # its state is left empty, since that is the next result's policy_state
     policy_state: Nest
-    env_step_time: Any  # spent inside env.step, or env.reset at FIRST
-    step_time: Any  # since the env.step before; 0 if there was none in this episode
+    env_step_time: Any  # the time spent inside env.step, or inside env.reset at FIRST
+    step_time: Any  # the time since the env.step before, or 0 if this episode has had none
     source: Any  # which env, counted over all unrollers
     sequence: Any  # counts this source's rows, dropped ones included
-    policy_version: Any  # of the weights that chose policy_step
+    policy_version: Any  # the version of the weights that chose policy_step
     time: Any  # when env.step or env.reset was called: Unix time, advanced by the monotonic clock
     lateness: Any  # how long after its deadline env.step was called

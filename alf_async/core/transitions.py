@@ -1,4 +1,4 @@
-"""Which rows form a transition. Replay, n-step returns, V-trace, frame stacks and counters all ask here."""
+"""Decides which rows form a transition, for replay, n-step returns, V-trace, frame stacks and counters."""
 
 import copy
 from collections.abc import Callable
@@ -16,7 +16,7 @@ NO_ROW = -1
 
 
 def continues(earlier: Rows, later: Rows) -> NDArray[np.bool_]:
-    """True where one `env.step` led from the row in `earlier` to the row in `later`."""
+    """Returns True where one `env.step` led from the row in `earlier` to the row in `later`."""
     return (
         (earlier["source"] == later["source"])
         & (earlier["sequence"] + 1 == later["sequence"])
@@ -32,7 +32,7 @@ class PredecessorFinder:
 
     def __init__(self) -> None:
         self.count = 0
-        self._newest = np.zeros(0, self._KEY)  # of each source
+        self._newest = np.zeros(0, self._KEY)  # the newest row of each source
 
     @property
     def open_ends(self) -> NDArray[np.int64]:
@@ -40,7 +40,7 @@ class PredecessorFinder:
         return self._newest["number"]
 
     def find(self, rows: Rows) -> NDArray[np.int64]:
-        """The number of the row that each of `rows` continues, or NO_ROW."""
+        """Returns the number of the row that each of `rows` continues, or NO_ROW."""
         if not len(rows):
             return np.zeros(0, np.int64)
         keys = np.empty(len(rows), self._KEY)
@@ -79,7 +79,7 @@ class TransitionPairer:
         self._kept_numbers = np.zeros(0, np.int64)
 
     def pair(self, rows: Rows) -> tuple[Rows, Rows]:
-        """The rows before and after each transition that `rows` completes."""
+        """Returns the rows before and after each transition that `rows` completes."""
         numbers = np.append(self._kept_numbers, self._finder.count + np.arange(len(rows)))
         pool = join_rows([self._kept, rows])
         predecessors = self._finder.find(rows)
@@ -89,7 +89,7 @@ class TransitionPairer:
         return pool.take(numbers.searchsorted(predecessors[linked])), rows.compress(linked)
 
     def counter(self) -> Callable[[Rows], int]:
-        """A function that counts the transitions in the rows to come, without using them up."""
+        """Returns a function that counts the transitions in the rows to come, without using them up."""
         finder = copy.copy(self._finder)
         return lambda rows: int((finder.find(rows) != NO_ROW).sum())
 

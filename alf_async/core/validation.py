@@ -44,7 +44,7 @@ class Range:
 
 @dataclasses.dataclass(frozen=True)
 class Limit:
-    """A larger number, or a longer list, has a meaning but is past any real use."""
+    """Caps a number, or the length of a list, where more would be valid but is surely a mistake."""
 
     most: float
 
@@ -53,9 +53,9 @@ PositiveInt = Annotated[int, Range(above=0), Limit(10**18)]
 NonNegativeInt = Annotated[int, Range(at_least=0)]
 PositiveFloat = Annotated[float, Range(above=0)]
 NonNegativeFloat = Annotated[float, Range(at_least=0)]
-Count = Annotated[int, Range(at_least=0), Limit(10**18)]  # of steps or iterations, in 64 bits
-Size = Annotated[int, Range(above=0), Limit(1_000_000)]  # of a batch
-Width = Annotated[int, Range(above=0), Limit(16_384)]  # of a layer
+Count = Annotated[int, Range(at_least=0), Limit(10**18)]  # steps or iterations, within 64 bits
+Size = Annotated[int, Range(above=0), Limit(1_000_000)]  # the size of a batch
+Width = Annotated[int, Range(above=0), Limit(16_384)]  # the width of a layer
 Widths = Annotated[Sequence[Width], Limit(100)]
 Few = Annotated[int, Range(above=0), Limit(1024)]  # processes, threads, networks or stacked frames
 UnitFloat = Annotated[float, Range(at_least=0, at_most=1)]
@@ -124,7 +124,7 @@ class _WrongType(_Refused):
 
 
 def _kind(annotation: Any) -> Any:
-    """`int` for PositiveInt, `tuple` for tuple[int, ...], Union for `a | b`, and so on."""
+    """Returns `int` for PositiveInt, `tuple` for tuple[int, ...], Union for a union, and so on."""
     origin = get_origin(annotation)
     if origin is Annotated:
         return _kind(get_args(annotation)[0])
@@ -287,7 +287,7 @@ def _describe(annotation: Any) -> str:
 
 
 def _hint(value: Any, annotation: Any) -> str:
-    """How to write what was probably meant."""
+    """Returns a sentence on how to write what was probably meant, or an empty string."""
     kind = _kind(annotation)
     if kind is Union:
         return next(filter(None, (_hint(value, member) for member in _arguments(annotation))), "")

@@ -17,6 +17,8 @@ from alf_async.unroll.time_limits import activity, interruptible
 
 @dataclass
 class ActingPolicy:
+    """Hands new weights to the runners, asks them for actions, and passes their answers through the gate."""
+
     options: UnrollOptions
     hosted: HostedPolicy
     gate: ActionGate
@@ -31,7 +33,7 @@ class ActingPolicy:
         self._loading = activity(self.options, b"taking new weights", "step_timeout")
         self._versions = self.staging.rows["policy_version"]
         self._acting = self.runner  # the one that plays this episode
-        self._holds_weights = False  # until the episode ends
+        self._holds_weights = False  # if so, new weights wait until the episode ends
 
     def take_weights(self) -> None:
         if not self._holds_weights and (post := self.mailbox_reader.collect()):
@@ -42,7 +44,7 @@ class ActingPolicy:
             self.status.acting_version = version
 
     def ask(self) -> None:
-        """For the actions that answer the rows as they are now."""
+        """Asks the runner for the actions that answer the rows as they are now."""
         if self.staging.started:
             self._begin_episodes()
         self.watchdog.begin(self.thinking)
@@ -52,7 +54,7 @@ class ActingPolicy:
         self._acting.submit()
 
     def show_last_rows(self) -> None:
-        """To the base alone. The learner values an episode's last observation with the base's action."""
+        """Shows an episode's last rows to the base policy alone. The learner values them with its action."""
         self.watchdog.begin(self.thinking)
         self._update_base()
 

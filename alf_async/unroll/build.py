@@ -1,4 +1,4 @@
-"""Opens the plant and builds a tick around it. Nothing moves."""
+"""Opens the plant and builds a tick around it, without moving the plant."""
 
 import math
 import time
@@ -42,7 +42,10 @@ def build_tick(
     wants_stop: Callable[[], bool],
     clock: Clock,
 ) -> tuple[Tick, Handshake]:
-    """Whatever fails, `watchdog.shut_down()` stops and closes the envs that were opened."""
+    """Builds one unroller.
+
+    If that fails, `watchdog.shut_down()` stops and closes the envs that were opened.
+    """
     options = spec.options
     if options.level_seeds is not None:
         spec = spec.with_env_opener(open_for_levels)

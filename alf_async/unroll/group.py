@@ -27,7 +27,7 @@ from alf_async.unroll.results import UnrollResults
 from alf_async.unroll.timing import RecentTiming, TimingStats
 
 _CHECK_SECONDS = 0.05  # how often a wait looks for a child's death or silence
-_FRESH_SECONDS = 0.005  # of such a look, which a call that does not wait need not repeat
+_FRESH_SECONDS = 0.005  # a call that does not wait trusts a look that is no older than this
 
 _logger = logging.getLogger("alf_async")
 
@@ -36,7 +36,7 @@ class UnrollerGroup:
     """Gathers rows from unrollers and sends them weights. Every wait also watches for failures."""
 
     def __init__(self, options: UnrollOptions, links: Iterable[Link]) -> None:
-        """Call `wait_until_open` next. In between, the caller can do its own starting."""
+        """Starts the links. Call `wait_until_open` next; until then, the caller can do its own starting."""
         self.options = options
         self._links: list[Link] = []
         self._receiver, self._timing = RowReceiver(self._links), RecentTiming()
@@ -210,37 +210,46 @@ class UnrollerGroup:
 
     @property
     def may_have_moved(self) -> bool:
-        """The envs are neither reset nor stepped before the first weights."""
+        """Whether any weights have been sent. The envs are neither reset nor stepped before that."""
         return self._version > 0
 
     def ask_to_pause(self, paused: bool) -> None:
-        """Or to resume. It returns at once, and any thread may call it."""
+        """Asks for a pause, or with False for a resume. It returns at once, and any thread may call it."""
         self._paused = paused
         for link in self._links:
             link.status.pause_wanted = paused
 
     def ask_for_greedy_episodes(self, count: int) -> None:
-        """The first env plays them after its present episode. It needs the option `greedy_episodes`."""
+        """Has the first env play greedy episodes after its present one. This needs `greedy_episodes`."""
         self._links[0].status.greedy_episodes_wanted += count
 
     def levels_taken(self) -> list[int]:
-        """By each unroller, of its share of `level_seeds`."""
+        """Returns how many seeds each unroller has taken from its share of `level_seeds`."""
         return [link.status.levels_taken for link in self._links]
 
     def grant_levels(self, unroller: int, count: int) -> None:
         self._links[unroller].status.levels_granted = count
 
     def ask_to_stop(self, hurry: bool = False) -> None:
-        """Returns at once, so a signal handler may call it. To hurry cuts short all but `safe_stop()`."""
+        """Asks all unrollers to stop. It returns at once, so a signal handler may call it.
+
+        With `hurry`, every activity but `safe_stop()` is cut short.
+        """
         self._stopping = True
         for link in self._links:
             link.ask_to_stop(hurry)
 
     def call_before_closing(self, call: Callable[[], None]) -> None:
-        """If closing the envs holds up this process, `call` comes between stopping and closing them."""
+        """Has `call` run between stopping the envs and closing them, if closing holds up this process.
+
+        Only a sync group closes envs in this process, so here it does nothing.
+        """
 
     def abort(self) -> None:
-        """Asks to stop because of a failure, which counts as a death where only `emergency_stop` can help."""
+        """Asks to stop because the run has failed.
+
+        `emergency_stop` then runs for a plant that is in doubt.
+        """
         for link in self._links:
             link.status.run_has_failed = True
         self.ask_to_stop()
@@ -311,18 +320,18 @@ class UnrollerGroup:
         )
 
     def outcomes(self) -> list[Outcome]:
-        """What has become of each unroller's plant."""
+        """Returns what has become of each unroller's plant."""
         self._poll()
         return [Outcome(link.status.outcome) for link in self._links]
 
     def processes(self) -> list[tuple[int, int]]:
-        """The id of each process that it has spawned, and the bytes of GPU memory that this holds."""
+        """Returns the id and the bytes of GPU memory of each local unroller and each policy's process."""
         local = [(link.pid, link) for link in self._links if link.pid is not None]
         policies = dict.fromkeys(link.handshake.policy_process for _, link in local if link.connected)
         return [*((pid, link.status.gpu_bytes) for pid, link in local), *filter(None, policies)]
 
     def _poll(self, max_age: float = 0) -> bool:
-        """True when all unrollers have ended. One that fails ends the others."""
+        """Polls the links, and returns whether all have ended. If one has failed, it stops the others."""
         with self._lock:
             if (now := time.monotonic()) >= self._polled_at + max_age:
                 self._polled_at = now
@@ -338,7 +347,7 @@ class UnrollerGroup:
         return min(errors, key=lambda error: isinstance(error, Stopped), default=None)
 
     def _raise_error(self) -> None:
-        """Waits until all is done to stop the plants, so that the error can say what became of them."""
+        """Raises any failure once the plants have been stopped, so that it can say what became of them."""
         if not self._error:
             return
         self._wait_until(lambda: False)
@@ -358,7 +367,10 @@ class UnrollerGroup:
         wait_readable([*waitables, *news], min(seconds, _CHECK_SECONDS))
 
     def _wait_until(self, condition: Callable[[], bool]) -> None:
-        """Or until all have ended. Each of their activities has a time limit, so this has one too."""
+        """Waits until `condition` holds or all unrollers have ended.
+
+        It needs no time limit, since each activity of an unroller has one.
+        """
         pause = 0.0002
         while not (self._poll() or condition()):
             self._wait(pause)

@@ -28,7 +28,10 @@ _Work = Callable[[Callable[[], object], Activity, Parent], None]
 
 
 class Guard:
-    """The trainer's end, for one life of one unroller. Without an `emergency_stop` it starts no process."""
+    """The trainer's end of the guard, from one start of an unroller to its end.
+
+    It holds the plant's stop records, and starts a process only if there is an `emergency_stop`.
+    """
 
     def __init__(self, spec: UnrollSpec) -> None:
         self._options, self._name = spec.options, f"guard of the {spec.options.unroller_name(spec.index)}"
@@ -78,7 +81,10 @@ class Guard:
 
 
 def _watch(emergency_stop: Callable[[], object], stopping: Activity, parent: Parent) -> None:
-    """Asked to stop, it stays for as long as any env is open."""
+    """Runs in the guard's process, and calls `emergency_stop` for each plant that is left unstopped.
+
+    Even when it is asked to stop, it stays for as long as any env is open.
+    """
     ask_for_prompt_wakeups()
     thaw_when_orphaned()
     records = records_in(parent.shared)
@@ -125,7 +131,7 @@ def _worst(records: Sequence[StopRecord]) -> Outcome:
 
 
 def _unstopped(records: Sequence[StopRecord]) -> list[StopRecord]:
-    """Once no env is open any more."""
+    """Returns the records that still need `emergency_stop`. Call it only once no env is open."""
     left = [each for each in records if each.pid and each.outcome != Outcome.EMERGENCY_STOPPED]
     return [each for each in left if _needs_a_stop(each, records[0].is_orderly)]
 

@@ -28,7 +28,7 @@ from alf_async.unroll.status import Status
 
 
 def build_acting_policy(spec: UnrollSpec, bare: Layout, size: int) -> tuple[Policy, nn.Module]:
-    """The policy, and the module in it whose weights the trainer sends."""
+    """Returns the policy, and the module in it whose weights the trainer sends."""
     spaces = bare.seen.observation_space, bare.action_space
     agents = assign_policies(bare.observation_space, bare.action_space, spec.options.agent_policies)
     if agents and not spec.options.builds_joint_policy:
@@ -40,6 +40,8 @@ def build_acting_policy(spec: UnrollSpec, bare: Layout, size: int) -> tuple[Poli
 
 
 class InlineHost:
+    """The PolicyHost that runs the policy in the tick's own process."""
+
     def __init__(self, spec: UnrollSpec, status: Status, clock: Clock) -> None:
         self._spec, self._device = spec, find_device(spec.options.device, option_name("device"))
 

@@ -22,7 +22,8 @@ class Link(abc.ABC):
         self.ended = False  # the env is closed; rows may still be queued
         self.error: AlfError | None = None
         self._newest_weights: Slot | None = None
-        self._set_aside: Rows | None = None  # older than what is in the ring
+        # These rows were taken out of the ring, and so are older than those in it.
+        self._set_aside: Rows | None = None
 
     def _connect(self, handshake: Handshake) -> None:
         self.handshake, self.connected = handshake, True
@@ -59,12 +60,12 @@ class Link(abc.ABC):
 
     @property
     def waitables(self) -> Sequence[Waitable]:
-        """What becomes readable when there is news other than rows."""
+        """The descriptors that become readable when there is news other than rows."""
         return []
 
     @property
     def pid(self) -> int | None:
-        """Of the tick's process, while it has one of its own."""
+        """The id of the tick's process, while the tick runs in a process of its own on this machine."""
         return None
 
     @abc.abstractmethod
@@ -73,7 +74,7 @@ class Link(abc.ABC):
 
     @abc.abstractmethod
     def ask_to_stop(self, hurry: bool) -> None:
-        """Only sets flags, so a signal handler may call it."""
+        """Asks the tick to stop. It only sets flags, so a signal handler may call it."""
 
     def release(self) -> None:
         """Lets go of the shared memory."""

@@ -36,7 +36,7 @@ ResidualScale = Annotated[float, Range(at_least=0, at_most=2)]  # 2 reaches from
 
 
 class DefaultDevice(str):
-    """Tells the default, which for a server is a GPU if there is one, from a 'cpu' that was chosen."""
+    """Marks the default 'cpu', so that it differs from a chosen one. A server then takes a GPU if it can."""
 
 
 @dataclass(frozen=True)
@@ -189,23 +189,23 @@ class ApiOnly:
 class Driving:
     """What this package's own commands know of the policy, and so of the limits that it needs."""
 
-    explores: bool = False  # its first actions are chosen without knowing the plant
-    takes_steps: bool = False  # with a hold_action, it gives changes of the last command
-    needs_hold: str | None = None  # the name of the run that it was trained in, if that had a hold_action
-    default_change_share: float | None = None  # of the range; otherwise it follows step_interval
-    stored_plant: Any = None  # a PlantDescription, in whose order the rows list the env's entries and agents
+    explores: bool = False  # the policy's first actions are chosen without knowing the plant
+    takes_steps: bool = False  # with a hold_action, the policy gives changes of the last command
+    needs_hold: str | None = None  # the name of the policy's run, if that had a hold_action
+    default_change_share: float | None = None  # a share of the range; None follows step_interval
+    stored_plant: Any = None  # a PlantDescription, whose order of entries and agents the rows take
 
 
 @dataclass(frozen=True)
 class Internal(Driving):
-    """Only this package's own commands set these."""
+    """The options that only this package's own commands set."""
 
     name: str = "unroller"
-    greedy_episodes: bool = False  # lets the trainer ask for some between the others
+    greedy_episodes: bool = False  # the trainer may ask for greedy episodes between the others
     free_running_rows: PositiveInt = FREE_RUNNING_ROWS  # the default of queue_size, where there is no clock
-    max_episodes: PositiveInt | None = None  # of the first env; no reset follows the last
-    policy_cores: Sequence[int] = ()  # for a policy in another process, if the unrollers are pinned
-    used_levels: Any = frozenset()  # those of level_seeds that earlier launches had
+    max_episodes: PositiveInt | None = None  # it counts the first env's episodes; no reset follows the last
+    policy_cores: Sequence[int] = ()  # where a policy's own process runs, if the unrollers are pinned
+    used_levels: Any = frozenset()  # the level_seeds that earlier launches have used
     levels_are_granted: bool = False  # a seed waits until the trainer has noted it
     levels_repeat: bool = False  # each pause starts the pool anew
     builds_joint_policy: bool = False  # the policy factory takes the joint spaces of several agents
@@ -213,7 +213,7 @@ class Internal(Driving):
 
 @dataclass(frozen=True)
 class TrainerOptions(Inference, Unrolling, Actions, Tuning, Faults, Ray):
-    """Those that a conf sets on TrainerConfig."""
+    """The options that a conf sets on TrainerConfig."""
 
     @property
     def is_in_background(self) -> bool:
@@ -231,7 +231,7 @@ CONF_NAMES = {
 
 
 def option_name(name: str) -> str:
-    """For messages that reach both users of the plain API and users of confs."""
+    """Names an option both ways, for a message that reaches users of the plain API and of confs."""
     return f"{name} ({CONF_NAMES[name]} in a conf)"
 
 
@@ -315,7 +315,7 @@ class UnrollOptions(TrainerOptions, Envs, ApiOnly, Internal):
             raise _refusal(name, "does not work with a PettingZoo env. Unset it.")
 
     def only(self, *groups: Any) -> "UnrollOptions":
-        """With the defaults for all options outside these groups."""
+        """Returns a copy in which every option outside these groups has its default."""
         names = [field.name for group in groups for field in dataclasses.fields(group)]
         return UnrollOptions(**{name: getattr(self, name) for name in names})
 
@@ -326,11 +326,11 @@ class UnrollOptions(TrainerOptions, Envs, ApiOnly, Internal):
 
     @property
     def is_paced(self) -> bool:
-        """By the unroller, so that its ticks have deadlines."""
+        """Whether the unroller paces the steps, so that its ticks have deadlines."""
         return self.step_interval > 0 and not self.has_own_clock
 
     def change_limits(self, action_space: Space, has_hold: bool) -> Limits:
-        """Those in force, since a plant with a hold_action has a default."""
+        """Returns the limits that are in force. A plant with a hold_action has some by default."""
         share = self.default_change_share or default_share(self.step_interval)
         return change_limits(action_space, self.max_action_change, share if has_hold else None)
 

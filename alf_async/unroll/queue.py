@@ -18,7 +18,7 @@ from alf_async.unroll.realtime.ring import Ring
 from alf_async.unroll.status import Status
 
 _PACED_SECONDS = 30
-_ASSUMED_INTERVAL = 0.001  # of an env with its own clock
+_ASSUMED_INTERVAL = 0.001  # the step interval that is assumed for an env with its own clock
 _MAX_DEFAULT_BYTES = 512_000_000
 _LEAST_BATCHES = 4
 _DROP_WARNING_SECONDS = 10
@@ -37,7 +37,7 @@ def queue_capacity(options: UnrollOptions, row_bytes: int, batch_size: int) -> i
 
 
 class RowSender:
-    """Its methods take rows, and the same rows as bytes."""
+    """The unroller's end of the queue. Its methods take rows, and the same rows as bytes."""
 
     def __init__(self, options: UnrollOptions, row_bytes: int, batch_size: int, status: Status) -> None:
         capacity = queue_capacity(options, row_bytes, batch_size)
@@ -49,7 +49,7 @@ class RowSender:
         self._dropped_last: set[int] = set()  # the sources whose newest row was dropped
 
     def try_send(self, rows: Rows, data: memoryview) -> bool:
-        """False if the rows have to wait for room."""
+        """Sends or drops the rows, as `on_full_queue` says. Returns False if they have to wait for room."""
         if self.ring.has_room(len(rows)):
             self.send(rows, data)
         elif self._when_full == "drop":
@@ -65,7 +65,7 @@ class RowSender:
         return True
 
     def send(self, rows: Rows, data: memoryview) -> None:
-        """Even into a full queue, which has a reserve for the rows in hand at a pause or stop."""
+        """Sends even into a full queue, which has a reserve for the rows in hand at a pause or stop."""
         self.ring.push(data)
         if self._dropped_last:  # the step that led to each of these rows has lost its starting point
             orphans = rows[np.isin(rows["source"], list(self._dropped_last))]
@@ -77,9 +77,12 @@ class RowSender:
 
 
 class RowReceiver:
+    """The trainer's end of the queues of all unrollers."""
+
     def __init__(self, links: Sequence[Link]) -> None:
         self._links = links
-        self._held: list[Rows] = []  # put back, and so older than what the links have
+        # These rows were put back, and so are older than those that the links have.
+        self._held: list[Rows] = []
         self._drops_warned, self._warned_at = 0, -math.inf
 
     def queued(self) -> int:
@@ -96,7 +99,7 @@ class RowReceiver:
             return rows[:limit]
         if len(self._links) == 1:
             return self._links[0].take(limit)
-        # Equal shares, the shortest queue first, so that what it cannot supply falls to the others.
+        # Each link gets an equal share. The shortest queue goes first, so the others make up what it lacks.
         links = sorted(self._links, key=lambda link: link.queued())
         parts = []
         for left, link in zip(range(len(links), 0, -1), links, strict=True):

@@ -16,6 +16,8 @@ from alf_async.unroll.status import Status
 
 
 class ResetSeeds(Protocol):
+    """Supplies the seed for each reset of an env. A seed of None resets it without one."""
+
     is_used_up: bool
 
     def has(self, count: int) -> bool:
@@ -27,7 +29,7 @@ class ResetSeeds(Protocol):
 
 
 class FirstSeeds:
-    """Each env is seeded once, and then draws for itself."""
+    """Seeds each env at its first reset. After that, the env draws its own random numbers."""
 
     is_used_up = False
 
@@ -54,7 +56,8 @@ class LevelSeeds:
         pool, self._needs_grants = level_pool(options.level_seeds, "level_seeds"), options.levels_are_granted
         share = share_of(pool, spec.index, options.num_unrollers, options.used_levels)
         self._later = itertools.islice(share, status.levels_taken, None)
-        self._next = deque(itertools.islice(self._later, 1))  # now, since the used ones may be many
+        # The first seed is found now, since skipping many used seeds takes time.
+        self._next = deque(itertools.islice(self._later, 1))
 
     def has(self, count: int) -> bool:
         self._next.extend(itertools.islice(self._later, max(count - len(self._next), 0)))
@@ -65,7 +68,7 @@ class LevelSeeds:
         return is_granted and not self.is_used_up
 
     def take(self, envs: Sequence[int]) -> dict[int, int | None]:
-        self._status.levels_taken += len(envs)  # first, since a reset that crashes has used its level
+        self._status.levels_taken += len(envs)  # counted first, since a reset that crashes has used its level
         return {index: self._next.popleft() for index in envs}
 
     def note_pause(self) -> None:
@@ -73,7 +76,7 @@ class LevelSeeds:
 
 
 class RepeatedSeeds:
-    """For an evaluator, which pauses between evaluations. Each of them plays the pool from its start."""
+    """Plays the pool from its start after each pause, so that every evaluation has the same levels."""
 
     is_used_up = False
 

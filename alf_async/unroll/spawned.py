@@ -41,7 +41,7 @@ _logger = logging.getLogger("alf_async")
 
 
 def run_unroller(spec: UnrollSpec, parent: Parent) -> None:
-    """However this ends, its caller then runs the tick's shutdown steps."""
+    """Runs in the unroller's process until the tick ends. The caller then runs the shutdown steps."""
     options = spec.options
     if options.cores is not None:
         confine_to(options.cores)
@@ -72,6 +72,8 @@ def run_unroller(spec: UnrollSpec, parent: Parent) -> None:
 
 
 class ProcessLink(Link):
+    """The link to a tick in a spawned process. It restarts that process as `max_restarts` allows."""
+
     def __init__(self, spec: UnrollSpec) -> None:
         super().__init__()
         self._spec, self._name = spec, spec.options.unroller_name(spec.index)
@@ -93,7 +95,7 @@ class ProcessLink(Link):
             raise
 
     def _shared_with_host(self) -> tuple[Any, ...]:
-        """The first arguments of the spec's `host`, for what cannot be pickled with the spec."""
+        """Returns the first arguments of the spec's `host`, which cannot be pickled with the spec."""
         return ()
 
     @property
@@ -110,7 +112,7 @@ class ProcessLink(Link):
             self._child.ask_to_stop(hurry)
 
     def lease(self, until: float) -> None:
-        """The tick stops by itself at that monotonic time, even if this process is frozen."""
+        """Makes the tick stop by itself at the monotonic time `until`, even if this process is frozen."""
         self._child.heartbeat.lease = until
 
     def poll(self) -> None:
@@ -129,7 +131,8 @@ class ProcessLink(Link):
         ended = child.ended and not any(map(_is_running, self._workers))
         guard_error = self._guard.poll(ended)
         ended = ended and self._guard.ended
-        self.status.outcome = self._guard.outcome or self.status.outcome  # that of an earlier life may stand
+        # An outcome from before a restart stands until the new process opens its envs.
+        self.status.outcome = self._guard.outcome or self.status.outcome
         if guard_error or not (child.error and self._may_restart()):
             error = joined(child.error, guard_error) if guard_error else child.error
             self.error, self.ended = error or self.error, ended
@@ -142,7 +145,7 @@ class ProcessLink(Link):
             self._workers = [psutil.Process(pid) for pid in handshake.worker_pids]
 
     def _may_restart(self) -> bool:
-        """Not if it never worked, if its work is done, or if someone meant it to stop."""
+        """Refuses a restart if the unroller never worked, has done its steps, or was meant to stop."""
         spec = self._spec
         meant = self._stopping or self._child.signalled or isinstance(self._child.error, ConfError)
         if meant or not self.connected or spec.restarts >= spec.options.max_restarts:

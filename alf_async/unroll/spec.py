@@ -32,19 +32,24 @@ class MailboxReader(Protocol):
 
 
 class HostedPolicy(NamedTuple):
+    """What a host hands to the tick once the policy is ready to act."""
+
     runner: PolicyRunner
     greedy_runner: PolicyRunner | None  # for the greedy episodes that the trainer may ask for
     update_base: Callable[[], None]  # fills the rows' `base_action`, if there is a base policy
     mailbox_reader: MailboxReader
-    # For the trainer:
+    # The remaining fields go into the handshake, for the trainer.
     mailbox: Mailbox
     weights: WeightsLayout
     fallback_reason: str | None = None
-    process: tuple[int, int] | None = None  # the id and GPU bytes of one that runs the policy
+    process: tuple[int, int] | None = None  # the id and GPU bytes of the policy's own process, if any
 
 
 class PolicyHost(Protocol):
-    """It is made before the plant opens, and then gets these calls in this order."""
+    """Builds the policy and makes its runners, in the tick's process or in another.
+
+    A host is made before the plant opens, and its methods are then called in the order below.
+    """
 
     def build(self, bare: Layout, size: int) -> Layout:
         """Builds and tries the policy for `size` envs, and adds the columns of what it records."""
@@ -52,7 +57,7 @@ class PolicyHost(Protocol):
     def connect(self, layout: Layout, staging: Staging, deadline: Deadline, seed: int) -> HostedPolicy: ...
 
     def shutdown_steps(self) -> list[ShutdownStep]:
-        """They follow the plant's, whatever has failed."""
+        """Returns the steps that end the host. They run after the plant's, whatever has failed."""
 
 
 HostFactory = Callable[["UnrollSpec", Status, Clock], PolicyHost]
@@ -60,6 +65,8 @@ HostFactory = Callable[["UnrollSpec", Status, Clock], PolicyHost]
 
 @dataclasses.dataclass(frozen=True)
 class UnrollSpec:
+    """The factories and options of one unroller, and its place in its group."""
+
     env_factory: Callable[[], Any]
     policy_factory: Callable[..., Any]
     act: Callable[..., Any] | None = None
@@ -73,20 +80,20 @@ class UnrollSpec:
         return dataclasses.replace(self, options=dataclasses.replace(self.options, **changes))
 
     def with_env_opener(self, opener: Callable[..., Any], *arguments: Any) -> "UnrollSpec":
-        """The env is then made by `opener(*arguments, env_factory)`."""
+        """Returns a spec whose env is made by `opener(*arguments, env_factory)`."""
         return dataclasses.replace(self, env_factory=functools.partial(opener, *arguments, self.env_factory))
 
     def for_each_unroller(self) -> list["UnrollSpec"]:
         return [dataclasses.replace(self, index=index) for index in range(self.options.num_unrollers)]
 
     def step_budget(self, batch_size: int) -> float:
-        """This unroller's share of `max_env_steps`, in whole batches."""
+        """Returns this unroller's share of `max_env_steps`, in whole batches."""
         if self.options.max_env_steps is None:
             return math.inf
         share, extra = divmod(-(-self.options.max_env_steps // batch_size), self.options.num_unrollers)
         return (share + (self.index < extra)) * batch_size
 
     def seeds(self, count: int) -> list[int]:
-        """Repeatable, and unrelated to those of other unrollers, restarts and neighbouring seeds."""
+        """Returns repeatable seeds, unrelated to those of other unrollers, restarts or nearby seeds."""
         sequence = np.random.SeedSequence(self.options.seed, spawn_key=(self.index, self.restarts))
         return (sequence.generate_state(count) >> 1).tolist()  # some simulators take only 31 bits

@@ -16,7 +16,10 @@ _LENGTH_WRAPS_AT = 2**31  # its column is full, after 60 hours of an endless tas
 
 
 class Staging:
-    """The plant writes its results here and reads its actions. This class keeps the books around them."""
+    """Owns the rows, and fills in their counters and times.
+
+    The plant writes its results into the same rows, and reads its actions from them.
+    """
 
     def __init__(
         self,
@@ -26,7 +29,7 @@ class Staging:
         unix_offset: float,
         safe_action: Nest | None = None,
     ) -> None:
-        """Its methods take the times of the tick's clock, which `unix_offset` turns into Unix times."""
+        """The methods take times of the tick's clock, which `unix_offset` turns into Unix times."""
         self.block = SharedBlock(size * layout.dtype.itemsize)
         self.rows = rows = np.frombuffer(self.block.memory, layout.dtype)
         rows[...] = layout.example(size)
@@ -34,8 +37,8 @@ class Staging:
         self.calm = Calm(layout, size, safe_action)  # the plant keeps it up to date
         self.started: list[int] = []  # the envs whose episode has had no step yet
         self.ended = list(range(size))  # the envs that need a reset
-        self.action_left_at: float | None = None  # if that was before the step
-        self.planned_from: Array | None = None  # when the actions' observations came, if not the newest
+        self.action_left_at: float | None = None  # when `act_now` sent the action, ahead of the step
+        self.planned_from: Array | None = None  # when the observations behind planned actions came
         self.follows_reset = False  # no step has come since the last call of `reset`
         self._unix_offset = unix_offset
         self._stepped_at = self._step_returned_at = self._reset_returned_at = 0.0
@@ -86,7 +89,7 @@ class Staging:
                 self._begin_episode(index)
 
     def record_reset(self, time: float, duration: float) -> None:
-        """Of the envs that had ended."""
+        """Records the reset of the envs whose episodes had ended."""
         columns, reset = self._columns, self.ended
         self.started, self.ended, self._reset_returned_at = [], [], time + duration
         self.follows_reset = True
@@ -97,12 +100,15 @@ class Staging:
             self._begin_episode(index)
 
     def mark_greedy(self, is_greedy: bool) -> None:
-        """Of the episode that has just begun."""
+        """Marks whether the episode that has just begun is played greedily."""
         self._columns["greedy"].fill(is_greedy)
         self._seat_the_current_policy()
 
     def _seat_the_current_policy(self) -> None:
-        """An evaluation is of one set of weights, whichever opponents the env drew at its reset."""
+        """Gives all opponents in a greedy episode the current weights, whichever the env drew at its reset.
+
+        An evaluation thus measures one set of weights.
+        """
         if self._players is not None and self._columns["greedy"].item(0):
             self._players.clip(max=CURRENT, out=self._players)
 
@@ -115,7 +121,7 @@ class Staging:
             prev_action[index] = start[index] if self._has_hold else 0
 
     def observed_at(self) -> Array:
-        """When each row's observation came."""
+        """Returns the time at which each row's observation came."""
         times = np.full(len(self.rows), self._step_returned_at)
         times[self.started] = self._reset_returned_at
         return times
@@ -129,7 +135,7 @@ class Staging:
         self._columns["policy_time"].fill(duration)
 
     def copy_unanswered(self, indices: list[int]) -> tuple[Rows, memoryview]:
-        """Rows with zeros in place of the policy's answer, and their bytes."""
+        """Returns copies of these rows with zeros in place of the policy's answer, and their bytes."""
         rows = self.rows.take(indices)
         for name in self._answer_columns:
             rows[name] = 0

@@ -28,7 +28,7 @@ def start_async(spec: UnrollSpec) -> UnrollerGroup:
 
 
 def start_sync(spec: UnrollSpec, clock: Clock | None = None) -> UnrollerGroup:
-    """There is no server, since the unrollers take turns in one process."""
+    """Starts ticks that take turns in this process, which therefore never use a policy server."""
     return SyncGroup(_equipped(spec), clock or Clock())
 
 

@@ -1,4 +1,4 @@
-"""What the two ends of an unroller share."""
+"""What the two ends of an unroller share: requests and counters in shared memory, and the handshake."""
 
 import ctypes
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -12,9 +12,9 @@ if TYPE_CHECKING:  # the gateway to Ray does without torch
 
 REQUESTS: dict[str, Any] = {
     "pause_wanted": ctypes.c_bool,
-    "run_has_failed": ctypes.c_bool,  # elsewhere, and that is why it is asked to stop
+    "run_has_failed": ctypes.c_bool,  # the stop is because of a failure outside this unroller
     "greedy_episodes_wanted": ctypes.c_int64,
-    "extra_steps": ctypes.c_int64,  # beyond its share of max_env_steps, taken over from a lost node
+    "extra_steps": ctypes.c_int64,  # steps beyond its share, taken over from a lost node
     "levels_granted": ctypes.c_int64,  # how many of its level_seeds it may take
 }
 COUNTERS: dict[str, Any] = {
@@ -34,7 +34,7 @@ COUNTERS: dict[str, Any] = {
 class Status(ctypes.Structure):
     """The trainer's requests and the tick's counters.
 
-    Each has one writer and vouches for no other memory, so none needs ordering.
+    Each field has one writer and says nothing about other memory, so the order of writes does not matter.
     """
 
     _fields_ = (
@@ -45,7 +45,7 @@ class Status(ctypes.Structure):
 
 
 class Handshake(NamedTuple):
-    """Sent once the env is open and the policy is built. Nothing has moved yet."""
+    """What an unroller sends once its env is open and its policy is built. Nothing has moved yet."""
 
     layout: "Layout"
     weights: "WeightsLayout"

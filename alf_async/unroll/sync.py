@@ -27,6 +27,8 @@ _logger = logging.getLogger("alf_async")
 
 
 class LocalLink(Link):
+    """The link to a tick in this process, which moves only while `step` or `obey` is called."""
+
     def __init__(self, spec: UnrollSpec, clock: Clock) -> None:
         super().__init__()
         self._spec, self._clock = spec, clock
@@ -117,7 +119,7 @@ class LocalLink(Link):
         os._exit(1)
 
     def poll(self) -> None:
-        """Only the guard does anything by itself: the tick moves when it is called."""
+        """Collects what the guard has done. The tick needs no polling, since it moves only when called."""
         error = self._guard.poll(self._is_shut_down)
         if error and self._guard.ended and (news := str(error).removeprefix(self._told_of_guard)):
             self._told_of_guard = str(error)
@@ -134,7 +136,10 @@ class LocalLink(Link):
 
 
 class SyncGroup(UnrollerGroup):
-    """With one seed and fixed weights, it gives the same steps as an async group."""
+    """A group whose ticks run during a gather.
+
+    With one seed and fixed weights, its steps match async ones.
+    """
 
     def __init__(self, spec: UnrollSpec, clock: Clock) -> None:
         # A gather empties the queue before each tick, so the queue's settings do not apply.
@@ -147,7 +152,7 @@ class SyncGroup(UnrollerGroup):
             self._local_links[0].before_closing = call
 
     def _wait(self, seconds: float, waitables: Sequence[Waitable] = ()) -> None:
-        """Only a wait for rows takes steps."""
+        """Advances the ticks instead of waiting. They take steps only if the caller is waiting for rows."""
         deadline = time.monotonic() + seconds
         for link in self._local_links:
             if waitables and not link.ended:

@@ -26,13 +26,13 @@ from alf_async.unroll.time_limits import activity
 
 class State(enum.IntEnum):
     IDLE = enum.auto()  # the plant is at rest, until there are weights and the queue has room
-    RESETTING = enum.auto()
-    ASKING = enum.auto()  # the policy for an action
-    AWAITING = enum.auto()  # its answer
-    COMMANDING = enum.auto()  # an env that has `act_now`
-    QUEUEING = enum.auto()  # the rows, with the answer in them
-    STEPPING = enum.auto()  # at the next deadline
-    ENDING = enum.auto()  # queueing the LAST rows, so that a slow or failing reset cannot hold them up
+    RESETTING = enum.auto()  # the envs whose episodes have ended are reset
+    ASKING = enum.auto()  # the policy is asked for an action
+    AWAITING = enum.auto()  # the policy's answer has yet to come
+    COMMANDING = enum.auto()  # the action is sent at once, to an env that has `act_now`
+    QUEUEING = enum.auto()  # the rows are queued, with the answer in them
+    STEPPING = enum.auto()  # the envs are stepped at the next deadline
+    ENDING = enum.auto()  # the LAST rows are queued, so that a slow or failing reset cannot hold them up
     PAUSED = enum.auto()
     FINISHED = enum.auto()
 
@@ -74,7 +74,7 @@ class Tick:
         self.obey()
         try:
             self.state = self._methods[self.state]()
-        except GivingWay:  # to a stop or pause, which the next `obey` makes
+        except GivingWay:  # the activity gave way to a stop or pause, which the next `obey` makes
             self.watchdog.begin(self._waiting)
         except BadValue as error:
             raise UnrollerError(f"At step {self.status.env_steps:,}, {error}") from None
@@ -95,7 +95,7 @@ class Tick:
             self.policy.take_weights()
 
     def wants_pause(self) -> bool:
-        """The watchdog asks this while a reset or the policy takes long."""
+        """Says whether to stop the plant. The watchdog asks this while a reset or the policy takes long."""
         holds_others = self.state is State.RESETTING and len(self.staging.ended) < self.plant.size
         return self.status.pause_wanted or (holds_others and self._holds_too_long("another env's reset"))
 
@@ -198,7 +198,7 @@ class Tick:
 
     def _wait_for_trainer(self, cause: str, news: Waitable) -> State:
         if self._holds_too_long(cause):
-            self._pause()  # nobody wants it, so it lasts only until the trainer is back
+            self._pause()  # nobody asked for this pause, so it lasts only until the trainer is back
             return State.PAUSED
         return self._wait_for(news)
 
@@ -217,7 +217,7 @@ class Tick:
     # Changes out of turn
 
     def _pause(self) -> None:
-        """The plant moves on while paused, so the episodes are cut here, and a resume begins new ones."""
+        """Stops the plant and cuts the episodes, since it moves on unobserved. A resume begins new ones."""
         if self.state is not State.IDLE:
             self.watchdog.run(self.plant.stop_steps())
         self._leave_for(State.PAUSED)
@@ -228,7 +228,7 @@ class Tick:
         self.status.paused = True
 
     def _leave_for(self, state: State) -> None:
-        """Sends the rows in hand, so that no step is lost. The state that is left says which those are."""
+        """Changes state, and sends the rows that the old state had in hand, so that no step is lost."""
         left, self.state, staging = self.state, state, self.staging
         envs = list(range(self.plant.size))
         if left in (State.COMMANDING, State.QUEUEING):

@@ -6,8 +6,8 @@ from alf_async.unroll.options import UnrollOptions, option_name
 from alf_async.unroll.plant.plant import EnvActivities
 from alf_async.unroll.realtime.watchdog import Activity
 
-# An ending waits this long for the policy, and for an env that is opening or resetting, which may be waiting
-# for a person. It waits for a step as long as ever, so as not to lose it.
+# A stop waits this long for the policy, and for an env that is opening or resetting, which may be waiting for
+# a person. A step gets its whole time limit, so that it is not lost.
 STOP_PATIENCE_SECONDS = 2.0
 
 
@@ -16,7 +16,7 @@ def activity(options: UnrollOptions, name: bytes, option: str, stopping: float =
 
 
 def interruptible(options: UnrollOptions, name: bytes, option: str) -> Activity:
-    """One that a real-time plant's stop or pause does not wait for."""
+    """Returns an activity that is interrupted if a real-time plant has to be stopped or paused."""
     return activity(options, name, option, STOP_PATIENCE_SECONDS)._replace(gives_way=options.is_real_time)
 
 

@@ -11,23 +11,23 @@ _WINDOW_ROWS = 4096
 
 
 class TimingStats(NamedTuple):
-    """Times are in seconds. The figures of recent steps are NaN until there are some."""
+    """The timing figures of an unroller, in seconds. Those of recent steps are NaN until there are some."""
 
-    # Since the start
+    # These count from the start.
     env_steps: int
     missed_ticks: int
     dropped_steps: int
-    # Now
+    # These describe the present.
     queue_size: int
     queue_capacity: int
     rate_asked: float  # ticks per second; infinite when running free
-    # Of the last 4,096 rows that were gathered, leaving out resets
+    # These cover the last 4,096 rows that were gathered, leaving out resets.
     rate: float
     longest_gap: float
     lateness_median: float
     lateness_p99: float
     policy_lag: float  # how many versions behind the newest the acting weights were, on average
-    steps_without_action: int = 0  # since the start: a policy in the background had none in hand
+    steps_without_action: int = 0  # all steps for which a policy in the background had no action in hand
 
     def __str__(self) -> str:
         asked = f" of {self.rate_asked:,.4g}" if np.isfinite(self.rate_asked) else ""
@@ -56,7 +56,7 @@ class RecentTiming:
         self._count += len(rows)
 
     def figures(self) -> tuple[float, float, float, float, float]:
-        """The five fields of TimingStats that are about recent rows."""
+        """Returns the five fields of TimingStats that are about recent rows."""
         _, gaps, lateness, lag = self._table[:, self._table[0] != StepType.FIRST]
         gaps = gaps[gaps > 0]
         rate, longest = (1 / gaps.mean(), gaps.max()) if len(gaps) else (np.nan, np.nan)

@@ -20,11 +20,13 @@ from alf_async.unroll.spec import Deadline, HostedPolicy, UnrollSpec
 from alf_async.unroll.staging import Staging
 from alf_async.unroll.status import Status
 
-_EXIT_SECONDS = 1.0  # for the policy to finish an answer, and for its exit handlers
+_EXIT_SECONDS = 1.0  # how long the process gets to finish an answer and to run its exit handlers
 _CLOSING = Activity(b"ending the policy's process", 15.0, hurried=math.inf)
 
 
 class BackgroundHost:
+    """The PolicyHost that runs the policy in a process of its own, for which no tick waits."""
+
     def __init__(self, spec: UnrollSpec, status: Status, clock: Clock) -> None:
         self._options, self._status, self._clock = spec.options, status, clock
         self._child = spawn_service("policy's process", spec, capture_output=False)
@@ -77,7 +79,7 @@ class BackgroundHost:
             self._channel.peer_closed = True
 
     def _end(self) -> None:
-        """Raises the failure of that process, once."""
+        """Ends the policy's process, and raises its failure if it had one. Later calls do nothing."""
         if self._channel.fileno() < 0:
             return
         child, give_up_at = self._child, time.monotonic() + _EXIT_SECONDS
@@ -93,6 +95,8 @@ class BackgroundHost:
 
 
 class SlowBaseHost:
+    """The PolicyHost that runs the base policy in the background, and its correction in the tick."""
+
     def __init__(self, spec: UnrollSpec, status: Status, clock: Clock) -> None:
         self._correction = InlineHost(spec.with_options(base_policy=None), status, clock)
         self._base = BackgroundHost(spec, status, clock)

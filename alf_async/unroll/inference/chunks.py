@@ -26,7 +26,7 @@ _RECENT_ANSWERS = 16
 
 
 def with_committed(layout: Layout, chunk_length: int | None) -> Layout:
-    """The layout of a question, which tells a policy that gives chunks of the actions in hand."""
+    """Returns the layout of a question. For a policy that gives chunks, it adds the actions in hand."""
     if not chunk_length:
         return layout
     actions = map_nest(
@@ -39,7 +39,7 @@ def with_committed(layout: Layout, chunk_length: int | None) -> Layout:
 
 
 class ActionPlan:
-    """A step is known by the `sequence` of the row that it answers. Arrays have the envs as first axis.
+    """The actions to come. A step is known by its row's `sequence`, and arrays have the envs as first axis.
 
     While the plant is held for want of an action it gets no further, so the answer that is under way is put
     off by those steps. Otherwise it would be spliced in ahead of the pose.
@@ -72,7 +72,7 @@ class ActionPlan:
         self._envs = np.arange(size)
         self._first = np.zeros(size, np.int64)  # the step of each chunk's entry 0
         self.is_made = np.zeros(size, bool)
-        self.lacks = np.zeros(size, bool)  # as of the last `actions_at`
+        self.lacks = np.zeros(size, bool)  # the envs that had no action at the last `actions_at`
         question = with_committed(layout, self._length)
         self.committed: Committed = question.view(question.empty(size), "env_info")["committed"]
 
@@ -80,13 +80,16 @@ class ActionPlan:
         return self.is_made & (steps - self._first < self._length)
 
     def drop(self, envs: Array, held: list[Array] | None = None) -> None:
-        """What is `held` for them from now on is the rest action, unless it is given for all envs."""
+        """Drops these envs' chunks.
+
+        They then hold their action in `held`, or without that the rest action.
+        """
         self.is_made[envs] = False
         for index, sent in enumerate(self._sent):
             sent[envs] = held[index][envs] if held else self._rest[index][envs]
 
     def adopt(self, envs: Array, chunks: list[Array], first: Array, steps: Array) -> None:
-        """Each chunk answers the question of its step in `first`, and `steps` are now to be sent."""
+        """Takes new chunks for `envs`. Each was asked for at its step in `first`, and `steps` are due now."""
         self.committed.delay[envs] = (steps - first)[envs]
         first = np.minimum(first + self._steps_held, steps)
         for env in envs.tolist():
@@ -108,7 +111,7 @@ class ActionPlan:
         return self._sent
 
     def show_committed(self, steps: Array) -> None:
-        """For a question that is asked now."""
+        """Fills `committed` with the actions in hand, for a question that is asked now."""
         self._steps_held[:] = 0
         self.committed.count[:] = self.covers(steps) * (self._first + self._length - steps)
         for target, upcoming in zip(
@@ -117,11 +120,14 @@ class ActionPlan:
             np.copyto(target, upcoming, "unsafe")
 
     def _is_in_hand(self, steps: Array) -> Array:
-        """A single action does not run out."""
+        """Returns whether each env has an action for its step.
+
+        Only a chunk runs out; a single action stays.
+        """
         return self.covers(steps) if self._is_chunked else self.is_made
 
     def _upcoming(self, steps: Array, count: int) -> list[Array]:
-        """[envs, count, ...]: what is sent from these steps on, unless an answer comes."""
+        """Returns what is sent from these steps on unless an answer comes, as [envs, count, ...] by leaf."""
         entries = (steps - self._first)[:, None] + np.arange(count)
         has_run_out = ~self.is_made[:, None] | ((entries >= self._length) & self._is_chunked)
         is_in_hand = self._is_in_hand(steps)
@@ -137,7 +143,10 @@ class ActionPlan:
 
 
 class ChunkRunner:
-    """A PolicyRunner that answers at once. Times decide only when it asks, and never which action is sent."""
+    """A PolicyRunner that answers at once, from a plan that a policy in the background renews.
+
+    Times decide only when it asks that policy, and never which action is sent.
+    """
 
     name = "background"
 
@@ -169,15 +178,15 @@ class ChunkRunner:
         self._versions = self._answered_by.copy() if options.has_slow_base else rows["policy_version"]
         self._recorded: list[Array] = [np.zeros_like(leaf) for leaf in self._remote.seat.answer.recorded]
 
-        # Of the newest question:
+        # These describe the newest question.
         self._asked_sequence, self._asked_observed_at = np.zeros(size, np.int64), np.zeros(size)
         self._is_void = np.ones(size, bool)  # its answer is not for this env's episode as it now is
         self._asked_at, self._steps_since = 0.0, 0
         self._durations: deque[float] = deque([0.0], _RECENT_ANSWERS)  # seconds
-        # For each env:
+        # These have an entry for each env.
         self._is_unannounced = np.ones(size, bool)  # the policy has yet to be told that its episode is new
         self._is_new = np.ones(size, bool)  # its episode has had no answer
-        self._observed_at = np.zeros(size)  # of the observation behind its plan
+        self._observed_at = np.zeros(size)  # when the observation behind its plan came
         self._lacking_since = np.full(size, math.inf)
         self._has_warned = False
 
@@ -213,7 +222,7 @@ class ChunkRunner:
         return Answer(actions, self._recorded)
 
     def _exchange(self, seconds: float) -> bool:
-        """Takes an answer if one comes in that time, which it returns, and asks again if that is due."""
+        """Waits up to `seconds` for an answer, and returns whether one came. Asks again if that is due."""
         if answer := self._remote.poll(seconds):
             self._take(answer)
         if not self._remote.is_busy and self._is_question_due():
@@ -245,7 +254,7 @@ class ChunkRunner:
         self._asked_at, self._steps_since = self._clock.now(), 0
 
     def _patience(self) -> float:
-        """The seconds for which this tick may wait for the answer that is under way."""
+        """Returns the seconds for which this tick may wait for the answer that is under way."""
         options = self._options
         if not options.is_real_time or (self._staging.follows_reset and self._is_new.all()):
             return math.inf  # no clock runs meanwhile
@@ -255,6 +264,7 @@ class ChunkRunner:
         return slack if self._durations[-1] < slack else 0
 
     def _keep_count(self) -> None:
+        """Counts the steps that had no action, and fails if that has lasted for over `action_timeout`."""
         options, now = self._options, self._clock.now()
         is_excused = self._is_taken_over | (self._step_type == StepType.LAST)
         lacks = self.plan.lacks & ~is_excused
@@ -262,13 +272,14 @@ class ChunkRunner:
         self._lacking_since = np.where(lacks, np.minimum(self._lacking_since, now), math.inf)
         waited = now - self._lacking_since.min()
         if not options.chunk_length and self._remote.is_busy and not is_excused.all():
-            waited = max(waited, now - self._asked_at)  # for which the last action has been held
+            waited = max(waited, now - self._asked_at)  # the last action has been held for this long
         if options.is_real_time and waited > options.action_timeout:
             raise UnrollerError(
                 f"The policy has given no action that can be used for over {options.action_timeout:g} s. "
                 f"{self._advice()} If the plant may wait for longer, raise {option_name('action_timeout')}."
             )
-        if not self._has_warned and (lacks & self.plan.is_made).any():  # as opposed to after a takeover
+        # A plan that a takeover dropped has not run out.
+        if not self._has_warned and (lacks & self.plan.is_made).any():
             self._has_warned = True
             instead = "the safe action is sent" if self.plan.sends_safe_action else "the last one is held"
             logging.getLogger("alf_async").warning(

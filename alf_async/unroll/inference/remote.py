@@ -28,19 +28,20 @@ HAS_ENDED = "The policy's process has ended."
 class Seat:
     """Shared memory for one runner's question and its answer.
 
-    It is the runner's until that puts a token into `asked`, and then the policy's until one is in `answered`.
+    The runner owns it until it puts a token into `asked`. The policy then owns it until it puts a token into
+    `answered`.
     """
 
     def __init__(
         self, layout: Layout, size: int, actions: Sequence[ArraySpec], recorded: Sequence[ArraySpec]
     ) -> None:
-        """The specs are those of one env's answer."""
+        """`actions` and `recorded` are the specs of one env's answer."""
         self._layout, self._counts = layout, (len(actions), len(recorded))
         answer = [
             (f"answer {at}", spec.dtype, (size, *spec.shape)) for at, spec in enumerate([*actions, *recorded])
         ]
         fields = [
-            ("version", np.int64),  # of the weights: the oldest that will do, and then the one that answered
+            ("version", np.int64),  # the oldest weights that will do, and then those that answered
             ("deadline", np.float64),  # the monotonic time at which the action is to be sent
             ("answered_at", np.float64),
             ("seed", np.int64),
@@ -69,20 +70,20 @@ class Seat:
 
 
 class SeatRequest(NamedTuple):
-    """An unroller's first message, once its plant is open."""
+    """An unroller's first message to the policy's process, which it sends once its plant is open."""
 
     layout: Layout
     size: int
 
 
 class SeatGrant(NamedTuple):
-    """The reply, once the policy is built and tried."""
+    """The reply to a SeatRequest, which comes once the policy is built and tried."""
 
     state_specs: Any
     info_specs: Any
     weights: WeightsLayout
     seats: list[Seat]  # the second is for greedy episodes, if there are to be any
-    process: tuple[int, int]  # its id, and the bytes of GPU memory that it holds
+    process: tuple[int, int]  # the id of the policy's process, and the bytes of GPU memory that it holds
 
     def with_recorded(self, bare: Layout) -> Layout:
         return replace(bare, policy_state=self.state_specs, policy_info=self.info_specs)
@@ -91,7 +92,7 @@ class SeatGrant(NamedTuple):
 def request_seats(
     channel: Channel, request: SeatRequest, meanwhile: Callable[[], object] = tuple
 ) -> SeatGrant:
-    """The watchdog has the time limit."""
+    """Sends the request and waits for the reply. The caller's watchdog limits that wait."""
     channel.send(request)
     while (grant := channel.receive()) is None:
         meanwhile()
@@ -113,7 +114,10 @@ class VersionReader:
 
 
 class RemoteRunner:
-    """A PolicyRunner whose other calls take effect with the next question."""
+    """A PolicyRunner that asks a policy in another process, through a Seat.
+
+    New weights, seeds and resets take effect with the next question.
+    """
 
     name = "server"
 
@@ -125,7 +129,7 @@ class RemoteRunner:
         time_step: TimeStep,
         versions: Array,
     ) -> None:
-        """Each answer fills `versions` with that of its weights, which may be newer than was asked for."""
+        """Each answer fills `versions` with its weights' version, which may be newer than was asked for."""
         self.seat, self._channel, self._deadline, self._versions = seat, channel, deadline, versions
         self._copies: list[tuple[Array, Array]] = []
         map_nest(lambda *pair: self._copies.append(pair), seat.time_step, time_step)
@@ -133,7 +137,7 @@ class RemoteRunner:
         for source in (seat.answered, channel):
             self._poller.register(source.fileno(), select.POLLIN)
         self._version, self._seed, self._resets = 0, NO_SEED, seat.record["resets"].copy()
-        self.is_busy = False  # the seat is the policy's
+        self.is_busy = False  # the policy owns the seat
         self._has_next = False  # a question waits for the seat
 
     @property

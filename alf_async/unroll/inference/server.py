@@ -26,7 +26,7 @@ _EXIT_SECONDS = 4.0
 
 
 class ServedHost:
-    """The unroller's side."""
+    """The PolicyHost of an unroller whose policy runs in the server."""
 
     def __init__(self, line: Descriptor, spec: UnrollSpec, status: Status, clock: Clock) -> None:
         self._channel, self._options, self._status = Channel.over(line), spec.options, status
@@ -58,7 +58,7 @@ class ServedHost:
 
 
 class Server:
-    """The trainer's side."""
+    """The trainer's end of the server's process, which it ends once no unroller needs it."""
 
     def __init__(self, spec: UnrollSpec) -> None:
         self.child = spawn_service("policy server", spec, capture_output=True)
@@ -88,7 +88,11 @@ class Server:
 
 
 class ServedLink(ProcessLink):
-    """The last of them to end waits for the server's end, and puts any failure of it before their own."""
+    """The link to an unroller that uses the server.
+
+    The last link to end waits for the server to end too, and puts any failure of the server before those of
+    the links.
+    """
 
     def __init__(self, spec: UnrollSpec, server: Server) -> None:
         self._server, self.needs_server = server, True
@@ -126,7 +130,7 @@ class ServedLink(ProcessLink):
         return not self._server.is_lost and super()._may_restart()
 
     def send_packed(self, weights: Slot, version: int) -> None:
-        """The first link has put them into the one mailbox."""
+        """Only notes the version, since the first link has put the weights into the shared mailbox."""
         self.status.posted_version = version
 
     def release(self) -> None:

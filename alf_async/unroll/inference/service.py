@@ -46,7 +46,7 @@ _NAP_SECONDS = 0.00005  # while a batch fills; a selector cannot wait for less t
 
 @dataclass(eq=False)
 class Asker:
-    """A seat, and the policy's state for its envs."""
+    """One runner as the policy's process knows it: its seat, and the policy's state for its envs."""
 
     seat: Seat
     greedy: bool
@@ -54,6 +54,8 @@ class Asker:
 
 
 class BatchedPolicy:
+    """Answers the questions of several seats in one step of the policy."""
+
     def __init__(
         self,
         policy: Policy,
@@ -63,7 +65,7 @@ class BatchedPolicy:
         greedy: bool,
         chunk_length: int | None,
     ) -> None:
-        """Each seat has `size` envs. What the policy records is kept where it acts as `greedy` says."""
+        """Each seat has `size` envs. The policy's state and info are recorded only for the mode `greedy`."""
         self.probed = probe_until_accepted(policy, layout, size, greedy)
         policy.to(device).eval().requires_grad_(False)
         self._layout, self._size, self._device, self._greedy = layout, size, device, greedy
@@ -86,7 +88,7 @@ class BatchedPolicy:
         return Asker(seat, greedy, self._calls[greedy].initial_state())
 
     def try_out(self, greedy: bool, count: int) -> None:
-        """On made-up questions from `count` seats, if the policy takes such."""
+        """Answers made-up questions from `count` seats, unless the policy takes only real observations."""
         if self.probed.observation is not None:
             askers = [self.new_asker(greedy) for _ in range(count)]
             for asker in askers:
@@ -132,7 +134,7 @@ class BatchedPolicy:
                 target[...] = array[own]
 
     def _fitted(self, name: str, action: Array, shape: tuple[int, ...]) -> Array:
-        """Axes of length 1 may be missing, as they may for the gate."""
+        """Checks an action's shape. Axes of length 1 may be missing, as the gate also allows."""
         if action.size != math.prod(shape) or action.squeeze().shape != tuple(n for n in shape if n != 1):
             axes = "envs, the steps of a chunk, and" if self._chunk else "envs, and"
             fix = "Return that many steps, or change" if self._chunk else "If it is a chunk of actions, set"
@@ -144,7 +146,10 @@ class BatchedPolicy:
 
 
 def spawn_service(name: str, spec: UnrollSpec, capture_output: bool) -> Child:
-    """Send it one end of a socket pair for each unroller. Its one message is the Mailbox for weights."""
+    """Starts the policy's process, whose only message to its parent is the Mailbox for weights.
+
+    Send it one end of a socket pair for each unroller.
+    """
     start = activity(spec.options, b"starting", "start_timeout")
     return Child(name, partial(_serve, spec), start, capture_output=capture_output)
 
@@ -162,14 +167,17 @@ def _serve(spec: UnrollSpec, parent: Parent) -> None:
 
 
 def batch_closes_at(now: float, deadlines: Sequence[float], batch_seconds: float) -> float:
-    """Until when to wait for more questions. Past one batch's time, a second batch would be the sooner.
+    """Returns the time until which to wait for more questions.
 
-    It spends at most half of the time that the most urgent question can spare.
+    It waits no longer than one batch takes, since a second batch would then answer sooner. It also spends at
+    most half of the time that the most urgent question can spare.
     """
     return now + max(min(batch_seconds, (min(deadlines) - now - batch_seconds) / 2), 0)
 
 
 class PolicyService:
+    """The loop of the policy's process, which gives unrollers their seats and answers them in batches."""
+
     def __init__(self, spec: UnrollSpec, parent: Parent) -> None:
         self._spec, self._parent, options = spec, parent, spec.options
         self._building = activity(options, b"building the policy", "start_timeout", STOP_PATIENCE_SECONDS)
@@ -195,7 +203,10 @@ class PolicyService:
                 channel.hang_up()
 
     def _goes_on(self) -> bool:
-        """A signal for the whole run reaches this process too, and is no reason for an unroller to fail."""
+        """Goes on for a moment after a stop, while unrollers are connected.
+
+        A signal for the whole run reaches this process too, and must not make an unroller fail.
+        """
         if not self._parent.wants_stop():
             return True
         self._leaves_at = min(self._leaves_at, time.monotonic() + STOP_PATIENCE_SECONDS)

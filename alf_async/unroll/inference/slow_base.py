@@ -21,7 +21,7 @@ from alf_async.unroll.policy.runner import Answer, PolicyRunner
 
 
 class BaseAsPolicy(Policy):
-    """One controller for each env."""
+    """Presents a base as a Policy, with one controller for each env."""
 
     def __init__(self, base: Any, layout: Layout, size: int) -> None:
         super().__init__()
@@ -60,7 +60,7 @@ class OverSlowBase:
         self._correction.reset_state(envs)
 
     def show_base(self) -> None:
-        """For rows that end an episode, which no question follows."""
+        """Writes the base's action into rows that end an episode, for which the runner is not asked."""
         self._write(self._base.plan.actions_at(self._sequence))
 
     def submit(self) -> None:
@@ -90,11 +90,12 @@ class OverSlowBase:
 
 
 def base_for_stored_rows(options: UnrollOptions) -> Any:
+    """Returns the base with which to compute the base actions of stored rows."""
     return _SlowBaseInline(options) if options.has_slow_base else options.base_policy
 
 
 class _SlowBaseInline(Base):
-    """The slow base as if it answered at once. It is asked twice in a chunk's length, to save time."""
+    """Runs the slow base as if it answered at once. To save time, it asks only twice in a chunk's length."""
 
     depends_on_timing = True
 

@@ -23,13 +23,13 @@ _FLAGGED_ACTIONS = ("teleop_action", "action_intervention")  # the second is its
 def row_reader(
     layout: Layout, rows: Rows, index: int, group: str = "action", within: Path = ()
 ) -> Callable[[], Nest]:
-    """A function that gives one env's action or observation, or the part of it at the path `within`."""
+    """Returns a function that reads one env's action or observation, or its part at the path `within`."""
     space = layout.observation_space if group == "observation" else layout.action_space
     return nest_reader(pick(space_nest(space), within), pick(layout.view(rows, group), within), index)
 
 
 def nest_reader(leaf_spaces: Nest, columns: Nest, index: int) -> Callable[[], Nest]:
-    """A function that gives one entry of each column. It is a copy, which may be kept and changed."""
+    """Returns a function that reads one entry of each column, as a copy that may be kept and changed."""
     readers = map_nest(
         # Some envs use a Discrete action as a dict key, so it must be a plain integer.
         lambda space, column: getattr(
@@ -42,12 +42,12 @@ def nest_reader(leaf_spaces: Nest, columns: Nest, index: int) -> Callable[[], Ne
 
 
 def batch_reader(leaf_spaces: Nest, columns: Nest) -> Callable[[], Nest]:
-    """As `nest_reader`, for whole columns."""
+    """Returns a function that reads copies of the whole columns, for a VectorEnv."""
     return partial(map_nest, np.array, map_nest(lambda _, column: column, leaf_spaces, columns))
 
 
 def persons_action(info: Any) -> Any:
-    """What `info` says that a person executed in place of the policy's action, or None."""
+    """Returns the action that `info` says a person executed in place of the policy's, or None."""
     if not isinstance(info, Mapping):
         return None
     if Takeover.KEY in info and info[Takeover.KEY] is not None:
@@ -66,8 +66,8 @@ def persons_action(info: Any) -> Any:
 class Takeover:
     """Puts the action that a person executed in place of the policy's, and flags the step."""
 
-    KEY = "intervene_action"  # in `info`, as in HIL-SERL
-    KEYS = (KEY, _FLAG, *_FLAGGED_ACTIONS)  # all that may tell of one
+    KEY = "intervene_action"  # the key in `info`, as HIL-SERL names it
+    KEYS = (KEY, _FLAG, *_FLAGGED_ACTIONS)  # all keys that may tell of a takeover
 
     def __init__(self, layout: Layout, rows: Rows, index: int) -> None:
         self._flags, self._index, self._name = rows["intervened"], index, "the takeover's action"
@@ -103,14 +103,14 @@ class Takeover:
 
 
 def rest_action(safe_action: Nest | None, space: Space) -> Nest:
-    """The safe action, checked, or else the action nearest to 0."""
+    """Returns the checked safe action, or without one the action nearest to 0."""
     if safe_action is None:
         safe_action = map_nest(lambda leaf: np.clip(0, *bounds(leaf)), space_nest(space, "action"))
     return checked_safe_action(safe_action, space)
 
 
 def checked_safe_action(action: Nest, action_space: Space, setting: str = "safe_action") -> Nest:
-    """The conf's safe action in the form that the env takes. A single number fills a whole Box."""
+    """Returns the conf's safe action in the form that the env takes. A single number fills a whole Box."""
     layout, action = Layout(spaces.Dict(), action_space), for_each_agent(action, action_space)
     rows = layout.empty(1)
     try:

@@ -23,10 +23,10 @@ class Base(abc.ABC):
 
     @abc.abstractmethod
     def __call__(self, layout: Layout, row: Rows) -> Callable[[], Nest]:
-        """A controller for one env. At each call it gives the action for what `row` then holds."""
+        """Returns a controller for one env. Each call of it gives the action for what `row` then holds."""
 
     def on_plant(self, layout: Layout, row: Rows, calm_command: Nest) -> Callable[[], Nest]:
-        """The same for the rows of a live env, whose calm command is in these views."""
+        """Returns a controller for a live env. `calm_command` holds views of that env's calm command."""
         return self(layout, row)
 
 
@@ -72,7 +72,7 @@ def as_base(given: Any) -> Base:
 
 
 class BaseActions:
-    """Fills the column `base_action`, checked and clipped like a policy's actions. No base, no work."""
+    """Fills the column `base_action`, checked and clipped like a policy's actions, if there is a base."""
 
     def __init__(self, base: Any, layout: Layout, rows: Rows, calm: Calm | None = None) -> None:
         each_row = [] if base is None else [rows[index : index + 1] for index in range(len(rows))]
@@ -90,12 +90,15 @@ class BaseActions:
         self._answered: list[int | None] = [None] * len(each_row)  # sequence numbers
 
     def update(self) -> None:
-        """Each row is shown once, since a controller may count or integrate."""
+        """Asks the base about each new row. It sees a row only once, since it may count or integrate."""
         for index, (sequence, control, write) in enumerate(self._envs):
             if (number := sequence.item()) != self._answered[index]:
                 self._answered[index] = number
                 write(control())
 
     def forget_sequences(self) -> None:
-        """For stored rows, whose numbers begin again at each resume."""
+        """Makes the next rows count as new.
+
+        Stored rows need this, as their numbers restart at each resume.
+        """
         self._answered = [None] * len(self._envs)

@@ -1,4 +1,4 @@
-"""The calm command now: what keeps a plant as it is. Whatever has no action to send takes this one.
+"""The calm command, which keeps a plant as it is. Whatever has no action to send takes this one.
 
 Without a `hold_action` it is the safe action, or else the action nearest to 0. With one, an element that
 follows the plant is a position, and its calm command is the last one, since holding the measured pose would
@@ -26,7 +26,7 @@ class CalmLeaf(NamedTuple):
     path: Path
     space: Space
     pose: Array  # what `hold_action` gives for the newest observation
-    follows: Array  # whether an element of that follows the plant
+    follows: Array  # whether each element of the pose follows the plant
     start: Array  # what the next command is a change from: the last one, or the pose if there is none
     command: Array
 
@@ -35,7 +35,7 @@ _ARRAYS = CalmLeaf._fields[2:]
 
 
 class Calm:
-    """For the envs of one unroller. It is in shared memory, since env workers write it for the tick."""
+    """The calm commands of one unroller's envs. They are in shared memory, since env workers write them."""
 
     def __init__(self, layout: Layout, size: int, safe_action: Nest | None = None) -> None:
         self._spaces = space_nest(layout.action_space)
@@ -59,7 +59,7 @@ class Calm:
         ]
 
     def commands(self, envs: slice) -> Nest:
-        """Views, which always show the present ones."""
+        """Returns views that always show the present calm commands of these envs."""
         by_path = {leaf.path: leaf.command for leaf in self.leaves(envs)}
         return map_with_path(lambda path, _: by_path[path], self._spaces)
 
@@ -75,19 +75,19 @@ class CalmKeeper:
         pose_readers: Sequence[Callable[[], None]],
         was_commanded: Callable[[str], bool] | None,
     ) -> None:
-        """`was_commanded` tells of an agent whether the last step took a command for it."""
+        """`was_commanded(agent)` says whether the last step took a command for that agent."""
         self._step_type, self._pose_readers = rows["step_type"], pose_readers
         self._leaves = [(leaf, rows[path_name("action", leaf.path)]) for leaf in leaves]
         self._was_commanded = was_commanded
 
     def note_command(self) -> None:
-        """The actions in the rows are about to be sent."""
+        """Takes note of the actions in the rows, which are about to be sent."""
         for leaf, action in self._leaves:
             leaf.start[...] = action
             np.copyto(leaf.command, action, where=leaf.follows)
 
     def note_result(self) -> None:
-        """A step or a reset has been written into the rows, with any action that a person executed."""
+        """Takes note of the step or reset that is in the rows, with any action that a person executed."""
         for read_pose in self._pose_readers:
             read_pose()
         is_first = self._step_type == StepType.FIRST
@@ -99,12 +99,15 @@ class CalmKeeper:
 
     @property
     def has_only_positions(self) -> bool:
-        """Then the last command is the calm one, and a stop has nothing to send."""
+        """Whether all elements are positions. The last command is then calm, and a stop sends nothing."""
         return all(leaf.follows.all() for leaf, _ in self._leaves)
 
 
 def idle_agent_writer(layout: Layout, rows: Rows, calm: Calm) -> Callable[[], None] | None:
-    """Gives the calm command to each agent that is between its episodes, in case the env asks for one."""
+    """Returns a function that gives the calm command to each agent that is between its episodes.
+
+    The env may still ask for such an agent's action. An env of one agent gets None.
+    """
     if not (agents := agent_names(layout.observation_space)):
         return None
     step_types = agent_column(rows, "step_type")

@@ -23,13 +23,13 @@ Limits = dict[Path, Array]  # for each Box of the action, in its shape and units
 
 
 def default_share(step_interval: float) -> float:
-    """Of the range, for a plant that has a `hold_action` and no max_action_change."""
+    """Returns the limit, as a share of the range, for a plant with a `hold_action` and no limit set."""
     ratio = step_interval / _USUAL_INTERVAL or 1
     return min(_USUAL_SHARE * math.sqrt(ratio), _LARGEST_DEFAULT_SHARE)
 
 
 def change_limits(action_space: Space, setting: Nest | None, share: float | None = None) -> Limits:
-    """From max_action_change, or else from a `share` of each range. With neither there are none."""
+    """Returns the limits from `max_action_change`, or else from a `share` of each range, or else none."""
     leaves = leaves_with_paths(space_nest(action_space))
     boxes = {path: leaf for path, leaf in leaves if isinstance(leaf, spaces.Box)}
     if setting is None:
@@ -44,7 +44,7 @@ def change_limits(action_space: Space, setting: Nest | None, share: float | None
 
 
 def as_setting(limits: Limits, action_space: Space) -> Nest | None:
-    """Plain values, which a checkpoint can hold and `change_limits` takes."""
+    """Returns the limits as plain values, which a checkpoint can hold and `change_limits` takes."""
 
     def plain(path: Path, _: Space) -> object:
         values = np.unique(limits.get(path, 0))
@@ -58,7 +58,7 @@ def range_of(box: spaces.Box) -> Array:
 
 
 def leash_of(box: spaces.Box, limit: Array) -> Array:
-    """How far from the pose a policy that takes steps may lead the command."""
+    """Returns how far from the pose a policy that takes steps may lead the command."""
     return np.maximum(limit, _LEASH_SHARE * range_of(box) * (range_of(box) < _NO_BOUND))
 
 

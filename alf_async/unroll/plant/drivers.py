@@ -29,7 +29,7 @@ from alf_async.unroll.plant.writer import (
 
 
 class Driver(Protocol):
-    """A single env or a VectorEnv. It sends no command itself: the plant does."""
+    """Translates for a single env or a VectorEnv. It sends no command itself: the plant does."""
 
     env: Any
     size: int
@@ -37,8 +37,8 @@ class Driver(Protocol):
     action_space: Space
     resets_on_step: bool
     route: Route
-    is_in_call: bool  # also after one that has failed
-    read_action: Callable[[], Nest]  # from the rows, as the env takes it
+    is_in_call: bool  # it stays True after a call that has failed
+    read_action: Callable[[], Nest]  # reads the action from the rows, in the form that the env takes
 
     def attach(self, layout: Layout, rows: Rows) -> None: ...
 
@@ -49,16 +49,18 @@ class Driver(Protocol):
     def write_step(self, result: Any) -> None: ...
 
     def for_all(self, action: Nest) -> Nest:
-        """The command that gives every env this action."""
+        """Returns the command that gives every env this action."""
 
     def ended(self) -> Array:
-        """For each env, whether its last step ended an episode."""
+        """Returns, for each env, whether its last step ended an episode."""
 
     def forget(self) -> None:
         """Drops what was kept for the next call, since a stop has come between."""
 
 
 class SingleEnvDriver:
+    """The Driver for one gymnasium env."""
+
     size, resets_on_step, is_in_call = 1, False, False
 
     def __init__(self, env: Any) -> None:
@@ -96,6 +98,8 @@ class SingleEnvDriver:
 
 
 class VectorEnvDriver:
+    """The Driver for a gymnasium VectorEnv, in any of its autoreset modes."""
+
     def __init__(self, env: VectorEnv[Any, Any, Any], asked_size: int) -> None:
         if asked_size not in (1, env.num_envs):
             raise ConfError(
@@ -193,7 +197,7 @@ def _write_infos(key: str, info: Any, column: Array) -> None:
 
 
 def _info_of(info: Any, index: int, keys: Iterable[str] | None = None) -> dict[str, Any]:
-    """One env's part of a vector env's `info`, where the mask `_key` says which envs gave `key`."""
+    """Returns one env's part of a vector env's `info`, where the mask `_key` says which envs gave `key`."""
     if isinstance(info, list):  # as after DictInfoToList
         return info[index]
     return {
@@ -204,7 +208,7 @@ def _info_of(info: Any, index: int, keys: Iterable[str] | None = None) -> dict[s
 
 
 def _share(value: Any, index: int) -> Any:
-    """What has no entry for each env holds for them all."""
+    """Returns one env's entry of a value. A value without an entry for each env holds for them all."""
     if isinstance(value, Mapping):
         return _info_of(value, index)
     is_batch = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
@@ -212,7 +216,10 @@ def _share(value: Any, index: int) -> Any:
 
 
 def _keep_fractions(env: Any, keys: list[str]) -> None:
-    """gymnasium gives a key the first env's type, so after its 0 another's 0.5 would become 0 too."""
+    """Makes a vector env collect these entries of `info` as floats.
+
+    gymnasium gives a key the first env's type, so after that env's 0, another's 0.5 would become 0.
+    """
     if keys and (add_info := getattr(env, "_add_info", None)):
 
         def add_as_floats(infos: Any, info: Any, index: int) -> Any:

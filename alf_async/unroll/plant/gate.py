@@ -18,7 +18,7 @@ ActionFilter = Callable[[Nest, Nest], Nest]
 
 
 class ActionGate:
-    """Only this writes a policy's actions into the rows, from which the plant takes its commands."""
+    """The only writer of a policy's actions into the rows, from which the plant takes its commands."""
 
     def __init__(
         self,
@@ -38,7 +38,7 @@ class ActionGate:
             self._stages += [_filter_of_one_env(action_filter, layout, rows, at) for at in range(len(rows))]
 
     def admit(self, actions: Sequence[Any]) -> None:
-        """Takes a batch for each leaf of the action space.
+        """Writes the actions into the rows, and limits them. It takes a batch for each leaf of the space.
 
         A Box action is clipped to its bounds. Anything else that is not in the space raises BadValue.
         """
@@ -71,7 +71,10 @@ def _filter_of_one_env(
 
 
 def batch_writers(name: str, layout: Layout, rows: Rows, group: str) -> list[Callable[[Any], None]]:
-    """For each leaf of the action, a function that checks a batch, clips it and writes it into that group."""
+    """Returns a function for each leaf of the action, which checks a batch and writes it into `group`.
+
+    A Box's values are clipped to its bounds.
+    """
     return [
         _action_writer(path_name(name, path), space, rows[path_name(group, path)])
         for path, space in leaves_with_paths(space_nest(layout.action_space))
@@ -79,7 +82,7 @@ def batch_writers(name: str, layout: Layout, rows: Rows, group: str) -> list[Cal
 
 
 def nest_writer(name: str, layout: Layout, row: Rows, group: str) -> Callable[[Nest], None]:
-    """A function that checks one env's action, clips it and writes it into that group of the row."""
+    """Returns a function that checks one env's action, clips it and writes it into `group` of the row."""
     paths = [path for path, _ in leaves_with_paths(layout.specs["action"])]
     writers = list(zip(paths, batch_writers(name, layout, row, group), strict=True))
 
@@ -93,7 +96,7 @@ def nest_writer(name: str, layout: Layout, row: Rows, group: str) -> Callable[[N
 def _action_writer(name: str, space: Space, target: Array) -> Callable[[Any], None]:
     write_checked = leaf_writer(name, space, target)
     shape, dtype, is_box = target.shape, target.dtype, isinstance(space, spaces.Box)
-    # In full, since broadcasting at each step would cost more than the clipping.
+    # The bounds get the full shape now, since broadcasting at each step would cost more than the clipping.
     low, high = (np.broadcast_to(bound, shape).copy() for bound in bounds(space))
     # Any value between these is allowed in every element.
     surely_low, surely_high = (

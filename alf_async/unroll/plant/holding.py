@@ -29,7 +29,7 @@ from alf_async.unroll.plant.writer import BadValue, as_numbers, is_finite, leaf_
 # A first command lies within the bounds, so from a pose further outside them than this it would be a jump.
 _OUTSIDE_SHARE = 0.03  # of the range; with the usual limit on change that makes 5%
 
-# From a reader of the outermost observation, and a shift of the readings that it is to see, to the action.
+# It takes a reader of the outermost observation and a number to add to the readings, and returns the action.
 HoldMethod = Callable[[Callable[[], Nest], int], Nest]
 # Bounds up to this size are taken for normalised ones, which say nothing of what an action means.
 _NORMALISED = 1.5
@@ -60,7 +60,10 @@ def keep_first_commands(layers: Sequence[Any], has_hold: bool) -> None:
 
 
 def hold_methods(env: Any, undo: contextlib.ExitStack) -> list[HoldMethod]:
-    """One for each env of a batch. It answers in the outermost wrapper's units, or is refused."""
+    """Returns the `hold_action` method of each env of a batch.
+
+    Each answers in the outermost wrapper's units. If that cannot be arranged, this raises ConfError.
+    """
     if isinstance(env, gym.vector.VectorEnv):
         members = batch_members(innermost := wrapper_chain(env)[-1])
         if not members or changers_above(env, innermost) != []:
@@ -136,7 +139,7 @@ def require_fitting_places(setting: Nest, observation_space: Space, action_space
 def pose_readers(
     setting: Nest, methods: Sequence[HoldMethod], layout: Layout, rows: Rows, leaves: list[CalmLeaf]
 ) -> list[Callable[[], None]]:
-    """One for each env, or for each agent of each env. The setting comes before the envs' `methods`."""
+    """Returns a reader for each env, or each agent of each env. The setting overrides the envs' `methods`."""
     return [
         _PoseReader(setting, methods[index] if setting is None else None, layout, rows, leaves, index, agent)
         for index in range(len(rows))
@@ -145,6 +148,8 @@ def pose_readers(
 
 
 class _PoseReader:
+    """Reads the pose of one env or agent into its calm leaves at each call."""
+
     def __init__(
         self,
         setting: Nest,
@@ -185,7 +190,10 @@ class _PoseReader:
         return {path: pick_leaf("hold_action's result", action, path) for path in self._leaves}
 
     def _find_positions(self) -> None:
-        """By other readings, since a joint that is stuck would be taken for a constant, such as a speed."""
+        """Finds the elements that follow the plant, by asking about shifted readings.
+
+        With real readings alone, a joint that is stuck would be taken for a constant, such as a speed.
+        """
         with contextlib.suppress(Exception):  # they are made up, so the function need not take them
             above = deepcopy(self._ask(1))
             for path, below in self._ask(-1).items():
@@ -240,7 +248,7 @@ def _within_bounds(name: str, value: Array, space: spaces.Box, is_first: bool) -
 
 
 def refuse_joint_limits(observation_space: Space, action_space: Space) -> None:
-    """For a run that would take 0 for calm, since nobody has said what is."""
+    """Refuses actions that look like joint positions, in a run that would otherwise take 0 for calm."""
     for seen, acts in own_spaces(observation_space, action_space).values():
         if any(_looks_like_joints(path, leaf, seen) for path, leaf in leaves_with_paths(space_nest(acts))):
             raise ConfError(
@@ -254,6 +262,7 @@ def refuse_joint_limits(observation_space: Space, action_space: Space) -> None:
 
 
 def hold_line(observation_space: Space, action_space: Space) -> str:
+    """Returns a line for a conf that sets `hold_action` to the likely place of the pose."""
     by_agent = {
         agent: likely_places(*own) for agent, own in own_spaces(observation_space, action_space).items()
     }

@@ -13,7 +13,7 @@ Hook = Callable[..., object]
 
 
 def wrapper_chain(env: Any) -> list[Any]:
-    """From the outermost wrapper to the env itself, each being the `env` of the one before."""
+    """Lists the layers from the outermost wrapper to the env itself. Each is the `env` of the one before."""
     chain = [env]
     while (inner := _wrapped(chain[-1])) is not None and id(inner) not in map(id, chain):
         chain.append(inner)
@@ -21,12 +21,12 @@ def wrapper_chain(env: Any) -> list[Any]:
 
 
 def batch_members(env: Any) -> list[Any]:
-    """The envs of a SyncVectorEnv, which can be called one by one."""
+    """Returns the envs of a SyncVectorEnv, which can be called one by one. Any other env has none."""
     return list(env.envs) if getattr(type(env), "step", None) is SyncVectorEnv.step else []
 
 
 def all_layers(env: Any, until: Callable[[Any], object] = lambda layer: False) -> Iterator[Any]:
-    """The env and all that it holds, outside in, without looking inside a layer that meets `until`."""
+    """Yields the env and all that it holds, outside in, without looking inside a layer that meets `until`."""
     seen, pending = set(), [env]
     while pending:
         if id(layer := pending.pop()) not in seen:
@@ -36,13 +36,16 @@ def all_layers(env: Any, until: Callable[[Any], object] = lambda layer: False) -
 
 
 def _wrapped(layer: Any) -> Any:
-    """An attribute that `__getattr__` forwards would skip a layer."""
+    """Returns the layer's own `env`, or None. One that `__getattr__` forwards would skip a layer."""
     is_own = "env" in getattr(layer, "__dict__", ()) or hasattr(type(layer), "env")
     return getattr(layer, "env", None) if is_own else None
 
 
 def held_envs(layer: Any) -> list[Any]:
-    """Adapters and batches keep their envs under any name, alone or in a list, tuple or dict."""
+    """Returns the envs that a layer holds directly.
+
+    Adapters and batches keep their envs under any name, alone or in a list, tuple or dict.
+    """
     held = {id(inner): inner} if (inner := _wrapped(layer)) is not None else {}
     for value in list(getattr(layer, "__dict__", {}).values()):
         parts = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
@@ -56,7 +59,7 @@ def _is_env(value: Any) -> bool:
 
 
 def own_hook(layer: Any, name: str) -> Hook | None:
-    """None also if the layer only forwards the method of one that is further in."""
+    """Returns the layer's method `name`, or None if it has none or only forwards one from further in."""
     hook: Hook | None = getattr(layer, name, None)
     if not callable(hook):
         return None
@@ -68,7 +71,7 @@ def own_hook(layer: Any, name: str) -> Hook | None:
 
 
 def find_stop_hooks(env: Any) -> list[Hook]:
-    """Every `safe_stop`, outside in, so that the device has the last word."""
+    """Returns every `safe_stop`, outside in, so that the device's own is called last."""
     hooks: list[Hook] = []
     for layer in all_layers(env):
         hooks += filter(None, [own_hook(layer, "safe_stop"), _workers_stop_hook(layer)])
@@ -85,7 +88,7 @@ def stops_every_env(env: Any, hooks: list[Hook]) -> bool:
 
 
 def workers_with(layer: Any, name: str) -> tuple[bool, ...]:
-    """Whether each worker of an AsyncVectorEnv has that method. Calling one that it lacks kills it."""
+    """Says whether each worker of an AsyncVectorEnv has that method. Calling one that it lacks kills it."""
     return layer.call("has_wrapper_attr", name) if isinstance(layer, AsyncVectorEnv) else ()
 
 
@@ -100,7 +103,7 @@ def _workers_stop_hook(layer: Any) -> Hook | None:
 
 
 def stop_and_close(env: Any) -> None:
-    """For an env that no plant will take charge of. Each call is made, whatever the others do."""
+    """Stops and closes an env that no plant will take charge of. Each call is made, even if one fails."""
     with contextlib.ExitStack() as calls:  # in reverse
         calls.callback(getattr(env, "close", lambda: None))
         for hook in reversed(find_stop_hooks(env)):

@@ -23,7 +23,7 @@ from alf_async.unroll.plant.actions import Takeover, persons_action
 from alf_async.unroll.plant.hooks import own_hook, stop_and_close
 from alf_async.unroll.plant.writer import RESET_RESULT, STEP_RESULT, BadValue, as_flag, as_reward, unpack
 
-# From the agents' names to a function that says, for each episode, which player acts for each agent.
+# It takes the agents' names, and returns a function that draws the player of each agent for an episode.
 Seating = Callable[[Sequence[str]], Callable[[np.random.Generator], Array]]
 
 _SEATING_STREAM = 0x5EA7
@@ -35,7 +35,7 @@ _TURN_BASED = (
 
 
 def as_one_env(env: Any, seating: Seating | None = None) -> Any:
-    """Any other kind of env is returned as it is, unless a `seating` needs agents."""
+    """Wraps a PettingZoo parallel env in a JointEnv. Any other env is returned as it is, or refused."""
     try:
         if hasattr(type(env), "agent_iter"):
             raise ConfError(_TURN_BASED)
@@ -56,9 +56,9 @@ def open_seated(seating: Seating, env_factory: Callable[[], Any]) -> Any:
 
 
 class JointEnv(gym.Env[Any, Any]):
-    """Its episode lasts while there is an agent. Its reward is the mean over the learner's agents."""
+    """All agents as one env. An episode lasts while any is left, and the reward is the learners' mean."""
 
-    ends_route = True  # what lies within speaks another API
+    ends_route = True  # the layers within have PettingZoo's API, so a Route does not look at them
 
     def __init__(self, env: Any, seating: Seating | None) -> None:
         self.env, self.metadata = env, getattr(env, "metadata", {})
@@ -72,15 +72,15 @@ class JointEnv(gym.Env[Any, Any]):
         self._lay_out()
         self._present: list[Any] = []
         self._random = np.random.default_rng()
-        self.last_commands: dict[Any, Nest] = {}  # of each agent that has ever had one
-        self._commanded: set[str] = set()  # by the last step
+        self.last_commands: dict[Any, Nest] = {}  # the last command of each agent that has ever had one
+        self._commanded: set[str] = set()  # the agents that the last step took a command for
         if own_hook(env, "act_now"):
             self.act_now = lambda actions: env.act_now(
                 self._commands(actions, self._present or env.possible_agents)
             )
 
     def list_agents_like(self, names: Sequence[str]) -> None:
-        """Before the first reset. Each agent then has the place in a row that it has among `names`."""
+        """Gives each agent the place in a row that it has among `names`. Call it before the first reset."""
         agents = {name: agent for agent, name in self._names.items()}
         self._names = {agents[name]: name for name in keys_in_order(names, agents)}
         self._lay_out()
@@ -210,7 +210,7 @@ class _Info(dict[str, Any]):
         self._infos, self._is_learners = infos, is_learners
 
     def get(self, key: str, default: Any = None) -> Any:
-        """`agent/key` is one agent's. A plain key is the mean over the learner's agents that give it."""
+        """Returns one agent's value for `agent/key`, or for a plain key the mean of the learner's agents."""
         values = [
             value
             for agent, is_learners in self._is_learners.items()

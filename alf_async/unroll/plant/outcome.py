@@ -8,19 +8,19 @@ from alf_async.unroll.realtime.memory import SharedBlock
 
 
 class Outcome(enum.IntEnum):
-    """From the best to the worst, so that `max` stands for a batch."""
+    """The state in which a plant was left. Worse outcomes are larger, so `max` stands for a batch."""
 
     UNMOVED = 0
     STOPPED = 1
     EMERGENCY_STOPPED = 2
     NO_WAY_TO_STOP = 3
     STOP_IN_DOUBT = 4
-    NOT_STOPPED = 5  # as it is while it runs
+    NOT_STOPPED = 5  # this is also the outcome while the plant runs
     STOP_FAILED = 6
 
     @property
     def may_be_moving(self) -> bool:
-        """Although it was to be stopped."""
+        """Whether the plant may still be moving, although it was to be stopped."""
         return self >= Outcome.NOT_STOPPED
 
 
@@ -36,14 +36,14 @@ _WORDS = {
 
 
 def describe(outcomes: Sequence[Outcome]) -> str:
-    """Takes one for each unroller."""
+    """Returns a sentence on what became of the plants, given the outcome of each unroller."""
     if len(set(outcomes)) == 1:
         return f"{'The' if len(outcomes) == 1 else 'Each'} plant {_WORDS[outcomes[0]]}."
     return " ".join(f"The plant of unroller {index} {_WORDS[each]}." for index, each in enumerate(outcomes))
 
 
 def is_worth_telling(outcomes: Sequence[Outcome], is_real_time: bool) -> bool:
-    """A plant that is not at rest is. One that waits for each step needs no stop."""
+    """Whether a plant may not be at rest. One that waits for each step is fine without a way to stop."""
     worst = max(outcomes, default=Outcome.UNMOVED)
     return worst > Outcome.STOPPED and (is_real_time or worst is not Outcome.NO_WAY_TO_STOP)
 
@@ -53,7 +53,7 @@ def summary_names(outcomes: Sequence[Outcome]) -> list[str]:
 
 
 def from_summary_names(names: object) -> list[Outcome]:
-    """Empty if a file holds anything else."""
+    """Reads outcomes back from summary.json. The list is empty if the file holds anything else."""
     known = dict(zip(summary_names([*Outcome]), Outcome, strict=True))
     if isinstance(names, list) and all(str(name) in known for name in names):
         return [known[name] for name in names]
@@ -61,6 +61,7 @@ def from_summary_names(names: object) -> list[Outcome]:
 
 
 def stop_plan(has_safe_stop: bool, has_safe_action: bool, has_hold: bool, has_emergency_stop: bool) -> str:
+    """Returns the message that tells the user, at the start, how the plant will be stopped."""
     command = ["the safe_action"] if has_safe_action else ["holding its last position"] * has_hold
     means = " and ".join(["its safe_stop()"] * has_safe_stop + command)
     plan = (
@@ -75,7 +76,7 @@ def stop_plan(has_safe_stop: bool, has_safe_action: bool, has_hold: bool, has_em
 
 
 class StopRecord(ctypes.Structure):
-    """Of one process that holds envs. It is in shared memory, and so outlives that process."""
+    """The state of one process that holds envs. It is in shared memory, and so outlives that process."""
 
     _fields_ = (
         ("pid", ctypes.c_int64),  # 0 until it opens an env

@@ -29,6 +29,8 @@ _FINISHING = Activity(b"finishing the video", math.inf)  # it waits only while t
 
 
 class EnvActivities(NamedTuple):
+    """The time limit of each call to an env."""
+
     open: Activity
     reset: Activity
     step: Activity
@@ -46,6 +48,8 @@ class EnvActivities(NamedTuple):
 
 
 class PlantSettings(NamedTuple):
+    """What a plant needs of the unroller's options."""
+
     activities: EnvActivities
     safe_action: Nest | None
     hold_action: Nest | None
@@ -61,14 +65,14 @@ class Plant(Protocol):
     """
 
     activities: EnvActivities
-    # Known once it is open:
+    # These are known once the plant is open.
     size: int
     observation_space: Space  # of one env
     action_space: Space
     resets_on_step: bool  # after LAST, the next `step` gives FIRST, and `reset` is not to be called
     acts_early: bool  # the envs take their actions by `act_now`
-    has_safe_stop: bool  # every env has
-    has_hold: bool  # likewise, of a hold_action
+    has_safe_stop: bool  # every env has a safe_stop
+    has_hold: bool  # every env has a hold_action
     notes: list[str]  # for the user, on how commands reach the envs
 
     def open(self, factory: Callable[[], Any], count: int) -> None: ...
@@ -84,10 +88,10 @@ class Plant(Protocol):
         """Sends the actions now. The next `step` repeats them, and reads the sensors."""
 
     def stop_steps(self) -> list[ShutdownStep]:
-        """The calls that stop the envs, which stay open. Any thread may make them."""
+        """Returns the calls that stop the envs and leave them open. Any thread may make them."""
 
     def shutdown_steps(self) -> list[ShutdownStep]:
-        """Stopping and closing as separate calls, so that one that fails or hangs holds up no other."""
+        """Returns the calls that stop and close the envs. One that fails or hangs holds up no other."""
 
 
 class LocalPlant:
@@ -105,7 +109,7 @@ class LocalPlant:
         )
         self.size, self.has_safe_stop, self.has_hold, self.notes = 0, True, True, list[str]()
         self._watchdog, self._record = watchdog, records_in(records)[index]
-        self._envs: list[ConnectedEnv] = []  # of all that the factory has returned, even if it was refused
+        self._envs: list[ConnectedEnv] = []  # all that the factory has returned, even an env that was refused
         self._drivers: list[Driver] = []
 
     def open(self, factory: Callable[[], Any], count: int, may_be_vector: bool = True) -> None:
@@ -128,7 +132,7 @@ class LocalPlant:
             self.has_safe_stop &= connected.has_safe_stop
             self.has_hold &= connected.has_hold
             if any(isinstance(layer, AsyncVectorEnv) for layer in connected.layers):
-                # After an interrupted call, it takes no other.
+                # An AsyncVectorEnv takes no further call after one that was interrupted.
                 self.activities = self.activities._replace(
                     reset=self.activities.reset._replace(gives_way=False)
                 )

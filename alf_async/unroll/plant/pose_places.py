@@ -23,11 +23,13 @@ _UNKNOWN_CHOICE = "<its place, or the choice that changes nothing>"
 
 
 class PosePlace(NamedTuple):
-    path: Path  # of a leaf of the observation
-    elements: Array  # of that leaf when it is flattened, in the shape of the action's leaf
+    """Where the observation has the pose for one leaf of the action."""
+
+    path: Path  # the path of a leaf of the observation
+    elements: Array  # indices into that leaf when it is flattened, in the shape of the action's leaf
 
     def take(self, observation: Nest) -> Any:
-        """From one env's observation, in NumPy or in torch."""
+        """Picks the pose out of one env's observation, in NumPy or in torch."""
         return (
             pick(observation, self.path)
             .reshape(-1)[self.elements.ravel().tolist()]
@@ -38,7 +40,7 @@ class PosePlace(NamedTuple):
 def pose_places(
     setting: Nest, observation_space: Space, action_space: Space
 ) -> dict[Path, PosePlace | Array]:
-    """For each leaf of the action, its place, or the constant that the setting gives instead."""
+    """Returns the place for each leaf of the action, or the constant that the setting gives instead."""
     entries = {
         path_name("observation", path): (path, leaf)
         for path, leaf in leaves_with_paths(space_nest(observation_space))
@@ -86,7 +88,7 @@ def _place(text: str, entries: Mapping[str, tuple[Path, Space]], wanted: Space) 
 
 
 def place_with_same_bounds(observation_space: Space, box: spaces.Box) -> str | None:
-    """The first run of readings that has the very bounds of this action."""
+    """Returns the place of the first consecutive readings that have exactly this action's bounds."""
     size, wanted = box.low.size, np.stack([box.low.ravel(), box.high.ravel()])
     for name, leaf in _readings(observation_space, size).items():
         runs = np.lib.stride_tricks.sliding_window_view(
@@ -98,7 +100,7 @@ def place_with_same_bounds(observation_space: Space, box: spaces.Box) -> str | N
 
 
 def likely_places(observation_space: Space, action_space: Space) -> Nest:
-    """A guess at the setting, for a message. Positions usually come first.
+    """Guesses the setting of `hold_action`, for a message. Positions usually come first in an entry.
 
     Among several Boxes only a name tells which readings are whose, and a wrong guess would throw a joint.
     """
@@ -122,7 +124,7 @@ def likely_places(observation_space: Space, action_space: Space) -> Nest:
 
 
 def _readings(observation_space: Space, least_size: int) -> dict[str, spaces.Box]:
-    """The vectors among the observation's entries, as opposed to pictures and choices."""
+    """Returns the vectors among the observation's entries, leaving out pictures and choices."""
     return {
         path_name("observation", path): leaf
         for path, leaf in leaves_with_paths(space_nest(observation_space))

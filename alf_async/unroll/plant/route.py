@@ -17,7 +17,7 @@ from gymnasium.vector import VectorEnv
 from alf_async.core.nest import Nest
 from alf_async.unroll.plant.hooks import Hook, all_layers, held_envs, own_hook, workers_with, wrapper_chain
 
-# The classes whose `step` hands the action on as it is, by package. Another `step` is unknown.
+# These classes, listed by package, have a `step` that hands the action on as it is. Any other may change it.
 _PASSING = {
     "gymnasium": """Wrapper ObservationWrapper RewardWrapper VectorWrapper VectorObservationWrapper
         VectorRewardWrapper Autoreset TimeLimit OrderEnforcing PassiveEnvChecker RecordEpisodeStatistics
@@ -26,7 +26,7 @@ _PASSING = {
     "stable_baselines3": ["Monitor"],
     "alf_async": ["RecordedEnv", "RecordedVectorEnv"],
 }
-# Those whose `step` hands on what the method of this name makes of the action.
+# These `step` methods hand on what the wrapper's method of the given name makes of the action.
 _CONVERTING = {gym.ActionWrapper.step: "action", gym.vector.VectorActionWrapper.step: "actions"}
 
 
@@ -35,7 +35,7 @@ class ChangingWrapper(NamedTuple):
 
     wrapper: Any
     inner: Any
-    convert: Callable[[Nest], Nest] | None  # None if it does so in a `step` of its own
+    convert: Callable[[Nest], Nest] | None  # None if the wrapper changes them in a `step` of its own
 
 
 class Route:
@@ -50,7 +50,8 @@ class Route:
         self.changers = _changers(pairwise(chain[: depth + 1]))
         self._between_hooks = _changers(chain[at : at + 2] for at in range(depth, max(owners, default=0)))
         self.act_now: Hook | None = None  # sends an action early, if it may
-        self._converted: dict[int, Nest] = {}  # by wrapper: what `act_now` got of it, until the next `step`
+        # What each wrapper gave for `act_now` is kept under its id, until the next `step`.
+        self._converted: dict[int, Nest] = {}
 
     def connect(self, undo: ExitStack, may_be_early: bool = True) -> list[str]:
         """Puts the route into force. Returns what the user should know of it."""
@@ -84,7 +85,7 @@ class Route:
         return notes
 
     def forget(self) -> None:
-        """The `step` that was to follow `act_now` will not come."""
+        """Drops the converted actions, since the `step` that was to follow `act_now` will not come."""
         self._converted.clear()
 
     def _act_early(self, action: Nest) -> None:
@@ -94,28 +95,34 @@ class Route:
         self.hook(action)  # type: ignore[misc]
 
     def _step_as_converted(self, wrapper: Any, step: Hook, action: Nest) -> Any:
-        """A conversion may keep state or draw random numbers, so it runs once for each command."""
+        """Steps with the action that was converted for `act_now`, if there is one.
+
+        A conversion may keep state or draw random numbers, so it runs only once for each command.
+        """
         if id(wrapper) in self._converted:
             return wrapper.env.step(self._converted.pop(id(wrapper)))
         return step(action)
 
 
 def replace_method(layer: Any, name: str, method: Hook, undo: ExitStack) -> None:
-    """On this one object, so that whoever holds it calls the new method."""
+    """Replaces a method on this one object, for whoever holds it. Closing `undo` restores the old one."""
     own = vars(layer)
     undo.callback(*((own.__setitem__, name, own[name]) if name in own else (own.pop, name, None)))
     own[name] = method
 
 
 def changers_above(env: Any, layer: Any) -> list[ChangingWrapper] | None:
-    """From the outermost one in. None if no one chain of wrappers leads to that layer."""
+    """Returns the wrappers above `layer` that may change actions, outermost first.
+
+    It returns None if no single chain of wrappers leads to that layer.
+    """
     chain = _chain(env)
     depth = next((depth for depth, each in enumerate(chain) if each is layer), None)
     return None if depth is None else _changers(pairwise(chain[: depth + 1]))
 
 
 def _chain(env: Any) -> list[Any]:
-    """It goes on into an adapter's one env, under whatever name."""
+    """Returns the chain of wrappers, and follows it into an adapter that holds one env under any name."""
     chain = wrapper_chain(env)
     while not isinstance(chain[-1], VectorEnv) and len(held := held_envs(chain[-1])) == 1:
         more = wrapper_chain(held[0])
@@ -139,7 +146,10 @@ def _changers(pairs: Iterable[Any]) -> list[ChangingWrapper]:
 
 
 def _sends_commands(layer: Any) -> bool:
-    """WallClock's `act_now` only holds a command, which it later gives to its env's `step`."""
+    """Whether the layer has an `act_now` that reaches the motors.
+
+    That of a WallClock only holds a command, which it later gives to its env's `step`.
+    """
     return bool(own_hook(layer, "act_now")) and not getattr(type(layer), "acts_through_step", False)
 
 

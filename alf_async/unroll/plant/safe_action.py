@@ -25,8 +25,8 @@ from alf_async.unroll.plant.route import ChangingWrapper, Route, replace_method
 
 _STEADY_REPEATS = 64
 _LONGEST_SECONDS = 0.5
-_MOST_SKIPS = 16  # steps of a wrapper in which it may pass nothing on
-_MOST_PASSES = 100  # in one step of a wrapper that waits for an observation, which cannot change here
+_MOST_SKIPS = 16  # a wrapper may pass nothing on for this many steps
+_MOST_PASSES = 100  # a wrapper that steps its env more often than this in one step is waiting in vain
 _TOLERANCE = 1e-6
 STATELESS = (
     *(gym.wrappers.ClipAction, gym.wrappers.RescaleAction),
@@ -35,7 +35,7 @@ STATELESS = (
 # How long a wrapper's output must be steady. The motors do not wait for that: they get what is steady at
 # once, and another command only if it then changes, as behind a wrapper that goes by the clock.
 AT_ONCE, WITH_PATIENCE = 0.0, 0.25
-_SENT = object()  # in place of an action of which nothing is left to send
+_SENT = object()  # stands for an action of which nothing is left to send
 
 
 class NothingPassedOn(Exception):
@@ -43,11 +43,15 @@ class NothingPassedOn(Exception):
 
 
 class _WrapperLoops(BaseException):
-    pass
+    """Breaks out of a wrapper that keeps stepping its env, in wait for an observation that cannot change."""
 
 
 class WrapperProbe:
-    """Listens on both sides of a wrapper. It can answer in the env's place, with the last observation."""
+    """Finds out what a wrapper makes of an action, without moving the plant.
+
+    It intercepts the calls on both sides of the wrapper, and can answer in the env's place with the last
+    observation.
+    """
 
     def __init__(self, changer: ChangingWrapper, undo: contextlib.ExitStack) -> None:
         self.wrapper, self.inner, self._convert = changer
@@ -58,17 +62,19 @@ class WrapperProbe:
         )
         self._zeros = np.zeros(self.inner.num_envs) if isinstance(self.inner, VectorEnv) else np.float64(0)
         self._result: Any = None, {}  # the observation first, and the info last
-        self._last_input = self._last_output = None  # of real steps
-        self._caught: list[Nest] | None = None  # while the env is cut off
+        # These are the actions into and out of the wrapper at the last real step.
+        self._last_input = self._last_output = None
+        self._caught: list[Nest] | None = None  # what the wrapper passes on while the env is cut off
         self._has_looped = False
         replace_method(self.wrapper, "step", self._note_input, undo)
         replace_method(self.inner, "step", self._step, undo)
         replace_method(self.inner, "reset", self._reset, undo)
 
     def settled(self, action: Nest, steady_seconds: float) -> tuple[Nest, bool | None]:
-        """The wrapper's output, and whether that is the whole action. None if it is steady, but may change.
+        """Repeats `action` until the wrapper's output is steady. Returns that, and whether it is whole.
 
-        A wrapper that does not settle gives its first output, as a single step would.
+        The second value is None if the output is steady for now, but may still change. A wrapper that does
+        not settle gives its first output, as a single step would.
         """
         self._has_looped = False
         if not steady_seconds:  # a later look would find the safe action in their place
@@ -79,7 +85,7 @@ class WrapperProbe:
         while not _is_same(output, action):
             now = time.monotonic()
             if steady >= _STEADY_REPEATS and now >= changed_at + steady_seconds:
-                # At a constant speed, it adds the action up, and has only come to a limit.
+                # A wrapper whose output rose at a constant speed adds actions up, and has only hit a limit.
                 return (first, False) if is_ramp else (output, self._judge(action, output, steady_seconds))
             try:
                 if now > began + _LONGEST_SECONDS:
@@ -96,7 +102,10 @@ class WrapperProbe:
         return map_nest(_exactly, output, action), True
 
     def _judge(self, action: Nest, output: Nest, steady_seconds: float) -> bool | None:
-        """To give what it last gave for another action may mean that it has not heard this one."""
+        """Says whether a steady output is the whole action, or None if it is too early to tell.
+
+        A wrapper that repeats what it last gave for another action may not have taken this one.
+        """
         last_input, last_output = self._before_the_stop
         is_unchanged = _is_same(output, last_output) and not _is_same(action, last_input)
         return not (is_unchanged or self._has_looped) if steady_seconds else None
@@ -111,7 +120,7 @@ class WrapperProbe:
 
     @property
     def is_adapter(self) -> bool:
-        """It may be the plant itself, and hold that env for another purpose."""
+        """Whether this is an adapter, which may be the plant itself and hold its env for another purpose."""
         return getattr(self.wrapper, "env", None) is not self.inner
 
     def _pass_on(self, action: Nest) -> Nest:
@@ -168,11 +177,13 @@ def _is_same(one: Nest, other: Nest) -> bool:
 
 
 def _exactly(near: Any, wanted: Any) -> Any:
-    """In the form in which the wrapper gives it."""
+    """Returns `wanted` in the dtype and shape of `near`, which the wrapper gave and which is close to it."""
     return np.array(wanted, near.dtype).reshape(near.shape) if isinstance(near, np.ndarray) else near
 
 
 class SafeCommand(NamedTuple):
+    """The safe action on its way through the wrappers, and whether all of it is still there."""
+
     action: Nest
     is_whole: bool | None = True  # None until it has been looked at with patience
 
@@ -182,8 +193,10 @@ class _NeedsReset(Exception):
 
 
 class SafeActionSender:
+    """Sends the safe action, or the calm command, along one route to the motors."""
+
     def __init__(self, route: Route, undo: contextlib.ExitStack, may_reset: bool) -> None:
-        """A command that holds a position must follow no reset, after which it would be a jump."""
+        """`may_reset` is False for a command that holds a position, which after a reset would be a jump."""
         self._route, self._may_reset = route, may_reset
         self._stages = [
             each.convert if type(each.wrapper) in STATELESS else WrapperProbe(each, undo)
@@ -196,7 +209,7 @@ class SafeActionSender:
     def calls(
         self, given: Callable[[float], SafeCommand], ended: Array | None
     ) -> list[Callable[[float], bool]]:
-        """One for each env that can be called by itself, to be called AT_ONCE and then WITH_PATIENCE.
+        """Returns a call for each env that can be called by itself. Make it AT_ONCE and then WITH_PATIENCE.
 
         Each returns False if the action may not have been whole. `ended` has a flag for each env that is
         between two episodes, and is None before the first reset.
@@ -287,7 +300,10 @@ def _agents_left_out(env: Any, safe_action: Nest) -> list[str]:
 def _through(
     probe: WrapperProbe, action: Nest, patience: float, is_between_episodes: bool, may_reset: bool
 ) -> tuple[Nest, bool | None]:
-    """A wrapper may refuse a step because its episode is over, or because a device of its own has failed."""
+    """Returns what one wrapper passes on for the action, and whether that is whole.
+
+    A wrapper may refuse a step because its episode is over, or because a device of its own has failed.
+    """
     try:
         try:
             return probe.settled(action, patience)
@@ -314,7 +330,7 @@ def _through(
 
 
 def _step_between_episodes(env: Any, action: Nest, may_reset: bool) -> None:
-    """A reset may move the plant, so it is only for an env that refuses the step."""
+    """Steps an env whose episode has ended. A reset may move the plant, so only a refusal leads to one."""
     try:
         env.step(deepcopy(action))
     except Exception:
@@ -325,7 +341,10 @@ def _step_between_episodes(env: Any, action: Nest, may_reset: bool) -> None:
 
 
 def _step_batch(env: VectorEnv[Any, Any, Any], action: Nest, ended: Array | None) -> None:
-    """An error would kill a worker of an AsyncVectorEnv, so nothing is left to a trial."""
+    """Steps a VectorEnv, after any reset that it needs.
+
+    Trying first could kill an AsyncVectorEnv's worker.
+    """
     mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
     if ended is None:
         env.reset()

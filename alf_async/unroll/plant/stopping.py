@@ -34,13 +34,13 @@ class ConnectedEnv:
     """One object that an env factory has returned, with the way to its motors and the means to stop them."""
 
     def __init__(self, env: Any, may_be_moving: bool) -> None:
-        self.env, self.may_be_moving = env, may_be_moving  # since it last got the safe action
+        self.env, self.may_be_moving = env, may_be_moving  # it may have moved since it was last stopped
         self.driver: Driver | None = None
         self.undo = contextlib.ExitStack()  # gives the env back its own methods
         self._sender: SafeActionSender | None = None
         self._safe_action: Nest | None = None
         self._has_been_reset = self._is_resetting = False
-        self.keeper: CalmKeeper | None = None  # where the calm command changes, or a limit needs it
+        self.keeper: CalmKeeper | None = None  # only where the calm command changes, or a limit needs it
         self.has_hold, self._hold_methods = False, list[HoldMethod]()
         self._find_hooks()
 
@@ -54,13 +54,13 @@ class ConnectedEnv:
 
     @property
     def _knows_the_pose(self) -> bool:
-        """Not during a reset, which may have moved the plant anywhere."""
+        """Whether the pose is known. It is not during a reset, which may have moved the plant anywhere."""
         return self.has_hold and self._has_been_reset and not self._is_resetting
 
     def connect(
         self, driver: Driver, safe_action: Nest | None, hold_action: Nest | None, may_be_early: bool = True
     ) -> list[str]:
-        """Returns what the user should know of the route."""
+        """Prepares the way of commands and stops to the env, and returns notes on it for the user."""
         self.driver, self._safe_action, self._hold_action = driver, safe_action, hold_action
         if hold_action is None and (self.has_hold or (not self.keeper and has_hold_method(self.env))):
             self._hold_methods = hold_methods(self.env, self.undo)
@@ -73,7 +73,7 @@ class ConnectedEnv:
         return notes
 
     def keep_calm(self, layout: Layout, rows: Rows, calm: Calm, envs: slice) -> None:
-        """From now on `keeper` follows these envs of the unroller, whose `rows` are given."""
+        """Makes `keeper` keep the calm commands of these `envs` of the unroller, whose `rows` are given."""
         leaves, methods = calm.leaves(envs), [partial(self._ask_method, index) for index in range(len(rows))]
         readers = pose_readers(self._hold_action, methods, layout, rows, leaves) if self.has_hold else []
         joint = next((layer for layer in self.layers if isinstance(layer, JointEnv)), None)
@@ -84,11 +84,14 @@ class ConnectedEnv:
         self._read_calm = batch_reader(parts, commands) if is_batch else nest_reader(parts, commands, 0)
 
     def _ask_method(self, index: int, read_observation: Callable[[], Nest], shift: int) -> Nest:
-        """It is looked up at each call, since the env may have been made anew."""
+        """Calls an env's `hold_action`, looked up each time since the env may have been made anew."""
         return self._hold_methods[index](read_observation, shift)
 
     def follow_changes(self) -> None:
-        """A wrapper may make its env anew, as to reconnect, or only at the first reset."""
+        """Connects again if the layers have changed.
+
+        A wrapper may make its env anew in order to reconnect, or may make it only at the first reset.
+        """
         if self.driver and list(map(id, all_layers(self.env))) != list(map(id, self.layers)):
             self._find_hooks()
             self.undo.close()
@@ -100,7 +103,8 @@ class ConnectedEnv:
         self.may_be_moving, self._is_resetting, record.outcome = True, True, Outcome.NOT_STOPPED
         try:
             yield
-            if not (self._has_been_reset and isinstance(self.env, VectorEnv)):  # which resets too often
+            # A VectorEnv resets too often to be searched each time.
+            if not (self._has_been_reset and isinstance(self.env, VectorEnv)):
                 self.follow_changes()
             self._has_been_reset, self._is_resetting = True, False
         finally:  # a stop from another thread may have come in between
@@ -108,7 +112,7 @@ class ConnectedEnv:
 
     @property
     def is_suspect(self) -> bool:
-        """Its last call has failed or not returned, so its next may hang."""
+        """Whether the env's last call has failed or not returned, so that its next may hang."""
         return self._is_resetting or bool(self.driver and self.driver.is_in_call)
 
     def hook_calls(self) -> list[StopCall]:
@@ -139,7 +143,10 @@ class ConnectedEnv:
 
 
 def stop_calls(envs: list[ConnectedEnv], record: StopRecord) -> list[Callable[[], object]]:
-    """Separate calls, so that one that fails holds up no other. The last one writes the record."""
+    """Returns the calls that stop the envs.
+
+    One that fails holds up no other, and the last writes `record`.
+    """
     for each in envs:
         with contextlib.suppress(Exception):  # an env that is half built is stopped as it was known
             each.follow_changes()
@@ -149,7 +156,8 @@ def stop_calls(envs: list[ConnectedEnv], record: StopRecord) -> list[Callable[[]
         hooks = [call for each in group for call in each.hook_calls()]
         sends = [call for each in group for call in each.safe_action_calls()]
         actions = [partial(send, patience) for patience in (AT_ONCE, WITH_PATIENCE) for send in sends]
-        # Before the action, which may hang in a dead device, and after it, as it may switch motors on again.
+        # The hooks come before the action, which may hang in a dead device, and again after it, since it may
+        # switch the motors back on.
         calls += [*hooks, *actions, *hooks] if actions else hooks
     results: list[bool] = []
 

@@ -22,11 +22,13 @@ from alf_async.unroll.realtime.memory import SharedBlock
 from alf_async.unroll.realtime.pacer import POLL_SECONDS
 from alf_async.unroll.realtime.watchdog import HURRY, GivingWay, ShutdownStep, Watchdog
 
-# Commands. A reset with seed s is _RESET + 1 + s.
+# These are the commands to a worker. A reset with seed s is _RESET + 1 + s.
 _STEP, _ACT_NOW, _SAFE_STOP, _RESET = range(4)
 
 
 class _WorkerHandshake(NamedTuple):
+    """What a worker sends once its env is open."""
+
     observation_space: Space
     action_space: Space
     acts_early: bool
@@ -38,6 +40,8 @@ class _WorkerHandshake(NamedTuple):
 
 
 class WorkerPlant:
+    """A Plant that passes each call on to one worker process for each env."""
+
     resets_on_step = False
 
     def __init__(self, watchdog: Watchdog, settings: PlantSettings, records: SharedBlock) -> None:
@@ -94,7 +98,7 @@ class WorkerPlant:
 
     @property
     def _patience(self) -> float:
-        """For a worker to end its step, and to make the three calls of a stop and `close`."""
+        """The seconds that a worker may need to end its step, make the three calls of a stop, and close."""
         return self.activities.step.limit + 3 * self.activities.safe_stop.limit + self.activities.close.limit
 
     def _stop_workers(self) -> None:
@@ -107,7 +111,7 @@ class WorkerPlant:
             self._opened[index].commands.put(command)
         for index, command in commands.items():
             replies = self._opened[index].replies
-            while replies.take() != command:  # any other is to a reset that was given up
+            while replies.take() != command:  # any other reply is to a reset that was given up
                 wait_readable([replies], POLL_SECONDS)
                 if replies.take() == command:
                     break
@@ -139,6 +143,7 @@ class WorkerPlant:
 
 
 def _serve(settings: PlantSettings, factory: Callable[[], Any], index: int, parent: Parent) -> None:
+    """Runs in a worker's process: opens one env, and carries out commands until it is asked to stop."""
     watchdog, activities = parent.watchdog, settings.activities
     plant = LocalPlant(watchdog, settings, parent.shared, index)
     watchdog.stop_steps, watchdog.shutdown_steps = plant.stop_steps, plant.shutdown_steps

@@ -29,11 +29,11 @@ SMALL = 64  # up to this many elements, plain Python checks values faster than N
 
 
 class BadValue(UnrollerError):
-    """Names the field. The tick adds the step."""
+    """An env or a policy gave a value that does not fit. The message names it, and the tick adds the step."""
 
 
 def as_numbers(name: str, value: Any, shape: tuple[int, ...]) -> Array:
-    """`value` as a numeric array of `shape`. One element fits any shape that holds one."""
+    """Returns `value` as a numeric array of `shape`. One element fits any shape that holds one."""
     try:
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
@@ -62,7 +62,7 @@ def _culprit(value: Array, is_bad: Array) -> str:
 
 
 def leaf_writer(name: str, space: Space, target: Array) -> Callable[[Any], None]:
-    """A function that checks a value of a leaf space, or a batch of them, and copies it into `target`.
+    """Returns a function that checks a value of a leaf space, or a batch, and copies it into `target`.
 
     A Box's bounds are not checked: sensors overshoot, and learning is none the worse.
     """

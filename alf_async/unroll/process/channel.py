@@ -19,7 +19,7 @@ _MAX_DESCRIPTORS = 64
 
 
 def socket_pair() -> tuple[Descriptor, Descriptor]:
-    """The ends of a Channel between two other processes."""
+    """Returns the two ends of a Channel between two other processes."""
     one, other = socket.socketpair()
     return Descriptor(one.detach()), Descriptor(other.detach())
 
@@ -56,7 +56,7 @@ class Channel:
         self.flush()
 
     def flush(self) -> bool:
-        """Sends what the socket takes now. True when nothing is left to send."""
+        """Sends what the socket takes now, and returns whether nothing is left to send."""
         while self._outbox:
             data, descriptors = self._outbox[0]
             try:
@@ -74,7 +74,7 @@ class Channel:
         return True
 
     def receive(self) -> Any:
-        """The next whole message, or None."""
+        """Returns the next whole message, or None."""
         self.flush()
         self._read()
         if len(self._inbox) < _LENGTH.size:

@@ -14,10 +14,12 @@ from typing import Any
 _RECLAIM_SECONDS = 0.5
 
 _logger = logging.getLogger("alf_async")
-set_handler = signal.signal  # as it is before `forbid_defaults`
+set_handler = signal.signal  # the original, which `forbid_defaults` replaces
 
 
 class _Claims:
+    """The signal handlers that this process has claimed, and puts back whenever an env replaces them."""
+
     def __init__(self) -> None:
         self._handlers: dict[int, Callable[[int, Any], object]] = {}
         self._harmless: dict[int, Any] = {}  # handlers that an env may replace with its own
@@ -36,7 +38,10 @@ class _Claims:
             self._wakeup = wakeup
 
     def forbid_defaults(self) -> None:
-        """By default a stop signal, an alarm or a broken pipe ends the process, and the plant runs on."""
+        """Keeps an env from restoring default handlers.
+
+        By default a stop signal, an alarm or a broken pipe ends the process, and the plant runs on.
+        """
         self._harmless = {signal.SIGALRM: lambda *_: _tell_of_alarm(), signal.SIGPIPE: signal.SIG_IGN}
         set_handler(signal.SIGALRM, self._harmless[signal.SIGALRM])
         signal.signal = self._set_unless_default
@@ -49,7 +54,7 @@ class _Claims:
         return set_handler(signalnum, handler)
 
     def reclaim(self, at_once: bool = False) -> None:
-        """Each is set anew, since Python does not see a handler that native code has set."""
+        """Sets every claimed handler again, since Python does not see one that native code has set."""
         if not (at_once or time.monotonic() > self._due):
             return
         self._due = time.monotonic() + _RECLAIM_SECONDS
@@ -61,7 +66,7 @@ class _Claims:
                 signal.set_wakeup_fd(self._wakeup)
 
     def _give_up(self) -> None:
-        """A process that an env forks would inherit our handlers, and then ignore its own `terminate()`."""
+        """Drops the claims in a process that an env forks, which would otherwise ignore `terminate()`."""
         for number in self._handlers:
             set_handler(number, signal.SIG_DFL)
         if self._wakeup is not None:
@@ -87,7 +92,7 @@ CLAIMS = _Claims()
 
 
 class ExitTrap:
-    """Calls `on_exit` at such a call, until it is removed. Nothing can hear `_exit`."""
+    """Calls `on_exit` when native code calls C's `exit`, until it is removed. Nothing can catch `_exit`."""
 
     def __init__(self, on_exit: Callable[[], None]) -> None:
         self._on_exit: Callable[[], None] | None = on_exit

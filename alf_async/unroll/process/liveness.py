@@ -38,7 +38,7 @@ class DeathWatch:
             self._stat = Descriptor(os.open(f"/proc/{pid}/stat", os.O_RDONLY))
 
     def is_dying(self) -> bool:
-        """Or dead."""
+        """Whether the process is dying or dead."""
         try:
             if self._stat is None:
                 return bool(psutil.Process(self._pid).status() == psutil.STATUS_ZOMBIE)

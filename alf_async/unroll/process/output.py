@@ -43,7 +43,7 @@ class _MarkingFormatter(logging.Formatter):
 
 
 def marked_log() -> logging.Handler:
-    """For the child."""
+    """Returns the handler for a child's log, which marks our own lines so that no flood pushes them out."""
     handler = logging.StreamHandler()
     handler.setFormatter(_MarkingFormatter("%(levelname)s %(message)s"))
     return handler
@@ -82,7 +82,7 @@ class CapturedOutput:
             print(*lines, sep="\n", file=sys.stderr)
 
     def _allowed(self, data: bytes) -> tuple[bytes, bytes]:
-        """The lines that fit the allowance, and our own among the rest."""
+        """Returns the lines that fit the allowance, and the lines of our own log among the rest."""
         room = self._allowance.available()
         end = len(data) if len(data) <= room else _whole_lines(data[:room])
         ours = b"\n".join(_MARKED_LINE.findall(data, end))
@@ -99,7 +99,7 @@ class CapturedOutput:
             self._freed = end
 
     def stack_dump(self) -> str:
-        """The stack that faulthandler wrote as the child died, if it did."""
+        """Returns the stack that faulthandler wrote as the child died, or an empty string."""
         start = max(os.fstat(self.descriptor.fileno()).st_size - _KEPT_BYTES, 0)
         found = _STACK_DUMP.search(
             os.pread(self.descriptor.fileno(), _KEPT_BYTES, start).decode(errors="replace")
@@ -116,7 +116,7 @@ def _whole_lines(data: bytes) -> int:
 
 
 class LogAllowance:
-    """How much of somebody else's output gets into the log."""
+    """Limits how much of an env's or a library's output gets into the log."""
 
     def __init__(self) -> None:
         self._left, self._filled_at = float(_BURST_BYTES), time.monotonic()
@@ -131,7 +131,7 @@ class LogAllowance:
         self._left, self._left_out = self._left - shown, self._left_out + left_out
 
     def note(self, is_last: bool = False) -> str | None:
-        """On what was left out, if that is due."""
+        """Returns a line on how much output was left out, if one is due."""
         if not self._left_out or (not is_last and time.monotonic() < self._noted_at + _NOTE_SECONDS):
             return None
         left_out, self._left_out, self._noted_at = self._left_out, 0, time.monotonic()
@@ -139,6 +139,8 @@ class LogAllowance:
 
 
 class _ToOutlets(logging.Handler):
+    """Passes log records on to the outlets. Those of other loggers have to fit an allowance."""
+
     def __init__(self) -> None:
         super().__init__()
         self._allowance = LogAllowance()
@@ -168,15 +170,16 @@ def log_to(outlet: logging.Handler) -> None:
 
 
 def shield_our_logger() -> None:
-    """`dictConfig`, `disable` and the like then concern only the other loggers."""
+    """Shields this package's logger, so that `dictConfig`, `disable` and the like affect only the others."""
     vars(_logger).update(isEnabledFor=lambda level: level >= logging.INFO, handle=_pass_on)
 
 
 class NoInput(BaseException):
-    """Not an Exception, so that a loop which asks until it gets a valid answer lets it out."""
+    """Code keeps asking for input that cannot come. It is no Exception, so that a retry loop lets it out."""
 
 
 def watch_prompts() -> None:
+    """Wraps `input` and `getpass`, so that a prompt without a standard input is reported with its place."""
     builtins.input, getpass.getpass = _watched(builtins.input), _watched(getpass.getpass)
 
 

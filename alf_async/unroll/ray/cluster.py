@@ -30,7 +30,10 @@ _BUILT_IN_RESOURCES = ("CPU", "GPU", "memory", "object_store_memory", "node:", "
 
 
 def connect(address: str | None, nodes: Sequence[str]) -> Path | None:
-    """Without an address, starts a cluster here that has the resources `nodes`, and returns its folder."""
+    """Joins the cluster at `address`. Without one, it starts a cluster here and returns its folder.
+
+    That cluster has the custom resources `nodes`.
+    """
     for node in nodes:
         if node in ("", "CPU", "GPU", "memory", "object_store_memory"):
             raise ConfError(
@@ -46,7 +49,7 @@ def connect(address: str | None, nodes: Sequence[str]) -> Path | None:
         _join(address, settings)
     else:
         folder = _start(collections.Counter(nodes), settings)
-    signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own exits at once
+    signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own handler exits at once
     return folder
 
 
@@ -96,7 +99,7 @@ def _join(address: str, settings: dict[str, Any]) -> None:
 
 
 def place_host(node: str) -> Any:
-    """An actor that will take one unit of the custom resource `node`, once there is one."""
+    """Returns an actor that will take one unit of the custom resource `node`, once there is one."""
     import ray
 
     ray.cloudpickle.register_pickle_by_value(host)
@@ -127,7 +130,7 @@ def explain_if_missing(node: str) -> str | None:
 
 
 def leave(folder: Path | None) -> None:
-    """Also ends a cluster that `connect` started, and removes its `folder` of sockets and logs."""
+    """Disconnects from Ray. A cluster that `connect` started ends, and its `folder` of logs is removed."""
     import ray
 
     ray.shutdown()

@@ -33,13 +33,16 @@ from alf_async.unroll.time_limits import activity
 
 _EXCHANGE_SECONDS = 0.02  # between exchanges, unless rows are waiting; each costs both sides about 1 ms
 _LOOK_SECONDS = 0.05
-_MOST_BYTES = 1_000_000  # of one exchange, so that a backlog on a slow link does not look like silence
+_MOST_BYTES = 1_000_000  # per exchange, so that a backlog on a slow link does not look like silence
 _MENTION_SECONDS = 2  # a longer wait is worth a message
 _HURRIED_SECONDS = 1
 
 
 class RelayFeed:
-    """`run` takes a thread of its own, and passes GatewayNews to `tell`."""
+    """Carries requests and weights to one relay, and its rows back.
+
+    `run` needs a thread of its own, and passes GatewayNews to `tell`.
+    """
 
     def __init__(
         self,
@@ -56,7 +59,7 @@ class RelayFeed:
         self._host: Any = None
         self._opened: RelayHandshake | None = None
         self._numbers = itertools.count()
-        self._weights: tuple[int, bytes] | None = None  # those on their way
+        self._weights: tuple[int, bytes] | None = None  # the version and bytes of those on their way
         self._sending: Any = None  # the call that carries them
 
     def run(self) -> None:
@@ -120,7 +123,7 @@ class RelayFeed:
         return self._located(explain(error, f"the relay of the {self._name}"))
 
     def _located(self, error: AlfError) -> AlfError:
-        """Other errors name their unroller already."""
+        """Adds the node's name to a ConfError. Other errors name their unroller already."""
         return (
             error.reworded(f"On the node {self._node!r}: {error}") if isinstance(error, ConfError) else error
         )
@@ -152,7 +155,10 @@ class RelayFeed:
         return min(self._ring.room(), _MOST_BYTES // self._opened.row_bytes + 1) if self._opened else 0
 
     def _exchange(self, number: int, room: int) -> RelayReport:
-        """Outlasts the relay's own patience, to fetch the last rows if the link comes back in time."""
+        """Makes one exchange with the relay, or raises NodeLost.
+
+        It waits for longer than the relay does, so as to fetch the last rows if the link comes back in time.
+        """
         began, mentioned = time.monotonic(), False
         patience = self._options.link_timeout + self._options.stop_timeout
         call = None
@@ -207,7 +213,7 @@ class RelayFeed:
             setattr(self._status, name, getattr(status, name))
 
     def _send_weights(self) -> None:
-        """One set at a time, and then the newest, so that a slow link makes no backlog of them."""
+        """Sends the newest weights once the last have arrived, so that a slow link builds no backlog."""
         if self._sending:
             try:
                 ray.get(self._sending, timeout=0)

@@ -10,7 +10,7 @@ LIBRARIES = ("torch", "gymnasium", "numpy")
 
 
 def installed_versions() -> dict[str, str | None]:
-    """Ours ends in a digest of the source, since two commits may share a version number."""
+    """Returns the libraries' versions. Ours ends in a digest, since two commits may share a number."""
     versions = {name: _version(name) for name in ("alf_async", *LIBRARIES)}
     spec = importlib.util.find_spec("alf_async")
     if spec and spec.origin:
@@ -30,6 +30,8 @@ def _version(name: str) -> str | None:
 
 
 class RelayActor:
+    """Reports the node's versions, and then passes the gateway's calls on to a Relay."""
+
     def versions(self) -> dict[str, str | None]:
         return installed_versions()
 

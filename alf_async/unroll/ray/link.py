@@ -26,14 +26,14 @@ _logger = logging.getLogger("alf_async")
 
 
 class RemoteLink(Link):
-    """The gateway fills its queue and empties its mailbox, as a local unroller's process would."""
+    """The link to an unroller on a Ray node. The gateway fills its queue and empties its mailbox."""
 
     status: RemoteStatus
 
     def __init__(self, group: "RemoteGroup", spec: UnrollSpec, status: RemoteStatus) -> None:
         super().__init__()
         self._group, self.spec, self.status = group, spec, status
-        self.is_done = False  # the gateway has said all about it
+        self.is_done = False  # the gateway has sent its last news of this unroller
 
     @property
     def waitables(self) -> Sequence[Waitable]:
@@ -89,7 +89,7 @@ class RemoteGroup:
         return [link for link in self.links if not link.is_done]
 
     def _beat(self, statuses: list[RemoteStatus]) -> None:
-        """From a thread, so that a long update is no silence, and a frozen trainer is."""
+        """Shows that the trainer is alive. As a thread it beats during a long update, but not when frozen."""
         while not self.gateway.ended:
             for status in statuses:
                 status.beats += 1
@@ -103,7 +103,7 @@ class RemoteGroup:
                 link.error = self.gateway.error
 
     def goes_on_without(self, lost: RemoteLink, error: AlfError) -> bool:
-        """If so, the others take over the steps that it had left."""
+        """Whether the run goes on without a lost unroller. If so, the others take over its steps."""
         others = self.running
         may_go_on = self._options.on_lost_node == "continue" and all(link.connected for link in self.links)
         if not (may_go_on and isinstance(error, NodeLost) and others):

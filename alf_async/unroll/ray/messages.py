@@ -13,10 +13,10 @@ LogLine = tuple[int, str]  # a level of `logging`, and the text
 
 
 class RemoteStatus(Status):
-    """The gateway carries the trainer's fields to the relay, and the unroller's back."""
+    """A Status whose requests the gateway carries to the relay, and whose counters it carries back."""
 
     _fields_ = (
-        ("stop", ctypes.c_int32),  # as in Heartbeat
+        ("stop", ctypes.c_int32),  # 0, STOP or HURRY, as in Heartbeat
         ("beats", ctypes.c_int64),  # rises for as long as the trainer's process runs
     )
 
@@ -25,7 +25,7 @@ class RemoteStatus(Status):
 
 
 class RelayHandshake(NamedTuple):
-    """A relay's word that its env is open."""
+    """What a relay sends once its env is open."""
 
     pickled_handshake: bytes  # reading it needs torch, which the gateway does without
     row_bytes: int
@@ -40,13 +40,13 @@ class RelayReport(NamedTuple):
     rows: bytes
     has_more_rows: bool
     log: list[LogLine]
-    opened: RelayHandshake | None  # only once
+    opened: RelayHandshake | None  # only one report has it
     error: AlfError | None
     ended: bool
 
 
 class GatewayNews(NamedTuple):
-    """From the gateway to the trainer."""
+    """A message from the gateway to the trainer, about one unroller."""
 
     unroller: int
     log: list[LogLine]

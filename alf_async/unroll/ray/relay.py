@@ -25,7 +25,10 @@ _REACTION_SECONDS = 0.1
 
 
 class Relay:
-    """Ray calls `exchange` and `set_weights` from two threads, and a third listens for silence."""
+    """Answers the gateway for one unroller, and stops that unroller if the trainer falls silent.
+
+    Ray calls `exchange` and `set_weights` from two threads, and a third listens for silence.
+    """
 
     def __init__(self, pickled_spec: bytes) -> None:
         self._log = _KeptLog()
@@ -129,6 +132,8 @@ class Relay:
 
 
 class _KeptLog(logging.Handler):
+    """Keeps log lines until the next report takes them to the trainer."""
+
     def __init__(self) -> None:
         super().__init__()
         self._lines: list[LogLine] = []

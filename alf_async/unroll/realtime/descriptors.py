@@ -17,7 +17,7 @@ class Waitable(Protocol):
 
 
 def wait_readable(sources: Iterable[Waitable], seconds: float) -> None:
-    """It may return early, so a caller looks again."""
+    """Waits up to `seconds` until a source is readable. It may return early, so a caller looks again."""
     poller = select.poll()
     for source in sources:
         poller.register(source.fileno(), select.POLLIN)
@@ -25,7 +25,10 @@ def wait_readable(sources: Iterable[Waitable], seconds: float) -> None:
 
 
 class Descriptor:
-    """Owns a file descriptor. A Channel carries these; a bare number would mean nothing over there."""
+    """Owns a file descriptor.
+
+    A Channel carries these, since a bare number means nothing in another process.
+    """
 
     def __init__(self, number: int) -> None:
         os.set_inheritable(number, False)
@@ -77,7 +80,7 @@ class EventTally:
 
 
 class PipeTally:
-    """The same where there is no eventfd, as on macOS."""
+    """Does the job of an EventTally where there is no eventfd, as on macOS."""
 
     def __init__(self) -> None:
         self._pipe = TokenPipe()

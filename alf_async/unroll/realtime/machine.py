@@ -32,7 +32,7 @@ _FAVOURED_NICE = -15
 
 
 def memory_left(mount: Path = _MOUNT, membership: Path = _MEMBERSHIP) -> float:
-    """In bytes, under the tightest limit."""
+    """Returns the bytes that are left under the tightest memory limit of this process's cgroups."""
     left = math.inf
     for folder in _levels("memory", mount, membership):
         for limit_file, usage_file, cache_line in _MEMORY_FILES:
@@ -44,7 +44,10 @@ def memory_left(mount: Path = _MOUNT, membership: Path = _MEMBERSHIP) -> float:
 
 
 def cpu_quota(mount: Path = _MOUNT, membership: Path = _MEMBERSHIP) -> float:
-    """In cores. Once it is spent, all the group's processes stall for the rest of the period."""
+    """Returns the cgroups' CPU quota, in cores.
+
+    Once it is spent, their processes stall until the next period.
+    """
     cores = math.inf
     for folder in _levels("cpu", mount, membership):
         for names in _CPU_FILES:
@@ -55,7 +58,7 @@ def cpu_quota(mount: Path = _MOUNT, membership: Path = _MEMBERSHIP) -> float:
 
 
 def _levels(controller: str, mount: Path, membership: Path) -> Iterator[Path]:
-    """From this process's own group up to the top. A container may see only the top."""
+    """Yields the cgroups' folders from this process's own up to the top. A container may see only the top."""
     with contextlib.suppress(OSError):
         for line in membership.read_text().splitlines():
             _, controllers, group = line.split(":", 2)
@@ -71,12 +74,12 @@ def usable_cores() -> list[int]:
 
 
 def core_budget() -> int:
-    """How many threads can be busy all the time, which under a CPU quota is fewer than there are cores."""
+    """Returns how many threads can be busy all the time. A CPU quota can make that fewer than the cores."""
     return max(int(min(len(usable_cores()), cpu_quota())), 1)
 
 
 def confine_to(cores: Iterable[int]) -> None:
-    """Moves every thread of this process; threads started later inherit it."""
+    """Moves every thread of this process to these cores. Threads that start later inherit them."""
     if not hasattr(os, "sched_setaffinity"):
         return
     cores = sorted(cores)
@@ -114,7 +117,10 @@ def lower_priority(nice: int) -> None:
 
 
 def share_parents_oom_score() -> str | None:
-    """Ray makes its workers the first to be killed when memory runs out. Returns a warning if that stays."""
+    """Takes the parent's OOM score, and returns a warning if it cannot.
+
+    Ray makes its workers the first to be killed when memory runs out.
+    """
     try:
         Path("/proc/self/oom_score_adj").write_text(Path(f"/proc/{os.getppid()}/oom_score_adj").read_text())
     except FileNotFoundError:  # this is not Linux
@@ -128,7 +134,7 @@ def share_parents_oom_score() -> str | None:
 
 
 def _set_session_nice(nice: int) -> None:
-    """Linux may weigh each session as a whole, and a spawned child leads one."""
+    """Sets the nice value of the session, which Linux may weigh as a whole. A spawned child leads its own."""
     with contextlib.suppress(OSError):
         Path("/proc/self/autogroup").write_text(str(nice))
 
@@ -164,7 +170,7 @@ def _use_fifo(priority: int, watchdog_thread: int) -> bool:
 
 
 def _lock_memory() -> bool:
-    """Only what is mapped now: locking future pages too would make allocations fail at the limit."""
+    """Locks only what is mapped now, since locking future pages would make allocations fail at the limit."""
     _, ceiling = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     resource.setrlimit(resource.RLIMIT_MEMLOCK, (ceiling, ceiling))
     return ctypes.CDLL(None).mlockall(_MCL_CURRENT) == 0

@@ -52,7 +52,7 @@ class Mailbox:
         return self.slots[slot]
 
     def collect(self) -> tuple[int, int] | None:
-        """The version and slot number of a new post, if any. That gives up the slot collected before."""
+        """Returns the version and slot number of a new post, if any. That frees the slot collected before."""
         token = self.posted.take()
         if token is None:
             return None

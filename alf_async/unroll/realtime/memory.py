@@ -13,7 +13,7 @@ from alf_async.unroll.realtime.machine import memory_left
 
 
 def available_memory() -> int:
-    """Bytes that can still be allocated, within a container's or a service's limit if there is one."""
+    """Returns the bytes that can still be allocated, within any limit of a container or a service."""
     return int(min(psutil.virtual_memory().available, memory_left()))
 
 
@@ -29,7 +29,7 @@ def require_memory(count: int, what: str, fix: str, setting: str | None = None) 
 
 
 def unnamed_file() -> Descriptor:
-    """In memory where the system can do that, so that no full disk stops a write."""
+    """Opens a file without a name. It is in memory where possible, so that no full disk stops a write."""
     if hasattr(os, "memfd_create"):
         return Descriptor(os.memfd_create("alf_async"))
     with tempfile.TemporaryFile() as file:

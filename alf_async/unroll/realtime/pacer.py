@@ -7,7 +7,7 @@ POLL_SECONDS = 0.01
 # A core that idles for longer than about 0.2 ms is put into a deep sleep, or lent to another virtual machine,
 # and may come back milliseconds late. Naps are shorter than that, and still leave the core to other programs.
 _NAP_SECONDS = 0.0001
-_HALF_LIFE_SECONDS = 60  # of the memory of a late wake-up
+_HALF_LIFE_SECONDS = 60  # a late wake-up counts for half as much after this long
 
 
 class Clock:
@@ -23,7 +23,7 @@ class Clock:
 
 
 class Pacer:
-    """Deadlines lie on a grid, `interval` seconds apart, so errors do not add up. 0 runs free.
+    """Waits for deadlines that lie on a grid, so errors do not add up. An `interval` of 0 runs free.
 
     A late tick goes at once. Deadlines that would follow it within half an interval are skipped and counted,
     so there is never a burst to catch up.
@@ -36,7 +36,7 @@ class Pacer:
         """
         self._adapts, self._worst_overshoot, self._worst_at = adapts, 0.0, 0.0
         self._interval, self._spin, self._clock = interval, min(spin, POLL_SECONDS), clock
-        self.lateness = 0.0  # of the last tick
+        self.lateness = 0.0  # how late the last tick was, in seconds
         self.missed = 0  # deadlines skipped because of the last tick
         self._origin, self._ticks = clock.now(), 0
         self._stopped_at: float | None = None
@@ -85,7 +85,7 @@ class Pacer:
 
 
 class PeriodCounter(Pacer):
-    """For an env that waits for its own clock. It paces nothing, and counts the periods that had no tick."""
+    """The pacer of an env that waits for its own clock. It never waits, and counts periods without a tick."""
 
     _last: float | None = None
     _behind = 0.0  # in periods. Where in its period a tick begins may vary by up to one, with none missed

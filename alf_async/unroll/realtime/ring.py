@@ -8,7 +8,7 @@ from alf_async.unroll.realtime.memory import SharedBlock
 
 
 class Ring:
-    """Fixed-size records in shared memory, from one writing process to one reading process.
+    """A queue of fixed-size records in shared memory, from one writing process to one reading process.
 
     No call blocks. To wait, watch `filled` (the reader) or `freed` (the writer) with `wait_readable`.
     """
@@ -19,8 +19,8 @@ class Ring:
         self.filled, self.freed = make_tally(), make_tally()
         self._record_size = record_size
         self._block = SharedBlock((capacity + reserve) * record_size)
-        self._write_at, self._room = 0, capacity  # the writer's
-        self._read_at, self._unread = 0, 0  # the reader's
+        self._write_at, self._room = 0, capacity  # only the writer uses these
+        self._read_at, self._unread = 0, 0  # only the reader uses these
 
     def room(self) -> int:
         self._room += self.freed.take()
@@ -48,7 +48,7 @@ class Ring:
         return self._unread
 
     def take(self, limit: int) -> NDArray[np.uint8]:
-        """A copy of the oldest records, at most `limit` of them, as bytes."""
+        """Removes up to `limit` of the oldest records, and returns a copy of their bytes."""
         count = min(self.unread(), limit)
         memory, start = self._block.memory, self._read_at
         records = np.empty(count * self._record_size, np.uint8)

@@ -43,13 +43,16 @@ class Heartbeat(ctypes.Structure):
 
 
 class Activity(NamedTuple):
-    """Limits in seconds. Running into `stopping` or `hurried` cuts the activity short, but is no fault."""
+    """Something that a watched thread does, with its time limits in seconds.
+
+    Running into `stopping` or `hurried` cuts the activity short, but is no fault.
+    """
 
     name: bytes
     limit: float
-    setting: str = ""  # that raises the limit, as a message names it
-    stopping: float = math.inf  # once a stop is asked for
-    hurried: float = 1.0  # once it is asked to hurry
+    setting: str = ""  # the setting that raises the limit, as a message names it
+    stopping: float = math.inf  # the limit once a stop is asked for
+    hurried: float = 1.0  # the limit once the stop is to be hurried
     gives_way: bool = False  # a stop or pause raises GivingWay in it, until the next activity begins
 
 
@@ -58,7 +61,7 @@ ShutdownStep = tuple[Activity, Callable[[], object]]
 
 
 class Interrupted(BaseException):
-    """Raised inside an activity that ran out of time. Not an Exception, so that retry loops let it out."""
+    """Raised inside an activity that ran out of time. It is no Exception, so that retry loops let it out."""
 
 
 class GivingWay(BaseException):
@@ -84,7 +87,8 @@ class Watchdog:
         self.shutdown_steps: Callable[[], Iterable[ShutdownStep]] = tuple
         self.stop_steps: Callable[[], Iterable[ShutdownStep]] = tuple
         self.wants_pause: Callable[[], bool] = lambda: False
-        self.has_cut_in = False  # to have the plant stopped; the watched thread clears it
+        # This is set when an activity is interrupted to stop the plant. The watched thread clears it.
+        self.has_cut_in = False
         # Native code that hangs with the interpreter lock held stops this watchdog too. After this many
         # seconds of that, a timer that needs no lock prints the stack and ends the process.
         self._last_resort: float | None = None
@@ -170,7 +174,7 @@ class Watchdog:
 
     def _watch(self) -> None:
         entry, expired, holds_up = self._entry, False, False
-        stopping = hurried = 0.0  # seconds that this entry has been seen so
+        stopping = hurried = 0.0  # the seconds for which this entry has run since each kind of stop
         while not self._finished.wait(CHECK_SECONDS):
             if self._orphaned() or 0 < self.heartbeat.lease < time.monotonic():
                 self.heartbeat.ask_to_stop()
@@ -186,7 +190,7 @@ class Watchdog:
             elif holds_up and self._in_the_way is not entry:
                 self._make_way(entry)
             holds_up = activity.gives_way and (self.heartbeat.stop != 0 or self.wants_pause())
-            # Acted on at the next look: a process that was itself frozen gets the time to move on.
+            # This is acted on at the next look, so a process that was itself frozen gets time to move on.
             expired = time.monotonic() > deadline
             stopping += CHECK_SECONDS * (self.heartbeat.stop >= STOP)
             hurried += CHECK_SECONDS * (self.heartbeat.stop >= HURRY)
@@ -215,7 +219,7 @@ class Watchdog:
                 self.heartbeat.activity = activity.name
 
     def _interrupt(self, entry: object) -> bool:
-        """True if the watched thread has left that activity in time."""
+        """Interrupts the watched thread, and returns whether it has left that activity in time."""
         if self._watched == threading.main_thread().ident:
             _to_interrupt.append(self)
             signal.pthread_kill(self._watched, _INTERRUPT)

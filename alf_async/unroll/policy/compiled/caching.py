@@ -13,7 +13,7 @@ from alf_async.core.folders import cache_folder, private_folder
 
 
 def cached_jit(signatures: Any) -> Callable[[Callable[..., Any]], Any]:
-    """As `numba.njit` with `cache=True`. The user's own functions stay cached where they were."""
+    """Works like `numba.njit` with `cache=True`. The user's own functions stay cached where they were."""
 
     def compiled(function: Callable[..., Any]) -> Any:
         config: Any = numba.config

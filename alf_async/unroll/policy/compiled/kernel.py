@@ -127,7 +127,10 @@ def _compute(step: Any, results: Array, places: Array, cells: Array) -> None:
     )
 )
 def run(code: Array, places: Array, cells: Array, addresses: Array, scratch: Array) -> None:
-    """Weights are read where they lie, at `addresses`. `scratch` holds one input of a matrix product."""
+    """Runs the instructions. It reads weights in place, at `addresses`.
+
+    `scratch` holds one input of a matrix product.
+    """
     for step in code:
         results = cells[step.out : step.out + step.count]
         if step.op == Op.LOAD_SINGLE:
@@ -155,5 +158,5 @@ def run(code: Array, places: Array, cells: Array, addresses: Array, scratch: Arr
 
 @cached_jit([numba.void(numba.i8[::1], numba.i8, kind[::1]) for kind in (numba.f4, numba.f8)])
 def note_address(addresses: Array, position: int, array: Array) -> None:
-    """Python takes several times as long to find an array's address, and a swap has little time."""
+    """Stores an array's address. Python takes several times as long for that, and a swap has little time."""
     addresses[position] = array.ctypes.data

@@ -23,7 +23,7 @@ from alf_async.unroll.policy.numpy_replay.values import (
 )
 from alf_async.unroll.policy.runner import RunnerParts
 
-_MOST_ELEMENTS = 10_000  # in a step. Beyond it, NumPy's vector instructions outweigh the cost of its calls
+_MOST_ELEMENTS = 10_000  # per step; beyond it, NumPy's vector instructions outweigh the cost of its calls
 _ROUNDINGS = {"float64": kernel.DOUBLE, "float32": kernel.SINGLE, "int64": kernel.WHOLE, "bool": kernel.FLAG}
 _MOVING_METHODS = ("reshape", "transpose", "swapaxes", "copy")
 _ON_FLAGS = {"logical_and": "multiply", "bitwise_and": "multiply", "logical_or": "add", "bitwise_or": "add"}
@@ -34,7 +34,7 @@ class NotCompiled(Exception):
 
 
 class CompiledProgram:
-    """Stands in for the Program that it is made from."""
+    """Computes what a Program does, through the same methods, in one call of the kernel."""
 
     def __init__(self, program: Program) -> None:
         if program.elements_per_step > _MOST_ELEMENTS:
@@ -43,7 +43,8 @@ class CompiledProgram:
         self._places: list[int] = []
         self._cells: list[float] = []
         self._cells_of: dict[Value, Array] = {}  # the cell of each element, in the value's shape
-        self._borrowed: list[Value] = []  # what depends only on the weights, and NumPy prepares at a swap
+        # These values depend only on the weights, so NumPy prepares them at a swap.
+        self._borrowed: list[Value] = []
         self._noises = [value for value in program.needed if value.function is next]
         given = [value for value in program.inputs if value in program.needed]
         for value in (*given, *self._noises):
@@ -69,7 +70,7 @@ class CompiledProgram:
         self._draws: list[tuple[Array, Iterator[Array]]] = []
 
     def bind(self, *weights: Array) -> Callable[..., list[Array]]:
-        # Kept, since the kernel has only their addresses. A float32 weight is not copied.
+        # The arrays are kept alive, since the kernel has only their addresses. No float32 weight is copied.
         self._kept = self._weights.bind(*weights)()
         for position, array in enumerate(self._kept):
             kernel.note_address(self._addresses, position, array)

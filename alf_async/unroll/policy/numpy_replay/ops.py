@@ -33,7 +33,7 @@ _BOOL = np.dtype(bool)
 
 
 def torch_functions(names: str, *owners: Any) -> list[Any]:
-    """The functions, methods and properties with these names, their in-place twins included."""
+    """Returns the functions, methods and properties with these names, and their in-place variants."""
     owners = owners or (torch, Tensor)
     found = [
         getattr(owner, name + end, None) for name in names.split() for owner in owners for end in ("", "_")
@@ -42,7 +42,7 @@ def torch_functions(names: str, *owners: Any) -> list[Any]:
 
 
 class Translations(dict[Any, Translation]):
-    """From torch's functions to their translations."""
+    """Maps torch's functions to their translations."""
 
     def translates(self, names: str, *owners: Any) -> Callable[[Translation], Translation]:
         def register(translation: Translation) -> Translation:
@@ -267,7 +267,7 @@ def _gather(out: ArraySpec, x: Value, dim: int, index: Value) -> Value:
 
 
 def not_negative(index: Array) -> Array:
-    """NumPy would count from the end."""
+    """Refuses a negative index, as torch does. NumPy would count from the end."""
     if np.count_nonzero(index < 0):
         raise IndexError(f"An index is negative: {index}")
     return index

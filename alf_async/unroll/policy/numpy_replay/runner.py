@@ -49,14 +49,16 @@ _TAKE_ONLY_THE_SHAPE = set(
 def trace(
     function: Callable[..., list[Any]], inputs: Sequence[Array], weights: Sequence[tuple[int, Tensor]]
 ) -> Program:
-    """`function` takes a tensor for each of `inputs` and returns tensors. `weights` are the tensors that a
-    swap changes, each with its position in a slot; any other tensor that it uses is taken to be constant.
+    """Records `function`, which takes a tensor for each of `inputs` and returns tensors.
+
+    `weights` are the tensors that a swap changes, each with its position in a slot. Any other tensor that the
+    function uses is taken to be constant.
 
     Raises UntraceableError, with the reason, unless the program does what the function does.
     """
     constants: dict[int, Tensor] = {}
-    # Twice: a tensor that is new in the second run is no constant. It was kept from the run before, or made
-    # by something that goes unrecorded, such as TorchScript.
+    # It runs twice, because a tensor that is new in the second run is no constant. It was kept from the run
+    # before, or made by something that goes unrecorded, such as TorchScript.
     for first_run in (True, False):
         tracer = _Tracer(weights, constants, may_add_constants=first_run)
         input_values = [Value(array, Dependency.STEP) for array in inputs]
@@ -90,7 +92,7 @@ class _Tracer(TorchFunctionMode):
         self._tensors: dict[int, Tensor] = {}  # kept alive, so that no id is used twice
         self._values: dict[int, Value] = {}
         self._weight_memory = {_memory(tensor) for _, tensor in weights if tensor.numel()}
-        self._outside_memory: set[int] = set()  # of inputs, weights and constants
+        self._outside_memory: set[int] = set()  # the addresses of inputs, weights and constants
 
     def add_input(self, value: Value) -> Tensor:
         tensor = torch.from_numpy(value.example.copy())
@@ -163,7 +165,10 @@ class _Tracer(TorchFunctionMode):
         return self.value_of(argument) if isinstance(argument, Tensor) else argument
 
     def _forget_views_of(self, changed: Tensor) -> None:
-        """A program changes nothing in place, so only the tensor that the call returns gets the new value."""
+        """Forgets all tensors that share memory with one that was changed in place.
+
+        A program changes nothing in place, so only the tensor that the call returns gets the new value.
+        """
         if _memory(changed) in self._outside_memory:
             raise UntraceableError("an input, a weight or a constant is changed in place")
         for key, tensor in self._tensors.items():
@@ -220,7 +225,10 @@ def make_numpy_runner(parts: RunnerParts) -> "NumpyRunner | None":
 
 
 class NumpyRunner:
-    """A program's results own their memory and are never changed, so the state needs no copy."""
+    """A PolicyRunner that replays the recorded step.
+
+    A program's results own their memory and are never changed, so the state needs no copy.
+    """
 
     name = "numpy"
 
@@ -251,7 +259,7 @@ class NumpyRunner:
             trace(lambda: leaves(call.unchecked_initial_state()), [], weights),
         ]
         self._slots = [self._select(dict(enumerate(views))) for views in loader.slot_views]
-        # Silent like torch on overflow and NaN. Entering a context costs far less than np.errstate does.
+        # Like torch, it is silent on overflow and NaN. Entering a context costs far less than np.errstate.
         with np.errstate(all="ignore"):
             self._quietly = contextvars.copy_context().run
         self._bind(self._select(dict(weights)))
@@ -270,7 +278,7 @@ class NumpyRunner:
         self._bind(self._slots[slot])
 
     def start(self, seed: int | None) -> None:
-        # A child of the seed's generator: an env with the same seed draws from that one itself.
+        # It uses a child of the seed's generator, since an env with the same seed draws from the parent.
         (generator,) = np.random.default_rng(seed).spawn(1)
         for program in self._programs:
             program.draw_from(generator)

@@ -29,7 +29,7 @@ class Dependency(IntEnum):
 
 @dataclass(eq=False)
 class Value:
-    """`function(*args)`, or an input, a weight or a constant if there is no function."""
+    """The result of `function(*args)`. Without a function, it is an input, a weight or a constant."""
 
     example: Array
     dependency: Dependency
@@ -79,7 +79,7 @@ def values_in(argument: Any) -> Iterator[Value]:
 
 
 def apply(function: Callable[..., Any], *args: Any) -> Value:
-    """`function` must leave its arguments as they are: values share memory freely."""
+    """Records a call of `function`, which must not change its arguments, since values share memory."""
     example = np.asarray(function(*map(example_of, args)))
     dependency = max((value.dependency for value in values_in(args)), default=Dependency.CONSTANT)
     return (
@@ -96,7 +96,7 @@ def example_of(argument: Any) -> Any:
 
 
 def cast(operand: Any, dtype: np.dtype[Any]) -> Value:
-    """Numbers become arrays too: NumPy would convert them anew at each call."""
+    """Returns a Value of this dtype. Numbers become arrays too, or NumPy would convert them at each call."""
     if not isinstance(operand, Value):
         return Value(np.array(operand, dtype), Dependency.CONSTANT)
     return operand if operand.dtype == dtype else operand.method("astype", dtype)
@@ -133,7 +133,7 @@ def _unless_neutral(function: Callable[..., Any], neutral: int, first: Value, se
 
 @dataclass(frozen=True, eq=False)
 class Noise:
-    """A random draw: `method` of a NumPy generator."""
+    """A random draw, which is made by calling `method` of a NumPy generator."""
 
     method: str
     args: tuple[int, ...]
@@ -217,7 +217,7 @@ class Program:
 
 
 def _needed(results: tuple[Value, ...]) -> dict[Value, None]:
-    """The results and all that they depend on, in the order in which they were made."""
+    """Returns the results and all that they depend on, in the order in which they were made."""
     found, pending = set(), list(results)
     while pending:
         value = pending.pop()
