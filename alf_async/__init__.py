@@ -27,7 +27,7 @@ _MODULES = {
     "training.from_conf": ("create_algorithm",),
     "training.observer": ("Observer",),
     "async_unroller": ("AsyncUnroller",),
-    "policy.policy": ("Policy",),
+    "unroll.policy.policy": ("Policy",),
     "unroll.timing": ("TimingStats",),
 }
 
