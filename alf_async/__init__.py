@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _MODULES = {
     "config": ("config", "configurable", "get_config_value", "import_config", "pre_config"),
     "core.errors": ("AlfError", "ConfError", "UnrollerError", "WeightsError"),
-    "core.results": ("UnrollResults",),
+    "unroll.results": ("UnrollResults",),
     "core.steps": ("AlgStep", "StepType", "TimeStep", "UnrollResult"),
     "core.transitions": ("Transitions",),
     "training.from_conf": ("create_algorithm",),
