@@ -1,12 +1,11 @@
 """Finds conf files, decodes them however they were saved, and keeps what was read."""
 
-import codecs
 import dataclasses
-import json
 import os
 import re
 from pathlib import Path
-from typing import Any
+
+import charset_normalizer
 
 from alf_async.config.limits import MOST_FILE_BYTES, TooLarge
 from alf_async.core.errors import ConfError
@@ -14,14 +13,7 @@ from alf_async.core.validation import nearest
 
 SUFFIXES = (".gin", ".py")
 _PACKAGE = Path(__file__).resolve().parents[1]
-
-
-def _as_cp1252(error: Any) -> tuple[str, int]:
-    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
-
-
-# Libraries that guess the encoding misread short texts in UTF-8, which here wins wherever it is valid.
-codecs.register_error("as_cp1252", _as_cp1252)
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 
 
 @dataclasses.dataclass
@@ -82,10 +74,14 @@ def shipped_confs() -> dict[str, Path]:
 
 
 def decode(data: bytes) -> str:
-    """The text of a conf, with `\\n` line ends. Raises UnicodeError for what is not text."""
-    text = data.decode(json.detect_encoding(data), "as_cp1252")
-    if re.search(r"[\x00-\x08]", text):
-        raise UnicodeError("control characters")
+    """Returns the text of a conf, with `\\n` line ends. Raises UnicodeError for what is not text."""
+    # The library's statistics misread short texts in UTF-8, so it is given no sample to judge. It then goes
+    # by the byte-order mark, and without one takes UTF-8 wherever that is valid.
+    found = charset_normalizer.from_bytes(
+        data, cp_isolation=_ENCODINGS, steps=1, chunk_size=0, preemptive_behaviour=False
+    ).best()
+    if found is None or re.search(r"[\x00-\x08]", text := str(found)):
+        raise UnicodeError("it is not text")
     # Joined files have a byte-order mark on later lines too, and DOS tools end a file with Ctrl-Z.
     return re.sub(r"(?m)^\ufeff+|\x1a+\Z", "", re.sub(r"\r*\n|\r", "\n", text))
 
