@@ -82,7 +82,11 @@ def get_config_value(name: str) -> Any:
     parameter = entry.parameters.get(key.parameter)
     if parameter is None or parameter.default is registry.REQUIRED:
         raise ConfError(f"{name} has no default and has not been set. Set it before reading it.")
-    return parameter.default.build() if isinstance(parameter.default, registry.Factory) else parameter.default
+    return (
+        parameter.default.build()
+        if isinstance(parameter.default, registry.DefaultFactory)
+        else parameter.default
+    )
 
 
 def where(name: str) -> str | None:

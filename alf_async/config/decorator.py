@@ -1,5 +1,6 @@
 """`@configurable`: a function or class whose arguments a conf can supply."""
 
+import dataclasses
 import functools
 import inspect
 import re
@@ -15,8 +16,10 @@ from alf_async.config.values import supplied
 from alf_async.core import signatures
 from alf_async.core.errors import ConfError
 from alf_async.core.validation import checked
+from alf_async.unroll.options import CONF_NAMES, UnrollOptions
 
 Target = TypeVar("Target", bound=Callable[..., Any])
+Class = TypeVar("Class", bound=type)
 
 
 @overload
@@ -114,3 +117,25 @@ class _Supplier:
 
     def _full_name(self, parameter: str) -> str:
         return f"{self.selector.rpartition('.')[2]}.{parameter}"
+
+
+def with_unroll_settings(configurable_name: str) -> Callable[[Class], Class]:
+    """Goes below `@dataclass`, and adds a field for each option that belongs to this configurable."""
+
+    def add_fields(cls: Class) -> Class:
+        annotations = dict(cls.__annotations__)
+        for field in dataclasses.fields(UnrollOptions):
+            owner, _, setting = CONF_NAMES.get(field.name, "").partition(".")
+            if owner == configurable_name:
+                annotations[setting] = field.type
+                setattr(cls, setting, field.default)
+        cls.__annotations__ = annotations
+        return cls
+
+    return add_fields
+
+
+def option_values(settings: object, group: Any) -> dict[str, Any]:
+    """What `settings` holds for a group of options, by the options' own names."""
+    names = [field.name for field in dataclasses.fields(group)]
+    return {name: getattr(settings, CONF_NAMES[name].partition(".")[2]) for name in names}

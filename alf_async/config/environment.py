@@ -7,8 +7,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from alf_async.config.decorator import configurable
-from alf_async.config.unroll_settings import option_values, with_unroll_settings
+from alf_async.config.decorator import configurable, option_values, with_unroll_settings
 from alf_async.core.errors import ConfError
 from alf_async.core.spaces import FROM_GYM, refuse_old_gym
 from alf_async.core.validation import check_fields

@@ -9,8 +9,7 @@ from typing import Any
 from gin import config_parser
 
 from alf_async.config import registry
-from alf_async.config.errors import LocatedError, located
-from alf_async.config.limits import require_shallow
+from alf_async.config.errors import LocatedError, located, require_shallow
 from alf_async.config.values import Macro, Reference
 
 _STRING_OR_COMMENT = re.compile(

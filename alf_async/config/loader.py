@@ -12,8 +12,7 @@ import gin
 from gin import config_parser
 
 from alf_async.config import gin_syntax, python_files, registry
-from alf_async.config.errors import located
-from alf_async.config.limits import MOST_INCLUDES, MOST_STATEMENTS, Budget, require_shallow
+from alf_async.config.errors import MOST_INCLUDES, MOST_STATEMENTS, Budget, located, require_shallow
 from alf_async.config.store import STORE, Binding, Priority
 from alf_async.config.texts import ConfTexts
 from alf_async.core.errors import ConfError

@@ -151,14 +151,16 @@ def parameters_of(target: Callable[..., Any]) -> dict[str, Parameter]:
             for field in dataclasses.fields(cls):
                 if field.name in own:
                     factory = field.default_factory
-                    default = own[field.name].default if factory is dataclasses.MISSING else Factory(factory)
+                    default = (
+                        own[field.name].default if factory is dataclasses.MISSING else DefaultFactory(factory)
+                    )
                     own[field.name] = Parameter(annotations[field.name], default)
         parameters |= own
     return parameters
 
 
 @dataclasses.dataclass(frozen=True)
-class Factory:
+class DefaultFactory:
     """The default of a dataclass field that is built on demand."""
 
     build: Callable[[], Any]

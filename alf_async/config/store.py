@@ -10,8 +10,15 @@ import gin
 from gin.config import ConfigurableReference
 
 from alf_async.config import registry
-from alf_async.config.errors import LocatedError, located
-from alf_async.config.limits import MOST_MACRO_USES, TooLarge, require_modest, require_shallow, value_budget
+from alf_async.config.errors import (
+    MOST_MACRO_USES,
+    LocatedError,
+    TooLarge,
+    located,
+    require_modest,
+    require_shallow,
+    value_budget,
+)
 from alf_async.config.values import Call, Macro, Reference, leaves, map_leaves
 from alf_async.core.errors import ConfError
 from alf_async.core.validation import checked, nearest
@@ -247,14 +254,14 @@ class Store:
                     f" To pass it on uncalled, drop the parentheses: @{call.name}"
                 )
 
-    def _written(self, kind: type) -> list[Any]:
+    def _leaves_of_kind(self, kind: type) -> list[Any]:
         # Bindings that lost count too: an override must not turn the rest of the conf into an error.
         return [
             leaf for binding in self._bindings for leaf in leaves(binding.value) if isinstance(leaf, kind)
         ]
 
     def _check_macros_are_used(self) -> None:
-        used = self._used_macros | {macro.name for macro in self._written(Macro)}
+        used = self._used_macros | {macro.name for macro in self._leaves_of_kind(Macro)}
         for name, macro in self._macros.items():
             if name not in used:
                 fix = _nearest_setting_or_macro(name, used) or f" Use it as %{name}, or remove it."
@@ -263,7 +270,9 @@ class Store:
                 )
 
     def _check_scopes_are_entered(self) -> None:
-        referenced = {reference.scoped_name.rpartition("/")[0] for reference in self._written(Reference)}
+        referenced = {
+            reference.scoped_name.rpartition("/")[0] for reference in self._leaves_of_kind(Reference)
+        }
         entered = {scope for path in referenced for scope in _enclosing_scopes(path)} | {""}
         for key, binding in self._winners.items():
             # Code can enter a declared scope anywhere along the path.

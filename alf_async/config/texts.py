@@ -7,7 +7,7 @@ from pathlib import Path
 
 import charset_normalizer
 
-from alf_async.config.limits import MOST_FILE_BYTES, TooLarge
+from alf_async.config.errors import MOST_FILE_BYTES, TooLarge
 from alf_async.core.errors import ConfError
 from alf_async.core.validation import nearest
 

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
-from alf_async.config import configurable
-from alf_async.config.unroll_settings import option_values, with_unroll_settings
+from alf_async.config.decorator import configurable, option_values, with_unroll_settings
 from alf_async.core import validation
 from alf_async.core.validation import (
     Count,

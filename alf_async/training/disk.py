@@ -24,7 +24,7 @@ _LONG_RUN_SECONDS, _LONG_RUN_STEPS = 8 * 3600, 1_000_000  # what a run without a
 _logger = logging.getLogger("alf_async")
 
 
-def cost_time(segment: Rows) -> bool:
+def is_costly(segment: Rows) -> bool:
     """Whether a person or a clock had a part in these rows, or the env took long over them."""
     envs = len(np.unique(segment["source"]))  # which share the time of a step
     is_slow = segment["env_step_time"].sum(dtype=float) > _SLOW_STEP_SECONDS * envs * len(segment)
@@ -53,16 +53,16 @@ class ExperienceStore:
             _logger.warning("experience_budget_gb is less than replay holds; a resume gets back only a part.")
         if learns and budget == math.inf and not options.is_real_time:
             # With a margin, since whole segments are deleted at a time.
-            budget, spares = max(_SIMULATOR_BUDGET_BYTES, 1.1 * capacity * self._row_bytes), cost_time
+            budget, spares = max(_SIMULATOR_BUDGET_BYTES, 1.1 * capacity * self._row_bytes), is_costly
         self._writer = ExperienceWriter(stored, layout, budget, replayed, spares)
         self.flush, self.close = self._writer.flush, self._writer.close
-        self._foresee(run, budget)
+        self._check_room_at_start(run, budget)
 
-    def _foresee(self, run: Run, budget: float) -> None:
+    def _check_room_at_start(self, run: Run, budget: float) -> None:
         reserve = run.folder.reserve_to_come(run.state.bytes_for_a_last_save(run.unroller.layout))
-        if lack := self._lack(reserve + self._checkpoint_bytes):
-            raise ConfError(f"{lack}.")
-        on_disk = self._free() - reserve - self._margin() - self._checkpoint_bytes
+        if shortage := self._shortage(reserve + self._checkpoint_bytes):
+            raise ConfError(f"{shortage}.")
+        on_disk = self._free_bytes() - reserve - self._margin_bytes() - self._checkpoint_bytes
         steps = int(min(on_disk, self._most_bytes - self._used) // self._row_bytes)
         planned = self._rows_a_second * _LONG_RUN_SECONDS or _LONG_RUN_STEPS
         if run.config.num_env_steps:
@@ -86,26 +86,26 @@ class ExperienceStore:
         self.flush()
         self._most_between_checks = max(self._most_between_checks, self._rows_since_check)
         self._rows_since_check = 0
-        if lack := self._lack((figures["queue_size"] + waiting_rows) * self._row_bytes):
-            raise StorageError(f"{lack}, then run the same command to go on. What is stored is whole.")
+        if shortage := self._shortage((figures["queue_size"] + waiting_rows) * self._row_bytes):
+            raise StorageError(f"{shortage}, then run the same command to go on. What is stored is whole.")
 
-    def _lack(self, coming_bytes: int) -> str | None:
+    def _shortage(self, coming_bytes: int) -> str | None:
         if self._used >= self._most_bytes:
             return (
                 f"{self._folder} has reached TrainerConfig.experience_budget_gb, and a collection deletes "
                 "nothing. Raise or unset it"
             )
-        if (free := self._free()) < (needed := self._margin() + coming_bytes):
+        if (free := self._free_bytes()) < (needed := self._margin_bytes() + coming_bytes):
             return (
                 f"The disk is nearly full: {self._folder} has {describe_bytes(free)} left, and the run needs "
                 f"{describe_bytes(needed)} to go on. Free some space"
             )
         return None
 
-    def _free(self) -> int:
+    def _free_bytes(self) -> int:
         return shutil.disk_usage(self._folder).free
 
-    def _margin(self) -> int:
+    def _margin_bytes(self) -> int:
         """What may be written before the next check and during a stop. best.pt is a second checkpoint."""
         rows = max(3 * self._most_between_checks, _STOPPING_SECONDS * self._rows_a_second)
         return int(rows * self._row_bytes) + 2 * self._checkpoint_bytes + _SPARE_BYTES

@@ -28,7 +28,7 @@ from alf_async import ConfError
 from alf_async.integrations import sb3
 from alf_async.integrations.sb3 import learn_in_real_time
 from alf_async.integrations.sb3.checks import check_model
-from alf_async.integrations.sb3.envs import RecordedEnv
+from alf_async.integrations.sb3.envs import PlaybackEnv
 
 EPISODE = 7  # steps
 
@@ -161,7 +161,7 @@ def test_vec_normalize_counts_stores_saves_and_evaluates_as_under_learn(learn, t
     ours = learn(Ramp, make_model, 30, callback=callbacks)
 
     assert ours.get_vec_normalize_env() is ours.env is made[-1]
-    assert not isinstance(made[-1].venv, RecordedEnv)
+    assert not isinstance(made[-1].venv, PlaybackEnv)
     made[-1].save(tmp_path / "after.pkl")
     files = [tmp_path / "after.pkl", tmp_path / "rl_model_vecnormalize_30_steps.pkl"]
     for each in [made[-1], evaluation.eval_env, *(VecNormalize.load(f, make_vec_env(Ramp)) for f in files)]:
@@ -210,14 +210,14 @@ def test_the_env_gets_the_action_for_the_current_statistics(learn, env_class, wr
 
 
 def test_statistics_count_each_observation_once_and_the_return_restarts_after_a_gap(learn, monkeypatch):
-    fetch = RecordedEnv.fetch
+    fetch = PlaybackEnv.fetch
 
     def lose_two_steps(env, rows=0):
         fetch(env, rows)
         if env.waiting and env.waiting[-1].after["reward"] in (3, 4):
             env.waiting.pop()
 
-    monkeypatch.setattr(RecordedEnv, "fetch", lose_two_steps)
+    monkeypatch.setattr(PlaybackEnv, "fetch", lose_two_steps)
     vec_normalize = VecNormalize(VecMonitor(DummyVecEnv([Ramp])), gamma=1)
     model = learn(Ramp, small(SAC, vec_normalize), 6)
     np.testing.assert_array_equal(stored(model, "observations")[:, 0], [-5, 1, 4, 5])

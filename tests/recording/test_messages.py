@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from alf_async.training.recording.messages import Kind, Sender, receive
+from alf_async.training.recording.messages import MessageKind, Sender, receive
 
 
 @given(st.lists(st.tuples(st.sampled_from(["step", "frame", "read"]), st.integers(1, 12)), max_size=60))
@@ -14,10 +14,10 @@ def test_only_frames_are_refused_and_all_else_arrives_in_order(events):
         if event == "read":
             received += filter(None, [next(stream)])
         elif event == "step":
-            sender.send(Kind.STEP, index, bytes([index] * size))
-            sent.append((Kind.STEP, index, [index] * size))
+            sender.send(MessageKind.STEP, index, bytes([index] * size))
+            sent.append((MessageKind.STEP, index, [index] * size))
         elif sender.send_frame(index, frame):
-            sent.append((Kind.FRAME, index, frame.tolist()))
+            sent.append((MessageKind.FRAME, index, frame.tolist()))
     while not sender.flush() or sender.ring.unread():
         received += filter(None, [next(stream)])
     assert [(kind, seconds, data.tolist()) for kind, seconds, data in received] == sent

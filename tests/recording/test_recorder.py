@@ -16,7 +16,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from internal.core import StorageError
 
 from alf_async import ConfError
-from alf_async.training.recording.messages import Recording
+from alf_async.training.recording.messages import RecordingSettings
 from alf_async.training.recording.wrappers import open_recorded
 from alf_async.unroll.plant.hooks import find_stop_hooks
 from alf_async.unroll.plant.route import Route
@@ -27,7 +27,7 @@ CORES = psutil.Process().cpu_affinity()[:1]
 
 def settings(**changes):
     plain = {"frame_rate": 25, "is_real_time": False, "patience": 60, "stop_patience": 60, "cores": CORES}
-    return Recording(**plain | changes)
+    return RecordingSettings(**plain | changes)
 
 
 def drive(env, steps):
@@ -157,11 +157,11 @@ def test_a_full_disk_is_raised_only_once_the_env_is_closed(tmp_path, log):
 def test_a_killed_env_leaves_its_episode_whole(runs, tmp_path):
     script = f"""
 import os, pathlib, films
-from alf_async.training.recording.messages import Recording
+from alf_async.training.recording.messages import RecordingSettings
 from alf_async.training.recording.wrappers import open_recorded
 if __name__ == "__main__":
     folder = pathlib.Path({str(tmp_path / "e")!r})
-    env = open_recorded(Recording(25, False, 60, 60, [0], folder), films.Screen)
+    env = open_recorded(RecordingSettings(25, False, 60, 60, [0], folder), films.Screen)
     env.reset()
     for _ in range(5):
         env.step([2.0])

@@ -14,7 +14,7 @@ from replay.streams import LAYOUT
 
 from alf_async import StepType
 from alf_async.tools.report import history
-from alf_async.tools.report.run import Run
+from alf_async.tools.report.run import ReportedRun
 
 INTERVAL = 0.01
 FIRST, MID, LAST = StepType.FIRST, StepType.MID, StepType.LAST
@@ -109,7 +109,7 @@ class Folder:
         return self
 
     def load(self):
-        return Run(self.path, self.path.name)
+        return ReportedRun(self.path, self.path.name)
 
 
 def trial(path, *overrides, pay=1.0, steps=100, seconds=1.0, name="robot.gin", **summary):

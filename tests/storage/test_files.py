@@ -13,7 +13,7 @@ from internal.core import Layout, StorageError
 from internal.saved import Checkpoints, ExperienceWriter, StoredExperience, encode, read_checkpoint
 
 from alf_async import ConfError
-from alf_async.training.disk import cost_time
+from alf_async.training.disk import is_costly
 
 LAYOUT = Layout(spaces.Dict({"größe": spaces.Box(0, 255, (5,), np.uint8)}), spaces.Discrete(2))
 
@@ -58,7 +58,7 @@ def test_the_budget_deletes_the_oldest_and_the_count_stays_true(tmp_path_factory
 
 @pytest.mark.parametrize("column", ["intervened", "lateness", "env_step_time"])
 def test_a_simulators_budget_spares_what_cost_a_person_or_a_plant_time(tmp_path, column):
-    writer = ExperienceWriter(StoredExperience(tmp_path), LAYOUT, 15_000, 0, cost_time)
+    writer = ExperienceWriter(StoredExperience(tmp_path), LAYOUT, 15_000, 0, is_costly)
     for number in range(20):
         rows = LAYOUT.empty(20)
         rows["sequence"], rows[column][3] = number, number == 1

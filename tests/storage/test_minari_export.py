@@ -27,7 +27,7 @@ from replay.streams import chunked_streams, play, rows_of, whole_transitions
 from storage.recordings import record
 
 from alf_async import ConfError, StepType
-from alf_async.runs.datasets.minari import RecordedDataset, as_minari_stores, export_run
+from alf_async.runs.datasets.minari import RecordedMinari, as_minari_stores, export_run
 
 CAMERA = spaces.Box(0, 255, (64, 64, 3), np.uint8)
 NESTED = spaces.Dict(
@@ -126,7 +126,7 @@ def test_nested_spaces_and_images_come_back_exactly(tmp_path):
         )
     assert dataset[0].infos["env_info"]["heat"].tolist() == list(range(6))
     assert dataset[0].infos["intervened"].tolist() == rows["intervened"].tolist()
-    recording = RecordedDataset(dataset.storage.data_path)
+    recording = RecordedMinari(dataset.storage.data_path)
     assert recording.plant.misfits(as_minari_stores(PlantDescription.of(layout))) == []
     (read,) = recording.chunks()
     for column in columns:

@@ -15,8 +15,8 @@ from internal.saved import Checkpoints, newest_checkpoint
 from alf_async import ConfError
 from alf_async.runs.lineage import read_lineage
 from alf_async.tools.report.drawing import as_svg, house_style
-from alf_async.tools.report.lineage_figure import lineage_figure
 from alf_async.tools.report.outputs import write_report
+from alf_async.tools.report.run_figures import lineage_figure
 from alf_async.tools.sweep.inheritance import inherit
 from alf_async.tools.sweep.population import choose_parents, perturbed
 from alf_async.tools.sweep.search import parse_axes

@@ -8,7 +8,7 @@ import psutil
 import pytest
 from fakes import PlantLog, wait_until
 
-from alf_async.tools.report.run import Run
+from alf_async.tools.report.run import ReportedRun
 from alf_async.tools.report.verdict import judge
 
 GUARDED = ["create_environment.emergency_stop = @cut_power", "cut_power.path = 'power.log'"]
@@ -123,7 +123,7 @@ def test_a_resume_lists_the_settings_that_differ_also_those_that_a_conf_computes
 def test_an_env_with_its_own_clock_gets_one_rate_and_a_verdict_only_against_a_period(runs, interval):
     lines = ["create_environment.has_own_clock = True", "create_environment.wrappers = [@Camera]"]
     run = runs.train(*lines, unroll_step_interval=interval, num_env_steps=40).finish()
-    report = Run(run.root_dir, "run")
+    report = ReportedRun(run.root_dir, "run")
     assert report.rate == pytest.approx(run.summary["rate"])
     assert f"Clock    {report.rate:.{1 if interval else 2}f} " in run.output
     assert judge(report).outcome == ("missed" if interval else "unjudged")

@@ -44,7 +44,7 @@ class RecordedStep(NamedTuple):
         return bool(self.after["step_type"][0] == StepType.LAST)
 
 
-class RecordedEnv(DummyVecEnv):
+class PlaybackEnv(DummyVecEnv):
     """Plays back the steps that the unroller has made, one for each call of `advance`.
 
     It is a DummyVecEnv because EvalCallback warns of a training env of any other class.

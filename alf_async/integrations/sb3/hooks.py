@@ -18,7 +18,7 @@ from stable_baselines3.common.type_aliases import RolloutReturn, TrainFreq, Trai
 
 from alf_async.core.spaces import Array
 from alf_async.integrations.sb3.acting import Sb3Policy
-from alf_async.integrations.sb3.envs import RecordedEnv
+from alf_async.integrations.sb3.envs import PlaybackEnv
 from alf_async.integrations.sb3.normalizer import ObservationNormalizer, VecNormalizeFeed
 from alf_async.unroll.group import UnrollerGroup
 
@@ -33,7 +33,7 @@ class _OutOfSteps(Exception):
 class LearnHooks:
     def __init__(self, model: OffPolicyAlgorithm, unroller: UnrollerGroup) -> None:
         self._model, self._unroller = model, unroller
-        self._env = RecordedEnv(unroller)
+        self._env = PlaybackEnv(unroller)
         vec_normalize = model.get_vec_normalize_env()
         self._feed = VecNormalizeFeed(model.env, vec_normalize) if model.env and vec_normalize else None
         self._acting = Sb3Policy(model.policy, ObservationNormalizer(vec_normalize))

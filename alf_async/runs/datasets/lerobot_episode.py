@@ -62,7 +62,7 @@ def features_of(leaves: list[Leaf], fps: float) -> dict[str, dict[str, Any]]:
     }
 
 
-class Episode(contextlib.ExitStack):
+class EpisodeWriter(contextlib.ExitStack):
     """Pictures go to a video or a file in `scratch` as they come, so only other numbers stay in memory."""
 
     def __init__(

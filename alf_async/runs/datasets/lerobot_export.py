@@ -13,7 +13,7 @@ from alf_async.core.errors import ConfError
 from alf_async.core.layout import Layout, Rows, join_rows
 from alf_async.core.spaces import Array
 from alf_async.runs.datasets.exporting import ChosenEpisodes, Export, open_run, staged
-from alf_async.runs.datasets.lerobot_episode import Episode, features_of, joined_statistics
+from alf_async.runs.datasets.lerobot_episode import EpisodeWriter, features_of, joined_statistics
 from alf_async.runs.datasets.lerobot_files import FINAL_OBSERVATIONS, INFO, final_key, require_lerobot_extra
 from alf_async.runs.datasets.lerobot_map import leaves_of
 from alf_async.runs.episodes import CHUNK_BYTES, grouped
@@ -44,8 +44,8 @@ def export_to_lerobot(
     run, fps = open_run(root_dir, policy), _rate(root_dir, fps)
     chosen = ChosenEpisodes(run, best, last)
     task = task or root_dir.resolve().name
-    with staged(folder) as staging, _Dataset(staging, run.layout, fps, task) as dataset:
-        under_way: dict[int, tuple[Episode, Rows]] = {}  # each with its newest row
+    with staged(folder) as staging, _DatasetWriter(staging, run.layout, fps, task) as dataset:
+        under_way: dict[int, tuple[EpisodeWriter, Rows]] = {}  # each with its newest row
         for rows, numbers in run.numbered_chunks():
             for number, places in grouped(numbers):
                 if not chosen.is_chosen[number]:
@@ -71,7 +71,7 @@ def _rate(root_dir: Path, given: float | None) -> float:
     return round(rate) if math.isclose(rate, round(rate), rel_tol=1e-3) else round(rate, 3)
 
 
-def _place(number: int) -> dict[str, int]:
+def _file_place(number: int) -> dict[str, int]:
     return dict(zip(("chunk_index", "file_index"), divmod(number, _FILES_A_CHUNK), strict=True))
 
 
@@ -106,7 +106,7 @@ class _TableFile:
             self._writer.close()
 
 
-class _Dataset(contextlib.ExitStack):
+class _DatasetWriter(contextlib.ExitStack):
     """Episodes are numbered as they end. Each has videos of its own, since those of several envs overlap."""
 
     def __init__(self, folder: Path, layout: Layout, fps: float, task: str) -> None:
@@ -116,7 +116,7 @@ class _Dataset(contextlib.ExitStack):
         self._features = features_of(self._leaves, fps)
         self._begun = self._ended = self._frames = self._data_files = 0
         self._statistics: dict[str, dict[str, Array]] = {}  # of the episodes so far
-        self._under_way: set[Episode] = set()
+        self._under_way: set[EpisodeWriter] = set()
         self._data = self._next_data_file()
         self._listing = _TableFile(folder / "meta/episodes/chunk-000/file-000.parquet")
         finals = zipfile.ZipFile(self._path(FINAL_OBSERVATIONS), "w", zipfile.ZIP_DEFLATED, compresslevel=1)
@@ -124,7 +124,7 @@ class _Dataset(contextlib.ExitStack):
         self.callback(self._close_files)
 
     def _close_files(self) -> None:
-        files: list[Episode | _TableFile] = [*self._under_way, self._data, self._listing]
+        files: list[EpisodeWriter | _TableFile] = [*self._under_way, self._data, self._listing]
         for file in files:
             file.close()
 
@@ -133,17 +133,17 @@ class _Dataset(contextlib.ExitStack):
         return path
 
     def _next_data_file(self) -> _TableFile:
-        self._data_place, self._data_files = _place(self._data_files), self._data_files + 1
+        self._data_place, self._data_files = _file_place(self._data_files), self._data_files + 1
         return _TableFile(self._folder / _PATHS["data"].format(**self._data_place))
 
-    def begin(self) -> Episode:
-        place, self._begun = _place(self._begun), self._begun + 1
+    def begin(self) -> EpisodeWriter:
+        place, self._begun = _file_place(self._begun), self._begun + 1
         keys = [leaf.own_feature for leaf in self._leaves if leaf.is_video]
         paths = {key: self._path(_PATHS["video"].format(video_key=key, **place)) for key in keys}
-        self._under_way.add(episode := Episode(self._leaves, self._fps, paths, place, self._folder))
+        self._under_way.add(episode := EpisodeWriter(self._leaves, self._fps, paths, place, self._folder))
         return episode
 
-    def end(self, episode: Episode, final_row: Rows) -> None:
+    def end(self, episode: EpisodeWriter, final_row: Rows) -> None:
         import pyarrow
 
         number, first = self._ended, self._frames
@@ -156,9 +156,9 @@ class _Dataset(contextlib.ExitStack):
         facts = {"episode_index": number, "tasks": [self._task], "length": episode.length}
         facts |= {"dataset_from_index": first, "dataset_to_index": self._frames}
         span = {"from_timestamp": 0.0, "to_timestamp": episode.length / self._fps}
-        groups = {"data": self._data_place, "meta/episodes": _place(0)}
+        groups = {"data": self._data_place, "meta/episodes": _file_place(0)}
         groups |= {f"videos/{key}": episode.video_place | span for key in episode.video_keys}  # type: ignore[misc]
-        groups |= {f"stats/{name}": _plain(each) for name, each in statistics.items()}
+        groups |= {f"stats/{name}": _as_lists(each) for name, each in statistics.items()}
         facts |= {f"{group}/{key}": value for group, each in groups.items() for key, value in each.items()}
         self._listing.add(pyarrow.Table.from_pylist([facts]))
         for name, each in statistics.items():
@@ -171,7 +171,7 @@ class _Dataset(contextlib.ExitStack):
         import pandas
 
         pandas.DataFrame({"task_index": [0]}, [self._task]).to_parquet(self._path("meta/tasks.parquet"))
-        statistics = {name: _plain(each) for name, each in self._statistics.items()}
+        statistics = {name: _as_lists(each) for name, each in self._statistics.items()}
         self._path("meta/stats.json").write_text(json.dumps(statistics, indent=4))
         info = {
             "codebase_version": "v3.0",
@@ -191,5 +191,5 @@ class _Dataset(contextlib.ExitStack):
         self._path(INFO).write_text(json.dumps(info, indent=4))
 
 
-def _plain(statistics: dict[str, Array]) -> dict[str, Any]:
+def _as_lists(statistics: dict[str, Array]) -> dict[str, Any]:
     return {name: values.tolist() for name, values in statistics.items()}

@@ -54,7 +54,7 @@ def metres_by_code(feature: dict[str, Any]) -> Array | None:
     return np.linspace(near, far, _LARGEST_CODE + 1, dtype=np.float32)
 
 
-class Video:
+class VideoReader:
     """Several episodes share a file, and this one has the seconds from `start` to `end`."""
 
     def __init__(self, path: Path, start: float, end: float, fps: float, metres: Array | None) -> None:
@@ -247,7 +247,7 @@ class StoredEpisode:
     ) -> None:
         self.files, self.number, self.length = files, int(facts["episode_index"]), len(table)
         self._facts, self._table, self._finals = facts, table, finals
-        self._videos: dict[str, Video] = {}
+        self._videos: dict[str, VideoReader] = {}
 
     def frames(self) -> list["Frame"]:
         return [Frame(self, index) for index in range(self.length)]
@@ -284,7 +284,7 @@ class StoredEpisode:
         if name not in self._videos:
             start, end = (self._facts[f"{prefix}/{side}_timestamp"] for side in ("from", "to"))
             path = files._path("video", self._facts, prefix, name)
-            self._videos[name] = Video(path, start, end, files.fps, files.metres[name])
+            self._videos[name] = VideoReader(path, start, end, files.fps, files.metres[name])
         video = self._videos[name]
         # A recorder adds one picture for each row, however late the clock says that the row was.
         is_row_by_row = video.has_length(self.length)

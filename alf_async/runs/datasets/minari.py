@@ -54,7 +54,7 @@ def as_minari_stores(plant: PlantDescription) -> PlantDescription:
     return PlantDescription(seen, acts, plant.step_interval)
 
 
-class RecordedDataset:
+class RecordedMinari:
     def __init__(self, folder: Path) -> None:
         """`folder` is the one with metadata.json."""
         require_minari()
@@ -148,7 +148,7 @@ def export_run(
             {"dataset_id": dataset_id, "minari_version": minari.__version__, "description": description}
             | ({} if (interval := stored_interval(root_dir)) is None else {INTERVAL: interval})
         )
-        pieces = _Pieces(run.layout, chosen.episodes["steps"])
+        pieces = _EpisodeBuffers(run.layout, chosen.episodes["steps"])
         for rows, numbers in run.numbered_chunks():
             if wanted := [(each, rows.take(at)) for each, at in grouped(numbers) if chosen.is_chosen[each]]:
                 storage.update_episodes(pieces.buffers(wanted))
@@ -188,7 +188,7 @@ def _require_storable_keys(nest: Nest) -> None:
         _require_storable_keys(child)
 
 
-class _Pieces:
+class _EpisodeBuffers:
     """Turns pieces of episodes into buffers that Minari appends, so that no episode has to fit in memory."""
 
     def __init__(self, layout: Layout, steps: NDArray[np.int64]) -> None:

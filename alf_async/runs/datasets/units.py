@@ -31,7 +31,7 @@ class UnitCheck:
 
     def __init__(self, layout: Layout) -> None:
         self._tallies = {
-            column: _Tally(box)
+            column: _BoundsTally(box)
             for column, box in _boxes(layout).items()
             if box.dtype != np.uint8 and (box.bounded_below & box.bounded_above).any()
         }
@@ -53,7 +53,7 @@ class UnitCheck:
                 yield text
 
 
-class _Tally:
+class _BoundsTally:
     def __init__(self, box: spaces.Box) -> None:
         self.box, self._rows = box, 0
         self._low, self._high = (bound.astype(np.float64).ravel() for bound in (box.low, box.high))

@@ -17,7 +17,7 @@ from alf_async.core.spaces import Array
 from alf_async.runs.ranking import ReturnName, credited, ranking_figure
 from alf_async.tools.report import drawing
 from alf_async.tools.report.drawing import counted, printable
-from alf_async.tools.report.run import Run
+from alf_async.tools.report.run import ReportedRun
 
 Axis = Literal["env_steps", "seconds"]
 AXES: tuple[Axis, ...] = ("env_steps", "seconds")
@@ -38,14 +38,15 @@ class Estimate(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Group:
+class SeedGroup:
     label: str
-    runs: list[Run]
+    runs: list[ReportedRun]
 
     def final(self, figure: ReturnName) -> tuple[float, float] | None:
         """The mean and the margin, of the runs that count and have that figure."""
         known = (
-            run.mean_return if figure == "mean_return" else run.figure(figure) for run in _counted(self.runs)
+            run.mean_return if figure == "mean_return" else run.summary_number(figure)
+            for run in _runs_that_count(self.runs)
         )
         if not (returns := [value for value in known if value is not None]):
             return None
@@ -86,39 +87,41 @@ def _student_t(degrees: int) -> float:
     return math.sqrt(degrees) * math.tan(np.interp(0.95 * areas[-1], areas, angles[1:]))
 
 
-def group_runs(runs: list[Run]) -> list[Group]:
+def group_runs(runs: list[ReportedRun]) -> list[SeedGroup]:
     """The best first, as in a sweep. Runs that saved no conf, as after a failed start, are in no group."""
-    alike: dict[object, list[Run]] = {}
+    alike: dict[object, list[ReportedRun]] = {}
     for run in runs:
         if run.conf:
             alike.setdefault(frozenset(run.settings.items()), []).append(run)
         elif len(run.curve.steps):
             alike[run] = [run]
     known = [members[0] for members in alike.values() if members[0].conf]
-    groups = [Group(printable(_label(members[0], known)), members) for members in alike.values()]
+    groups = [SeedGroup(printable(_label(members[0], known)), members) for members in alike.values()]
     figure = ranked_by(groups)
     return sorted(groups, key=lambda group: -_score(group, figure))
 
 
-def _score(group: Group, figure: ReturnName) -> float:
+def _score(group: SeedGroup, figure: ReturnName) -> float:
     """What its policies earned by themselves, as far as their summaries tell."""
-    runs = _counted(group.runs)
+    runs = _runs_that_count(group.runs)
     if not all("credited" in run.summary for run in runs):
         return (group.final(figure) or [-math.inf])[0]
     scores = [score for run in runs if isinstance(score := credited(run.summary).get(figure), int | float)]
     return sum(scores) / len(scores) if scores else -math.inf
 
 
-def ranked_by(groups: list[Group]) -> ReturnName:
-    return ranking_figure(run.summary for run in _counted([run for group in groups for run in group.runs]))
+def ranked_by(groups: list[SeedGroup]) -> ReturnName:
+    return ranking_figure(
+        run.summary for run in _runs_that_count([run for group in groups for run in group.runs])
+    )
 
 
-def _counted(runs: list[Run]) -> list[Run]:
+def _runs_that_count(runs: list[ReportedRun]) -> list[ReportedRun]:
     """Those that are done, if any is: one that was cut short would drag its setting down."""
     return [run for run in runs if run.status == "done"] or runs
 
 
-def _label(run: Run, all_groups: list[Run]) -> str:
+def _label(run: ReportedRun, all_groups: list[ReportedRun]) -> str:
     """The conf's name where there are several, and then what differs between the groups of that conf."""
     if run.conf is None:
         return run.name
@@ -135,7 +138,7 @@ def _label(run: Run, all_groups: list[Run]) -> str:
     return ", ".join(parts)
 
 
-def comparison(groups: list[Group]) -> Figure:
+def comparison(groups: list[SeedGroup]) -> Figure:
     """The best groups get a colour each, and the others are grey."""
     legend = _legend(groups)
     lines = sum(str(entry.get_label()).count("\n") + 1 for entry in legend)
@@ -175,7 +178,7 @@ def _draw(axes: Any, places: Array, curve: Estimate, color: str | None) -> None:
         axes.fill_between(places, low, high, color=color, alpha=0.15, linewidth=0)
 
 
-def _legend(groups: list[Group]) -> list[Line2D]:
+def _legend(groups: list[SeedGroup]) -> list[Line2D]:
     """Each entry starts with the group's number, so matplotlib never hides one for a leading underscore."""
     entries = []
     for rank, (group, color) in enumerate(zip(groups, drawing.COLORS, strict=False), 1):
@@ -188,7 +191,7 @@ def _legend(groups: list[Group]) -> list[Line2D]:
     return entries
 
 
-def as_csv(groups: list[Group]) -> str:
+def as_csv(groups: list[SeedGroup]) -> str:
     file = io.StringIO()
     writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
     writer.writerow(["group", "label", "axis", "x", "runs", "mean_return", "ci95_low", "ci95_high"])

@@ -17,7 +17,7 @@ REWARD = "reward/step_mean"
 
 POLICY_RETURN = "policy_return/"  # and the policy's name
 
-_OWN_PREFIXES = ("info/", "eval_info/", POLICY_RETURN, f"eval_{POLICY_RETURN}")
+_EXTRA_PREFIXES = ("info/", "eval_info/", POLICY_RETURN, f"eval_{POLICY_RETURN}")
 _TAGS = {REWARD, RETURN, EVALUATION, MISSED, DROPPED, RATE_ASKED, SPEED, LATENESS_P99, POLICY_LAG, QUEUE_FILL}
 _HISTOGRAM = "timing/lateness_us"
 _HISTOGRAM_EDGES = 1e-6 * 2.0 ** np.arange(-1, 40)
@@ -46,12 +46,12 @@ class History:
                 self._read_launch(path, spacing)
             except OSError:
                 self.unreadable.append(path)
-        self.own_tags = sorted(
+        self.extra_tags = sorted(
             {tag for point in (*self._points, *self._evaluations) for tag in point.values} - _TAGS
         )
         self._series = {
             tag: _series(self._evaluations if tag.startswith("eval_") else self._points, tag)
-            for tag in (*_TAGS, *self.own_tags)
+            for tag in (*_TAGS, *self.extra_tags)
         }
 
     def _read_launch(self, path: Path, spacing: int) -> None:
@@ -78,7 +78,7 @@ class History:
     def _values(self, event: Any) -> dict[str, float]:
         values = {}
         for value in event.summary.value:
-            if (tag := value.tag) in _TAGS or tag.startswith(_OWN_PREFIXES):
+            if (tag := value.tag) in _TAGS or tag.startswith(_EXTRA_PREFIXES):
                 values[tag] = value.simple_value
             elif tag == _HISTOGRAM:
                 histogram, lateness = value.histo, self.lateness

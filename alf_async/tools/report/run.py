@@ -18,13 +18,13 @@ from alf_async.runs.experience import StoredExperience
 from alf_async.runs.folder import SUMMARY_VERSION, read_summary
 from alf_async.runs.locks import is_locked
 from alf_async.tools.report.history import DROPPED, MISSED, RATE_ASKED, RETURN, History
-from alf_async.tools.report.scan import Durations, Scan, Series
+from alf_async.tools.report.scan import Durations, RowScan, Series
 
 _DEEPEST = 3  # folders below a DIR: far enough for a folder of sweeps, and an end to circles of links
 _COVERED_SHARE = 0.99  # rows and summary are never quite of one moment
 
 
-def load_runs(folders: Sequence[Path]) -> list["Run"]:
+def load_runs(folders: Sequence[Path]) -> list["ReportedRun"]:
     """Each is named by its path from the folder that all have in common."""
     found: dict[Path, Path] = {}
     for folder in folders:
@@ -38,7 +38,7 @@ def load_runs(folders: Sequence[Path]) -> list["Run"]:
         for path in inside:
             found.setdefault(path.resolve(), path)
     common = os.path.commonpath([path.parent for path in found.values()])
-    return [Run(path, str(path.relative_to(common))) for path in found.values()]
+    return [ReportedRun(path, str(path.relative_to(common))) for path in found.values()]
 
 
 def _runs_in(folder: Path, depth: int) -> Iterator[Path]:
@@ -54,7 +54,7 @@ def _runs_in(folder: Path, depth: int) -> Iterator[Path]:
         return  # somebody else's folder among the runs
 
 
-class Run:
+class ReportedRun:
     """Any source may be missing or damaged. `notes` then says what the report lacks for it."""
 
     def __init__(self, path: Path, name: str) -> None:
@@ -62,13 +62,13 @@ class Run:
         self.notes: list[str] = []
         refuse_links_out(path, "events.*", "experience", "checkpoints")
         self.summary = read_summary(path)
-        if (self.figure("version") or 0) > SUMMARY_VERSION:
+        if (self.summary_number("version") or 0) > SUMMARY_VERSION:
             raise ConfError(f"The run in {path} is from a newer alf_async. Upgrade to report on it.")
         if not self.summary:
             self.notes.append("summary.json is missing or damaged, so the totals come from the other files.")
         self.status = self._status()
         self.history = history = History(path)
-        self.steps = int(max(self.figure("env_steps") or 0, history.wall_time.steps[-1]))
+        self.steps = int(max(self.summary_number("env_steps") or 0, history.wall_time.steps[-1]))
         self.rows = self._scan()
         self.steps = max(self.steps, self.rows.steps) if self.is_open else self.steps
         self.conf = self._load_conf()
@@ -81,7 +81,7 @@ class Run:
                 "is spread evenly over the steps."
             )
 
-    def figure(self, name: str) -> float | None:
+    def summary_number(self, name: str) -> float | None:
         """A number from summary.json."""
         value = self.summary.get(name)
         return value if isinstance(value, int | float) and math.isfinite(value) else None
@@ -95,13 +95,13 @@ class Run:
         """The summary is not the last word: the rows may be ahead of it."""
         return self.status not in ("done", "stopped", "failed")
 
-    def _scan(self) -> Scan:
+    def _scan(self) -> RowScan:
         try:
             experience = StoredExperience(self.path)
         except ConfError as error:
             self.notes.append(str(error))
-            return Scan(self.steps, self.history.dropped_by)
-        scan = Scan(max(self.steps, experience.count_transitions()), self.history.dropped_by)
+            return RowScan(self.steps, self.history.dropped_by)
+        scan = RowScan(max(self.steps, experience.count_transitions()), self.history.dropped_by)
         for transitions_before, rows in experience.placed_segments():
             scan.add_segment(transitions_before, rows)
         covered = sum(last - first for first, last in scan.spans)
@@ -137,7 +137,7 @@ class Run:
             stretches.add(*series.where(~rows.covers(series.steps)))
 
     def _total(self, name: str, tag: str, in_rows: float) -> int:
-        known = (self.figure(name), self.history.last(tag), in_rows)
+        known = (self.summary_number(name), self.history.last(tag), in_rows)
         return int(next(total for total in known if total is not None))
 
     @property
@@ -151,13 +151,17 @@ class Run:
 
     @property
     def ticks_due(self) -> int:
-        envs = self.figure("envs_per_unroller") or self.rows.envs_per_unroller
+        envs = self.summary_number("envs_per_unroller") or self.rows.envs_per_unroller
         return round(self.steps / envs) + self.missed_ticks
 
     @property
     def rate_asked(self) -> float | None:
         """In Hz. None if the run was not paced."""
-        return self.figure("rate_asked") if "rate_asked" in self.summary else self.history.last(RATE_ASKED)
+        return (
+            self.summary_number("rate_asked")
+            if "rate_asked" in self.summary
+            else self.history.last(RATE_ASKED)
+        )
 
     @property
     def has_own_clock(self) -> bool:
@@ -171,7 +175,7 @@ class Run:
     @property
     def rate(self) -> float | None:
         periods = self.rows.durations["step_time"]
-        return 1 / periods.mean if periods else self.figure("rate")
+        return 1 / periods.mean if periods else self.summary_number("rate")
 
     @property
     def lateness(self) -> Durations:
@@ -189,7 +193,7 @@ class Run:
         steps, seconds = self.history.wall_time
         if self.steps <= steps[-1]:
             return Series(steps, seconds)
-        last = max(self.figure("seconds") or 0, seconds[-1])
+        last = max(self.summary_number("seconds") or 0, seconds[-1])
         return Series(np.append(steps, self.steps), np.append(seconds, last))
 
     @property
@@ -201,8 +205,8 @@ class Run:
 
     @property
     def mean_return(self) -> float | None:
-        known = [self.figure("mean_return"), self.rows.last_mean_return]
-        if self.is_open and self.rows.steps > (self.figure("env_steps") or 0):
+        known = [self.summary_number("mean_return"), self.rows.last_mean_return]
+        if self.is_open and self.rows.steps > (self.summary_number("env_steps") or 0):
             known.reverse()
         return next((mean for mean in known if mean is not None and math.isfinite(mean)), None)
 

@@ -1,6 +1,7 @@
 """The figures of one run. Each function needs its data to be there; page.py checks that."""
 
 import itertools
+import math
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from alf_async.core.spaces import Array
+from alf_async.runs.lineage import Lineage
 from alf_async.tools.report.drawing import (
     BLUE,
+    COLORS,
     DARK,
     GREEN,
     GREY,
@@ -35,7 +38,7 @@ from alf_async.tools.report.history import (
     REWARD,
     SPEED,
 )
-from alf_async.tools.report.run import Run
+from alf_async.tools.report.run import ReportedRun
 from alf_async.tools.report.scan import Series, Stretches
 
 TIME_NAMES = {
@@ -52,11 +55,12 @@ _EVALUATION_STYLE: dict[str, Any] = {
     "linestyle": "",
     "label": "Greedy evaluation",
 }
+_MOST_SETTINGS = 4  # A lineage shows this many of the settings that were searched.
 _LEAST_SECONDS = 1e-7  # a log axis has no 0
 _LABEL_GAP = 0.05  # of an axis's length
 
 
-def learning_curve(run: Run) -> Figure:
+def learning_curve(run: ReportedRun) -> Figure:
     figure, axes = panels(3.1)
     episodes, evaluations = run.rows.returns, _thinned(run, run.history[EVALUATION])
     if len(episodes.steps):
@@ -70,42 +74,42 @@ def learning_curve(run: Run) -> Figure:
     if len(evaluations.steps):
         axes.plot(evaluations.steps, evaluations.means, **_EVALUATION_STYLE)
     axes.set_ylabel("Return (reward per episode)")
-    _frame(run, axes)
+    _add_step_and_time_axes(run, axes)
     legend_above(figure)
     return figure
 
 
-def reward_curve(run: Run) -> Figure:
+def reward_curve(run: ReportedRun) -> Figure:
     figure, axes = panels(3.1)
     rewards = _thinned(run, run.history[REWARD])
     _line(axes, rewards.steps, rewards.means, color=BLUE)
     axes.set_ylabel("Reward per step")
-    _frame(run, axes)
+    _add_step_and_time_axes(run, axes)
     legend_above(figure)
     return figure
 
 
-def policy_curves(run: Run) -> Figure:
+def policy_curves(run: ReportedRun) -> Figure:
     figure, axes = panels(3.1)
-    tags = [tag for tag in run.history.own_tags if tag.startswith(POLICY_RETURN)]
+    tags = [tag for tag in run.history.extra_tags if tag.startswith(POLICY_RETURN)]
     for tag, color in zip(tags, itertools.cycle([BLUE, ORANGE, GREEN, PINK, SKY, RED, DARK, GREY])):
         curve, name = _thinned(run, run.history[tag]), printable(tag.removeprefix(POLICY_RETURN))
         _line(axes, curve.steps, curve.means, color=color, label=f"{name:.24}")
-        if f"eval_{tag}" in run.history.own_tags:
+        if f"eval_{tag}" in run.history.extra_tags:
             axes.plot(*run.history[f"eval_{tag}"], **_EVALUATION_STYLE | {"color": color, "label": None})
     axes.set_ylabel("Return of an agent")
-    _frame(run, axes)
+    _add_step_and_time_axes(run, axes)
     legend_above(figure)
     return figure
 
 
-def own_figure(run: Run, key: str) -> Figure:
+def info_curves(run: ReportedRun, key: str) -> Figure:
     figure, both = panels(2.6, columns=2)
     for axes, kind, where in zip(
         both, ("episode_end", "step_mean"), ("at an episode's end", "over steps"), strict=True
     ):
         for prefix, style in [("", {"color": BLUE, "label": "Training"}), ("eval_", _EVALUATION_STYLE)]:
-            if (tag := f"{prefix}info/{key}/{kind}") in run.history.own_tags:
+            if (tag := f"{prefix}info/{key}/{kind}") in run.history.extra_tags:
                 curve = _thinned(run, run.history[tag])
                 _line(axes, curve.steps, curve.means, **style)
         axes.set_ylabel(f"{printable(key):.24}\n{where}")
@@ -114,7 +118,7 @@ def own_figure(run: Run, key: str) -> Figure:
     return figure
 
 
-def timeline(run: Run) -> Figure:
+def timeline(run: ReportedRun) -> Figure:
     figure, (top, lanes) = panels(3.9, rows=2, sharex=True, height_ratios=[2, 1])
     if run.rate_asked and run.has_deadlines:
         _draw_lateness(run, top, 1 / run.rate_asked)
@@ -123,14 +127,14 @@ def timeline(run: Run) -> Figure:
         _line(top, speed.steps, speed.means, color=BLUE)
         top.set(ylabel="Speed (env steps/s)", ylim=(0, 1.08 * speed.means.max(initial=1)))
     _draw_marks(run, lanes)
-    _frame(run, top)
+    _add_step_and_time_axes(run, top)
     top.set_xlabel("")
     steps_axis(lanes, run.steps)
     legend_above(figure)
     return figure
 
 
-def _draw_lateness(run: Run, axes: Any, interval: float) -> None:
+def _draw_lateness(run: ReportedRun, axes: Any, interval: float) -> None:
     ticks, p99 = run.rows.over_steps["lateness"], _thinned(run, run.history[LATENESS_P99])
     if len(ticks.steps):
         axes.plot(ticks.steps, ticks.highs.clip(_LEAST_SECONDS), ".", color=SKY, markersize=4, label="Worst")
@@ -143,7 +147,7 @@ def _draw_lateness(run: Run, axes: Any, interval: float) -> None:
     log_axis(axes.yaxis)
 
 
-def _draw_marks(run: Run, axes: Any) -> None:
+def _draw_marks(run: ReportedRun, axes: Any) -> None:
     rows = run.rows
     lanes = {
         f"Missed ticks: {run.missed_ticks:,}": (rows.missed.steps, RED),
@@ -161,7 +165,7 @@ def _draw_marks(run: Run, axes: Any) -> None:
     axes.figure.set_figheight(axes.figure.get_figheight() + 0.5 * (len(lanes) - 4))
 
 
-def lateness_distribution(run: Run, interval: float) -> Figure:
+def lateness_distribution(run: ReportedRun, interval: float) -> Figure:
     figure, (left, right) = panels(2.9, columns=2)
     counts, edges = run.lateness.bars()
     left.stairs(counts.clip(0.5), edges, baseline=0.5, fill=True, color=SKY)  # a log axis has no 0
@@ -181,7 +185,7 @@ def lateness_distribution(run: Run, interval: float) -> Figure:
     return figure
 
 
-def tick_time(run: Run) -> Figure:
+def tick_time(run: ReportedRun) -> Figure:
     figure, (left, right) = panels(2.9, columns=2)
     times = {label: each for name, label in TIME_NAMES.items() if (each := run.rows.durations[name])}
     table = np.array([[each.quantile(0.5), each.quantile(0.99), each.worst] for each in times.values()])
@@ -198,7 +202,7 @@ def tick_time(run: Run) -> Figure:
     return figure
 
 
-def _draw_shares(run: Run, axes: Any) -> None:
+def _draw_shares(run: ReportedRun, axes: Any) -> None:
     periods, env, policy = (
         run.rows.over_steps[name] for name in ("step_time", "env_step_time", "policy_time")
     )
@@ -213,7 +217,7 @@ def _draw_shares(run: Run, axes: Any) -> None:
     steps_axis(axes, run.steps)
 
 
-def lag_and_queue(run: Run) -> Figure:
+def lag_and_queue(run: ReportedRun) -> Figure:
     figure, (left, right) = panels(2.9, columns=2)
     lag, fill = _thinned(run, run.history[POLICY_LAG]), _thinned(run, run.history[QUEUE_FILL])
     _line(left, lag.steps, lag.means, color=BLUE)
@@ -232,11 +236,48 @@ def lag_and_queue(run: Run) -> Figure:
     return figure
 
 
+def lineage_figure(lineage: Lineage, last_step: int) -> Figure:
+    members, rounds = list(lineage.first_settings), lineage.rounds
+    steps = [each.env_steps for each in rounds]
+    histories = {name: [lineage.setting(name, count) for count in range(len(rounds) + 1)] for name in members}
+    keys = list(lineage.first_settings[members[0]])[:_MOST_SETTINGS]
+    figure, grid = panels(3.2 + 1.9 * len(keys), 1 + len(keys), sharex=True, squeeze=False)
+    by_score, *by_setting = grid[:, 0]
+    colors = {name: COLORS[index % len(COLORS)] for index, name in enumerate(members)}
+    for name, color in colors.items():
+        scores = [math.nan if each.scores[name] is None else each.scores[name] for each in rounds]
+        label = printable(name) if len(members) <= len(COLORS) else None
+        by_score.plot(steps, scores, marker="o", color=color, label=label)
+    for each in rounds:
+        for name, parent in each.parents.items():
+            if (low := each.scores[name]) is not None and (high := each.scores[parent]) is not None:
+                arrow = {"arrowstyle": "-|>", "color": colors[parent], "connectionstyle": "arc3,rad=-0.15"}
+                by_score.annotate("", (each.env_steps, low), (each.env_steps, high), arrowprops=arrow)
+    by_score.set_ylabel(printable(lineage.info_key or "Return"))
+    edges = [0, *steps, max([last_step, *steps])]
+    for axes, key in zip(by_setting, keys, strict=True):
+        texts = {name: [setting.get(key, "") for setting in history] for name, history in histories.items()}
+        try:
+            numbers = {name: [float(text) for text in own] for name, own in texts.items()}
+        except ValueError:
+            numbers = {}
+        for name, values in (numbers or texts).items():
+            axes.step(edges, [*values, values[-1]], where="post", color=colors[name])
+        every = [value for values in numbers.values() for value in values]
+        if every and 0 < 10 * min(every) <= max(every):
+            log_axis(axes.yaxis, is_time=False)
+        axes.set_ylabel(printable(key.rpartition(".")[2]))
+    steps_axis(grid[-1, 0], edges[-1])
+    if len(members) <= len(COLORS):
+        figure.legend(loc="outside lower left", ncols=2)
+    return figure
+
+
 def _missed_from(interval: float) -> str:
     return f"Missed if over {short_time(interval / 2)}"
 
 
-def _thinned(run: Run, series: Series) -> Stretches:
+def _thinned(run: ReportedRun, series: Series) -> Stretches:
     stretches = Stretches(run.steps)
     stretches.add(*series)
     return stretches
@@ -246,12 +287,12 @@ def _line(axes: Any, x: Array, y: Array, **style: Any) -> None:
     axes.plot(x, y, **{"marker": "o" if len(x) == 1 else "", **style})
 
 
-def _mark_resumes(run: Run, axes: Any) -> None:
+def _mark_resumes(run: ReportedRun, axes: Any) -> None:
     for step in run.resumes:
         axes.axvline(step, color=GREEN, linestyle=":", linewidth=1.2, label="Resume")
 
 
-def _frame(run: Run, axes: Any) -> None:
+def _add_step_and_time_axes(run: ReportedRun, axes: Any) -> None:
     """Env steps below, resumes across, and above, the wall time at which the trainer had those steps."""
     steps_axis(axes, run.steps)
     _mark_resumes(run, axes)

@@ -114,7 +114,7 @@ class Durations:
         return counts[first : last + 1], edges[first : last + 2]
 
 
-class Scan:
+class RowScan:
     """Places each row by its env step, not by its time: two sources may go by the clocks of two hosts."""
 
     def __init__(self, total_steps: int, dropped_by: Callable[[int], int]) -> None:

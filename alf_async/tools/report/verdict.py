@@ -8,7 +8,7 @@ import numpy as np
 from alf_async.tools.check.measurement import MISSED_LIMIT
 from alf_async.tools.report.drawing import counted, number, percent, short_time
 from alf_async.tools.report.history import RATE_ASKED
-from alf_async.tools.report.run import Run
+from alf_async.tools.report.run import ReportedRun
 
 
 class Verdict(NamedTuple):
@@ -17,7 +17,7 @@ class Verdict(NamedTuple):
     reasons: list[str]
 
 
-def judge(run: Run) -> Verdict:
+def judge(run: ReportedRun) -> Verdict:
     if not run.steps:
         return Verdict("unjudged", "No step was taken, so there is no clock to judge.", [])
     if "rate_asked" not in run.summary and not run.history.launches:
@@ -52,7 +52,7 @@ def judge(run: Run) -> Verdict:
     return Verdict("held" if holds else "missed", f"The {run.rate_asked:,.6g} Hz clock {verb}.", reasons)
 
 
-def _stragglers(run: Run) -> list[str]:
+def _stragglers(run: ReportedRun) -> list[str]:
     """Good unrollers must not hide a bad one in the total."""
     ticks, missed = run.rows.ticks_of, run.rows.missed_of
     shares = {source: missed[source] / (missed[source] + count) for source, count in ticks.items()}
@@ -62,7 +62,7 @@ def _stragglers(run: Run) -> list[str]:
     return [f"The worst unroller, that of source {source}, missed {percent(shares[source])} of its ticks."]
 
 
-def _lateness(run: Run) -> Iterator[str]:
+def _lateness(run: ReportedRun) -> Iterator[str]:
     if lateness := run.lateness:
         yield (
             f"99% of the ticks began within {short_time(lateness.quantile(0.99))} of their deadline, and the "
@@ -70,7 +70,7 @@ def _lateness(run: Run) -> Iterator[str]:
         )
 
 
-def _drops(run: Run) -> str:
+def _drops(run: ReportedRun) -> str:
     if not run.dropped_steps:
         return "No step was dropped."
     return (
@@ -79,8 +79,8 @@ def _drops(run: Run) -> str:
     )
 
 
-def _slow_policy(run: Run) -> Iterator[str]:
-    if (count := run.figure("steps_without_action")) is not None:
+def _slow_policy(run: ReportedRun) -> Iterator[str]:
+    if (count := run.summary_number("steps_without_action")) is not None:
         ages = run.rows.durations["observation_age"]
         age = f", from observations that were {short_time(ages.quantile(0.5))} old as a rule" if ages else ""
         yield (
@@ -89,7 +89,7 @@ def _slow_policy(run: Run) -> Iterator[str]:
         )
 
 
-def _causes(run: Run, interval: float) -> Iterator[str]:
+def _causes(run: ReportedRun, interval: float) -> Iterator[str]:
     times = {"env.step": run.rows.durations["env_step_time"], "The policy": run.rows.durations["policy_time"]}
     slow = {name: each.quantile(0.99) for name, each in times.items() if each}
     limits = {"env.step": interval * (1.5 if run.has_own_clock else 0.5)}  # it may include the wait

@@ -16,7 +16,7 @@ from alf_async.core.shell import shell_line
 from alf_async.runs.datasets.lerobot_files import INFO
 from alf_async.runs.datasets.lerobot_map import SETTING as FEATURES
 from alf_async.runs.datasets.lerobot_reader import RecordedLeRobot, require_one_order
-from alf_async.runs.datasets.minari import RecordedDataset, as_minari_stores, data_folder, local_folder
+from alf_async.runs.datasets.minari import RecordedMinari, as_minari_stores, data_folder, local_folder
 from alf_async.runs.datasets.units import UnitCheck
 from alf_async.runs.episodes import RecordedRun
 from alf_async.runs.idle_steps import idle_steps
@@ -32,7 +32,7 @@ _FROM_THE_HUB = (
     "A LeRobot dataset on the hub needs a folder: hf download {} --repo-type dataset --local-dir DIR"
 )
 
-Recording: TypeAlias = RecordedRun | RecordedDataset | RecordedLeRobot
+Recording: TypeAlias = RecordedRun | RecordedMinari | RecordedLeRobot
 
 _logger = logging.getLogger("alf_async")
 
@@ -52,7 +52,7 @@ class PriorData:
                     self._require_fit(
                         name, recording, PlantDescription.of(layout, config.unroll.step_interval)
                     )
-            if isinstance(recording, RecordedDataset):
+            if isinstance(recording, RecordedMinari):
                 recording.also_read(layout.env_info if config.reward_function else {})
         with _as_refusal():
             require_one_order(
@@ -66,9 +66,7 @@ class PriorData:
             _SETTING,
         )
 
-    def _require_fit(
-        self, name: str, recording: RecordedRun | RecordedDataset, env: PlantDescription
-    ) -> None:
+    def _require_fit(self, name: str, recording: RecordedRun | RecordedMinari, env: PlantDescription) -> None:
         if isinstance(recording, RecordedRun):
             plant, kind = plant_of_experience(recording.layout, recording.root_dir), "the run"
         else:
@@ -111,20 +109,20 @@ def _open(name: str, config: TrainerConfig, agents: Sequence[str]) -> Recording:
     if (folder / INFO).exists():
         return RecordedLeRobot(folder, config)
     if folder.is_dir():
-        return RecordedDataset(data) if (data := data_folder(folder)) else RecordedRun(folder, agents)
+        return RecordedMinari(data) if (data := data_folder(folder)) else RecordedRun(folder, agents)
     if folder.exists() or name.startswith(("/", ".", "~")):
         raise ConfError(f"{folder} is not a folder. {_KINDS}")
     return _open_by_id(name)
 
 
-def _open_by_id(name: str) -> RecordedDataset:
+def _open_by_id(name: str) -> RecordedMinari:
     no_folder, hub = f"there is no folder {from_start(name)}", _FROM_THE_HUB.format(shell_line(name))
     try:
         folder = local_folder(name)
     except ConfError as error:
         raise ConfError(f"{no_folder}. Is it the id of a Minari dataset? {error}\n{hub}") from None
     if data := data_folder(folder):
-        return RecordedDataset(data)
+        return RecordedMinari(data)
     raise ConfError(
         f"{no_folder}, and no Minari dataset in {folder}. To fetch a public one, run: "
         f"{shell_line('minari', 'download', name)}\n{hub}"

@@ -33,7 +33,7 @@ def as_rgb(frame: Array) -> Array:
     return frame if frame.shape[2] == 3 else frame.repeat(3, axis=2)
 
 
-class Mp4:
+class Mp4Writer:
     """H.264. The file is made at the first frame, to whose size later ones are scaled."""
 
     def __init__(self, path: Path, frame_rate: float) -> None:
@@ -69,7 +69,7 @@ class Mp4:
                 self._encode(None)
 
 
-class Gif:
+class GifWriter:
     """Loops. Each frame has a palette of its own, and holds only the pixels that have changed."""
 
     def __init__(self, path: Path, frame_rate: float) -> None:
@@ -122,7 +122,7 @@ class Gif:
                 self._file.write(b";")
 
 
-VIDEO_KINDS: dict[str, type[Mp4] | type[Gif]] = {".mp4": Mp4, ".gif": Gif}
+VIDEO_KINDS: dict[str, type[Mp4Writer] | type[GifWriter]] = {".mp4": Mp4Writer, ".gif": GifWriter}
 
 
 def step_dtype(action_space: Space) -> np.dtype[np.void]:
@@ -144,7 +144,7 @@ class EpisodeFolder:
         self._path.mkdir()
         self._write_facts()
         self._steps = SegmentWriter(self._path / "steps.npy", dtype)
-        self._video = Mp4(self._path / "video.mp4", frame_rate)
+        self._video = Mp4Writer(self._path / "video.mp4", frame_rate)
         self._return, self._length, self._frames = 0.0, 0, 0
 
     def add_step(self, data: Array) -> None:

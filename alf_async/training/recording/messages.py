@@ -18,7 +18,7 @@ _HEADER = struct.Struct("=BdQII")  # kind, seconds, bytes that follow, and a fra
 
 
 @dataclass(frozen=True)
-class Recording:
+class RecordingSettings:
     """Paths are absolute, and on the machine that opens the env. Times are in seconds."""
 
     frame_rate: float  # the most frames for each second of the plant
@@ -39,7 +39,7 @@ class Recording:
     is_required: bool = False  # a failure is then raised, though only before control begins or after it ends
 
 
-class Kind(enum.IntEnum):
+class MessageKind(enum.IntEnum):
     BEGIN = 0  # the episode's number and the dtype of its rows, pickled
     STEP = 1  # one row
     FRAME = 2
@@ -48,7 +48,7 @@ class Kind(enum.IntEnum):
 
 
 class Message(NamedTuple):
-    kind: Kind
+    kind: MessageKind
     seconds: float  # of the plant, since the episode began
     data: Array  # uint8; a frame is [height, width, channels]
 
@@ -60,7 +60,7 @@ class Sender:
         self.ring = Ring(1, capacity)
         self.held_back = bytearray()
 
-    def send(self, kind: Kind, seconds: float = 0.0, data: bytes = b"") -> None:
+    def send(self, kind: MessageKind, seconds: float = 0.0, data: bytes = b"") -> None:
         self.held_back += _HEADER.pack(kind, seconds, len(data), 0, 0) + data
         self.flush()
 
@@ -80,7 +80,7 @@ class Sender:
     def send_frame(self, seconds: float, frame: Array) -> bool:
         if not self.has_room_for(frame.nbytes):
             return False
-        self.ring.push(memoryview(_HEADER.pack(Kind.FRAME, seconds, frame.nbytes, *frame.shape[1:])))
+        self.ring.push(memoryview(_HEADER.pack(MessageKind.FRAME, seconds, frame.nbytes, *frame.shape[1:])))
         self.ring.push(frame.reshape(-1).data)
         return True
 
@@ -94,4 +94,4 @@ def receive(ring: Ring) -> Iterator[Message | None]:
         while ring.unread() < size:
             yield None
         data: Array = ring.take(size) if size else np.zeros(0, np.uint8)
-        yield Message(Kind(kind), seconds, data.reshape(-1, width, channels) if width else data)
+        yield Message(MessageKind(kind), seconds, data.reshape(-1, width, channels) if width else data)

@@ -16,7 +16,7 @@ from alf_async.core.nest import Nest, leaves_with_paths, path_name, pick
 from alf_async.core.spaces import Space, space_specs
 from alf_async.training.recording.camera import NO_PICTURE, Camera
 from alf_async.training.recording.episodes import Ending, step_dtype
-from alf_async.training.recording.messages import RING_BYTES, Kind, Recording, Sender
+from alf_async.training.recording.messages import RING_BYTES, MessageKind, RecordingSettings, Sender
 from alf_async.training.recording.writer import READY, write
 from alf_async.unroll.plant.actions import persons_action
 from alf_async.unroll.process.child import Child
@@ -25,9 +25,9 @@ from alf_async.unroll.realtime.pacer import POLL_SECONDS
 from alf_async.unroll.realtime.watchdog import Activity
 
 _START = Activity(b"starting", 100)
-_LOOK_SECONDS = 1.0  # between looks at the writer's health
+_CHECK_SECONDS = 1.0  # between looks at the writer's health
 # Of a frame's period. It keeps the edges between frames away from the ticks of the usual rates.
-_EARLY = 0.4
+_FRAME_PHASE = 0.4
 
 _logger = logging.getLogger("alf_async")
 
@@ -35,13 +35,13 @@ _logger = logging.getLogger("alf_async")
 class Recorder:
     """Follows one env. `begin` and `step` never raise: a failure is a warning, and ends the recording."""
 
-    def __init__(self, settings: Recording, first_number: int) -> None:
+    def __init__(self, settings: RecordingSettings, first_number: int) -> None:
         """Returns once the writer is ready, so that what it refuses is known before anything moves."""
         self.settings, self._number = settings, first_number - 1
         self._whole_episodes, self.is_recording = 0, False
         self._problem: str | None = None
         self._is_stalled = self._has_warned_of_drops = False
-        self._frame_bytes, self._next_look = 0, 0.0
+        self._frame_bytes, self._next_check = 0, 0.0
         self._fastest_render = math.inf
         self._has_warned_of_renders = False
         self._sender = Sender()
@@ -97,10 +97,10 @@ class Recorder:
         if not is_due or self._whole_episodes == settings.most_episodes:
             return
         self.is_recording, self._steps, self._dropped_frames, self._period = True, 0, 0, 0
-        self._sender.send(Kind.BEGIN, data=pickle.dumps((self._number, self._row.dtype)))
+        self._sender.send(MessageKind.BEGIN, data=pickle.dumps((self._number, self._row.dtype)))
         self._send_frame(0.0, observation)
         self._began = time.monotonic()  # after the frame, since a first one can take long
-        self._look_at_writer()
+        self._check_writer()
 
     def _step(self, action: Nest, result: Any, can_render: bool) -> None:
         observation, reward, terminated, truncated, info = result
@@ -112,19 +112,19 @@ class Recorder:
         self._row["time"], self._row["reward"] = seconds, np.ravel(reward)
         for path, column in self._action_columns:
             column.flat[:] = np.ravel(pick(action, path))
-        self._sender.send(Kind.STEP, seconds, self._row.tobytes())
+        self._sender.send(MessageKind.STEP, seconds, self._row.tobytes())
 
         if settings.at_plant_speed and not settings.is_real_time:
             time.sleep(max(self._began + seconds - now, 0))
-        period = math.floor(seconds * settings.frame_rate + _EARLY)
+        period = math.floor(seconds * settings.frame_rate + _FRAME_PHASE)
         if can_render and (period > self._period or terminated or truncated):
             self._period = period
             self._send_frame(seconds, observation)
         if terminated or truncated:
             self._whole_episodes += 1
             self._end("terminated" if terminated else "truncated")
-        if now > self._next_look:
-            self._look_at_writer()
+        if now > self._next_check:
+            self._check_writer()
 
     def _send_frame(self, seconds: float, observation: Nest) -> None:
         if not self._camera.has_picture:
@@ -147,7 +147,7 @@ class Recorder:
     def _end(self, ending: Ending) -> None:
         if self.is_recording:
             self.is_recording = False
-            self._sender.send(Kind.END, data=pickle.dumps((ending, self._dropped_frames)))
+            self._sender.send(MessageKind.END, data=pickle.dumps((ending, self._dropped_frames)))
             if self._dropped_frames and not self._has_warned_of_drops:
                 self._has_warned_of_drops = True
                 _logger.warning(
@@ -169,8 +169,8 @@ class Recorder:
                 *(self._fastest_render * 1e3, self.settings.step_interval * 1e3),
             )
 
-    def _look_at_writer(self) -> None:
-        self._next_look = time.monotonic() + _LOOK_SECONDS
+    def _check_writer(self) -> None:
+        self._next_check = time.monotonic() + _CHECK_SECONDS
         self._writer.poll()
         if self._writer.error and not self._writer.signalled:  # a service manager signals every process
             self._give_up(str(self._writer.error))
@@ -181,12 +181,12 @@ class Recorder:
         give_up_at = time.monotonic() + seconds
         while not (condition() or self._writer.ended) and time.monotonic() < give_up_at:
             time.sleep(POLL_SECONDS / 5)
-            self._look_at_writer()
+            self._check_writer()
 
     def close(self) -> None:
         """Waits for the files. A slow writer is told to leave out frames, unless the video is required."""
         self._end("cut")
-        self._sender.send(Kind.QUIT)
+        self._sender.send(MessageKind.QUIT)
         progress = None
         while self.settings.is_required and progress != (progress := self._progress()):
             self._wait_for_the_end()

@@ -15,7 +15,7 @@ from alf_async.core.errors import AlfError, ConfError
 from alf_async.core.nest import map_nest
 from alf_async.runs.locks import take_folder
 from alf_async.training.recording.episodes import highest_number
-from alf_async.training.recording.messages import Recording
+from alf_async.training.recording.messages import RecordingSettings
 from alf_async.training.recording.recorder import Recorder
 from alf_async.unroll.plant.hooks import stop_and_close
 from alf_async.unroll.plant.joint_env import as_one_env
@@ -23,7 +23,7 @@ from alf_async.unroll.plant.joint_env import as_one_env
 _logger = logging.getLogger("alf_async")
 
 
-def open_recorded(settings: Recording, env_factory: Callable[[], Any]) -> Any:
+def open_recorded(settings: RecordingSettings, env_factory: Callable[[], Any]) -> Any:
     """Of the envs that share a folder, only the first to be opened is recorded."""
     with contextlib.ExitStack() as undo:
         try:
@@ -48,7 +48,7 @@ def open_recorded(settings: Recording, env_factory: Callable[[], Any]) -> Any:
         return wrapped
 
 
-def _start_recorder(settings: Recording, undo: contextlib.ExitStack) -> Recorder | None:
+def _start_recorder(settings: RecordingSettings, undo: contextlib.ExitStack) -> Recorder | None:
     before = settings.episodes_before
     if folder := settings.folder:
         if not _claim(folder, undo):
@@ -75,7 +75,7 @@ def _remove_if_empty(folder: Path) -> None:
         folder.rmdir()
 
 
-class _Closing:
+class _ClosesRecorder:
     env: Any
     closing: contextlib.ExitStack
     _recorder: Recorder
@@ -95,7 +95,7 @@ class _Closing:
         self._recorder.raise_any_failure()
 
 
-class RecordedEnv(_Closing):
+class RecordedEnv(_ClosesRecorder):
     """Not a gymnasium.Wrapper, which takes only subclasses of gymnasium.Env."""
 
     def __init__(self, env: Any, recorder: Recorder) -> None:
@@ -116,7 +116,7 @@ class RecordedEnv(_Closing):
         return result
 
 
-class RecordedVectorEnv(_Closing, VectorWrapper):
+class RecordedVectorEnv(_ClosesRecorder, VectorWrapper):
     """Records the first env of a VectorEnv, in any autoreset mode."""
 
     def __init__(self, env: VectorEnv[Any, Any, Any], recorder: Recorder) -> None:

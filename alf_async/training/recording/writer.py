@@ -12,7 +12,7 @@ from alf_async.core.errors import ConfError, StorageError
 from alf_async.core.spaces import Array
 from alf_async.runs.files import require_writable
 from alf_async.training.recording.episodes import VIDEO_KINDS, Ending, EpisodeFolder, as_rgb
-from alf_async.training.recording.messages import Kind, Message, Recording, receive
+from alf_async.training.recording.messages import Message, MessageKind, RecordingSettings, receive
 from alf_async.unroll.process.child_main import Parent
 from alf_async.unroll.realtime.descriptors import wait_readable
 from alf_async.unroll.realtime.machine import confine_to, lower_priority
@@ -23,7 +23,7 @@ _SMALLEST_SIDE = 400  # pixels; smaller pictures are enlarged
 _LONGEST_FREEZE_SECONDS = 0.5
 READY = "ready"
 _NICE = 10
-_LAST_WORD_SECONDS = 0.5  # once it is to stop, it waits this long for what may still come
+_DRAIN_SECONDS = 0.5  # once it is to stop, it waits this long for what may still come
 
 
 class Window:
@@ -42,7 +42,7 @@ class Window:
         ):
             raise ConfError("There is no display for a window. Leave --window out, and use --record_file.")
 
-    def name(self, title: str) -> None:
+    def set_title(self, title: str) -> None:
         self._pygame.display.set_caption(title)
 
     def show(self, frame: Array, is_stale: bool = False) -> None:
@@ -78,7 +78,7 @@ def write(parent: Parent) -> None:
     settings, ring = job
     import av  # noqa: F401  (now, so that the first frames do not queue up behind it)
 
-    with _explained(settings), contextlib.closing(_Outputs(settings)) as outputs:
+    with _explained(settings), contextlib.closing(_Destinations(settings)) as destinations:
         parent.watchdog.begin(IDLE)
         parent.send(READY)
         if settings.is_real_time:
@@ -87,20 +87,20 @@ def write(parent: Parent) -> None:
                 confine_to(settings.cores)
         heard_at = time.monotonic()
         for message in receive(ring):
-            outputs.handle_events()
+            destinations.handle_events()
             if message is None:
-                if parent.wants_stop() and time.monotonic() > heard_at + _LAST_WORD_SECONDS:
+                if parent.wants_stop() and time.monotonic() > heard_at + _DRAIN_SECONDS:
                     return
                 time.sleep(POLL_SECONDS)  # being woken would cost each tick a little
-            elif message.kind == Kind.QUIT:
+            elif message.kind == MessageKind.QUIT:
                 return
             else:
-                outputs.take(message, hurry=parent.heartbeat.stop == HURRY, bytes_waiting=ring.unread())
+                destinations.take(message, hurry=parent.heartbeat.stop == HURRY, bytes_waiting=ring.unread())
                 heard_at = time.monotonic()
 
 
 @contextlib.contextmanager
-def _explained(settings: Recording) -> Iterator[None]:
+def _explained(settings: RecordingSettings) -> Iterator[None]:
     try:
         yield
     except (OSError, StorageError) as error:
@@ -112,8 +112,8 @@ def _explained(settings: Recording) -> Iterator[None]:
         raise StorageError(f"Cannot write to {places}: {reason}.") from None
 
 
-class _Outputs:
-    def __init__(self, settings: Recording) -> None:
+class _Destinations:
+    def __init__(self, settings: RecordingSettings) -> None:
         self._settings = settings
         self._window = None if settings.window_owner is None else Window(settings.window_owner)
         self._video = None
@@ -126,17 +126,17 @@ class _Outputs:
         self._skipped_frames = 0
 
     def take(self, message: Message, hurry: bool, bytes_waiting: int) -> None:
-        if message.kind == Kind.BEGIN:
+        if message.kind == MessageKind.BEGIN:
             number, dtype = pickle.loads(message.data.data)
             self._began_at, self._skipped_frames = self._next_begins_at, 0
             if folder := self._settings.folder:
                 self._episode = EpisodeFolder(folder, number, dtype, self._settings.frame_rate)
             if self._window:
-                self._window.name(f"alf_async: episode {number}")
-        elif message.kind == Kind.END:
+                self._window.set_title(f"alf_async: episode {number}")
+        elif message.kind == MessageKind.END:
             ending, dropped_frames = pickle.loads(message.data.data)
             self._finish_episode(ending, dropped_frames + self._skipped_frames)
-        elif message.kind == Kind.STEP:
+        elif message.kind == MessageKind.STEP:
             if self._episode:
                 self._episode.add_step(message.data)
         elif hurry:
