@@ -15,6 +15,14 @@ from alf_async.unroll.spec import UnrollSpec
 from alf_async.unroll.start import spawn_links
 
 
+def require_factories(env_factory: object, policy_factory: object) -> None:
+    if not callable(env_factory) or isinstance(policy_factory, nn.Module) or not callable(policy_factory):
+        raise ConfError(
+            "AsyncUnroller takes two functions that build the env and the policy, not the objects "
+            "themselves: AsyncUnroller(lambda: gym.make(...), lambda: MyPolicy(...))."
+        )
+
+
 class AsyncUnroller(UnrollerGroup):
     """Steps envs on a steady clock in processes of their own, while this one learns.
 
@@ -36,12 +44,10 @@ class AsyncUnroller(UnrollerGroup):
         act: Callable[[Any, Any], Any] | None = None,
         **options: Any,
     ) -> None:
-        if not callable(env_factory) or isinstance(policy_factory, nn.Module) or not callable(policy_factory):
-            raise ConfError(
-                "AsyncUnroller takes two functions that build the env and the policy, not the objects "
-                "themselves: AsyncUnroller(lambda: gym.make(...), lambda: MyPolicy(...))."
-            )
-        spec = UnrollSpec(env_factory, policy_factory, act, UnrollOptions.from_keywords(options))
+        require_factories(env_factory, policy_factory)
+        self._open(UnrollSpec(env_factory, policy_factory, act, UnrollOptions.from_keywords(options)))
+
+    def _open(self, spec: UnrollSpec) -> None:
         base = None
         if isinstance(run := spec.options.base_policy, str):
             from alf_async.training.agent.saved_policy import (
@@ -65,5 +71,6 @@ class AsyncUnroller(UnrollerGroup):
         from alf_async.training.from_conf import load_run_conf  # here, as nothing else needs gin
 
         spec = load_run_conf(conf, overrides).spec()
-        spec = spec.with_options(explores=spec.options.base_policy is None)
-        return cls(spec.env_factory, spec.policy_factory, **vars(spec.options))
+        unroller = cls.__new__(cls)  # a conf also sets options that `__init__` does not take
+        unroller._open(spec.with_options(explores=spec.options.base_policy is None))
+        return unroller

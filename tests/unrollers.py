@@ -25,7 +25,7 @@ from alf_async.unroll.sync import SyncGroup
 
 def SyncUnroller(env_factory, policy_factory, act=None, *, clock=None, runners=(), **options):
     """Takes AsyncUnroller's arguments, a fake clock, and runner factories to try first."""
-    spec = UnrollSpec(env_factory, policy_factory, act, UnrollOptions.from_keywords(options), runners)
+    spec = UnrollSpec(env_factory, policy_factory, act, UnrollOptions(**options), runners)
     return start_sync(spec, clock).wait_until_open()
 
 

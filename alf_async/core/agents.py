@@ -36,6 +36,9 @@ ABSENT: Final = -1  # the step type of an agent that has left, or has yet to joi
 LEARNER: Final = 0  # the player whose steps are learned from
 CURRENT: Final = 1  # in self-play, an opponent that has the learner's weights
 
+# These groups of an agent's columns lie under the agent's name, at the given place in a joint row.
+_JOINT_GROUPS = {"observation": f"observation/{AGENTS}", "action": "action", "prev_action": "prev_action"}
+
 Sides = Sequence[Sequence[str]]
 
 
@@ -88,6 +91,9 @@ def own_spaces(observation_space: Any, action_space: Any) -> dict[str | None, tu
         agent: (observation_space[AGENTS][agent], action_space[agent]) for agent in agents
     }
     return own or {None: (observation_space, action_space)}
+
+
+# Policies and sides
 
 
 def agents_of(observation_space: Any, action_space: Any, agents: Sequence[str]) -> PolicyAgents:
@@ -169,7 +175,7 @@ def _require_each_once(named: Sequence[str], agents: Sequence[str], setting: str
             )
 
 
-_JOINT_GROUPS = {"observation": f"observation/{AGENTS}", "action": "action", "prev_action": "prev_action"}
+# Each agent's own rows
 
 
 class AgentRows:

@@ -10,11 +10,10 @@ from gymnasium import spaces
 
 from alf_async.core.errors import ConfError
 from alf_async.core.nest import leaves_with_paths, path_name
-from alf_async.core.spaces import Space, describe_spaces, differences, space_nest
+from alf_async.core.spaces import NO_BOUND, Space, describe_spaces, differences, space_nest
 
 RATE_TOLERANCE = 0.02  # which lets 0.033 s pass for 30 Hz
 _FACTOR_OF_OTHER_UNITS = 10  # between the widths of two ranges; no calibration moves a bound that far
-_NO_BOUND = 1e9
 
 _logger = logging.getLogger("alf_async")
 
@@ -76,7 +75,7 @@ class PlantDescription:
                 continue
             widths = np.array([np.subtract(each.high, each.low, dtype=float).ravel() for each in (was, box)])
             narrow, wide = widths if only_wider else np.sort(widths, 0)
-            is_rescaled = (narrow > 0) & (wide < _NO_BOUND) & (wide >= _FACTOR_OF_OTHER_UNITS * narrow)
+            is_rescaled = (narrow > 0) & (wide < NO_BOUND) & (wide >= _FACTOR_OF_OTHER_UNITS * narrow)
             for at in np.flatnonzero(is_rescaled)[:1]:
                 then, today = (f"{each.low.flat[at]:.4g} to {each.high.flat[at]:.4g}" for each in (was, box))
                 found[entry] = f"has the bounds {then}, and in the env {today}."

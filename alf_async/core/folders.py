@@ -21,6 +21,9 @@ def from_start(path: str | os.PathLike[str]) -> Path:
     return Path(StartFolder.path or os.getcwd(), os.path.expanduser(path))
 
 
+# Reading a run's folder, which may come from someone else
+
+
 def read_within(folder: Path, path: Path) -> bytes:
     """Reads a file. Raises OSError if a `..` or a link leads out of `folder`, or to no plain file."""
     real = Path(os.path.realpath(path))
@@ -38,6 +41,9 @@ def refuse_links_out(folder: Path, *patterns: str) -> None:
                     f"{path} is a link that leads out of the run's folder, and is not followed. If you "
                     f"trust it, use a copy made with `cp -rL`."
                 )
+
+
+# Folders for compiled code
 
 
 def cache_folder(name: str) -> Path:

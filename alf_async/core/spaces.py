@@ -15,6 +15,7 @@ from alf_async.core.nest import Nest, Path, leaves_with_paths, map_nest, path_na
 Space: TypeAlias = spaces.Space[Any]
 Array: TypeAlias = NDArray[Any]
 
+NO_BOUND = 1e9  # a bound or range this large stands for "no limit", as does the largest value of a dtype
 _SHOWN_DIFFERENCES = 8
 FROM_GYM = (
     "alf_async takes envs of its successor, gymnasium. Port it, or `pip install shimmy` and let an "
@@ -89,6 +90,9 @@ def keys_in_order(model: Collection[Any], keys: Collection[Any]) -> list[Any]:
     return placed + new
 
 
+# Comparing spaces
+
+
 def describe_spaces(observation_space: Space, action_space: Space) -> dict[str, str]:
     """Returns a line of text for each leaf, in order.
 
@@ -135,6 +139,21 @@ def _binding(key: str, description: str | None) -> str | None:
     return str(description).partition(" from ")[0] if is_reading else description
 
 
+def require_same_spaces(first: Any, other: Any) -> None:
+    """Raises ConfError unless two objects have the same `observation_space` and `action_space`."""
+    old, new = (describe_spaces(env.observation_space, env.action_space) for env in (first, other))
+    if lines := differences(old, new, "the first env", "another"):
+        raise ConfError("All envs must have the same spaces, and these differ:\n" + "\n".join(lines))
+    if list(old) != list(new):  # their rows would be taken for each other's, byte by byte
+        raise ConfError(
+            f"All envs must list their entries in the same order, and the first has {list(old)!r:.300} where "
+            f"another has {list(new)!r:.300}. Do not build a Dict space from a set."
+        )
+
+
+# Storing spaces
+
+
 def encode_space(space: Space) -> dict[str, Any]:
     """Returns plain values for JSON, from which `decode_space` builds an equal space."""
     if isinstance(space, spaces.Dict):
@@ -171,16 +190,7 @@ def decode_space(encoded: dict[str, Any]) -> Space:
     return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape)
 
 
-def require_same_spaces(first: Any, other: Any) -> None:
-    """Raises ConfError unless two objects have the same `observation_space` and `action_space`."""
-    old, new = (describe_spaces(env.observation_space, env.action_space) for env in (first, other))
-    if lines := differences(old, new, "the first env", "another"):
-        raise ConfError("All envs must have the same spaces, and these differ:\n" + "\n".join(lines))
-    if list(old) != list(new):  # their rows would be taken for each other's, byte by byte
-        raise ConfError(
-            f"All envs must list their entries in the same order, and the first has {list(old)!r:.300} where "
-            f"another has {list(new)!r:.300}. Do not build a Dict space from a set."
-        )
+# Images
 
 
 class StackedImage(spaces.Box):

@@ -246,10 +246,7 @@ class UnrollerGroup:
         """
 
     def abort(self) -> None:
-        """Asks to stop because the run has failed.
-
-        `emergency_stop` then runs for a plant that is in doubt.
-        """
+        """Asks to stop after a failure. `emergency_stop` then runs unless the plant is stopped safely."""
         for link in self._links:
             link.status.run_has_failed = True
         self.ask_to_stop()

@@ -237,11 +237,12 @@ def option_name(name: str) -> str:
 
 @dataclass(frozen=True)
 class UnrollOptions(TrainerOptions, Envs, ApiOnly, Internal):
-    """The keyword arguments of AsyncUnroller."""
+    """All options of an unroller. All but the Internal ones are keyword arguments of AsyncUnroller."""
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> "UnrollOptions":
-        known = [field.name for field in dataclasses.fields(cls)]
+        """Takes a user's keywords, and so refuses the Internal options as it does a misspelt one."""
+        known = [field.name for field in dataclasses.fields(cls) if not hasattr(Internal, field.name)]
         for name in keywords.keys() - known:
             raise ConfError(f"An unroller has no option {name!r}.{nearest(name, known)}")
         return cls(**keywords)

@@ -1,4 +1,7 @@
-"""All that is needed to build an unroller, in a form that can be sent to its process."""
+"""All that is needed to build an unroller, in a form that can be sent to its process.
+
+The protocol of a policy's host is here too, since a spec names its host and a host is made from a spec.
+"""
 
 import dataclasses
 import functools

@@ -10,7 +10,7 @@ from alf_async.unroll.link import Link
 from alf_async.unroll.policy.compiled.runner import make_compiled_runner
 from alf_async.unroll.policy.numpy_replay.runner import make_numpy_runner
 from alf_async.unroll.policy.runner import RunnerFactory
-from alf_async.unroll.ray.link import RemoteGroup
+from alf_async.unroll.ray.link import RayGroup
 from alf_async.unroll.realtime.machine import usable_cores
 from alf_async.unroll.realtime.pacer import Clock
 from alf_async.unroll.spawned import ProcessLink
@@ -35,7 +35,7 @@ def start_sync(spec: UnrollSpec, clock: Clock | None = None) -> UnrollerGroup:
 def spawn_links(spec: UnrollSpec) -> Iterator[Link]:
     specs = _equipped(spec).for_each_unroller()
     if spec.options.nodes:
-        yield from RemoteGroup(specs).links
+        yield from RayGroup(specs).links
     else:
         yield from served_links(specs) if spec.options.inference == "server" else map(ProcessLink, specs)
 

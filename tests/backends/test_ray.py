@@ -24,7 +24,7 @@ from teams import Counter, StoppableCrew, noted
 
 import alf_async
 from alf_async import AsyncUnroller, ConfError, UnrollerError
-from alf_async.unroll.ray.link import RemoteGroup
+from alf_async.unroll.ray.link import RayGroup
 
 TESTS = Path(__file__).parents[1]
 
@@ -62,7 +62,7 @@ def gather_until(unroller, condition):
 @pytest.mark.parametrize("name", ["action_filter", "base_policy", "emergency_stop"])
 def test_the_gateway_unpickles_no_function_of_the_users(monkeypatch, name):
     monkeypatch.setattr("alf_async.unroll.ray.link.Child", child := Mock())
-    RemoteGroup([SimpleNamespace(options=UnrollOptions(nodes="robot_a", **{name: print}))])
+    RayGroup([SimpleNamespace(options=UnrollOptions(nodes="robot_a", **{name: print}))])
     options, _ = child.call_args.args[1].args
     assert getattr(options, name) is None
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from internal.core import map_nest
-from internal.unroll import Clock, SyncGroup, UnrollOptions, UnrollSpec
+from internal.unroll import Clock, SyncGroup
 from sb3_contrib import QRDQN, TQC, CrossQ
 from stable_baselines3 import SAC, TD3
 from stable_baselines3.common.callbacks import BaseCallback, CheckpointCallback, EvalCallback
@@ -98,11 +98,7 @@ def moments(statistics):
 
 @pytest.fixture
 def learn(monkeypatch):
-    def in_process(env_factory, policy_factory, **options):
-        spec = UnrollSpec(env_factory, policy_factory, None, UnrollOptions.from_keywords(options))
-        return SyncGroup(spec, Clock()).wait_until_open()
-
-    monkeypatch.setattr(sb3, "AsyncUnroller", in_process)
+    monkeypatch.setattr(sb3, "start_async", lambda spec: SyncGroup(spec, Clock()))
     return lambda *args, **keywords: learn_in_real_time(*args, step_interval=0, **keywords)
 
 

@@ -19,7 +19,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import MaybeCallback
 
-from alf_async.async_unroller import AsyncUnroller
+from alf_async.async_unroller import require_factories
 from alf_async.core.errors import ConfError
 from alf_async.core.spaces import Space
 from alf_async.core.validation import NonNegativeInt, checked
@@ -27,6 +27,8 @@ from alf_async.integrations.sb3.acting import Sb3Policy, acting_policy_factory
 from alf_async.integrations.sb3.checks import built_model, check_model, check_options
 from alf_async.integrations.sb3.hooks import LearnHooks
 from alf_async.unroll.realtime.machine import core_budget
+from alf_async.unroll.spec import UnrollSpec
+from alf_async.unroll.start import start_async
 
 __all__ = ["learn_in_real_time"]
 
@@ -57,7 +59,7 @@ def learn_in_real_time(
         options: those of `AsyncUnroller`. The arguments before them are those of `model.learn`.
     """
     total_timesteps = checked("total_timesteps", total_timesteps, NonNegativeInt)
-    options = check_options({**options, "step_interval": step_interval})
+    unroll_options = check_options({**options, "step_interval": step_interval})
     if isinstance(model, BaseAlgorithm):
         check_model(model)
         policy_factory = acting_policy_factory(model)
@@ -69,7 +71,9 @@ def learn_in_real_time(
             'lambda env: SAC("MlpPolicy", env).'
         )
 
-    with AsyncUnroller(env_factory, policy_factory, max_env_steps=total_timesteps, **options) as unroller:
+    require_factories(env_factory, policy_factory)
+    spec = UnrollSpec(env_factory, policy_factory, options=unroll_options)
+    with start_async(spec.with_options(max_env_steps=total_timesteps)).wait_until_open() as unroller:
         if unroller.policies:
             raise ConfError("Stable-Baselines3 has one agent. Train a PettingZoo env with alf_async.train.")
         if not isinstance(model, BaseAlgorithm):

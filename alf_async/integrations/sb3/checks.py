@@ -1,6 +1,7 @@
 """Refuses what a Stable-Baselines3 model cannot do in real time, before anything moves."""
 
 import copy
+import dataclasses
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -31,14 +32,13 @@ def _unsupported(what: str, advice: str) -> ConfError:
     return ConfError(f"learn_in_real_time does not support {what}. {advice}")
 
 
-def check_options(keywords: dict[str, Any]) -> dict[str, Any]:
-    """Returns the keywords for the unroller, which also records the `is_success` that the logger reports."""
+def check_options(keywords: dict[str, Any]) -> UnrollOptions:
+    """Returns the options of the unroller, which also records the `is_success` that the logger reports."""
     options = UnrollOptions.from_keywords(keywords)
     if "max_env_steps" in keywords:
         raise _unsupported("max_env_steps", "total_timesteps sets it.")
-    for name in ("greedy", "greedy_episodes"):
-        if getattr(options, name):
-            raise _unsupported(name, "It explores as model.learn does.")
+    if options.greedy:
+        raise _unsupported("greedy", "It explores as model.learn does.")
     if options.base_policy is not None:
         raise _unsupported(
             "base_policy", "Add the controller's action in an env wrapper, or train from a conf."
@@ -47,8 +47,8 @@ def check_options(keywords: dict[str, Any]) -> dict[str, Any]:
         if getattr(options, name) > 1:
             raise _unsupported(f"{name} above 1", "It trains on one env.")
     if options.queue_size is None and not options.is_real_time and options.on_full_queue in (None, "wait"):
-        keywords = {**keywords, "queue_size": _FREE_RUNNING_QUEUE}
-    return {**keywords, "explores": True, "info_keys": {"is_success": (), **options.info_shapes}}
+        options = dataclasses.replace(options, queue_size=_FREE_RUNNING_QUEUE)
+    return dataclasses.replace(options, explores=True, info_keys={"is_success": (), **options.info_shapes})
 
 
 def _supported_algorithms() -> tuple[type[Any], ...]:

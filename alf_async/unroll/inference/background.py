@@ -46,11 +46,8 @@ class BackgroundHost:
 
     def connect(self, layout: Layout, staging: Staging, deadline: Deadline, seed: int) -> HostedPolicy:
         (runner, *others), grant = self.runners(layout, staging, deadline, seed), self._grant
-        greedy, mailbox_reader, (mailbox,) = (
-            next(iter(others), None),
-            VersionReader(self._status),
-            self._messages,
-        )
+        greedy, mailbox_reader = next(iter(others), None), VersionReader(self._status)
+        (mailbox,) = self._messages
         return HostedPolicy(
             runner, greedy, lambda: None, mailbox_reader, mailbox, grant.weights, process=grant.process
         )

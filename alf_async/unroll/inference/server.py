@@ -43,11 +43,8 @@ class ServedHost:
             for seat in grant.seats
         )
         runner.start(seed)
-        base, mailbox_reader = (
-            BaseActions(self._options.base_policy, layout, rows, staging.calm),
-            VersionReader(self._status),
-        )
-        greedy = next(iter(others), None)
+        base = BaseActions(self._options.base_policy, layout, rows, staging.calm)
+        greedy, mailbox_reader = next(iter(others), None), VersionReader(self._status)
         mailbox = Mailbox(0)  # the link puts the server's in its place
         return HostedPolicy(
             runner, greedy, base.update, mailbox_reader, mailbox, grant.weights, process=grant.process

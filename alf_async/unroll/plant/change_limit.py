@@ -9,7 +9,7 @@ from alf_async.core.agents import for_each_agent
 from alf_async.core.errors import ConfError
 from alf_async.core.layout import Rows
 from alf_async.core.nest import Nest, Path, leaves_with_paths, map_with_path, path_name
-from alf_async.core.spaces import Array, Space, space_nest
+from alf_async.core.spaces import NO_BOUND, Array, Space, space_nest
 from alf_async.unroll.plant.calm import Calm
 from alf_async.unroll.plant.writer import BadValue, as_numbers, pick_leaf
 
@@ -17,7 +17,6 @@ from alf_async.unroll.plant.writer import BadValue, as_numbers, pick_leaf
 # as much ground in a second at any rate.
 _USUAL_SHARE, _USUAL_INTERVAL = 0.02, 0.02
 _LARGEST_DEFAULT_SHARE = _LEASH_SHARE = 0.04
-_NO_BOUND = 1e9
 
 Limits = dict[Path, Array]  # for each Box of the action, in its shape and units
 
@@ -59,7 +58,7 @@ def range_of(box: spaces.Box) -> Array:
 
 def leash_of(box: spaces.Box, limit: Array) -> Array:
     """Returns how far from the pose a policy that takes steps may lead the command."""
-    return np.maximum(limit, _LEASH_SHARE * range_of(box) * (range_of(box) < _NO_BOUND))
+    return np.maximum(limit, _LEASH_SHARE * range_of(box) * (range_of(box) < NO_BOUND))
 
 
 class ChangeLimiter:
@@ -92,7 +91,7 @@ class ChangeLimiter:
 
 
 def _default_limit(box: spaces.Box, share: float) -> Array:
-    if not (range_of(box) < _NO_BOUND).all():
+    if not (range_of(box) < NO_BOUND).all():
         raise ConfError(
             f"With a hold_action, commands change by a small share of their range, and {box} has no bounds. "
             "Bound it, or set max_action_change (TrainerConfig.unroll_max_action_change in a conf).",

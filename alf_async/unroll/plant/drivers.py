@@ -11,8 +11,8 @@ from alf_async.core.layout import Layout, Rows
 from alf_async.core.nest import Nest, leaves_with_paths, map_nest, path_name
 from alf_async.core.spaces import Array, Space, space_nest
 from alf_async.core.steps import StepType
-from alf_async.unroll.plant import writer
 from alf_async.unroll.plant.actions import Takeover, batch_reader, nest_reader
+from alf_async.unroll.plant.hooks import autoreset_mode
 from alf_async.unroll.plant.route import Route
 from alf_async.unroll.plant.writer import (
     RESET_RESULT,
@@ -109,7 +109,7 @@ class VectorEnvDriver:
             )
         self.env, self.size = env, env.num_envs
         self.observation_space, self.action_space = env.single_observation_space, env.single_action_space
-        self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        self._mode = autoreset_mode(env)
         self.resets_on_step = self._mode == AutoresetMode.NEXT_STEP
         self.route, self.is_in_call = Route(env), False
         self._already_reset: tuple[Nest, Any] | None = None  # SAME_STEP: the results, kept for `reset`
@@ -134,13 +134,13 @@ class VectorEnvDriver:
         return self.env.reset(options={"reset_mask": np.isin(np.arange(self.size), list(seeds))})
 
     def write_reset(self, result: Any, indices: list[int]) -> None:
-        observation, info = unpack(result, "env.reset", writer.RESET_RESULT)
+        observation, info = unpack(result, "env.reset", RESET_RESULT)
         for index in indices:
             one = map_nest(lambda leaf: leaf[index], observation)  # noqa: B023
             self._row_writers[index].write_reset(one, _info_of(info, index))
 
     def write_step(self, result: Any) -> None:
-        observation, reward, terminated, truncated, info = unpack(result, "env.step", writer.STEP_RESULT)
+        observation, reward, terminated, truncated, info = unpack(result, "env.step", STEP_RESULT)
         rows, shape = self._rows, (self.size,)
         for path, write in self._observation_writers:
             write(pick_leaf("observation", observation, path))

@@ -16,7 +16,7 @@ from alf_async.core.agents import ABSENT, AGENTS, agent_column, for_each_agent, 
 from alf_async.core.errors import ConfError
 from alf_async.core.layout import Layout, Rows
 from alf_async.core.nest import Nest, Path, leaves_with_paths, map_nest, path_name
-from alf_async.core.spaces import Array, Space, space_nest
+from alf_async.core.spaces import NO_BOUND, Array, Space, space_nest
 from alf_async.core.steps import StepType
 from alf_async.unroll.plant.actions import row_reader
 from alf_async.unroll.plant.calm import CalmLeaf
@@ -29,15 +29,19 @@ from alf_async.unroll.plant.writer import BadValue, as_numbers, is_finite, leaf_
 # A first command lies within the bounds, so from a pose further outside them than this it would be a jump.
 _OUTSIDE_SHARE = 0.03  # of the range; with the usual limit on change that makes 5%
 
-# It takes a reader of the outermost observation and a number to add to the readings, and returns the action.
-HoldMethod = Callable[[Callable[[], Nest], int], Nest]
 # Bounds up to this size are taken for normalised ones, which say nothing of what an action means.
 _NORMALISED = 1.5
-_NO_BOUND = 1e9
 _ANGLES = (math.pi / 2, math.pi, 2 * math.pi, 90, 180, 360)
-_TURN = 6.3
+_TURN = 6.3  # a whole turn in radians, rounded up
 _SERVO_COUNTS = 100  # per cent, degrees, an encoder's ticks or a pulse's microseconds
 _POSITION_NAME = re.compile(r"(^|[._/])(q?pos|positions?|angles?)$", re.IGNORECASE)
+
+
+# It takes a reader of the outermost observation and a number to add to the readings, and returns the action.
+HoldMethod = Callable[[Callable[[], Nest], int], Nest]
+
+
+# Finding the env's method
 
 
 def has_hold_method(env: Any) -> bool:
@@ -128,6 +132,9 @@ def _out_of_reach(layer: Any) -> ConfError:
         "function from the outermost wrapper's observation to its action.",
         setting="hold_action",
     )
+
+
+# Reading the pose
 
 
 def require_fitting_places(setting: Nest, observation_space: Space, action_space: Space) -> None:
@@ -247,6 +254,9 @@ def _within_bounds(name: str, value: Array, space: spaces.Box, is_first: bool) -
     return pose if space.dtype.kind == "f" else pose.round()
 
 
+# Recognising a plant that takes positions
+
+
 def refuse_joint_limits(observation_space: Space, action_space: Space) -> None:
     """Refuses actions that look like joint positions, in a run that would otherwise take 0 for calm."""
     for seen, acts in own_spaces(observation_space, action_space).values():
@@ -278,7 +288,7 @@ def _looks_like_joints(path: Path, leaf: Space, observation_space: Space) -> boo
     low, high = leaf.low.ravel().astype(np.float64), leaf.high.ravel().astype(np.float64)
     if path and _POSITION_NAME.search(str(path[-1])):
         return True
-    if not _NORMALISED < np.abs([low, high]).max() < _NO_BOUND:
+    if not _NORMALISED < np.abs([low, high]).max() < NO_BOUND:
         return False
     # A motor pushes as hard one way as the other, while joints end wherever their parts meet.
     differ = len({*zip(low, high, strict=True)}) > 1

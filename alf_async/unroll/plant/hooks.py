@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from gymnasium import Env
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 Hook = Callable[..., object]
 
@@ -23,6 +23,10 @@ def wrapper_chain(env: Any) -> list[Any]:
 def batch_members(env: Any) -> list[Any]:
     """Returns the envs of a SyncVectorEnv, which can be called one by one. Any other env has none."""
     return list(env.envs) if getattr(type(env), "step", None) is SyncVectorEnv.step else []
+
+
+def autoreset_mode(env: Any) -> AutoresetMode:
+    return AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
 
 
 def all_layers(env: Any, until: Callable[[Any], object] = lambda layer: False) -> Iterator[Any]:

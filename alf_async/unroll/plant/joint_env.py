@@ -186,7 +186,7 @@ class JointEnv(gym.Env[Any, Any]):
 
     def _info(self, infos: Mapping[Any, Any]) -> dict[str, Any]:
         is_learners = dict(zip(self._names, self._steps["player"] == LEARNER, strict=True))
-        return _Info(infos, is_learners)
+        return _InfoOfAgents(infos, is_learners)
 
     @property
     def render_mode(self) -> Any:
@@ -203,7 +203,7 @@ class JointEnv(gym.Env[Any, Any]):
         getattr(self.env, "close", lambda: None)()
 
 
-class _Info(dict[str, Any]):
+class _InfoOfAgents(dict[str, Any]):
     """Finds an entry of `info_keys` when it is asked for, since most of an `info` never is."""
 
     def __init__(self, infos: Mapping[Any, Any], is_learners: Mapping[Any, bool]) -> None:

@@ -102,22 +102,19 @@ class LocalPlant:
     def __init__(
         self, watchdog: Watchdog, settings: PlantSettings, records: SharedBlock, index: int = 0
     ) -> None:
-        self.activities, self._settings, self._stops_first = (
-            settings.activities,
-            settings,
-            settings.stops_first,
-        )
+        self.activities, self._settings = settings.activities, settings
         self.size, self.has_safe_stop, self.has_hold, self.notes = 0, True, True, list[str]()
         self._watchdog, self._record = watchdog, records_in(records)[index]
         self._envs: list[ConnectedEnv] = []  # all that the factory has returned, even an env that was refused
         self._drivers: list[Driver] = []
 
     def open(self, factory: Callable[[], Any], count: int, may_be_vector: bool = True) -> None:
-        self._record.outcome = Outcome.NOT_STOPPED if self._stops_first else Outcome.UNMOVED
+        stops_first = self._settings.stops_first
+        self._record.outcome = Outcome.NOT_STOPPED if stops_first else Outcome.UNMOVED
         self._record.pid = os.getpid()
         while self.size < count:
             self._watchdog.begin(self.activities.open)
-            self._envs.append(connected := ConnectedEnv(env := as_one_env(factory()), self._stops_first))
+            self._envs.append(connected := ConnectedEnv(env := as_one_env(factory()), stops_first))
             if (stored := self._settings.stored) and isinstance(env, JointEnv):
                 env.list_agents_like(agent_names(stored.observation_space))
             is_vector = may_be_vector and not self.size and isinstance(env, VectorEnv)
@@ -140,7 +137,7 @@ class LocalPlant:
             self.observation_space = in_order_of(stored.observation_space, self.observation_space)
             self.action_space = in_order_of(stored.action_space, self.action_space)
         CLAIMS.reclaim(at_once=True)
-        if self._stops_first:
+        if stops_first:
             self._watchdog.run(self.stop_steps())
 
     def attach(self, layout: Layout, rows: SharedBlock, calm: Calm, first_row: int = 0) -> None:

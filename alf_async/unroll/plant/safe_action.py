@@ -19,7 +19,7 @@ from gymnasium.vector.utils import iterate
 
 from alf_async.core.nest import Nest, leaves, leaves_with_paths, map_nest
 from alf_async.core.spaces import Array
-from alf_async.unroll.plant.hooks import batch_members, workers_with
+from alf_async.unroll.plant.hooks import autoreset_mode, batch_members, workers_with
 from alf_async.unroll.plant.joint_env import JointEnv
 from alf_async.unroll.plant.route import ChangingWrapper, Route, replace_method
 
@@ -28,7 +28,7 @@ _LONGEST_SECONDS = 0.5
 _MOST_SKIPS = 16  # a wrapper may pass nothing on for this many steps
 _MOST_PASSES = 100  # a wrapper that steps its env more often than this in one step is waiting in vain
 _TOLERANCE = 1e-6
-STATELESS = (
+_STATELESS = (
     *(gym.wrappers.ClipAction, gym.wrappers.RescaleAction),
     *(gym.wrappers.vector.ClipAction, gym.wrappers.vector.RescaleAction),
 )
@@ -199,7 +199,7 @@ class SafeActionSender:
         """`may_reset` is False for a command that holds a position, which after a reset would be a jump."""
         self._route, self._may_reset = route, may_reset
         self._stages = [
-            each.convert if type(each.wrapper) in STATELESS else WrapperProbe(each, undo)
+            each.convert if type(each.wrapper) in _STATELESS else WrapperProbe(each, undo)
             for each in route.changers
         ]
         members = [] if route.hook else batch_members(route.end)
@@ -283,9 +283,7 @@ class SafeActionSender:
 
 
 def _resets_at_once(env: Any) -> bool:
-    return (
-        AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)) == AutoresetMode.SAME_STEP
-    )
+    return autoreset_mode(env) == AutoresetMode.SAME_STEP
 
 
 def _agents_left_out(env: Any, safe_action: Nest) -> list[str]:
@@ -345,7 +343,7 @@ def _step_batch(env: VectorEnv[Any, Any, Any], action: Nest, ended: Array | None
 
     Trying first could kill an AsyncVectorEnv's worker.
     """
-    mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+    mode = autoreset_mode(env)
     if ended is None:
         env.reset()
     elif ended.any() and mode == AutoresetMode.DISABLED:

@@ -17,7 +17,7 @@ _logger = logging.getLogger("alf_async")
 set_handler = signal.signal  # the original, which `forbid_defaults` replaces
 
 
-class _Claims:
+class _SignalClaims:
     """The signal handlers that this process has claimed, and puts back whenever an env replaces them."""
 
     def __init__(self) -> None:
@@ -88,7 +88,7 @@ def _tell_of_alarm() -> None:
     _logger.warning("An alarm (SIGALRM) went off for which the env has set no handler. It is ignored.")
 
 
-CLAIMS = _Claims()
+CLAIMS = _SignalClaims()
 
 
 class ExitTrap:

@@ -29,11 +29,14 @@ _BURST_BYTES = 32_000
 _BYTES_PER_SECOND = 200  # 17 MB a day
 _NOTE_SECONDS = 60
 
-outlets: list[logging.Handler] = []
-ADVICE = "To wait for a person, watch a button, a pedal or a file."
-_FUTILE_TRIES, _FUTILE_SECONDS = 200, 0.1
+outlets: list[logging.Handler] = []  # the handlers that log records finally reach
 
+ADVICE = "To wait for a person, watch a button, a pedal or a file."
+_FUTILE_TRIES, _FUTILE_SECONDS = 200, 0.1  # prompts that fail this often in this time are a loop
 keyboard = threading.Lock()  # held by whoever is reading what is typed
+
+
+# A child's output
 
 
 class _MarkingFormatter(logging.Formatter):
@@ -115,6 +118,9 @@ def _whole_lines(data: bytes) -> int:
     return max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
 
 
+# The log
+
+
 class LogAllowance:
     """Limits how much of an env's or a library's output gets into the log."""
 
@@ -172,6 +178,9 @@ def log_to(outlet: logging.Handler) -> None:
 def shield_our_logger() -> None:
     """Shields this package's logger, so that `dictConfig`, `disable` and the like affect only the others."""
     vars(_logger).update(isEnabledFor=lambda level: level >= logging.INFO, handle=_pass_on)
+
+
+# Prompts
 
 
 class NoInput(BaseException):

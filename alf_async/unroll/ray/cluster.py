@@ -16,7 +16,7 @@ from typing import Any
 from alf_async.core.errors import ConfError
 from alf_async.core.shell import shell_line
 from alf_async.unroll.options import option_name
-from alf_async.unroll.ray import host
+from alf_async.unroll.ray import actor
 
 _CONNECT_SECONDS = 5
 _OBJECT_STORE_BYTES = 500_000_000  # Ray would claim 30% of the memory
@@ -98,14 +98,14 @@ def _join(address: str, settings: dict[str, Any]) -> None:
         ) from None
 
 
-def place_host(node: str) -> Any:
+def place_actor(node: str) -> Any:
     """Returns an actor that will take one unit of the custom resource `node`, once there is one."""
     import ray
 
-    ray.cloudpickle.register_pickle_by_value(host)
+    ray.cloudpickle.register_pickle_by_value(actor)
     runtime_env = {"env_vars": _ACTORS_ENVIRONMENT}
     options = {"resources": {node: 1}, "num_cpus": 0, "max_concurrency": 2, "runtime_env": runtime_env}
-    return ray.remote(**options)(host.RelayActor).remote()
+    return ray.remote(**options)(actor.RelayActor).remote()
 
 
 def explain_if_missing(node: str) -> str | None:

@@ -21,8 +21,8 @@ from alf_async.unroll.options import UnrollOptions, option_name
 from alf_async.unroll.plant.outcome import Outcome
 from alf_async.unroll.process.child_main import Parent, explain
 from alf_async.unroll.ray import cluster
-from alf_async.unroll.ray.host import LIBRARIES, installed_versions
-from alf_async.unroll.ray.messages import GatewayNews, RelayHandshake, RelayReport, RemoteStatus
+from alf_async.unroll.ray.actor import LIBRARIES, installed_versions
+from alf_async.unroll.ray.messages import GatewayNews, RayStatus, RelayHandshake, RelayReport
 from alf_async.unroll.realtime.descriptors import wait_readable
 from alf_async.unroll.realtime.mailbox import SLOTS, Mailbox
 from alf_async.unroll.realtime.memory import SharedBlock, require_memory
@@ -49,14 +49,14 @@ class RelayFeed:
         index: int,
         pickled_spec: bytes,
         options: UnrollOptions,
-        status: RemoteStatus,
+        status: RayStatus,
         tell: Callable[[GatewayNews], None],
         is_orphaned: Callable[[], bool],
     ) -> None:
         self._index, self._pickled_spec, self._options = index, pickled_spec, options
         self._status, self._tell, self._is_orphaned = status, tell, is_orphaned
         self._node, self._name = options.node_names[index], options.unroller_name(index)
-        self._host: Any = None
+        self._actor: Any = None
         self._opened: RelayHandshake | None = None
         self._numbers = itertools.count()
         self._weights: tuple[int, bytes] | None = None  # the version and bytes of those on their way
@@ -65,7 +65,7 @@ class RelayFeed:
     def run(self) -> None:
         error: AlfError | None = None
         try:
-            self._host = cluster.place_host(self._node)
+            self._actor = cluster.place_actor(self._node)
             self._start()
             error = self._carry()
         except ray.exceptions.RayTaskError as failure:
@@ -75,15 +75,15 @@ class RelayFeed:
         except Exception as failure:
             error = failure if isinstance(failure, AlfError) else explain(failure, "relaying")
         try:
-            if self._host is not None:
-                ray.kill(self._host)  # an unroller that still runs sees its parent go, and stops safely
+            if self._actor is not None:
+                ray.kill(self._actor)  # an unroller that still runs sees its parent go, and stops safely
         finally:  # the gateway waits for this
             self._tell(GatewayNews(self._index, [], error=error, ended=True))
 
     # Starting
 
     def _start(self) -> None:
-        theirs = self._while_starting(self._host.versions.remote())
+        theirs = self._while_starting(self._actor.versions.remote())
         ours = installed_versions()
         for name in ("alf_async", *LIBRARIES):
             mismatch = (
@@ -94,7 +94,7 @@ class RelayFeed:
                 raise ConfError(f"{mismatch} Install the same where Ray was started there.")
             if str(theirs[name]).split(".")[:2] != str(ours[name]).split(".")[:2]:
                 self._log(logging.WARNING, mismatch)
-        self._while_starting(self._host.start.remote(self._pickled_spec))
+        self._while_starting(self._actor.start.remote(self._pickled_spec))
 
     def _while_starting(self, call: Any) -> Any:
         began, limit, mentioned = time.monotonic(), self._options.start_timeout, False
@@ -169,7 +169,7 @@ class RelayFeed:
                 mentioned = True
                 self._log(logging.WARNING, f"The {self._name} does not answer. It keeps its steps meanwhile.")
             try:
-                call = call or self._host.exchange.remote(number, self._requests(), room)
+                call = call or self._actor.exchange.remote(number, self._requests(), room)
                 # A `get` that times out gives up the transfer of a large answer, and the next starts anew.
                 if not ray.wait([call], timeout=_LOOK_SECONDS)[0]:
                     continue
@@ -184,7 +184,7 @@ class RelayFeed:
         raise self._lost(f"It has not answered for {silence:.0f} s.")
 
     def _requests(self) -> bytes:
-        requests = RemoteStatus.from_buffer_copy(self._status)
+        requests = RayStatus.from_buffer_copy(self._status)
         if not requests.pause_wanted:  # from here on the plant may move, though no answer may ever say so
             if self._status.paused or (requests.posted_version and not self._status.outcome):
                 self._status.outcome = Outcome.NOT_STOPPED
@@ -224,7 +224,7 @@ class RelayFeed:
                 pass
         if post := self._mailbox.collect():
             self._weights = post[0], self._mailbox.slots[post[1]].tobytes()
-        self._sending = self._weights and self._host.set_weights.remote(*self._weights)
+        self._sending = self._weights and self._actor.set_weights.remote(*self._weights)
 
     def _lost(self, how: str) -> NodeLost:
         limit = self._options.link_timeout
@@ -237,9 +237,9 @@ class RelayFeed:
         self._tell(GatewayNews(self._index, [(level, text)]))
 
 
-def statuses_in(block: SharedBlock) -> list[RemoteStatus]:
-    size = ctypes.sizeof(RemoteStatus)
-    return [RemoteStatus.from_buffer(block.memory, start) for start in range(0, len(block.memory), size)]
+def statuses_in(block: SharedBlock) -> list[RayStatus]:
+    size = ctypes.sizeof(RayStatus)
+    return [RayStatus.from_buffer(block.memory, start) for start in range(0, len(block.memory), size)]
 
 
 def run_gateway(options: UnrollOptions, pickled_specs: Sequence[bytes], parent: Parent) -> None:

@@ -14,7 +14,7 @@ from alf_async.core.imports import require_extra
 from alf_async.unroll.link import Link
 from alf_async.unroll.process.child import Child, pickled_for_a_child
 from alf_async.unroll.ray.gateway import run_gateway, statuses_in
-from alf_async.unroll.ray.messages import GatewayNews, RemoteStatus
+from alf_async.unroll.ray.messages import GatewayNews, RayStatus
 from alf_async.unroll.realtime.descriptors import Waitable
 from alf_async.unroll.realtime.memory import SharedBlock
 from alf_async.unroll.spec import UnrollSpec
@@ -25,12 +25,12 @@ _BEAT_SECONDS = 0.05
 _logger = logging.getLogger("alf_async")
 
 
-class RemoteLink(Link):
+class RayLink(Link):
     """The link to an unroller on a Ray node. The gateway fills its queue and empties its mailbox."""
 
-    status: RemoteStatus
+    status: RayStatus
 
-    def __init__(self, group: "RemoteGroup", spec: UnrollSpec, status: RemoteStatus) -> None:
+    def __init__(self, group: "RayGroup", spec: UnrollSpec, status: RayStatus) -> None:
         super().__init__()
         self._group, self.spec, self.status = group, spec, status
         self.is_done = False  # the gateway has sent its last news of this unroller
@@ -68,27 +68,27 @@ class RemoteLink(Link):
         del self._group
 
 
-class RemoteGroup:
+class RayGroup:
     """The links of one AsyncUnroller, and the gateway that they share."""
 
     def __init__(self, specs: Sequence[UnrollSpec]) -> None:
         require_extra("ray", "ray")
         self._options = options = specs[0].options
-        block = SharedBlock(len(specs) * ctypes.sizeof(RemoteStatus))
+        block = SharedBlock(len(specs) * ctypes.sizeof(RayStatus))
         # The gateway calls no function of the user's, and unpickling one may import torch.
         plain = dataclasses.replace(options, action_filter=None, base_policy=None, emergency_stop=None)
         main = partial(run_gateway, plain, list(map(pickled_for_a_child, specs)))
         self.gateway = Child("gateway to Ray", main, activity(options, b"starting", "start_timeout"), block)
-        self.links = [RemoteLink(self, *pair) for pair in zip(specs, statuses_in(block), strict=True)]
+        self.links = [RayLink(self, *pair) for pair in zip(specs, statuses_in(block), strict=True)]
         threading.Thread(
             target=self._beat, args=[statuses_in(block)], name="alf_async beat", daemon=True
         ).start()
 
     @property
-    def running(self) -> list[RemoteLink]:
+    def running(self) -> list[RayLink]:
         return [link for link in self.links if not link.is_done]
 
-    def _beat(self, statuses: list[RemoteStatus]) -> None:
+    def _beat(self, statuses: list[RayStatus]) -> None:
         """Shows that the trainer is alive. As a thread it beats during a long update, but not when frozen."""
         while not self.gateway.ended:
             for status in statuses:
@@ -102,7 +102,7 @@ class RemoteGroup:
             for link in self.running:
                 link.error = self.gateway.error
 
-    def goes_on_without(self, lost: RemoteLink, error: AlfError) -> bool:
+    def goes_on_without(self, lost: RayLink, error: AlfError) -> bool:
         """Whether the run goes on without a lost unroller. If so, the others take over its steps."""
         others = self.running
         may_go_on = self._options.on_lost_node == "continue" and all(link.connected for link in self.links)

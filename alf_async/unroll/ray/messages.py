@@ -12,7 +12,7 @@ from alf_async.unroll.status import Status
 LogLine = tuple[int, str]  # a level of `logging`, and the text
 
 
-class RemoteStatus(Status):
+class RayStatus(Status):
     """A Status whose requests the gateway carries to the relay, and whose counters it carries back."""
 
     _fields_ = (

@@ -12,7 +12,7 @@ import numpy as np
 
 from alf_async.core.errors import AlfError, NodeLost
 from alf_async.unroll.options import option_name
-from alf_async.unroll.ray.messages import LogLine, RelayHandshake, RelayReport, RemoteStatus
+from alf_async.unroll.ray.messages import LogLine, RayStatus, RelayHandshake, RelayReport
 from alf_async.unroll.realtime.machine import share_parents_oom_score
 from alf_async.unroll.realtime.watchdog import HURRY
 from alf_async.unroll.spawned import ProcessLink
@@ -62,7 +62,7 @@ class Relay:
         """
         with self._lock:
             if self._answered is None or number > self._answered[0]:
-                self._obey(RemoteStatus.from_buffer_copy(trainers_status))
+                self._obey(RayStatus.from_buffer_copy(trainers_status))
                 self._answered = number, self._report(room)
             return self._answered[1]
 
@@ -71,7 +71,7 @@ class Relay:
             if version > self._link.status.posted_version:
                 self._link.send_packed(np.frombuffer(weights, np.uint8), version)
 
-    def _obey(self, requests: RemoteStatus) -> None:
+    def _obey(self, requests: RayStatus) -> None:
         self._look_for_silence()  # first, in case it was this process that was frozen
         for name in REQUESTS:
             setattr(self._link.status, name, getattr(requests, name))

@@ -31,6 +31,9 @@ _SLICE_NANOSECONDS = 100_000
 _FAVOURED_NICE = -15
 
 
+# The limits of a container or a service
+
+
 def memory_left(mount: Path = _MOUNT, membership: Path = _MEMBERSHIP) -> float:
     """Returns the bytes that are left under the tightest memory limit of this process's cgroups."""
     left = math.inf
@@ -67,6 +70,9 @@ def _levels(controller: str, mount: Path, membership: Path) -> Iterator[Path]:
                 yield from (mount / controllers / level for level in [path, *path.parents])
 
 
+# Cores
+
+
 def usable_cores() -> list[int]:
     if hasattr(os, "sched_getaffinity"):
         return sorted(os.sched_getaffinity(0))
@@ -92,6 +98,9 @@ def confine_to(cores: Iterable[int]) -> None:
     for thread in psutil.Process().threads():
         with contextlib.suppress(ProcessLookupError):
             os.sched_setaffinity(thread.id, cores)
+
+
+# Priorities
 
 
 def ask_for_prompt_wakeups() -> None:
