@@ -9,7 +9,7 @@ from alf_async.core.nest import map_nest
 from alf_async.unroll.inference.chunks import ChunkRunner
 from alf_async.unroll.inference.remote import RemoteRunner
 from alf_async.unroll.inference.service import BatchedPolicy
-from alf_async.unroll.options import UnrollOptions
+from alf_async.unroll.options import Internal, UnrollOptions
 from alf_async.unroll.policy.call import PolicyCall
 from alf_async.unroll.policy.runner import RunnerParts, TorchRunner
 from alf_async.unroll.policy.trials import choose_runner
@@ -24,9 +24,10 @@ from alf_async.unroll.sync import SyncGroup
 
 
 def SyncUnroller(env_factory, policy_factory, act=None, *, clock=None, runners=(), **options):
-    """Takes AsyncUnroller's arguments, a fake clock, and runner factories to try first."""
-    spec = UnrollSpec(env_factory, policy_factory, act, UnrollOptions(**options), runners)
-    return start_sync(spec, clock).wait_until_open()
+    """Takes AsyncUnroller's arguments, internal options, a fake clock, and runner factories to try first."""
+    internal = {name: options.pop(name) for name in list(options) if hasattr(Internal, name)}
+    spec = UnrollSpec(env_factory, policy_factory, act, UnrollOptions.from_keywords(options), runners)
+    return start_sync(spec.with_options(**internal), clock).wait_until_open()
 
 
 def hosted_unroller(env_factory, host, clock, **options):

@@ -24,6 +24,7 @@ from alf_async.unroll.queue import RowReceiver
 from alf_async.unroll.realtime.descriptors import Waitable, wait_readable
 from alf_async.unroll.realtime.watchdog import FOR_EVER
 from alf_async.unroll.results import UnrollResults
+from alf_async.unroll.status import Status
 from alf_async.unroll.timing import RecentTiming, TimingStats
 
 _CHECK_SECONDS = 0.05  # how often a wait looks for a child's death or silence
@@ -187,6 +188,11 @@ class UnrollerGroup:
 
     # Control
 
+    @property
+    def statuses(self) -> list[Status]:
+        """Each unroller's requests and counters, through which an observer asks for what only it needs."""
+        return [link.status for link in self._links]
+
     def pause(self) -> None:
         """Returns once the envs have had `safe_stop()` and the safe action. The episodes are cut."""
         self._require_open()
@@ -216,19 +222,8 @@ class UnrollerGroup:
     def ask_to_pause(self, paused: bool) -> None:
         """Asks for a pause, or with False for a resume. It returns at once, and any thread may call it."""
         self._paused = paused
-        for link in self._links:
-            link.status.pause_wanted = paused
-
-    def ask_for_greedy_episodes(self, count: int) -> None:
-        """Has the first env play greedy episodes after its present one. This needs `greedy_episodes`."""
-        self._links[0].status.greedy_episodes_wanted += count
-
-    def levels_taken(self) -> list[int]:
-        """Returns how many seeds each unroller has taken from its share of `level_seeds`."""
-        return [link.status.levels_taken for link in self._links]
-
-    def grant_levels(self, unroller: int, count: int) -> None:
-        self._links[unroller].status.levels_granted = count
+        for status in self.statuses:
+            status.pause_wanted = paused
 
     def ask_to_stop(self, hurry: bool = False) -> None:
         """Asks all unrollers to stop. It returns at once, so a signal handler may call it.
@@ -247,8 +242,8 @@ class UnrollerGroup:
 
     def abort(self) -> None:
         """Asks to stop after a failure. `emergency_stop` then runs unless the plant is stopped safely."""
-        for link in self._links:
-            link.status.run_has_failed = True
+        for status in self.statuses:
+            status.run_has_failed = True
         self.ask_to_stop()
 
     def stop(self) -> None:
@@ -304,7 +299,7 @@ class UnrollerGroup:
 
     def stats(self) -> TimingStats:
         """The live timing figures. After `close()`, the final ones."""
-        statuses, interval = [link.status for link in self._links], self.options.step_interval
+        statuses, interval = self.statuses, self.options.step_interval
         return TimingStats(
             sum(status.env_steps for status in statuses),
             sum(status.missed_ticks for status in statuses),
@@ -319,7 +314,7 @@ class UnrollerGroup:
     def outcomes(self) -> list[Outcome]:
         """Returns what has become of each unroller's plant."""
         self._poll()
-        return [Outcome(link.status.outcome) for link in self._links]
+        return [Outcome(status.outcome) for status in self.statuses]
 
     def processes(self) -> list[tuple[int, int]]:
         """Returns the id and the bytes of GPU memory of each local unroller and each policy's process."""

@@ -13,7 +13,7 @@ if TYPE_CHECKING:  # the gateway to Ray does without torch
 REQUESTS: dict[str, Any] = {
     "pause_wanted": ctypes.c_bool,
     "run_has_failed": ctypes.c_bool,  # the stop is because of a failure outside this unroller
-    "greedy_episodes_wanted": ctypes.c_int64,
+    "greedy_episodes_wanted": ctypes.c_int64,  # in all; they need the option `greedy_episodes`
     "extra_steps": ctypes.c_int64,  # steps beyond its share, taken over from a lost node
     "levels_granted": ctypes.c_int64,  # how many of its level_seeds it may take
 }

@@ -63,7 +63,7 @@ def test_an_evaluation_between_the_episodes_meets_no_earlier_version():
     with unroller:
         improve(policy, 50)
         unroller.update_parameter(policy)
-        unroller.ask_for_greedy_episodes(4)
+        unroller.statuses[0].greedy_episodes_wanted += 4
         rows = unroller.gather_unroll_results(3 * 8).rows
     assert rows["greedy"].tolist() == [True] * 12 + [False] * 12
     assert agent_column(rows, "player")[:12].max() == CURRENT

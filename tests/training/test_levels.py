@@ -49,11 +49,11 @@ def test_a_plant_that_waits_too_long_for_a_grant_is_stopped_once_and_then_goes_o
     }
     with SyncUnroller(partial(Levels, log.path, episode=3), Constant, **options) as unroller:
         unroller.update_parameter(Constant())
-        unroller.grant_levels(0, 1)
+        unroller.statuses[0].levels_granted = 1
         assert len(unroller.gather_unroll_results(4).rows) == 4
         assert not len(unroller.gather_unroll_results(1, timeout=3).rows)
         assert (played(log), log.events().count("safe_stop")) == ([0], 1)
-        unroller.grant_levels(0, 2)
+        unroller.statuses[0].levels_granted = 2
         unroller.gather_unroll_results(4)
     assert played(log) == [0, 1]
 

@@ -175,3 +175,8 @@ def test_a_queue_that_cannot_fit_is_refused_with_its_size(log):
         AsyncUnroller(lambda: Plant(path), Constant, queue_size=10**13)
     assert log.events() == ["open", "safe_stop", "close"]
     assert os.getpid() not in log.pids()
+
+
+def test_an_option_of_the_packages_own_commands_is_no_keyword():
+    with pytest.raises(ConfError, match="no option 'levels_are_granted'"):
+        AsyncUnroller(Plant, Constant, levels_are_granted=True)

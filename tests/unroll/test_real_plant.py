@@ -176,7 +176,7 @@ def actions_with_new_weights_for_each_step(steps, ask_at=None, **options):
             unroller.update_parameter(policy)
             actions += unroller.gather_transitions(1).action[:, 0].tolist()
             if step == ask_at:
-                unroller.ask_for_greedy_episodes(2)
+                unroller.statuses[0].greedy_episodes_wanted += 2
     return actions
 
 

@@ -74,7 +74,7 @@ class SameEnvEvaluator(Evaluator):
     """For when there is one robot: it plays greedy episodes between those of training."""
 
     def _start_playing(self) -> None:
-        self.run.unroller.ask_for_greedy_episodes(self.run.config.num_eval_episodes)
+        self.run.unroller.statuses[0].greedy_episodes_wanted += self.run.config.num_eval_episodes
         self._has_begun = False
 
     def on_rows(self, rows: Rows) -> None:

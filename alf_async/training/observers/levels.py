@@ -43,17 +43,19 @@ class LevelGrants(Observer):
 
     def _grant(self) -> None:
         seconds = max(time.monotonic() - self._began, 1.0)
-        for index, taken in enumerate(self.run.unroller.levels_taken()):
+        for index, status in enumerate(self.run.unroller.statuses):
+            taken = status.levels_taken
             ahead = max(_EPISODES_AHEAD * self._envs, round(_SECONDS_AHEAD * taken / seconds))
             granted = self._granted[index]
             if len(granted) - taken <= ahead / 2:  # so that the disk is seldom waited for
                 if more := list(itertools.islice(self._shares[index], taken + ahead - len(granted))):
                     self._file.add(more)
                 granted += more
-                self.run.unroller.grant_levels(index, len(granted))
+                status.levels_granted = len(granted)
 
     def on_end(self, ending: Ending) -> None:
-        unroller, taken = self.run.unroller, self.run.unroller.levels_taken()
+        unroller = self.run.unroller
+        taken = [status.levels_taken for status in unroller.statuses]
         if unroller.finished and not unroller.options.nodes:  # a node that was lost may have taken more
             played = (
                 seed for granted, count in zip(self._granted, taken, strict=True) for seed in granted[:count]
