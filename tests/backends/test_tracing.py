@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from alf_async.unroll.policy.compiled.runner import CompiledProgram, NotCompiled
+from alf_async.unroll.policy.compiled.program import CompiledProgram, NotCompiled
 from alf_async.unroll.policy.numpy_replay.runner import trace
 from alf_async.unroll.policy.numpy_replay.values import Program, UntraceableError
 

@@ -83,6 +83,6 @@ def test_a_script_from_standard_input(runs, tmp_path):
     assert runs.start(["sh", "-c", f"exec {sys.executable} - < {path}"]).finish().output == "5\n"
 
 
-def test_the_add_on_imports_no_conf_system_or_tensorboard(runs):
-    check = "import sys; print({'gin', 'absl', 'tensorboard'} & sys.modules.keys())"
+def test_the_add_on_imports_no_conf_system_tensorboard_or_extra(runs):
+    check = "import sys; print({'gin', 'absl', 'tensorboard', 'numba', 'ray'} & sys.modules.keys())"
     assert runs.script(f"from alf_async import AsyncUnroller\n{check}").finish().output == "set()\n"

@@ -1,7 +1,8 @@
 """The process that is Ray's driver on the trainer's behalf.
 
 Ray takes over signals, starts busy threads, and ends its driver when the cluster goes away. A trainer that
-is kept out of that can always stop its plants and save.
+is kept out of that can always stop its plants and save. The trainer imports this module too, and Ray reads
+its settings when it is imported, so Ray is imported only once `cluster.connect` has made them.
 """
 
 import contextlib
@@ -13,8 +14,6 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
-
-import ray
 
 from alf_async.core.errors import AlfError, ConfError, NodeLost, Stopped
 from alf_async.unroll.options import UnrollOptions, option_name
@@ -63,6 +62,8 @@ class RelayFeed:
         self._sending: Any = None  # the call that carries them
 
     def run(self) -> None:
+        import ray
+
         error: AlfError | None = None
         try:
             self._actor = cluster.place_actor(self._node)
@@ -97,6 +98,8 @@ class RelayFeed:
         self._while_starting(self._actor.start.remote(self._pickled_spec))
 
     def _while_starting(self, call: Any) -> Any:
+        import ray
+
         began, limit, mentioned = time.monotonic(), self._options.start_timeout, False
         while not ray.wait([call], timeout=_LOOK_SECONDS)[0]:
             waited = time.monotonic() - began
@@ -159,6 +162,8 @@ class RelayFeed:
 
         It waits for longer than the relay does, so as to fetch the last rows if the link comes back in time.
         """
+        import ray
+
         began, mentioned = time.monotonic(), False
         patience = self._options.link_timeout + self._options.stop_timeout
         call = None
@@ -214,6 +219,8 @@ class RelayFeed:
 
     def _send_weights(self) -> None:
         """Sends the newest weights once the last have arrived, so that a slow link builds no backlog."""
+        import ray
+
         if self._sending:
             try:
                 ray.get(self._sending, timeout=0)
