@@ -21,7 +21,7 @@ __all__ = [
 
 
 class _CallablePackage(types.ModuleType):
-    """`alf.config` is both this package and the function that confs call."""
+    """Makes this package callable, since `alf.config` is also the function that confs call."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
         config(*args, **kwargs)

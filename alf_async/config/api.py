@@ -1,4 +1,4 @@
-"""What a Python conf calls."""
+"""The functions that a Python conf calls to set and read parameters, and to include other confs."""
 
 import os
 import sys
@@ -69,7 +69,7 @@ def import_config(path: str | os.PathLike[str]) -> types.ModuleType:
 
 
 def get_config_value(name: str) -> Any:
-    """The value that `"Configurable.parameter"` has by now, bound or default, or that of a `"%MACRO"`."""
+    """Returns the bound or default value that `"Configurable.parameter"` has by now, or a `"%MACRO"`'s."""
     if name.startswith("%"):
         return supplied(STORE.macro_value(name[1:]))
     key, entry = look_up(name)
@@ -90,7 +90,7 @@ def get_config_value(name: str) -> Any:
 
 
 def where(name: str) -> str | None:
-    """The `file:line` or override that set `"Configurable.parameter"`, or None if nothing did."""
+    """Returns the `file:line` or override that set `"Configurable.parameter"`, or None if nothing did."""
     try:
         key, _ = look_up(name)
     except ConfError:
@@ -108,6 +108,7 @@ def _is_settings(settings: object) -> bool:
 
 
 def _calling_frame() -> types.FrameType:
+    """Returns the nearest frame outside this API, which is that of the conf or program that called it."""
     frame = sys._getframe()
     while frame.f_back and frame.f_globals.get("__name__") in (__name__, __package__):
         frame = frame.f_back
@@ -115,6 +116,7 @@ def _calling_frame() -> types.FrameType:
 
 
 def _calling_line() -> str:
+    """Returns the caller's `file:line`, and makes the modules whose import led here part of the conf."""
     frame = _calling_frame()
     LOADER.keep_importing_modules(frame)
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"

@@ -1,4 +1,4 @@
-"""`@configurable`: a function or class whose arguments a conf can supply."""
+"""The decorators that give a conf something to set: arguments, and the options of the unroller."""
 
 import dataclasses
 import functools
@@ -54,7 +54,10 @@ def _make_configurable(target: Any, name: str) -> Any:
 
 
 def _with_supplier(function: Callable[..., Any], supplier: "_Supplier") -> Any:
-    """gin's own wrapper would replace the exceptions that pass through it, and it cannot be pickled."""
+    """Wraps `function` so that `supplier` fills in the arguments that a caller leaves out.
+
+    gin's own wrapper would replace the exceptions that pass through it, and it cannot be pickled.
+    """
     parameters = list(signatures.signature(function).parameters.values())
     positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     required = [
@@ -89,7 +92,7 @@ class _Supplier:
         return {"selector": self.selector, "_target": self._target, "_carried": self._bindings()}
 
     def arguments(self, given: set[str], required: list[str]) -> dict[str, Any]:
-        """The bound values of the parameters that the caller left out."""
+        """Returns the bound values of the parameters that the caller left out."""
         for parameter in self._parameters.keys() - given:
             STORE.note_supplied(self.selector, parameter)
         bound = {name: value for name, value in self._bindings().items() if name not in given}
@@ -109,7 +112,7 @@ class _Supplier:
         return gin.get_bindings(self.selector, resolve_references=False)
 
     def _checked(self, parameter: str, value: Any) -> Any:
-        # The result of an `@name()` is first seen here.
+        # Loading checked all other values, but the result of an `@name()` is first seen here.
         if parameter not in self._parameters:
             return value
         with located(STORE.origin(Key(gin.current_scope_str(), self.selector, parameter))):
@@ -120,7 +123,10 @@ class _Supplier:
 
 
 def with_unroll_settings(configurable_name: str) -> Callable[[Class], Class]:
-    """Goes below `@dataclass`, and adds a field for each option that belongs to this configurable."""
+    """Adds a field for each option of the unroller that CONF_NAMES gives to this configurable.
+
+    The decorator goes below `@dataclass`.
+    """
 
     def add_fields(cls: Class) -> Class:
         annotations = dict(cls.__annotations__)
@@ -136,6 +142,6 @@ def with_unroll_settings(configurable_name: str) -> Callable[[Class], Class]:
 
 
 def option_values(settings: object, group: Any) -> dict[str, Any]:
-    """What `settings` holds for a group of options, by the options' own names."""
+    """Returns what `settings` holds for a group of options, by the options' own names."""
     names = [field.name for field in dataclasses.fields(group)]
     return {name: getattr(settings, CONF_NAMES[name].partition(".")[2]) for name in names}

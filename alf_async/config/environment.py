@@ -24,7 +24,7 @@ class EnvironmentConfig:
     env_name: str | None = None
     """A gymnasium id. `module:Env-v0` imports the module first."""
     env_factory: Callable[..., Any] | None = None
-    """In place of `env_name`: a function or class that makes an env, or a `VectorEnv` of any kind."""
+    """A function or class that makes an env, or a `VectorEnv` of any kind. Give it in place of `env_name`."""
     env_kwargs: Mapping[str, Any] | None = None
     """Keyword arguments for `gymnasium.make` or the `env_factory`."""
     wrappers: Sequence[Callable[..., Any]] = ()
@@ -43,7 +43,8 @@ class EnvironmentConfig:
         arguments = self.env_kwargs or {}
         env = self.env_factory(**arguments) if self.env_factory else _make(str(self.env_name), arguments)
         try:
-            refuse_old_gym(getattr(env, "observation_space", None))  # before a wrapper does, in other words
+            # A wrapper would refuse such an env too, but with a message that does not name the cause.
+            refuse_old_gym(getattr(env, "observation_space", None))
             for wrapper in self.wrappers:
                 env = wrapper(env)
         except BaseException:
@@ -53,6 +54,7 @@ class EnvironmentConfig:
 
 
 def _make(name: str, arguments: Mapping[str, Any]) -> gym.Env[Any, Any]:
+    """Calls `gymnasium.make`, and turns the failures that the conf has caused into ConfErrors."""
     module, _, plain_name = name.rpartition(":")
     if ":" in module or module.endswith(".py") or not gym.envs.registration.ENV_ID_RE.fullmatch(plain_name):
         raise ConfError(
@@ -76,7 +78,7 @@ def _make(name: str, arguments: Mapping[str, Any]) -> gym.Env[Any, Any]:
     except TypeError as error:
         if "<class 'gym." in str(error):
             raise ConfError(f"{name!r} is made with the old `gym` package. {FROM_GYM}") from None
-        # Only if the call itself was refused. A traceback that goes deeper is a bug in the env.
+        # The conf is at fault only if the call itself was refused. A deeper traceback is a bug in the env.
         call = (error.__context__ or error).__traceback__
         if call is None or call.tb_next:
             raise

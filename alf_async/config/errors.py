@@ -1,4 +1,4 @@
-"""Puts the place in a conf at the start of an error's message."""
+"""The errors that refuse a conf: one names the line at fault, and one says that the conf is too large."""
 
 import contextlib
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ class LocatedError(ConfError):
 
 @contextlib.contextmanager
 def located(origin: str | None) -> Iterator[None]:
-    """Blame `origin` for any ConfError raised inside that has no place yet."""
+    """Puts `origin` at the start of any ConfError raised inside that names no place yet."""
     try:
         yield
     except ConfError as error:
@@ -31,10 +31,12 @@ def located(origin: str | None) -> Iterator[None]:
 
 
 class TooLarge(ConfError):
-    pass
+    """A conf exceeds one of the sizes above."""
 
 
 class Budget:
+    """Counts something that a conf may have only `most` of, and raises TooLarge beyond that."""
+
     def __init__(self, most: int, what: str) -> None:
         self._left, self._message = most, f"There are over {most:,} {what}, which is the limit. Use fewer."
 
@@ -54,7 +56,7 @@ def require_shallow(levels: int, what: str) -> None:
 
 
 def require_modest(value: Any) -> None:
-    """Without recursion, since a Python conf's list may hold itself."""
+    """Refuses a value that is too large or too deep. It does not recurse, as a list may hold itself."""
     budget, pending = value_budget(), [(value, 1)]
     while pending:
         value, level = pending.pop()

@@ -16,7 +16,8 @@ _STRING_OR_COMMENT = re.compile(
     r"""(?s:'{3}.*?'{3}|"{3}.*?"{3})|'(?:\\.|[^'\\\n])*'|"(?:\\.|[^"\\\n])*"|\#.*""", re.VERBOSE
 )
 _KEYWORDS = {"true": "True", "false": "False", "none": "None", "null": "None"}
-# Patterns in a line whose strings are emptied and whose comment is gone. The first that matches explains it.
+# These patterns are sought in the failing line, with its strings emptied and its comment removed. The first
+# one that matches explains the error.
 _MISTAKES = {
     r"[^\x00-\x7f]": "Retype what is not ASCII outside the strings, such as curly quotes or a long dash.",
     r"^\s*include\b(?!\s*''\s*$)": "Write an include as: include 'base.gin'",
@@ -29,7 +30,10 @@ _MISTAKES = {
 
 
 def parse(text: str, origin: Callable[[int], str], in_shell: bool = False) -> list[Any]:
-    """The statements in `text`. `origin` turns a line number into the start of an error's message."""
+    """Returns the statements in `text`. `origin` turns a line number into the start of a message.
+
+    `in_shell` says that the text is an override, from which a shell may have removed the quotes.
+    """
     levels = itertools.accumulate(1 if each in "([{" else -1 for each in re.findall(r"[][(){}]", _code(text)))
     with located(origin(1)):
         require_shallow(max(levels, default=0), "Brackets")
@@ -56,6 +60,8 @@ class _Delegate(config_parser.ParserDelegate):  # type: ignore[misc]
 
 
 class _Parser(config_parser.ConfigParser):  # type: ignore[misc]
+    """gin's parser, which also remembers the line on which the current statement began."""
+
     def __init__(self, text: str) -> None:
         self.statement_line = 1
         super().__init__(text + "\n", _Delegate())
@@ -66,7 +72,7 @@ class _Parser(config_parser.ConfigParser):  # type: ignore[misc]
         return super().parse_statement()
 
     def _parse_identifier(self) -> str:
-        self.statement_line = self.current_token.start[0]  # Each line of a block starts with one.
+        self.statement_line = self.current_token.start[0]  # Each line of a block starts with a name.
         return super()._parse_identifier()
 
     def _maybe_parse_basic_type(self) -> tuple[bool, Any]:
@@ -78,14 +84,14 @@ class _Parser(config_parser.ConfigParser):  # type: ignore[misc]
 
 
 def _code(text: str) -> str:
-    """`text` with the same lines, but empty strings and no comments."""
+    """Returns `text` with its strings emptied and its comments removed. The lines keep their numbers."""
     return _STRING_OR_COMMENT.sub(
         lambda found: "" if found[0].startswith("#") else "''" + "\n" * found[0].count("\n"), text
     )
 
 
 def _diagnose(text: str, error: Exception, start: int, in_shell: bool) -> tuple[int, str]:
-    """The line to blame and what to do about it. `start` is the first line of the failing statement."""
+    """Returns the line to blame and what to do about it. The failing statement begins on line `start`."""
     lines = text.split("\n")
     number = min(getattr(error, "lineno", None) or start, len(lines))
     if isinstance(error, IndentationError):

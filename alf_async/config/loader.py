@@ -23,7 +23,7 @@ class Loader:
 
     def __init__(self) -> None:
         self._kept = ConfTexts()
-        self._open_files: list[str] = []  # outermost first
+        self._open_files: list[str] = []  # The outermost file comes first.
         self._modules: dict[str, types.ModuleType] = {}  # Python confs, by path
         self._import_folders: list[str] = []
         self._renew_budgets()
@@ -56,7 +56,7 @@ class Loader:
 
     @contextlib.contextmanager
     def set_aside(self) -> Iterator[None]:
-        """Another conf may be loaded in here. The one in force then comes back, without being run again."""
+        """Lets another conf be loaded inside. The one in force then comes back without being run again."""
         loader, store, path = dict(vars(self)), dict(vars(STORE)), list(sys.path)
         modules = {name: sys.modules[name] for name in self._module_names() if name in sys.modules}
         with registry.restoring():
@@ -71,7 +71,10 @@ class Loader:
                     python_files.restore_module(name, module)
 
     def include(self, written: str, including: str) -> types.ModuleType:
-        """Apply the file that `including` names. The module of a .gin file is empty."""
+        """Applies the file that the conf `including` names, and returns its module.
+
+        The module of a .gin file is empty.
+        """
         path = self._kept.included_path(written, including)
         if path in self._open_files:
             cycle = " -> ".join([*self._open_files[self._open_files.index(path) :], path])
@@ -110,7 +113,7 @@ class Loader:
     def _allow_imports_beside(self, path: str) -> None:
         folder = os.path.dirname(path)
         if folder and folder not in sys.path:
-            # At the end, so that a conf called mujoco.py or queue.py hides no library.
+            # The folder goes last, so that a conf called mujoco.py or queue.py hides no library.
             sys.path.append(folder)
             self._import_folders.append(folder)
         importlib.invalidate_caches()
@@ -150,7 +153,7 @@ class Loader:
                         raise ConfError("An override cannot include a file. Put the include in the conf.")
                     self.include(statement.filename, self._open_files[-1])
                 elif not is_override:
-                    registry.find(statement.selector)  # the heading of a block
+                    registry.find(statement.selector)  # The statement is the heading of a block.
 
     def _import(self, module: str, origin: str) -> None:
         if module.startswith("__gin__"):

@@ -28,7 +28,7 @@ from alf_async.unroll.process.output import NoInput
 
 
 def new_module(path: str) -> types.ModuleType:
-    """An empty module for a conf. Every process that loads the conf gives it the same name."""
+    """Makes an empty module for a conf. Every process that loads the conf gives it the same name."""
     name = "alf_conf_" + re.sub(r"\W", "_", Path(path).stem, flags=re.ASCII)
     while name in sys.modules:
         name += "_"
@@ -39,7 +39,7 @@ def new_module(path: str) -> types.ModuleType:
 
 
 def forget_module(name: str) -> None:
-    """Make way for running a module again."""
+    """Removes a module and its configurables from this process, so that it can be run again."""
     registry.forget_module(name)
     module = sys.modules.pop(name, None)
     package, _, attribute = name.rpartition(".")
@@ -85,7 +85,7 @@ def explained(origin: str, conf_paths: Container[str]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def importing_from(kept: ConfTexts) -> Iterator[None]:
-    """Let `import` take the modules that made bindings from their kept texts."""
+    """Inside, `import` takes a module that made bindings from its kept text, and not from the disk."""
     finder = _KeptModules(kept)
     sys.meta_path.insert(0, finder)
     try:
@@ -121,6 +121,7 @@ def _compiled(path: str, text: str) -> types.CodeType:
 
 
 def _describe(error: BaseException, frame: types.FrameType) -> str:
+    """Returns one line about an error in a conf's code, with a fix where the mistake is a common one."""
     if isinstance(error, AlfError):
         return str(error)
     if isinstance(error, SyntaxError):
@@ -143,7 +144,7 @@ def _describe(error: BaseException, frame: types.FrameType) -> str:
 
 
 def _refuse_gin_style_settings(module: types.ModuleType, path: str, text: str) -> None:
-    """`Name.parameter = 1` is valid Python too, but it would set nothing."""
+    """Refuses `Name.parameter = 1`, which is valid Python too, but would set nothing."""
     entries = {entry.name: entry for entry in registry.entries()}
     for statement in ast.parse(text).body:
         match statement:

@@ -23,16 +23,16 @@ NAMED_KINDS = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWOR
 @dataclasses.dataclass(frozen=True)
 class Parameter:
     annotation: Any
-    default: Any  # REQUIRED when there is none
+    default: Any  # It is REQUIRED when the parameter has no default.
 
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    """One configurable."""
+    """One configurable, with the parameters that a conf may set."""
 
     selector: str  # the full name, module included
     target: Callable[..., Any]
-    allowed: tuple[str, ...] = ()  # empty allows every parameter
+    allowed: tuple[str, ...] = ()  # If it is empty, every parameter is allowed.
     denied: tuple[str, ...] = ()
 
     @property
@@ -41,7 +41,7 @@ class Entry:
 
     @property
     def lineage(self) -> list[str]:
-        """Its selector, then those of the bases whose bindings fill in what its own leave out."""
+        """Lists its selector, and then those of the bases whose bindings fill in what its own leave out."""
         bases = _constructor_chain(self.target)[1:] if inspect.isclass(self.target) else []
         return [self.selector, *(gin_config._INVERSE_REGISTRY[base].selector for base in bases)]
 
@@ -54,7 +54,7 @@ class Entry:
         }
 
     def annotation(self, parameter: str) -> Any:
-        """The annotation of a parameter that a conf may set. Any other name raises ConfError."""
+        """Returns the annotation of a parameter that a conf may set. Any other name raises ConfError."""
         if parameter in self.parameters:
             return self.parameters[parameter].annotation
         if _takes_any_keyword(self.target) and not self.allowed and parameter not in self.denied:
@@ -85,7 +85,7 @@ def forget_module(module: str) -> None:
 
 @contextlib.contextmanager
 def restoring() -> Iterator[None]:
-    """Afterwards the configurables and bindings of before are back."""
+    """Puts the configurables and bindings that existed on entry back on exit."""
     records, bound = dict(gin_config._REGISTRY.items()), dict(gin_config._CONFIG)
     try:
         yield
@@ -100,12 +100,12 @@ def is_registered(selector: str) -> bool:
 
 
 def entries() -> list[Entry]:
-    """Every configurable but gin's own."""
+    """Lists every configurable but gin's own."""
     return [_entry(record) for _, record in gin_config._REGISTRY.items() if record.module != "gin"]
 
 
 def find(name: str) -> Entry:
-    """The configurable called `name`, which may start with any tail of its module's name."""
+    """Returns the configurable called `name`, which may start with any tail of its module's name."""
     selectors = gin_config._REGISTRY.matching_selectors(name)
     if len(selectors) > 1:
         raise ConfError(f"{name!r} is ambiguous. Write one of: {', '.join(sorted(selectors))}.")
@@ -120,17 +120,17 @@ def find(name: str) -> Entry:
 
 
 def constants() -> dict[str, Any]:
-    """What `gin.constant` defined, by full name."""
+    """Returns what `gin.constant` has defined, by full name."""
     return dict(gin_config._CONSTANTS.items())
 
 
 def scopes_binding(selector: str, parameter: str) -> list[str]:
-    """The scopes in which a parameter is bound; "" is the one around all others."""
+    """Lists the scopes in which a parameter is bound. The empty scope is the one around all others."""
     return [key[0] for key, bound in gin_config._CONFIG.items() if key[1] == selector and parameter in bound]
 
 
 def bindings() -> dict[tuple[str, str, str], Any]:
-    """By scope, selector and parameter."""
+    """Returns every bound value, by its scope, selector and parameter."""
     return {(*key, name): value for key, bound in gin_config._CONFIG.items() for name, value in bound.items()}
 
 
@@ -139,7 +139,7 @@ def unbind(scope: str, selector: str, parameter: str) -> None:
 
 
 def parameters_of(target: Callable[..., Any]) -> dict[str, Parameter]:
-    """The parameters of a function or class that can be given by name, those behind `**kwargs` included."""
+    """Returns the parameters that can be given by name, with those of bases that get the `**kwargs`."""
     if not inspect.isclass(target):
         return _named_parameters(target)
     parameters: dict[str, Parameter] = {}
@@ -167,7 +167,7 @@ class DefaultFactory:
 
 
 def constructor(cls: type) -> Any:
-    """The method that receives the arguments of `cls(...)`."""
+    """Returns the method that receives the arguments of `cls(...)`."""
     for base in cls.__mro__:
         for name in ("__init__", "__new__"):
             if name in vars(base):
@@ -180,6 +180,7 @@ def _entry(record: Any) -> Entry:
 
 
 def _receives_bindings(record: Any) -> bool:
+    """Tells whether a dataclass still has the constructor that `@configurable` wrapped."""
     is_changed_in_place = record.wrapper is record.wrapped
     # A generated __init__ has this name until a wrapper takes its place.
     return not is_changed_in_place or constructor(record.wrapped).__code__.co_name != "__init__"
@@ -211,7 +212,7 @@ def _has_kwargs(function: Callable[..., Any]) -> bool:
 
 
 def _constructor_chain(cls: type) -> list[type]:
-    """`cls`, then each configurable base whose constructor it inherits or passes `**kwargs` on to."""
+    """Lists `cls`, and then each configurable base whose constructor it inherits or passes `**kwargs` to."""
     chain = [cls]
     for base in cls.__mro__[1:]:
         own = constructor(chain[-1])

@@ -25,13 +25,17 @@ from alf_async.core.validation import checked, nearest
 
 
 class Priority(enum.IntEnum):
-    NORMAL = 0  # the last one wins
-    FIXED = 1  # pre_config and mutable=False; the first one wins
-    OVERRIDE = 2  # the last one wins
+    """Decides between two bindings of one parameter. The higher priority wins."""
+
+    NORMAL = 0  # Of two such bindings, the last one wins.
+    FIXED = 1  # `pre_config` and `mutable=False` give this priority. The first such binding wins.
+    OVERRIDE = 2  # The command line gives this priority. The last such binding wins.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Binding:
+    """One value that a conf gives to a parameter or a macro, and the place where it does so."""
+
     name: str  # `scope/Configurable.parameter`, or a macro's name
     value: Any
     origin: str
@@ -44,6 +48,8 @@ class Binding:
 
 
 class Key(NamedTuple):
+    """A parameter of a configurable in one scope, as gin's store names it."""
+
     scope: str
     selector: str
     parameter: str
@@ -71,8 +77,8 @@ class Store:
 
     def reset(self) -> None:
         self.loading = False
-        self._bindings: list[Binding] = []
-        self._provisional: list[Binding] = []
+        self._bindings: list[Binding] = []  # It includes those that have lost to others.
+        self._provisional: list[Binding] = []  # These may depend on what the conf defines later.
         self._winners: dict[Key, Binding] = {}
         self._macros: dict[str, Binding] = {}
         self._used_macros: set[str] = set()
@@ -111,9 +117,10 @@ class Store:
         self.settle()
 
     def settle(self, name: tuple[str, str] | None = None) -> None:
-        """Put in force the provisional bindings that can be by now.
+        """Puts in force those provisional bindings for which everything is defined by now.
 
-        Those of `name`, a selector and parameter that is about to be read, raise if they cannot.
+        `name` is the selector and parameter that is about to be read. If a binding of it cannot be put in
+        force, that raises.
         """
         for binding in self._provisional:
             key = None
@@ -136,18 +143,18 @@ class Store:
         self._check_scopes_are_entered()
 
     def note_supplied(self, selector: str, parameter: str) -> None:
-        """Call before a parameter is given its bound or default value."""
+        """Notes that a call is about to take this parameter's bound or default value."""
         if self.loading or self._provisional:
             self.settle((selector, parameter))
         if self.loading:
             self._supplied.add((selector, parameter))
 
     def was_supplied(self, key: Key) -> bool:
-        """Whether a call made while this conf loads has already taken the parameter's value."""
+        """Tells whether a call made while this conf loads has already taken the parameter's value."""
         return self.loading and (key.selector, key.parameter) in self._supplied
 
     def origin(self, key: Key) -> str | None:
-        """Where the value that `key` has in its scope was set."""
+        """Returns the place that set the value which `key` has in its scope."""
         for scope in reversed(_enclosing_scopes(key.scope)):
             if winner := self._winners.get(key._replace(scope=scope)):
                 return winner.origin
@@ -158,6 +165,7 @@ class Store:
         return self._resolved(Macro(name))
 
     def _place(self, binding: Binding) -> None:
+        """Checks a binding and writes it to gin's store, unless a stronger one is there."""
         with located(binding.origin):
             key, entry = look_up(binding.name)
             value = self._resolved(binding.value)
@@ -189,13 +197,16 @@ class Store:
         return False
 
     def _blamed(self, binding: Binding) -> str:
-        """The binding's origin, followed by those of the macros that gave it its value."""
+        """Returns the binding's origin, followed by those of the macros that gave it its value."""
         names = dict.fromkeys(leaf.name for leaf in leaves(binding.value) if isinstance(leaf, Macro))
         macros = [f"%{name} (from {self._macros[name].origin})" for name in names if name in self._macros]
         return f"{binding.origin}: with {', '.join(macros)}" if macros else binding.origin
 
     def _size(self, value: Any, expanding: tuple[str, ...] = ()) -> tuple[int, int]:
-        """Its values and its levels with the macros written out, without doing that. A macro is a level."""
+        """Counts the values and the levels that `value` would have with its macros written out.
+
+        It does not write them out, since that could exhaust the memory. A macro counts as a level.
+        """
         if type(value) in (list, tuple, dict):
             parts = [
                 self._size(item, expanding) for item in (value.items() if type(value) is dict else value)
@@ -211,6 +222,7 @@ class Store:
         return self._sizes[value.name]
 
     def _resolved(self, value: Any, expanding: tuple[str, ...] = ()) -> Any:
+        """Returns `value` with its macros written out and its references looked up."""
         if not expanding:
             try:
                 count, levels = self._size(value)
@@ -286,7 +298,7 @@ class Store:
 
 
 def _enclosing_scopes(scope: str) -> list[str]:
-    """'', 'a' and 'a/b' for 'a/b'."""
+    """Lists a scope after all those around it: 'a/b' gives '', 'a' and 'a/b'."""
     parts = scope.split("/") if scope else []
     return ["/".join(parts[:length]) for length in range(len(parts) + 1)]
 
@@ -298,7 +310,7 @@ def _resolved_reference(reference: Reference) -> Any:
 
 
 def _missing_arguments(scoped_name: str) -> list[str]:
-    """The required parameters of a configurable that no binding sets, in any scope."""
+    """Lists the required parameters of a configurable that no binding sets, in any scope."""
     entry = registry.find(scoped_name.rpartition("/")[2])
     return [
         name
@@ -311,7 +323,8 @@ def _missing_arguments(scoped_name: str) -> list[str]:
 def _nearest_setting_or_macro(word: str, macros: set[str]) -> str:
     """Suggest the `Configurable.parameter` or the macro that a name without a dot was meant to be."""
     settings = [(name, f"{entry.name}.{name}") for entry in registry.entries() for name in entry.parameters]
-    settings += [(name, name) for name in macros]  # last, so that a macro wins where only the case differs
+    # The macros come last, so that a macro wins where only the case differs.
+    settings += [(name, name) for name in macros]
     hint = nearest(word.rpartition("/")[2], [name for name, _ in settings])
     meant = [repr(setting) for name, setting in settings if repr(name) in hint]
     return f" Did you mean {' or '.join(meant)}?" if meant else ""

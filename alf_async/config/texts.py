@@ -18,11 +18,16 @@ _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 
 @dataclasses.dataclass
 class ConfTexts:
-    """Everything that loading a conf took from the disk. What is in here is never looked up again."""
+    """Everything that loading a conf took from the disk. What is in here is never looked up again.
 
-    texts: dict[str, str] = dataclasses.field(default_factory=dict)  # by absolute path
-    includes: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)  # file, as written, path
-    modules: dict[str, str] = dataclasses.field(default_factory=dict)  # imports that bind: name, path
+    `texts` has each file's text by its absolute path. `includes` has, for each file, the path that each of
+    its includes led to, by the name as it was written. `modules` has the path of each imported module that
+    made bindings, by its name. `is_of_a_run` says that these are the copies that a run has saved.
+    """
+
+    texts: dict[str, str] = dataclasses.field(default_factory=dict)
+    includes: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)
+    modules: dict[str, str] = dataclasses.field(default_factory=dict)
     is_of_a_run: bool = dataclasses.field(default=False, compare=False)
 
     def text(self, path: str) -> str:
@@ -49,7 +54,7 @@ class ConfTexts:
 
 
 def find(file_or_name: str, folder: Path) -> str:
-    """The absolute path of a file as seen from `folder`, or else of the shipped conf of that name."""
+    """Returns the absolute path of a file as seen from `folder`, or else of the shipped conf of that name."""
     path = folder / os.path.expanduser(file_or_name)
     shipped = shipped_confs()
     if os.path.isfile(path):
@@ -66,7 +71,7 @@ def find(file_or_name: str, folder: Path) -> str:
 
 
 def shipped_confs() -> dict[str, Path]:
-    """The confs that come with the package, by file name and by stem. A stem prefers the .gin file."""
+    """Returns the confs that come with the package, by file name and by stem. A stem prefers a .gin file."""
     in_wheel = _PACKAGE / "conf"
     folder = in_wheel if in_wheel.is_dir() else _PACKAGE.parent / "conf"
     paths = [folder / name for name in reversed(_confs_in(folder))]

@@ -32,12 +32,12 @@ class TheRun:
     num_iterations: Count = 0
     """The run stops at this many iterations of gathering and learning. 0 is no limit."""
     random_seed: NonNegativeInt | None = None
-    """Each env gets its own seed from it, anew at each resume. Without it, one is drawn and written to
+    """Each env gets its own seed from this one, anew at each resume. Without it, one is drawn and written to
     summary.json."""
     device: str = "auto"
     """Where the learner runs. `'auto'` is CUDA if there is a GPU, and otherwise the CPU."""
     learner_threads: Few | None = None
-    """torch's threads in the trainer. By default one for each of its cores, and at most 8."""
+    """The number of torch's threads in the trainer. The default is one for each of its cores, up to 8."""
     observers: Sequence[Callable[[], Any]] = ()
     """Classes or functions that make your own [observers](../guides/unattended.md#observers-of-your-own)."""
 
@@ -45,35 +45,39 @@ class TheRun:
 @dataclass(frozen=True)
 class Gathering:
     async_unroll: bool = False
-    """Unroll in spawned processes. Nothing else differs between a sync and an async conf."""
+    """Runs the unrollers in processes of their own. Nothing else differs between a sync and an async conf."""
     unroll_length: Annotated[int, Range(at_least=0), Limit(10_000_000)] | None = None
-    """Steps of each env for each iteration, where a reset counts as one. The default is 16 for PPO, and
-    otherwise 0, which takes what is there, or one step in sync mode."""
+    """The steps of each env that an iteration gathers, where a reset counts as one. The default is 16 for
+    PPO, and otherwise 0, which takes what is there, or one step in sync mode."""
     max_unroll_length: Count = 0
     """The most steps of each env that an `unroll_length` of 0 takes in a free-running run. 0 is no limit."""
     unroll_parameter_update_period: PositiveInt = 1
-    """Iterations between sendings of the weights."""
+    """The weights are sent to the unrollers once in this many iterations."""
 
 
 @dataclass(frozen=True)
 class Learning:
     initial_collect_steps: Count | None = None
-    """Steps of all envs before the first update; usually 1000. On-policy: the fewest in a rollout."""
+    """The steps of all envs that come before the first update, usually 1000. For an on-policy algorithm, it
+    is the fewest steps in a rollout."""
     mini_batch_size: Size | None = None
-    """Samples for each gradient step; usually 256."""
+    """The number of samples in each gradient step, usually 256."""
     mini_batch_length: Size | None = None
-    """Off-policy: n + 1 for n-step returns; usually 2. Recurrent PPO: the window."""
+    """For an off-policy algorithm it is n + 1 for n-step returns, usually 2. For recurrent PPO it is the
+    length of the window."""
     num_updates_per_train_iter: Size | None = None
-    """Gradient steps for each iteration; usually 1. On-policy: passes over the rollout."""
+    """The number of gradient steps in each iteration, usually 1. For an on-policy algorithm, it is the
+    number of passes over the rollout."""
     max_updates_per_env_step: PositiveFloat | None = None
     """The learner rests above this ratio, and never slows the env. Usually there is no limit."""
     max_policy_lag: Count | None = None
-    """On-policy: a step is not learned from if its weights are more than this many versions old. It is 4 for
-    PPO."""
+    """An on-policy algorithm does not learn from a step whose weights are more than this many versions old.
+    It is 4 for PPO."""
     replay_buffer_length: PositiveInt | None = None
-    """Rows of each env. The default is 1,000,000 of all envs together, and shrinks to fit memory."""
+    """The rows that replay holds for each env. The default is 1,000,000 for all envs together, and shrinks
+    to fit memory."""
     priority_replay: bool | None = None
-    """Sample by TD error; usually False."""
+    """Samples transitions by their TD error. It is usually False."""
     priority_replay_alpha: validation.NonNegativeFloat = 0.6
     """The exponent of the priorities."""
     priority_replay_beta: UnitFloat = 0.4
@@ -87,9 +91,9 @@ class Learning:
     prior_data_share: UnitFloat = 0.5
     """The share of each batch that is drawn from the prior data."""
     prior_data_features: Mapping[str, str | Sequence[str] | Callable[..., Any]] | None = None
-    """For a LeRobot dataset: [which of its features](lerobot.md#say-which-feature-is-which) holds what."""
+    """Says [which feature](lerobot.md#say-which-feature-is-which) of a LeRobot dataset holds what."""
     prior_data_final_reward: float | None = None
-    """For a LeRobot dataset of successes: each episode terminates with this reward, and earns no other."""
+    """In a LeRobot dataset of successes, each episode terminates with this reward and earns no other."""
 
 
 @dataclass(frozen=True)
@@ -116,8 +120,8 @@ class HeadStart:
     base_episodes: Count = 5
     """Episodes that a `base_policy` plays alone at the start, within a fifth of the run and 20,000 steps."""
     residual_phase_in_steps: PositiveInt | None = None
-    """The correction then grows from nothing to `residual_scale` over this many env steps and as many
-    updates. By default it is a third of the run, and at most 4,000."""
+    """After the `base_episodes`, the correction grows from nothing to `residual_scale` over this many env
+    steps and as many updates. By default it is a third of the run, and at most 4,000."""
     reward_function: Callable[..., Any] | None = None
     """`(observation, action, next_observation, info) -> reward`. All steps are learned from [with its
     rewards](../guides/head_start.md#change-the-reward-and-keep-the-data), stored and prior ones too."""
@@ -133,7 +137,7 @@ class SelfPlaying:
     self_play_current_share: UnitFloat = 0.5
     """How often an opponent is the current policy instead of one from the pool."""
     agent_sides: Sequence[Sequence[str]] | None = None
-    """For self-play and matches: a list of agents' names for each side. By default each agent is a side."""
+    """The sides in self-play and matches, as lists of agents' names. By default each agent is a side."""
 
 
 @dataclass(frozen=True)
@@ -141,12 +145,12 @@ class Keeping:
     checkpoint_interval: PositiveFloat = 60.0
     """Time between checkpoints. There is also one at the start, after each stage and at every exit."""
     num_checkpoints: PositiveInt = 3
-    """How many are kept, besides the best."""
+    """How many checkpoints are kept, besides the best."""
     save_experience: bool = True
-    """Turn it off for a simulator. A resume then starts with empty replay."""
+    """Writes every step to the disk. Turn it off for a simulator. A resume then starts with empty replay."""
     experience_budget_gb: Annotated[float, Range(above=0), Limit(1e18)] | None = None
-    """Beyond it `train` deletes the oldest experience, and `collect` stops. By default only a free-running
-    simulator [has a budget](storage.md#what-is-kept)."""
+    """Beyond this many GB, `train` deletes the oldest experience, and `collect` stops. By default only a
+    free-running simulator [has a budget](storage.md#what-is-kept)."""
     summary_interval: PositiveInt | None = None
     """Iterations between TensorBoard summaries. By default there is one each second."""
     record_interval: NonNegativeInt = 0
@@ -166,8 +170,8 @@ class Evaluating:
     eval_level_seeds: Any = None
     """A pool like `level_seeds`. Each evaluation [starts it anew](levels.md#evaluate-on-other-levels)."""
     eval_on_same_env: bool = False
-    """For one robot: the training env plays them, paced, between its episodes, and not at the end. Their
-    steps count and are stored, but stay out of `mean_return`."""
+    """The training env plays the evaluations, paced, between its episodes, and not at the end. It is for one
+    robot. Their steps count and are stored, but stay out of `mean_return`."""
 
 
 @configurable

@@ -12,7 +12,7 @@ from alf_async.core.validation import Pending
 
 @dataclasses.dataclass(frozen=True)
 class Macro:
-    """`%name`, as written."""
+    """A `%name` as it was written, before it is looked up."""
 
     name: str
 
@@ -22,7 +22,7 @@ class Macro:
 
 @dataclasses.dataclass(frozen=True)
 class Reference:
-    """`@scope/name` or `@scope/name()`, as written."""
+    """An `@scope/name` or `@scope/name()` as it was written, before it is looked up."""
 
     scoped_name: str
     is_call: bool
@@ -64,7 +64,10 @@ def leaves(value: Any) -> Iterator[Any]:
 
 
 def supplied(value: Any) -> Any:
-    """The value as a configurable receives it: calls made, containers fresh, other objects shared."""
+    """Returns the value as a configurable receives it.
+
+    Its calls are made, its lists, tuples and dicts are new, and all other objects are shared.
+    """
     return map_leaves(
         lambda leaf: copy.deepcopy(leaf) if isinstance(leaf, Call | ConfigurableReference) else leaf, value
     )

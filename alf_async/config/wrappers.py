@@ -32,7 +32,7 @@ class ActionDelay(delay.ActionDelay):
     """Each action takes effect late.
 
     Args:
-        steps: By how many steps.
+        steps: The number of steps by which each action is late.
         rest_action: The action that fills the start of an episode. The default is zero, or with a
             `hold_action` the first command.
     """

@@ -18,7 +18,7 @@ Delay = Annotated[int, Range(at_least=0), Limit(1_000_000)]
 
 
 def action_at_rest(space: Space, given: Nest | None, owner: str) -> Nest:
-    """`given`, checked, or else the action nearest to zero."""
+    """Returns `given` after checking it, or else the action nearest to zero. An error names `owner`."""
     try:
         return actions.rest_action(given, space)
     except ConfError as error:
@@ -28,7 +28,8 @@ def action_at_rest(space: Space, given: Nest | None, owner: str) -> Nest:
 class ActionDelay(gym.ActionWrapper[Any, Any, Any]):
     """Each action takes effect `steps` steps late. An episode opens with `rest_action`, by default zero."""
 
-    keeps_first_command = False  # the unroller sets it where zero is not calm, and that replaces the default
+    # The unroller sets this for a plant that zero does not calm. The first command then replaces the default.
+    keeps_first_command = False
 
     def __init__(self, env: gym.Env[Any, Any], steps: int = 1, rest_action: Any = None) -> None:
         super().__init__(env)

@@ -45,7 +45,7 @@ class FiniteObservations(gym.ObservationWrapper[Any, Any, Any]):
 
 
 def _replaced(nest: Nest, path: Path, value: Any) -> Nest:
-    """A copy, since the env may keep what it has returned."""
+    """Returns a copy of `nest` with `value` at `path`. The env may still be using the original."""
     if not path:
         return value
     copy: Any = list(nest) if isinstance(path[0], int) and not isinstance(nest, dict) else dict(nest)

@@ -16,10 +16,11 @@ from alf_async.unroll.realtime.pacer import Clock
 
 __all__ = ["WallClock"]
 
-# In simulator steps. Time is rounded to the nearest step, but not at exactly one half, where a caller at
-# twice the simulator's rate would land.
+# Time is rounded to the nearest simulator step by adding this share of a step. It is not exactly one half,
+# where a caller at twice the simulator's rate would land.
 _ROUNDING = 0.47
-# How far the simulator may be off the clock. Being over one half, it makes a correction stay made.
+# The simulator may be this many steps off the clock. That is over one half, so that a correction by one step
+# does not call for the opposite correction next.
 _SLACK = 0.77
 _LONGEST_CATCH_UP_SECONDS = 1.0
 
@@ -36,8 +37,9 @@ class WallClock(gym.Wrapper[Any, Any, Any, Any]):
     Each call first takes the steps that have fallen due, since a thread would disturb the caller's clock.
     """
 
-    acts_through_step = True  # tells the unroller that no command bypasses the wrappers further in
-    keeps_first_command = False  # the unroller sets it where zero is not calm, which ends the default rest
+    acts_through_step = True  # It tells the unroller that no command bypasses the wrappers further in.
+    # The unroller sets this for a plant that zero does not calm. The default `rest_action` is then not used.
+    keeps_first_command = False
 
     def __init__(
         self,
@@ -45,7 +47,7 @@ class WallClock(gym.Wrapper[Any, Any, Any, Any]):
         dt: float | None = None,
         rest_action: Any = None,
         *,
-        clock: Clock | None = None,  # internal: tests give a fake one
+        clock: Clock | None = None,  # Only tests give one, which is a fake.
     ) -> None:
         super().__init__(env)
         if dt is None and not env.has_wrapper_attr("dt"):
@@ -60,15 +62,18 @@ class WallClock(gym.Wrapper[Any, Any, Any, Any]):
         self._started = self._terminated = self._truncated = self._has_warned = False
         self._observation: Any = None
         self._info: dict[str, Any] = {}
-        self._takeover: dict[str, Any] = {}  # what the newest step said of one, if it had one
-        # When the observation was last read, and by how many steps the simulator was then behind the clock.
+        self._takeover: dict[str, Any] = {}  # the newest step's entries of `info` about a takeover
+        # These say when the observation was last read, and how many steps the simulator was then behind.
         self._read_at = self._behind = 0.0
-        # Since then:
+        # These are the simulator's steps since that reading, and the sum of their rewards.
         self._steps, self._reward = 0, 0.0
 
     @property
     def _never_rests(self) -> bool:
-        """A plant that takes positions stays on its last command, and its first one counts from the reset."""
+        """Tells whether the plant takes positions, so that there is no action at rest to give it.
+
+        Such a plant stays on its last command at a stop, and its first command counts from the reset.
+        """
         return self.keeps_first_command and self._has_default_rest
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
@@ -96,7 +101,7 @@ class WallClock(gym.Wrapper[Any, Any, Any, Any]):
         steps, reward = self._steps, self._reward
         self._read_at, self._behind, self._steps, self._reward = now, self._behind + elapsed - steps, 0, 0.0
         observation = self._observation if steps else deepcopy(self._observation)
-        info = self._info if steps else self._takeover  # a person is in control between steps too
+        info = self._info if steps else self._takeover  # A person is in control between steps too.
         return observation, reward, self._terminated, self._truncated, {**info, "simulator_steps": steps}
 
     def safe_stop(self) -> None:
@@ -116,11 +121,17 @@ class WallClock(gym.Wrapper[Any, Any, Any, Any]):
             self._simulate_up_to(self._due((self._now() - self._read_at) / self.dt))
 
     def _due(self, elapsed: float) -> int:
-        """Counting from the last reading gives a steady caller a steady count at any phase and jitter."""
+        """Returns how many steps are due `elapsed` steps' time after the last reading.
+
+        Counting from that reading gives a steady caller a steady count at any phase and jitter.
+        """
         return math.floor(elapsed + min(_ROUNDING, self._behind + _SLACK))
 
     def _simulate_up_to(self, due: int) -> None:
-        """An episode that ends on the way stays at its end, for the next `step` to report."""
+        """Steps the simulator until it has taken `due` steps since the last reading.
+
+        An episode that ends on the way stays at its end, for the next `step` to report.
+        """
         give_up_at = self._now() + _LONGEST_CATCH_UP_SECONDS
         while self._steps < due and not (self._terminated or self._truncated):
             if self._now() > give_up_at:
@@ -128,7 +139,7 @@ class WallClock(gym.Wrapper[Any, Any, Any, Any]):
                 return
             result = self.env.step(deepcopy(self._command))
             self._observation, reward, self._terminated, self._truncated, info = result
-            # What any of the steps since the last reading said. A takeover stands, though it has ended since.
+            # The `info` joins those of all steps since the last reading, and keeps a takeover that has ended.
             earlier, self._takeover = self._info if self._steps else {}, _takeover_in(info)
             self._info = {**earlier, **info, **(self._takeover or _takeover_in(earlier))}
             self._steps += 1
@@ -147,7 +158,7 @@ class WallClock(gym.Wrapper[Any, Any, Any, Any]):
 
 
 def _takeover_in(info: dict[str, Any]) -> dict[str, Any]:
-    """The entries that tell of one, or none. They are copies, since an env may reuse its arrays."""
+    """Returns the entries of `info` that tell of a takeover, as copies, since an env may reuse arrays."""
     if persons_action(info) is None:
         return {}
     return {key: deepcopy(info[key]) for key in Takeover.KEYS if key in info}

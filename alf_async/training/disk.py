@@ -1,4 +1,4 @@
-"""Which experience a run may delete, and a stop before the disk is full of the rest."""
+"""Keeps a run's experience within its budget, and stops the run before the disk is full."""
 
 import logging
 import math
@@ -16,17 +16,21 @@ from alf_async.training.wording import duration
 from alf_async.unroll.realtime.memory import describe_bytes
 
 _SIMULATOR_BUDGET_BYTES = 10_000_000_000
-_SLOW_STEP_SECONDS = 0.01  # an env that takes this long may be a plant that paces itself
-_SPARE_BYTES = 500_000  # for the log, the curves and summary.json
+_SLOW_STEP_SECONDS = 0.01  # An env that takes this long may be a plant that paces itself.
+_SPARE_BYTES = 500_000  # This much is left for the log, the curves and summary.json.
 _STOPPING_SECONDS = 2.0
-_LONG_RUN_SECONDS, _LONG_RUN_STEPS = 8 * 3600, 1_000_000  # what a run without an end is taken to need
+# A run without an end is taken to need room for this time if it is paced, and otherwise for these steps.
+_LONG_RUN_SECONDS, _LONG_RUN_STEPS = 8 * 3600, 1_000_000
 
 _logger = logging.getLogger("alf_async")
 
 
 def is_costly(segment: Rows) -> bool:
-    """Whether a person or a clock had a part in these rows, or the env took long over them."""
-    envs = len(np.unique(segment["source"]))  # which share the time of a step
+    """Tells whether a person or a clock had a part in these rows, or the env took long over them.
+
+    The default budget never deletes such rows.
+    """
+    envs = len(np.unique(segment["source"]))  # The envs of a batch share the time of a step.
     is_slow = segment["env_step_time"].sum(dtype=float) > _SLOW_STEP_SECONDS * envs * len(segment)
     return bool(is_slow or segment["intervened"].any() or segment["lateness"].any())
 
@@ -35,7 +39,7 @@ class ExperienceStore:
     """Writes a run's rows. It deletes only under a budget, which by default only a free-running env has."""
 
     def __init__(self, run: Run, stored: StoredExperience) -> None:
-        """Refuses a disk that has no room, and tells of one that will not last."""
+        """Refuses a disk that has no room, and warns of one that will not last to the run's end."""
         config, options, layout = run.config, run.unroller.options, run.unroller.layout
         self._folder: Path = run.folder.path
         self._row_bytes, capacity = layout.dtype.itemsize, run.learner.capacity
@@ -52,7 +56,7 @@ class ExperienceStore:
         if budget < replayed * self._row_bytes:
             _logger.warning("experience_budget_gb is less than replay holds; a resume gets back only a part.")
         if learns and budget == math.inf and not options.is_real_time:
-            # With a margin, since whole segments are deleted at a time.
+            # The budget exceeds what replay holds by a margin, since whole segments are deleted at a time.
             budget, spares = max(_SIMULATOR_BUDGET_BYTES, 1.1 * capacity * self._row_bytes), is_costly
         self._writer = ExperienceWriter(stored, layout, budget, replayed, spares)
         self.flush, self.close = self._writer.flush, self._writer.close
@@ -82,7 +86,10 @@ class ExperienceStore:
         self._used += rows.nbytes
 
     def flush_and_check(self, figures: Figures, waiting_rows: int = 0) -> None:
-        """Raises while there is still room for the rows in the queue, those that wait, and a checkpoint."""
+        """Writes the rows in hand, and raises StorageError if the run has to stop for lack of room.
+
+        It raises while the rows in the queue, the `waiting_rows` and a checkpoint still fit.
+        """
         self.flush()
         self._most_between_checks = max(self._most_between_checks, self._rows_since_check)
         self._rows_since_check = 0
@@ -90,6 +97,7 @@ class ExperienceStore:
             raise StorageError(f"{shortage}, then run the same command to go on. What is stored is whole.")
 
     def _shortage(self, coming_bytes: int) -> str | None:
+        """Returns a message if the budget is reached or the disk cannot take `coming_bytes` more."""
         if self._used >= self._most_bytes:
             return (
                 f"{self._folder} has reached TrainerConfig.experience_budget_gb, and a collection deletes "
@@ -106,6 +114,9 @@ class ExperienceStore:
         return shutil.disk_usage(self._folder).free
 
     def _margin_bytes(self) -> int:
-        """What may be written before the next check and during a stop. best.pt is a second checkpoint."""
+        """Returns how much may be written before the next check and during a stop.
+
+        It counts two checkpoints, since best.pt is one too.
+        """
         rows = max(3 * self._most_between_checks, _STOPPING_SECONDS * self._rows_a_second)
         return int(rows * self._row_bytes) + 2 * self._checkpoint_bytes + _SPARE_BYTES

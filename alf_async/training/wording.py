@@ -1,4 +1,4 @@
-"""A run's figures in words."""
+"""Puts a run's figures into words, for the status display and for the summary at its end."""
 
 import math
 from typing import Any
@@ -15,6 +15,7 @@ def pace(options: UnrollOptions) -> str:
 
 
 def status_cells(figures: dict[str, Any], is_paused: bool) -> dict[str, str]:
+    """Returns the text of each figure that the display shows for this run, by its label."""
     if pretraining_fraction(figures) is not None:
         return {"pretraining": f"{figures['pretrained']:,} of {figures['pretrain_updates']:,} updates"}
     paced, goal = figures["rate_asked"] is not None, figures["num_env_steps"]
@@ -48,7 +49,7 @@ def status_cells(figures: dict[str, Any], is_paused: bool) -> dict[str, str]:
 
 
 def pretraining_fraction(figures: dict[str, Any]) -> float | None:
-    """None unless it is under way."""
+    """Returns the share of pretraining that is done, or None unless pretraining is under way."""
     done, wanted = figures.get("pretrained", 0), figures.get("pretrain_updates", 0)
     return done / wanted if done < wanted and not figures["env_steps"] else None
 
@@ -75,7 +76,7 @@ def status_line(figures: dict[str, Any], is_paused: bool) -> str:
 def closing_summary(
     figures: dict[str, Any], outcomes: list[Outcome], is_real_time: bool, is_resumed: bool
 ) -> str:
-    since = " since the resume" if is_resumed else ""  # for figures that no checkpoint keeps
+    since = " since the resume" if is_resumed else ""  # It marks figures that no checkpoint keeps.
     took, mean_return = duration(figures["seconds"]), _number(figures["mean_return"], ",.1f")
     episodes = figures["episodes"]
     lines = {
@@ -115,7 +116,7 @@ def closing_summary(
 
 
 def closing_warnings(figures: dict[str, Any]) -> list[str]:
-    """About a run that went to its end, but cannot have done what was meant."""
+    """Returns the warnings for a run that went to its end, but cannot have done what was meant."""
     warnings = []
     if not (figures["updates"] or figures.get("pretrained") or figures.get("is_collection")):
         warnings.append(

@@ -52,11 +52,11 @@ def learn_in_real_time(
 
     Args:
         env_factory: `() -> env`. It is called only in the unroller's process.
-        model: a SAC, TD3, DDPG, DQN, TQC or CrossQ model, or a function `env -> model`. That gets a
-            stand-in that has the env's spaces and nothing else, and may wrap it in a `VecNormalize`. The
-            unroller calls it too, to learn the policy's form.
+        model: a SAC, TD3, DDPG, DQN, TQC or CrossQ model, or a function `env -> model`. The function gets
+            a stand-in that has the env's spaces and nothing else, and may wrap it in a `VecNormalize`. The
+            unroller calls the function too, to learn the policy's form.
         total_timesteps: the env is stepped exactly this often, unless a callback stops it sooner.
-        options: those of `AsyncUnroller`. The arguments before them are those of `model.learn`.
+        options: the options of `AsyncUnroller`. The arguments before them are those of `model.learn`.
     """
     total_timesteps = checked("total_timesteps", total_timesteps, NonNegativeInt)
     unroll_options = check_options({**options, "step_interval": step_interval})
@@ -104,7 +104,10 @@ def _build_acting_policy(
 
 @contextlib.contextmanager
 def _keeping_generators() -> Iterator[None]:
-    """A model with a seed reseeds the global generators, from which the env and exploration draw."""
+    """Restores the global random generators, from which the env and exploration draw.
+
+    Building a model that has a seed reseeds them.
+    """
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng(devices=[]):
@@ -116,6 +119,7 @@ def _keeping_generators() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _leaving_a_core() -> Iterator[None]:
+    """Limits torch's threads, so that the learner leaves one core to the unroller."""
     threads = torch.get_num_threads()
     torch.set_num_threads(min(threads, max(core_budget() - 1, 1)))
     try:

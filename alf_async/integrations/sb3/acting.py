@@ -1,4 +1,4 @@
-"""The acting half of a Stable-Baselines3 model."""
+"""The policy that acts for a Stable-Baselines3 model in the unroller, with the model's own exploration."""
 
 import copy
 from collections.abc import Callable
@@ -16,21 +16,22 @@ from alf_async.core.nest import Nest, map_nest
 from alf_async.core.spaces import Space
 from alf_async.core.steps import AlgStep, StepType, TimeStep
 from alf_async.integrations.sb3.checks import check_env
-from alf_async.integrations.sb3.normalizer import ObservationNormalizer
+from alf_async.integrations.sb3.normalizer import VecNormalizeCopy
 from alf_async.unroll.policy.policy import Policy
 
 
 @dataclass
 class SdeSchedule:
-    """At the start of each rollout, and every `sample_freq` steps within it.
+    """Says when state-dependent exploration (gSDE) draws a new noise matrix.
 
-    Rollouts are counted here, on the env's steps, since the learner's own begin late when it lags.
+    It does so at the start of each rollout, and every `sample_freq` steps within it. Rollouts are counted
+    here, on the env's steps, since the learner's own begin late when it lags.
     """
 
     train_freq: TrainFreq
     sample_freq: int
-    _steps: int = 0  # of this rollout
-    _episodes: int = 0  # that have ended in this rollout
+    _steps: int = 0  # the steps of this rollout
+    _episodes: int = 0  # the episodes that have ended in this rollout
 
     def advance(self, begins_episode: bool) -> bool:
         """Counts a step, and returns whether its action needs a new matrix."""
@@ -47,12 +48,12 @@ class Sb3Policy(Policy):
     """Explores in one env as the model does under `learn`."""
 
     random_share: torch.Tensor  # the chance of a uniform action: 1 before learning_starts, then DQN's epsilon
-    has_weights: torch.Tensor  # False in the trial steps that the unroller makes before the env moves
+    has_weights: torch.Tensor  # It is False in the unroller's trial steps, before the env moves.
 
     def __init__(
         self,
         networks: BasePolicy,
-        normalizer: ObservationNormalizer,
+        normalizer: VecNormalizeCopy,
         noise: ActionNoise | None = None,
         sde_schedule: SdeSchedule | None = None,
     ) -> None:
@@ -88,17 +89,20 @@ class Sb3Policy(Policy):
 
 
 def acting_policy_factory(model: OffPolicyAlgorithm) -> Callable[..., Sb3Policy]:
-    """Holds no reference to the model, whose env and replay buffer must not travel to the unroller."""
+    """Returns a function that builds the model's acting policy in the unroller.
+
+    The function holds no reference to the model, whose env and replay buffer must not travel there.
+    """
     policy_class, keywords, noise = model.policy_class, model.policy_kwargs, model.action_noise
     observation_space, action_space = model.observation_space, model.action_space
-    normalizer = ObservationNormalizer(model.get_vec_normalize_env())
+    normalizer = VecNormalizeCopy(model.get_vec_normalize_env())
     assert isinstance(model.train_freq, TrainFreq)
     sde_schedule = SdeSchedule(model.train_freq, model.sde_sample_freq) if model.use_sde else None
 
     def build(env_observations: Space, env_actions: Space, *, num_envs: int) -> Sb3Policy:
         normalized = normalizer.normalized_space(env_observations)
         check_env(normalized, env_actions, num_envs, (observation_space, action_space))
-        # Else every run that continues one saved model would draw the same random actions.
+        # Without this, every run that continues one saved model would draw the same random actions.
         action_space.seed(np.random.randint(2**31))
         networks = policy_class(observation_space, action_space, lambda _: 0.0, **keywords)
         return Sb3Policy(networks, copy.deepcopy(normalizer), noise, copy.copy(sde_schedule))

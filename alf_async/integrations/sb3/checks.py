@@ -25,7 +25,8 @@ from alf_async.core.spaces import Space
 from alf_async.integrations.sb3.envs import SpacesOnlyEnv
 from alf_async.unroll.options import UnrollOptions
 
-_FREE_RUNNING_QUEUE = 8  # it is always full, and exploration schedules reach the env that many steps late
+# A free-running env keeps its queue full, so exploration schedules reach the env this many steps late.
+_FREE_RUNNING_QUEUE = 8
 
 
 def _unsupported(what: str, advice: str) -> ConfError:
@@ -33,7 +34,10 @@ def _unsupported(what: str, advice: str) -> ConfError:
 
 
 def check_options(keywords: dict[str, Any]) -> UnrollOptions:
-    """Returns the options of the unroller, which also records the `is_success` that the logger reports."""
+    """Refuses unsupported options, and returns those of the unroller.
+
+    They make it record `is_success` too, which Stable-Baselines3's logger reports.
+    """
     options = UnrollOptions.from_keywords(keywords)
     if "max_env_steps" in keywords:
         raise _unsupported("max_env_steps", "total_timesteps sets it.")
@@ -52,7 +56,7 @@ def check_options(keywords: dict[str, Any]) -> UnrollOptions:
 
 
 def _supported_algorithms() -> tuple[type[Any], ...]:
-    contrib = sys.modules.get("sb3_contrib")  # optional, and already imported if a model comes from it
+    contrib = sys.modules.get("sb3_contrib")  # It is optional, and imported by now if the model is from it.
     return (SAC, TD3, DQN, *(getattr(contrib, name) for name in ("TQC", "CrossQ") if hasattr(contrib, name)))
 
 
@@ -79,7 +83,10 @@ def check_model(model: Any) -> None:
 
 
 def _check_vec_normalize(env: Any) -> None:
-    """The unroller applies the statistics and transposes images, and knows of no other change."""
+    """Refuses wrappers that change observations in ways that the unroller cannot repeat.
+
+    The unroller only applies the statistics and transposes images.
+    """
     if isinstance(env, VecTransposeImage):
         env = env.venv
     name = type(env).__name__
@@ -102,8 +109,11 @@ def _check_vec_normalize(env: Any) -> None:
 
 
 def built_model(make_model: Callable[..., Any], observation_space: Space, action_space: Space) -> Any:
-    """Calls the user's function on a stand-in. Of wrappers around that, only VecNormalize sees the steps."""
-    # A copy, since VecNormalize changes a Dict space with images in place.
+    """Calls the user's function on a stand-in for the env, and checks the model that it returns.
+
+    Of the wrappers that it may put around the stand-in, only VecNormalize gets to see the steps.
+    """
+    # The space is copied, since VecNormalize changes a Dict space with images in place.
     stand_in = SpacesOnlyEnv(copy.deepcopy(observation_space), action_space)
     model = make_model(stand_in)
     check_model(model)
@@ -125,7 +135,7 @@ def built_model(make_model: Callable[..., Any], observation_space: Space, action
 def check_env(
     observation_space: Space, action_space: Space, num_envs: int, expected: tuple[Space, Space]
 ) -> None:
-    """`expected` are the model's spaces, in which images have their channels first."""
+    """Refuses an env that does not fit `expected`, the model's spaces, whose images have channels first."""
     if num_envs > 1:
         raise _unsupported(f"a vector env of {num_envs} envs", "It trains on one env.")
     env = BaseAlgorithm._wrap_env(SpacesOnlyEnv(observation_space, action_space))

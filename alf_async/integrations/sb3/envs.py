@@ -1,4 +1,4 @@
-"""What a Stable-Baselines3 model is given in place of the env."""
+"""The stand-ins that a Stable-Baselines3 model is given in place of the env."""
 
 import time
 from collections import deque
@@ -25,7 +25,7 @@ def _out_of_reach(*_: Any, **__: Any) -> NoReturn:
 
 
 class SpacesOnlyEnv(gym.Env[Any, Any]):
-    """Enough to build a model on."""
+    """Has the env's spaces, which is enough to build a model on, and refuses to be stepped."""
 
     def __init__(self, observation_space: Space, action_space: Space) -> None:
         self.observation_space, self.action_space = observation_space, action_space
@@ -34,7 +34,7 @@ class SpacesOnlyEnv(gym.Env[Any, Any]):
 
 
 class RecordedStep(NamedTuple):
-    """The rows, one each, before and after an `env.step`."""
+    """The row before one call of `env.step`, and the row after it."""
 
     before: Rows
     after: Rows
@@ -84,7 +84,7 @@ class PlaybackEnv(DummyVecEnv):
         return self._current.ends_episode
 
     def reset(self) -> Any:
-        """The observation that the current step began with."""
+        """Returns the observation that the current step began with. The real env is not reset."""
         return self._observation(self._current.before)
 
     def step_wait(self) -> Any:
@@ -100,7 +100,7 @@ class PlaybackEnv(DummyVecEnv):
         info["TimeLimit.truncated"] = done and bool(after["discount"][0])
         if done:
             info["terminal_observation"] = map_nest(lambda leaf: leaf[0], self._observation(after))
-            info["episode"] = {  # the unroller's own count, which includes any dropped steps
+            info["episode"] = {  # These are the unroller's own counts, which include any dropped steps.
                 "r": round(after["episode_return"].item(), 6),
                 "l": after["episode_length"].item(),
                 "t": round(time.monotonic() - self._started_at, 6),

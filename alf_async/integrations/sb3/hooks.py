@@ -19,10 +19,10 @@ from stable_baselines3.common.type_aliases import RolloutReturn, TrainFreq, Trai
 from alf_async.core.spaces import Array
 from alf_async.integrations.sb3.acting import Sb3Policy
 from alf_async.integrations.sb3.envs import PlaybackEnv
-from alf_async.integrations.sb3.normalizer import ObservationNormalizer, VecNormalizeFeed
+from alf_async.integrations.sb3.normalizer import VecNormalizeCopy, VecNormalizeFeed
 from alf_async.unroll.group import UnrollerGroup
 
-_MOST_OWED = 1000  # calls of `train` that are kept to be made up later
+_MOST_OWED = 1000  # At most this many postponed calls of `train` are kept, to be made up later.
 _LOGGED = ("rate", "longest_gap", "lateness_p99", "missed_ticks", "dropped_steps", "policy_lag")
 
 
@@ -31,12 +31,14 @@ class _OutOfSteps(Exception):
 
 
 class LearnHooks:
+    """Replaces some methods of one model while it learns. `_own` holds the methods that it had before."""
+
     def __init__(self, model: OffPolicyAlgorithm, unroller: UnrollerGroup) -> None:
         self._model, self._unroller = model, unroller
         self._env = PlaybackEnv(unroller)
         vec_normalize = model.get_vec_normalize_env()
         self._feed = VecNormalizeFeed(model.env, vec_normalize) if model.env and vec_normalize else None
-        self._acting = Sb3Policy(model.policy, ObservationNormalizer(vec_normalize))
+        self._acting = Sb3Policy(model.policy, VecNormalizeCopy(vec_normalize))
         self._acting.has_weights.fill_(True)
         self._sent_share: float | None = None
         self._has_new_statistics = False
@@ -57,7 +59,7 @@ class LearnHooks:
         model, own_env, feed = self._model, self._model.env, self._feed
         model.set_env(feed.env if feed else self._env)
         if feed:
-            feed.mark()  # `learn` begins with a reset, when there is no real observation yet
+            feed.mark()  # `learn` begins with a reset, when there is no real observation yet.
         vars(model).update(self._hooks)
         try:
             with feed.reading(self._env) if feed else contextlib.nullcontext():
@@ -72,7 +74,7 @@ class LearnHooks:
         return [*self._own["_excluded_save_params"](), *self._hooks]
 
     def _init_callback(self, *args: Any, **kwargs: Any) -> Any:
-        """Comes after the reset that `learn` begins with, and before any of the user's code."""
+        """Takes the reset that `learn` begins with out of the statistics, before any user's code runs."""
         assert self._feed
         self._feed.roll_back()
         return self._own["_init_callback"](*args, **kwargs)
@@ -83,11 +85,11 @@ class LearnHooks:
         except _OutOfSteps:
             rollout = RolloutReturn(0, 0, continue_training=False)
         if not rollout.continue_training:
-            self._unroller.stop()  # now, since the callbacks may take their time to end
+            self._unroller.stop()  # The plant stops now, since the callbacks may take long to end.
         return rollout
 
     def _recorded_action(self, *_: Any, **__: Any) -> tuple[Array, Array]:
-        """The action as the env had it and as the replay buffer keeps it."""
+        """Waits for the next step, and returns its action as the env had it and as replay keeps it."""
         model = self._model
         if not self._env.waiting and self._is_acting_outdated():
             self._send_weights()
@@ -101,16 +103,19 @@ class LearnHooks:
                 self._feed.vec_normalize.training and self._feed.vec_normalize.norm_obs
             )
             if self._env.ends_episode:
-                self._feed.mark()  # under `learn`, the next episode's first observation counts in its place
+                # Under plain `learn`, the next episode's first observation counts in place of the final one.
+                self._feed.mark()
         is_box = isinstance(model.action_space, spaces.Box)
         return action, model.policy.scale_action(action) if is_box else action
 
     def _begin_trajectory(self) -> None:
+        """Tells the model where a step began that does not follow the last: after a reset or a gap."""
         model = self._model
         assert model.env is not None
         if self._feed:
             self._feed.roll_back()
-        model._last_obs = model.env.reset()  # type: ignore[assignment]  # through the model's wrappers
+        # The reset takes the step's first observation through the model's wrappers.
+        model._last_obs = model.env.reset()  # type: ignore[assignment]
         if self._feed:
             model._last_original_obs = self._feed.raw_observation()
         self._cut_trajectory()
@@ -137,11 +142,12 @@ class LearnHooks:
             self._own["_store_transition"](buffer, action, new_obs, reward, dones, infos)
 
     def _train(self, gradient_steps: int, batch_size: int) -> None:
+        """Makes the updates that are owed, but gives way as soon as a whole rollout is waiting."""
         self._owed.append({"gradient_steps": gradient_steps, "batch_size": batch_size})
         while self._owed and not self._rollout_is_waiting():
             self._own["train"](**self._owed.popleft())
             self._send_weights()
-            if self._unroller.options.is_real_time:  # a free-running env waits for the learner instead
+            if self._unroller.options.is_real_time:  # A free-running env waits for the learner instead.
                 self._env.fetch()
             if self._unroller.finished:
                 return
@@ -163,7 +169,7 @@ class LearnHooks:
             return 1.0
         if not isinstance(model, DQN):
             return 0.0
-        if self._sent_share is None:  # exploration_rate is out of date until the run's first step
+        if self._sent_share is None:  # `exploration_rate` is out of date until the run's first step.
             return model.exploration_schedule(1 - model.num_timesteps / model._total_timesteps)
         return model.exploration_rate
 

@@ -17,7 +17,7 @@ from alf_async.core.spaces import Array, Space
 
 
 def observation_statistics(source: VecNormalize | None) -> dict[str | None, RunningMeanStd]:
-    """By the key that they normalise, which is None for an observation that is no Dict."""
+    """Returns the statistics by the key that they normalise. That is None unless the space is a Dict."""
     if source is None or not source.norm_obs:
         return {}
     if isinstance(source.obs_rms, dict):
@@ -25,8 +25,11 @@ def observation_statistics(source: VecNormalize | None) -> dict[str | None, Runn
     return {None: source.obs_rms}
 
 
-class ObservationNormalizer(nn.Module):
-    """Keeps no reference to `source`. Without one, it leaves observations as they are."""
+class VecNormalizeCopy(nn.Module):
+    """Normalises observations in the unroller as `source` does. Without a source, it changes nothing.
+
+    It keeps the statistics as buffers, which travel with the weights, and keeps no reference to `source`.
+    """
 
     def __init__(self, source: VecNormalize | None) -> None:
         super().__init__()
@@ -47,7 +50,7 @@ class ObservationNormalizer(nn.Module):
         return self._convert(observation, _ArrayNormalizer.normalize)
 
     def normalized_space(self, space: Space) -> Space:
-        """What `VecNormalize` makes of the env's observation space."""
+        """Returns what `VecNormalize` makes of the env's observation space."""
         if isinstance(space, spaces.Dict):
             return spaces.Dict(self._convert(space.spaces, _ArrayNormalizer.normalized_space))
         return self._convert(space, _ArrayNormalizer.normalized_space)
@@ -73,7 +76,7 @@ class _ArrayNormalizer(nn.Module):
             self.register_buffer(name, torch.zeros(size, dtype=torch.float64))
 
     def normalize(self, batch: Array) -> Array:
-        if batch.shape[1:] != self.mean.shape:  # the VecNormalize is around a VecTransposeImage
+        if batch.shape[1:] != self.mean.shape:  # The VecNormalize is around a VecTransposeImage.
             batch = VecTransposeImage.transpose_image(batch)
         scaled, clip = (batch - self.mean.numpy(force=True)) / self.std.numpy(force=True), self.clip.item()
         return scaled.clip(-clip, clip).astype(np.float32)
@@ -86,14 +89,18 @@ class _ArrayNormalizer(nn.Module):
 
 
 class VecNormalizeFeed:
-    """`env` is the model's: `vec_normalize`, or a VecTransposeImage around it."""
+    """Passes the unroller's steps through the user's `VecNormalize`, in the trainer.
+
+    `env` is the model's env, which is `vec_normalize` or a VecTransposeImage around it.
+    """
 
     def __init__(self, env: VecEnv, vec_normalize: VecNormalize) -> None:
         self.env, self.vec_normalize = env, vec_normalize
-        self._marked: list[tuple[RunningMeanStd, RunningMeanStd]] = []  # each with its copy
+        self._marked: list[tuple[RunningMeanStd, RunningMeanStd]] = []  # statistics, and a copy of each
 
     @contextlib.contextmanager
     def reading(self, recorded: VecEnv) -> Iterator[None]:
+        """Inside, the `VecNormalize` takes its steps from `recorded` in place of its own env."""
         own_venv = self.vec_normalize.venv
         transposer = unwrap_vec_wrapper(own_venv, VecTransposeImage)
         self.vec_normalize.venv = VecTransposeImage(recorded, transposer.skip) if transposer else recorded
@@ -110,16 +117,20 @@ class VecNormalizeFeed:
     def roll_back(self) -> None:
         while self._marked:
             moments, earlier = self._marked.pop()
-            vars(moments).update(vars(earlier))  # in place, since an evaluation env may share the object
+            # The object is changed in place, since an evaluation env may share it.
+            vars(moments).update(vars(earlier))
 
     def raw_observation(self) -> Any:
-        """The newest one, with images in the order of channels that the replay buffer has."""
+        """Returns the newest observation unnormalised, with the channels of images as replay has them."""
         raw = self.vec_normalize.get_original_obs()
         return self.env.transpose_observations(raw) if isinstance(self.env, VecTransposeImage) else raw
 
     @contextlib.contextmanager
     def storing(self) -> Iterator[None]:
-        """Stable-Baselines3 stores `old_obs`, which has not been through an outer VecTransposeImage."""
+        """Inside, `old_obs` is in the form that replay needs.
+
+        Stable-Baselines3 stores that attribute, which has not been through an outer VecTransposeImage.
+        """
         own, self.vec_normalize.old_obs = self.vec_normalize.old_obs, self.raw_observation()
         try:
             yield

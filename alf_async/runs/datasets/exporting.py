@@ -16,6 +16,8 @@ from alf_async.runs.episodes import RecordedRun
 
 
 class Export(NamedTuple):
+    """The folder that an export has written, and the totals of what is in it."""
+
     folder: Path
     episodes: int
     cut_episodes: int
@@ -24,12 +26,12 @@ class Export(NamedTuple):
 
 
 def open_run(root_dir: Path, policy: str | None) -> RecordedRun:
-    """Of a run with several agents, those of one policy. It reads no rows yet."""
+    """Opens a run's experience, but reads no rows yet. Of several agents, it takes those of one policy."""
     refuse_links_out(root_dir, "experience", "checkpoints")
     run = RecordedRun(root_dir)
     if not (policy or agent_names(run.layout.observation_space)):
         return run
-    from alf_async.runs.checkpoints import Checkpoints, chosen_policy  # which waits for torch
+    from alf_async.runs.checkpoints import Checkpoints, chosen_policy  # This import waits for torch.
 
     checkpoint = Checkpoints(root_dir).read_chosen(None)
     name = chosen_policy(checkpoint, policy)
@@ -37,7 +39,10 @@ def open_run(root_dir: Path, policy: str | None) -> RecordedRun:
 
 
 class ChosenEpisodes:
-    """Reads the whole run. `last` and then `best` narrow it to that many whole episodes."""
+    """The episodes that go into an export. Choosing them reads the whole run.
+
+    `last` and then `best` narrow the choice to that many whole episodes.
+    """
 
     def __init__(self, run: RecordedRun, best: int | None, last: int | None) -> None:
         self.episodes = episodes = run.episodes()
@@ -59,7 +64,7 @@ class ChosenEpisodes:
 
 @contextlib.contextmanager
 def staged(folder: Path) -> Iterator[Path]:
-    """A hidden folder, which becomes `folder` if all goes well."""
+    """Yields a hidden folder to write into, which becomes `folder` if all goes well."""
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".export-", dir=folder.parent) as hidden:

@@ -22,7 +22,7 @@ _SCALARS = {REWARD: "float32", **dict.fromkeys([DONE, TRUNCATED, _INTERVENED, IS
 _SCALARS |= {"timestamp": "float32"}
 _SCALARS |= dict.fromkeys(["frame_index", "episode_index", "index", "task_index"], "int64")
 _QUANTILES = (1, 10, 50, 90, 99)  # per cent
-_SAMPLED_SIDE = 8  # a frame's statistics come from about this many rows and columns
+_SAMPLED_SIDE = 8  # A frame's statistics come from about this many rows and columns.
 # LeRobot seeks to single frames, so it has a key frame in every two.
 _ENCODER_OPTIONS = {"crf": "17", "g": "2", "preset": "veryfast"}
 
@@ -36,11 +36,11 @@ def _picture_shape(leaf: Leaf) -> tuple[int, ...]:
 
 
 def _pixel_format(height: int, width: int) -> str:
-    return "yuv444p" if height % 2 or width % 2 else "yuv420p"  # the usual one needs even sides
+    return "yuv444p" if height % 2 or width % 2 else "yuv420p"  # The usual format needs even sides.
 
 
 def features_of(leaves: list[Leaf], fps: float) -> dict[str, dict[str, Any]]:
-    """As meta/info.json lists them."""
+    """Returns the dataset's features as meta/info.json lists them."""
     features: dict[str, dict[str, Any]] = {}
     for leaf in leaves:
         if leaf.is_video:
@@ -63,7 +63,10 @@ def features_of(leaves: list[Leaf], fps: float) -> dict[str, dict[str, Any]]:
 
 
 class EpisodeWriter(contextlib.ExitStack):
-    """Pictures go to a video or a file in `scratch` as they come, so only other numbers stay in memory."""
+    """Collects the steps of one episode, and writes them when it has ended.
+
+    Pictures go to a video or to a file in `scratch` as they come, so only the other numbers stay in memory.
+    """
 
     def __init__(
         self, leaves: list[Leaf], fps: float, videos: dict[str, Path], place: dict[str, int], scratch: Path
@@ -90,7 +93,7 @@ class EpisodeWriter(contextlib.ExitStack):
                 self._flat_pictures[leaf.own_feature] = self.enter_context(file)
 
     def add(self, before: Rows, after: Rows) -> None:
-        """The rows before and after each of some steps."""
+        """Adds some steps, each given by the row before it and the row after it."""
         if not len(before):
             return
         features = self.as_features(before, "observation") | self.as_features(after, "action")
@@ -102,16 +105,18 @@ class EpisodeWriter(contextlib.ExitStack):
                 self._encode(name, values)
             elif name in self._flat_pictures:
                 self._flat_pictures[name].write(values.tobytes())
-                step = (
-                    values.shape[1] // _SAMPLED_SIDE**2 | 1
-                )  # which is odd, and so wanders over the columns
+                # The stride is odd, so that the sampled pixels wander over the columns.
+                step = values.shape[1] // _SAMPLED_SIDE**2 | 1
                 self._values[name].append(values[:, ::step].flatten()[:, None])
             else:
                 self._values[name].append(values)
         self.length += len(before)
 
     def as_features(self, rows: Rows, group: str) -> dict[str, Array]:
-        """The observations or the actions, as [rows, height, width, 3] for a video and else [rows, size]."""
+        """Returns the features of the observations or of the actions, as `group` says.
+
+        A video's has the shape [rows, height, width, 3], and any other [rows, size].
+        """
         parts = defaultdict(list)
         for leaf in (leaf for leaf in self._leaves if leaf.group == group):
             values = rows[leaf.column]
@@ -136,7 +141,7 @@ class EpisodeWriter(contextlib.ExitStack):
     def finish(
         self, features: dict[str, Any], number: int, first: int, write: Callable[[Any], None]
     ) -> dict[str, dict[str, Array]]:
-        """Writes its table in pieces, and gives the statistics. `first` counts the frames before it."""
+        """Writes the table in pieces, and returns the statistics. `first` frames come before this episode."""
         import pyarrow
 
         for stream in self._streams.values():
@@ -148,16 +153,16 @@ class EpisodeWriter(contextlib.ExitStack):
         values |= {"timestamp": count / self._fps, "frame_index": count, "index": first + count}
         values |= {"episode_index": np.full_like(count, number), "task_index": np.zeros_like(count)}
         sizes = {name: each["shape"][0] for name, each in features.items() if name not in self._streams}
-        frames = max(CHUNK_BYTES // (4 * sum(sizes.values())), 1)  # in a piece
+        piece_frames = max(CHUNK_BYTES // (4 * sum(sizes.values())), 1)
         for file in self._flat_pictures.values():
             file.seek(0)
-        for start in range(0, self.length, frames):
+        for start in range(0, self.length, piece_frames):
             columns = {}
             for name, size in sizes.items():
                 if name in self._flat_pictures:
-                    piece = np.frombuffer(self._flat_pictures[name].read(4 * size * frames), np.float32)
+                    piece = np.frombuffer(self._flat_pictures[name].read(4 * size * piece_frames), np.float32)
                 else:
-                    piece = values[name][start : start + frames].astype(features[name]["dtype"])
+                    piece = values[name][start : start + piece_frames].astype(features[name]["dtype"])
                 flat = pyarrow.array(piece.ravel())
                 columns[name] = pyarrow.FixedSizeListArray.from_arrays(flat, size) if size > 1 else flat
             write(pyarrow.table(columns))
@@ -177,7 +182,7 @@ def _statistics(values: Array, shape: tuple[int, ...], frames: int) -> dict[str,
 
 
 def joined_statistics(one: dict[str, Array], other: dict[str, Array]) -> dict[str, Array]:
-    """Of two sets of episodes together. Quantiles are averaged, as LeRobot's own are."""
+    """Returns the statistics of two sets of episodes together. It averages quantiles, as LeRobot does."""
     count = one["count"] + other["count"]
     share = other["count"].item() / count.item()
     joined = {name: (1 - share) * one[name] + share * other[name] for name in one}

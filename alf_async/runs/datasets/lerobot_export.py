@@ -25,7 +25,8 @@ _PATHS = {
 }
 _FILES_A_CHUNK = 1000
 _DATA_FILE_MB = 100
-_TABLES_IN_MEMORY = 256  # however few rows they have, since each column of each takes about a kilobyte
+# At most this many tables wait to be written. Each column of one takes about a kilobyte, however short it is.
+_TABLES_IN_MEMORY = 256
 
 
 def export_to_lerobot(
@@ -37,7 +38,7 @@ def export_to_lerobot(
     last: int | None,
     policy: str | None = None,
 ) -> Export:
-    """It appears complete or not at all."""
+    """Writes a run's chosen episodes as a dataset in `folder`, which appears complete or not at all."""
     require_lerobot_extra()
     if folder.exists():
         raise ConfError(f"{folder} exists. Name a new folder.")
@@ -45,7 +46,7 @@ def export_to_lerobot(
     chosen = ChosenEpisodes(run, best, last)
     task = task or root_dir.resolve().name
     with staged(folder) as staging, _DatasetWriter(staging, run.layout, fps, task) as dataset:
-        under_way: dict[int, tuple[EpisodeWriter, Rows]] = {}  # each with its newest row
+        under_way: dict[int, tuple[EpisodeWriter, Rows]] = {}  # each open episode and its newest row
         for rows, numbers in run.numbered_chunks():
             for number, places in grouped(numbers):
                 if not chosen.is_chosen[number]:
@@ -107,7 +108,10 @@ class _TableFile:
 
 
 class _DatasetWriter(contextlib.ExitStack):
-    """Episodes are numbered as they end. Each has videos of its own, since those of several envs overlap."""
+    """Writes the files of one dataset, and numbers its episodes as they end.
+
+    Each episode has videos of its own, since the episodes of several envs overlap.
+    """
 
     def __init__(self, folder: Path, layout: Layout, fps: float, task: str) -> None:
         super().__init__()
@@ -115,7 +119,7 @@ class _DatasetWriter(contextlib.ExitStack):
         self._leaves = leaves_of(layout)
         self._features = features_of(self._leaves, fps)
         self._begun = self._ended = self._frames = self._data_files = 0
-        self._statistics: dict[str, dict[str, Array]] = {}  # of the episodes so far
+        self._statistics: dict[str, dict[str, Array]] = {}  # They cover the episodes so far.
         self._under_way: set[EpisodeWriter] = set()
         self._data = self._next_data_file()
         self._listing = _TableFile(folder / "meta/episodes/chunk-000/file-000.parquet")

@@ -17,83 +17,12 @@ from alf_async.core.imports import require_extra
 from alf_async.core.spaces import Array
 from alf_async.runs.files import reading_foreign
 
-_LARGEST_CODE = 4095
-# LeRobot's own, for a feature that does not state its scale. The lengths are metres.
+_LARGEST_CODE = 4095  # A depth video has 12 bits.
+# LeRobot uses this scale for a depth video that does not state one. The lengths are in metres.
 _DEFAULT_SCALE = {"depth_min": 0.01, "depth_max": 10.0, "shift": 3.5, "use_log": True}
 INFO = "meta/info.json"
-FINAL_OBSERVATIONS = "meta/final_observations.npz"  # our addition to the format, which LeRobot ignores
+FINAL_OBSERVATIONS = "meta/final_observations.npz"  # Our exports add this file, which LeRobot ignores.
 PICTURE_KINDS = ("video", "image")
-
-
-def picture_facts(feature: dict[str, Any]) -> dict[str, Any]:
-    """Versions of LeRobot differ in where they keep these, and in their prefix."""
-    facts = (feature.get("video_info") or {}) | (feature.get("info") or {})
-    marks = [facts.get("is_depth_map"), facts.get("video.is_depth_map")]
-    stated = {name.removeprefix("video."): value for name, value in facts.items() if value is not None}
-    return stated | {"is_depth_map": any(marks)}
-
-
-def shows_depth(feature: dict[str, Any]) -> bool:
-    """Grey of more than a byte has no other use, even where it is not marked."""
-    facts = picture_facts(feature)
-    return bool(facts["is_depth_map"] or re.match(r"gray\d", facts.get("pix_fmt", "")))
-
-
-def metres_by_code(feature: dict[str, Any]) -> Array | None:
-    """The distance that each value of a depth video stands for. None for any other feature."""
-    facts = _DEFAULT_SCALE | picture_facts(feature)
-    if not (feature["dtype"] == "video" and facts["is_depth_map"]):
-        return None
-    if not str(facts.get("pix_fmt", "gray12le")).endswith("12le"):
-        return None
-    near, far, shift = (float(facts[name]) for name in ("depth_min", "depth_max", "shift"))
-    if not near < far or (facts["use_log"] and near + shift <= 0):
-        raise ValueError(f"a depth video cannot span {near:g} to {far:g} m with a shift of {shift:g}")
-    if facts["use_log"]:
-        return (np.geomspace(near + shift, far + shift, _LARGEST_CODE + 1) - shift).astype(np.float32)
-    return np.linspace(near, far, _LARGEST_CODE + 1, dtype=np.float32)
-
-
-class VideoReader:
-    """Several episodes share a file, and this one has the seconds from `start` to `end`."""
-
-    def __init__(self, path: Path, start: float, end: float, fps: float, metres: Array | None) -> None:
-        import av
-
-        self._path, self._start, self._end, self._period, self._metres = path, start, end, 1 / fps, metres
-        self._container = av.open(str(path.absolute()), format="mp4")
-        stream: Any = self._container.streams.video[0]
-        self._container.seek(int(start / stream.time_base), stream=stream)  # to the key frame before it
-        self._frames = self._container.decode(stream)
-        self._frame: Any = next(self._frames, None)
-
-    def has_length(self, frames: int) -> bool:
-        return round((self._end - self._start) / self._period) == frames
-
-    def at(self, seconds: float) -> Array:
-        """The picture of that time in the episode. Times must not go back."""
-        time, tolerance = self._start + seconds, self._period / 2
-        while self._frame and self._frame.time < time - tolerance:
-            self._frame = next(self._frames, None)
-        frame = self._frame
-        if not frame or not (
-            abs(frame.time - time) <= tolerance
-            and self._start - tolerance <= frame.time < self._end - tolerance / 2
-        ):
-            raise ValueError(
-                f"{self._path} has no frame for the timestamp {seconds:.3f} s of the episode that lies "
-                f"between {self._start:.3f} and {self._end:.3f} s"
-            )
-        if self._metres is None:
-            return frame.to_ndarray(format="rgb24")
-        if not frame.format.name.endswith("12le"):
-            raise ValueError(f"the depth video {self._path} is {frame.format.name}, and not of 12 bits")
-        plane = frame.planes[0]  # taken as it is, since a conversion would rescale the codes
-        codes = np.frombuffer(plane, "<u2").reshape(-1, plane.line_size // 2)
-        return self._metres[codes[: frame.height, : frame.width]]
-
-    def close(self) -> None:
-        self._container.close()
 
 
 def require_lerobot_extra() -> None:
@@ -101,12 +30,15 @@ def require_lerobot_extra() -> None:
 
 
 class LeRobotFiles:
+    """An open dataset, with its metadata read and checked."""
+
     def __init__(self, folder: Path) -> None:
         require_lerobot_extra()
         import pyarrow.parquet
 
         self.folder = folder
-        self.chosen_elements: dict[str, list[int]] = {}  # by feature, where not all are read in their order
+        # A feature that is not read whole and in its own order has the indices of its elements here.
+        self.chosen_elements: dict[str, list[int]] = {}
         with self._reading():
             self._info = info = json.loads((folder / INFO).read_bytes())
             if not (version := str(info["codebase_version"])).startswith("v3."):
@@ -136,7 +68,7 @@ class LeRobotFiles:
         )
 
     def _find_data(self) -> dict[int, list[Path]]:
-        """The files that hold each episode's rows. The indices in meta/episodes may be stale."""
+        """Finds the files that hold each episode's rows, since the indices in meta/episodes may be stale."""
         import pyarrow.parquet
 
         found = defaultdict(list)
@@ -147,7 +79,7 @@ class LeRobotFiles:
         return dict(found)
 
     def _stamped_fps(self) -> float | None:
-        """The usual rate by the rows' time stamps, on which a stall has no effect. None if they show none."""
+        """Returns the median rate by the rows' time stamps, which a stall does not change, or else None."""
         import pyarrow.parquet
 
         gaps = [np.zeros(0)]
@@ -161,12 +93,12 @@ class LeRobotFiles:
         return 1 / gap if len(found) and (gap := float(np.median(found))) > 0 else None
 
     def choose_elements(self, feature: str, names: Sequence[str]) -> None:
-        """From here on the feature has only these, in this order."""
+        """Makes the feature give only the elements of these names from here on, in this order."""
         self.chosen_elements[feature] = [self.names[feature].index(name) for name in names]
         self.names[feature] = list(names)
 
     def shape_of(self, feature: str) -> tuple[int, ...]:
-        """As a frame gives it."""
+        """Returns the shape in which a frame gives the feature, after any choice of its elements."""
         return (len(self.names[feature]),) if feature in self.chosen_elements else self.shapes[feature]
 
     def keep_downloaded(self, features: Collection[str]) -> list[int]:
@@ -180,12 +112,12 @@ class LeRobotFiles:
                 raise ValueError("data/ holds none of its episodes")
             for name in (name for name in features if self.features[name]["dtype"] == "video"):
                 filmed = [each for each in kept if self._path("video", each, f"videos/{name}", name).exists()]
-                kept = filmed or kept  # a camera without any file is an error only once it is read
+                kept = filmed or kept  # A camera without any file is an error only once it is read.
         self._episodes = kept
         return [int(each["length"]) for each in kept]
 
     def episodes(self) -> Iterator["StoredEpisode"]:
-        """Read an episode's frames in their order, and before the next episode's."""
+        """Yields the episodes. The caller must read each one's frames in order, before it takes the next."""
         import pyarrow.parquet
 
         read_table = functools.lru_cache(1)(pyarrow.parquet.read_table)
@@ -218,12 +150,15 @@ class LeRobotFiles:
 
 
 def final_key(number: int, length: int, feature: str) -> str:
-    """In FINAL_OBSERVATIONS. With the length, it does not fit an episode that has since been trimmed."""
+    """Returns the key of an episode's final observation in FINAL_OBSERVATIONS.
+
+    The key holds the length, so that it no longer fits an episode that has been trimmed since.
+    """
     return f"{number}-{length}/{feature}"
 
 
 def _shape(feature: dict[str, Any]) -> tuple[int, ...]:
-    """As it is read, which for a picture is with the channels last."""
+    """Returns the shape in which a feature is read. A picture is read with its channels last."""
     shape = tuple(map(int, feature["shape"]))
     if feature["dtype"] not in PICTURE_KINDS:
         return shape
@@ -232,7 +167,10 @@ def _shape(feature: dict[str, Any]) -> tuple[int, ...]:
 
 
 def _element_names(feature: dict[str, Any]) -> list[str]:
-    """Datasets give a list, lists by group, or each name's index. It is empty unless each has its own."""
+    """Returns the names of a vector's elements, or an empty list unless each has a name of its own.
+
+    Datasets give the names as a list, as lists by group, or as a dict from each name to its index.
+    """
     names = feature.get("names") or []
     if isinstance(names, dict):
         is_indexed = all(isinstance(index, int) for index in names.values())
@@ -242,6 +180,8 @@ def _element_names(feature: dict[str, Any]) -> list[str]:
 
 
 class StoredEpisode:
+    """One episode of a dataset, whose values are read from its table and its videos on demand."""
+
     def __init__(
         self, files: LeRobotFiles, facts: dict[str, Any], table: Any, finals: Mapping[str, Array]
     ) -> None:
@@ -253,7 +193,7 @@ class StoredEpisode:
         return [Frame(self, index) for index in range(self.length)]
 
     def final_frame(self) -> "Frame | None":
-        """With the observation that the last step led to. Only our own exports have that."""
+        """Returns a frame with the observation that the last step led to. Only our own exports have one."""
         keys = (final_key(self.number, self.length, name) for name in self.files.features)
         return Frame(self, self.length) if any(key in self._finals for key in keys) else None
 
@@ -312,3 +252,79 @@ class Frame(Mapping[str, Array]):
 
     def __len__(self) -> int:
         return len(self._episode.files.features)
+
+
+def picture_facts(feature: dict[str, Any]) -> dict[str, Any]:
+    """Returns what a feature states about its pictures, such as `pix_fmt` and `is_depth_map`.
+
+    Versions of LeRobot differ in where they keep these facts, and in their prefix.
+    """
+    facts = (feature.get("video_info") or {}) | (feature.get("info") or {})
+    marks = [facts.get("is_depth_map"), facts.get("video.is_depth_map")]
+    stated = {name.removeprefix("video."): value for name, value in facts.items() if value is not None}
+    return stated | {"is_depth_map": any(marks)}
+
+
+def shows_depth(feature: dict[str, Any]) -> bool:
+    """Tells whether a feature is marked as depth, or is grey of over a byte, which has no other use."""
+    facts = picture_facts(feature)
+    return bool(facts["is_depth_map"] or re.match(r"gray\d", facts.get("pix_fmt", "")))
+
+
+def metres_by_code(feature: dict[str, Any]) -> Array | None:
+    """Returns the distance that each value of a depth video stands for, or None for any other feature."""
+    facts = _DEFAULT_SCALE | picture_facts(feature)
+    if not (feature["dtype"] == "video" and facts["is_depth_map"]):
+        return None
+    if not str(facts.get("pix_fmt", "gray12le")).endswith("12le"):
+        return None
+    near, far, shift = (float(facts[name]) for name in ("depth_min", "depth_max", "shift"))
+    if not near < far or (facts["use_log"] and near + shift <= 0):
+        raise ValueError(f"a depth video cannot span {near:g} to {far:g} m with a shift of {shift:g}")
+    if facts["use_log"]:
+        return (np.geomspace(near + shift, far + shift, _LARGEST_CODE + 1) - shift).astype(np.float32)
+    return np.linspace(near, far, _LARGEST_CODE + 1, dtype=np.float32)
+
+
+class VideoReader:
+    """Reads one episode's pictures, which lie from `start` to `end` seconds in a file that others share."""
+
+    def __init__(self, path: Path, start: float, end: float, fps: float, metres: Array | None) -> None:
+        import av
+
+        self._path, self._start, self._end, self._period, self._metres = path, start, end, 1 / fps, metres
+        self._container = av.open(str(path.absolute()), format="mp4")
+        stream: Any = self._container.streams.video[0]
+        self._container.seek(
+            int(start / stream.time_base), stream=stream
+        )  # It lands on the key frame before.
+        self._frames = self._container.decode(stream)
+        self._frame: Any = next(self._frames, None)
+
+    def has_length(self, frames: int) -> bool:
+        return round((self._end - self._start) / self._period) == frames
+
+    def at(self, seconds: float) -> Array:
+        """Returns the picture at that time in the episode. The times of successive calls must not go back."""
+        time, tolerance = self._start + seconds, self._period / 2
+        while self._frame and self._frame.time < time - tolerance:
+            self._frame = next(self._frames, None)
+        frame = self._frame
+        if not frame or not (
+            abs(frame.time - time) <= tolerance
+            and self._start - tolerance <= frame.time < self._end - tolerance / 2
+        ):
+            raise ValueError(
+                f"{self._path} has no frame for the timestamp {seconds:.3f} s of the episode that lies "
+                f"between {self._start:.3f} and {self._end:.3f} s"
+            )
+        if self._metres is None:
+            return frame.to_ndarray(format="rgb24")
+        if not frame.format.name.endswith("12le"):
+            raise ValueError(f"the depth video {self._path} is {frame.format.name}, and not of 12 bits")
+        plane = frame.planes[0]  # It is taken as it is, since a conversion would rescale the codes.
+        codes = np.frombuffer(plane, "<u2").reshape(-1, plane.line_size // 2)
+        return self._metres[codes[: frame.height, : frame.width]]
+
+    def close(self) -> None:
+        self._container.close()

@@ -1,4 +1,7 @@
-"""Where each of our fields lies among a LeRobot dataset's features, by convention or as the user says."""
+"""Says which of a LeRobot dataset's features holds each of the env's values.
+
+LeRobot's conventions decide that for exports, and for reading wherever the user's map is silent.
+"""
 
 import math
 import re
@@ -22,10 +25,10 @@ from alf_async.runs.datasets.lerobot_files import (
 )
 
 REWARD, DONE, TRUNCATED, SUCCESS = "next.reward", "next.done", "next.truncated", "next.success"
-IS_IDLE = "complementary_info.is_idle"  # our own: nobody was at the controls
-JOINED = {"observation": "observation.state", "action": "action"}  # the features that several leaves share
+IS_IDLE = "complementary_info.is_idle"  # Our exports add it, to say that nobody was at the controls.
+JOINED = {"observation": "observation.state", "action": "action"}  # Several leaves share each of these.
 SETTING = "TrainerConfig.prior_data_features"
-NAMES = "names/"  # begins a key that lists a feature's elements in the env's order
+NAMES = "names/"  # A key that begins with this lists a feature's elements in the env's order.
 
 Reader: TypeAlias = Callable[[Frame], Any]
 _PART = re.compile(r"(?P<feature>.*?)(\[(?P<start>-?\d+)?(?P<colon>:)?(?P<stop>-?\d+)?\])?", re.DOTALL)
@@ -33,9 +36,11 @@ _PER_METRE = {"m": 1, "mm": 1000}
 
 
 class Leaf(NamedTuple):
-    name: str  # such as observation/arm/q
+    """One array of the env's observation or action, and its place among a dataset's features."""
+
+    name: str  # its path, such as observation/arm/q
     space: Any
-    own_feature: str  # where it is when it is not joined with others
+    own_feature: str  # the feature that holds it when it is not joined with others
 
     @property
     def group(self) -> str:
@@ -47,7 +52,7 @@ class Leaf(NamedTuple):
 
     @property
     def column(self) -> str:
-        """In the row that its step leads to, for an action."""
+        """The column of the rows that holds it. An action is in the row that its step leads to."""
         return f"prev_{self.name}" if self.group == "action" else self.name
 
     @property
@@ -56,7 +61,11 @@ class Leaf(NamedTuple):
 
     @property
     def is_joined(self) -> bool:
-        """LeRobot's policies read `observation.environment_state` apart from the robot's own state."""
+        """Tells whether it shares a feature with the other leaves of its group.
+
+        Images do not, and LeRobot's policies read `observation.environment_state` apart from the robot's own
+        state.
+        """
         is_apart = is_image(self.space) or self.name == "observation/environment_state"
         return self.group == "action" or not is_apart
 
@@ -74,7 +83,7 @@ class Leaf(NamedTuple):
 
 
 def leaves_of(layout: Layout) -> list[Leaf]:
-    """Those that hold values."""
+    """Lists the leaves of the observation and of the action, without those of size 0."""
     found = []
     for group, space in [("observation", layout.observation_space), ("action", layout.action_space)]:
         parts = {path: leaf for path, leaf in leaves_with_paths(space_nest(space)) if 0 not in leaf.shape}
@@ -95,7 +104,10 @@ def _is_rgb(leaf: Any) -> bool:
 
 
 class FeatureMap:
-    """What the user's map leaves out follows LeRobot's names. `differences` lists what does not fit."""
+    """Makes `readers`, which take each leaf, the reward, the termination and `info` from a frame.
+
+    What the user's map leaves out follows LeRobot's names. `differences` lists what does not fit the env.
+    """
 
     def __init__(
         self, files: LeRobotFiles, given: Mapping[str, Any], leaves: list[Leaf], info: Mapping[str, Any]
@@ -161,7 +173,10 @@ class FeatureMap:
         return cameras[0] if is_only_pair else None
 
     def _places_by_name(self, leaf: Leaf) -> list[int]:
-        """Among the joined elements: those that our exports name after it, or the one that has its key."""
+        """Finds the leaf's indices in its group's joined feature, by the names of the elements.
+
+        They are those that our exports name after the leaf, or else the one element that has its key.
+        """
         names = self._files.names.get(JOINED[leaf.group], [])
         own = [at for at, name in enumerate(names) if re.fullmatch(rf"{re.escape(leaf.name)}\.\d+", name)]
         if own:
@@ -171,7 +186,10 @@ class FeatureMap:
         return [names.index(leaf.key)] if is_named else []
 
     def _is_alone(self, leaf: Leaf) -> bool:
-        """The order of several joined leaves would be a guess, and a wrong one would go unnoticed."""
+        """Tells whether the leaf is the only one left for its group's joined feature.
+
+        The order of several leaves would be a guess, and a wrong one would go unnoticed.
+        """
         others = [each for each in self._leaves if each.group == leaf.group and each is not leaf]
         is_alone = not any(each.is_joined and each.name not in self._given for each in others)
         return JOINED[leaf.group] in self._files.features and leaf.is_joined and is_alone
@@ -227,13 +245,13 @@ class FeatureMap:
 
 
 def _depth_unit(space: Any, recorded: str | None) -> str | None:
-    """The env's, if its space shows it. Integers are millimetres, as LeRobot takes them."""
+    """Returns the env's unit of depth, if its space shows it. Integers are millimetres, as in LeRobot."""
     farthest = float(bounds(space)[1].max())
     if space.dtype.kind != "f":
         return "mm" if farthest > 255 else None
-    if farthest > 1e6:  # which stands for no bound, and LeRobot takes floats for metres
+    if farthest > 1e6:  # That stands for no bound, and LeRobot takes floats for metres.
         return None if recorded == "mm" else "m"
-    # Up to 1 or to 255, it is likely a share of a range that only the env knows.
+    # A depth that goes up to 1 or to 255 is likely a share of a range that only the env knows.
     return "m" if 1 < farthest <= 100 else "mm" if farthest > 1000 else None
 
 
@@ -243,7 +261,7 @@ def _with_axes_of(leaf: Leaf, picture: Array) -> Array:
 
 
 def _as_image(picture: Any, leaf: Any) -> Array:
-    """[height, width, channels] gets the axes of the leaf's space, and bytes get its range."""
+    """Gives a picture of [height, width, channels] the axes of the leaf's space, and bytes its range."""
     picture = _with_axes_of(leaf, np.asarray(picture))
     if picture.dtype != np.uint8 or leaf.space.dtype.kind != "f":
         return picture

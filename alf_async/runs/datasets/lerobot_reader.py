@@ -32,10 +32,11 @@ from alf_async.runs.episodes import CHUNK_BYTES
 from alf_async.runs.idle_steps import IDLE, with_idle
 from alf_async.unroll.plant.writer import BadValue, as_numbers, leaf_writer
 
-_STAMP_TOLERANCE = 0.1  # a recorder's own clock jitters
-_OVERSHOOT = 0.1  # of an action's range; up to this it is clipped, as the env would have done
+_STAMP_TOLERANCE = 0.1  # It is this wide because a recorder's own clock jitters.
+# An action that is outside its bounds by up to this share of its range is clipped, as the env would do.
+_OVERSHOOT = 0.1
 
-# How an episode's end was read, where the dataset leaves that open.
+# These warnings say how an episode's end was read, where the dataset leaves that open.
 _OVERRULE = f"To decide otherwise, give 'terminated' in {SETTING}."
 _TIME_LIMIT = (
     f"{DONE} comes after {{steps:,}} steps, which no episode exceeds. That is taken for a time limit and not "
@@ -55,10 +56,11 @@ _logger = logging.getLogger("alf_async")
 
 
 class RecordedLeRobot:
-    """A frame holds an observation, the action that answered it, and what that earned.
+    """A LeRobot dataset as prior data.
 
-    So no frame holds an episode's final observation, and only our own exports keep it elsewhere. Without it,
-    the last frame stands in after a termination, where it has no value, and any other last step is left out.
+    A frame holds an observation, the action that answered it, and what that earned. So no frame holds an
+    episode's final observation, and only our own exports keep it elsewhere. Without it, the last frame stands
+    in for it after a termination, where it has no value, and any other last step is left out.
     """
 
     def __init__(self, folder: Path, config: TrainerConfig) -> None:
@@ -84,7 +86,11 @@ class RecordedLeRobot:
             )
 
     def require_fit(self, layout: Layout) -> None:
-        """Call it first. It sets `row_count`, and the `orders` of the features that are read by position."""
+        """Matches the dataset's features to the env, or raises ConfError. Call it before `chunks`.
+
+        It sets `row_count`, and `orders`, which has the names of the elements of each feature that is read by
+        position.
+        """
         self._layout = Layout(layout.observation_space, layout.action_space, layout.env_info)
         self._leaves, files = leaves_of(layout), self._files
         features = FeatureMap(files, self._config.prior_data_features or {}, self._leaves, layout.env_info)
@@ -100,7 +106,7 @@ class RecordedLeRobot:
                 "%s was recorded at %.4g Hz by its time stamps, although its fps is %g.",
                 *(files.folder, stamped, files.fps),
             )
-        if not self._config.unroll.step_interval:  # with one, another rate has been refused
+        if not self._config.unroll.step_interval:  # A paced run has already refused another rate.
             tell_of_rate(1 / (stamped or files.fps), 0, str(files.folder))
         self._readers = features.readers
         self.orders = {name: files.names[name] for name in files.features if name in features.by_position}
@@ -136,7 +142,7 @@ class RecordedLeRobot:
             _logger.warning("In %s of the episodes of %s, %s", f"{count:,}", self.folder, end)
 
     def _fill(self, row: Rows, episode: StoredEpisode) -> Iterator[None]:
-        """Yields whenever `row` holds the episode's next one."""
+        """Writes the episode's rows into `row` one after another, and yields after each."""
         row[...] = np.zeros(1, row.dtype)
         writers = [leaf_writer(leaf.name, leaf.space, row[leaf.column][0, ...]) for leaf in self._leaves]
         row["discount"] = 1
@@ -177,7 +183,10 @@ class RecordedLeRobot:
                 return
 
     def _last_step_terminates(self, frame: Frame, is_marked: bool, rewards: list[float]) -> bool:
-        """It is left out otherwise. Whatever this has to infer is counted, to be told."""
+        """Decides whether an episode's last step is a termination. If it is not, the step is left out.
+
+        Whatever has to be inferred for that is counted, so that `chunks` can warn of it.
+        """
         may_be_time_limit = is_marked and len(rewards) == self._time_limit
         if may_be_time_limit and SUCCESS in frame and frame[SUCCESS].any():
             return True
@@ -219,7 +228,10 @@ def _contradicting_fps(files: LeRobotFiles) -> float | None:
 
 
 def _require_the_rate(files: LeRobotFiles, interval: float) -> None:
-    """A recorder that could not keep up still writes the fps that it was asked for, so the stamps count."""
+    """Refuses a dataset that was recorded at another rate than the run's.
+
+    A recorder that could not keep up still writes the fps that it was asked for, so the time stamps count.
+    """
     fps, tolerance, evidence = files.fps, RATE_TOLERANCE, ""
     if stamped := _contradicting_fps(files):
         fps, tolerance = stamped, _STAMP_TOLERANCE
@@ -232,14 +244,17 @@ def _require_the_rate(files: LeRobotFiles, interval: float) -> None:
 
 
 def _ends_with_an_outcome(rewards: list[float]) -> bool:
-    """Whether the last lies further from all the others than those do from each other."""
+    """Tells whether the last reward lies further from all the others than those do from each other."""
     low, high = min(rewards[:-1], default=0), max(rewards[:-1], default=0)
     margin = high - low + 1e-6 * max(abs(low), abs(high))
     return not low - margin <= rewards[-1] <= high + margin
 
 
 def require_one_order(datasets: Sequence[RecordedLeRobot]) -> None:
-    """The env's vectors have no names, so where two datasets disagree only the user knows which is right."""
+    """Refuses datasets that have the same elements in different orders.
+
+    The env's vectors have no names, so only the user knows which order is right.
+    """
     for first, second in itertools.combinations(datasets, 2):
         both = {name: (order, second.orders.get(name, [])) for name, order in first.orders.items()}
         differing = {

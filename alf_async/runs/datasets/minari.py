@@ -23,7 +23,7 @@ from alf_async.runs.idle_steps import IDLE, with_idle
 from alf_async.runs.step_interval import as_seconds, stored_interval
 from alf_async.unroll.plant.writer import BadValue, as_numbers, leaf_writer
 
-INTERVAL = "step_interval"  # our addition to the metadata, in seconds
+INTERVAL = "step_interval"  # Our exports add this key to the metadata. Its value is in seconds.
 _INFO_COLUMNS = ("time", "intervened", "greedy", IDLE)
 
 
@@ -32,12 +32,12 @@ def require_minari() -> None:
 
 
 def data_folder(folder: Path) -> Path | None:
-    """Takes a dataset's folder, or the `data` folder in it."""
+    """Returns the folder with metadata.json, given a dataset's folder or its `data` folder, or None."""
     return next((each for each in (folder / "data", folder) if (each / "metadata.json").is_file()), None)
 
 
 def local_folder(dataset_id: str) -> Path:
-    """Where Minari keeps this dataset, or would."""
+    """Returns the folder in which Minari keeps this dataset, or would keep it."""
     require_minari()
     from minari.storage import get_dataset_path
 
@@ -45,7 +45,7 @@ def local_folder(dataset_id: str) -> Path:
 
 
 def as_minari_stores(plant: PlantDescription) -> PlantDescription:
-    """It drops the dtype of a Discrete."""
+    """Returns the plant as it comes back from Minari's metadata, which drops the dtype of a Discrete."""
     from minari.serialization import deserialize_space, serialize_space
 
     seen, acts = (
@@ -55,6 +55,8 @@ def as_minari_stores(plant: PlantDescription) -> PlantDescription:
 
 
 class RecordedMinari:
+    """A Minari dataset as prior data."""
+
     def __init__(self, folder: Path) -> None:
         """`folder` is the one with metadata.json."""
         require_minari()
@@ -76,11 +78,14 @@ class RecordedMinari:
         return reading_foreign(f"The Minari dataset in {self._folder}")
 
     def also_read(self, env_info: Nest) -> None:
-        """These entries of `info`, by their ArraySpec. They are NaN where the dataset lacks them."""
+        """Adds these entries of `info`, given by their ArraySpec.
+
+        They are NaN where the dataset lacks them.
+        """
         self._layout = dataclasses.replace(self._layout, env_info=env_info)
 
     def chunks(self) -> Iterator[Rows]:
-        """Minari reads a whole episode at a time."""
+        """Yields the rows in chunks, though Minari reads a whole episode at a time."""
         size = max(CHUNK_BYTES // self._layout.dtype.itemsize, 1)
         with self._reading():
             for episode in self._dataset.iterate_episodes():
@@ -106,9 +111,9 @@ class RecordedMinari:
                 leaf_writer(name.removeprefix("prev_"), leaf, target[name])(pick(values, path))
         infos = episode.infos or {}
         for key, column in layout.view(rows, "env_info").items():
-            values = infos.get("env_info", infos).get(key)  # the former is where our exports have them
+            values = infos.get("env_info", infos).get(key)  # Our exports have them under env_info.
             column[...] = np.nan
-            if values is not None:  # with or without one for the reset
+            if values is not None:  # The values may or may not include one for the reset.
                 skipped = int(len(values) == steps)
                 column[skipped:] = as_numbers(f"infos/{key}", values, column[skipped:].shape)
         with np.errstate(over="ignore"):
@@ -118,7 +123,7 @@ class RecordedMinari:
         # Some datasets go on after a termination. No return may be summed across it.
         rows["step_type"] = np.where(terminated, StepType.LAST, StepType.MID)
         rows["step_type"][[-1, 0]] = StepType.LAST, StepType.FIRST
-        # Our exports of collections have it, with an entry for the reset too.
+        # Our exports of collections mark the idle steps, with an entry for the reset too.
         is_idle = np.asarray(infos.get(IDLE, ()))
         is_ours = "intervened" in infos and is_idle.shape == rows.shape and is_idle.dtype == bool
         return with_idle(rows, is_idle) if is_ours else rows
@@ -131,7 +136,7 @@ def export_run(
     last: int | None = None,
     policy: str | None = None,
 ) -> Export:
-    """It appears complete or not at all."""
+    """Writes a run's chosen episodes as a Minari dataset, which appears complete or not at all."""
     require_minari()
     import minari
     from minari.dataset.minari_storage import MinariStorage
@@ -193,8 +198,8 @@ class _EpisodeBuffers:
 
     def __init__(self, layout: Layout, steps: NDArray[np.int64]) -> None:
         self._layout, self._steps_left = layout, steps.copy()
-        self.ids: dict[int, int] = {}  # Minari's, by the run's number
-        self._lone_rows: dict[int, Rows] = {}  # Minari cannot begin an episode without a step
+        self.ids: dict[int, int] = {}  # Minari's id of each episode, by its number in the run
+        self._lone_rows: dict[int, Rows] = {}  # They wait, as Minari begins no episode without a step.
 
     def buffers(self, pieces: list[tuple[int, Rows]]) -> Iterator[Any]:
         for number, rows in pieces:

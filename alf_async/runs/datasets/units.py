@@ -11,13 +11,15 @@ from alf_async.core.nest import leaves_with_paths, path_name
 from alf_async.core.spaces import Array, is_image, space_nest
 from alf_async.core.steps import StepType
 
-# Sensors overshoot and glitch, so it takes more than this share of an element's values, each of them further
-# outside the bounds than those are apart.
+# A value is far if it lies further outside the bounds than those are apart. Sensors overshoot and glitch, so
+# an element is reported only if more than this share of its values are far.
 _MOST_FAR_SHARE = 0.1
-_DEGREES = 45, 720  # from where to where the further bound of an angle in degrees lies
+_DEGREES = 45, 720  # The further bound of an angle in degrees lies in this range.
 
 
 class Finding(NamedTuple):
+    """A column whose values are far outside `box`, and a sentence that says so."""
+
     column: str
     box: spaces.Box
     text: str
@@ -27,7 +29,7 @@ class Finding(NamedTuple):
 
 
 class UnitCheck:
-    """For one recording."""
+    """Takes the rows of one recording, and compares their values with the env's bounds."""
 
     def __init__(self, layout: Layout) -> None:
         self._tallies = {
@@ -47,7 +49,10 @@ class UnitCheck:
                 yield Finding(column, tally.box, text)
 
     def doubts(self) -> Iterator[str]:
-        """Values that fit within the bounds prove nothing, so these are no ground for a refusal."""
+        """Yields a sentence for each entry that looks like radians where the env may have degrees.
+
+        Values that fit within the bounds prove nothing, so these are no ground for a refusal.
+        """
         for column, tally in self._tallies.items():
             if text := tally.describe_as_radians(column.removeprefix("prev_")):
                 yield text
@@ -77,7 +82,10 @@ class _BoundsTally:
             self._far += is_far.sum(0)
 
     def describe(self, name: str) -> str | None:
-        """None if the units may be the env's. A picture is judged whole, since single pixels may be dead."""
+        """Says which values are far outside the bounds, or returns None if the units may be the env's.
+
+        A picture is judged as a whole, since single pixels may be dead.
+        """
         at, is_picture = int(self._far.argmax()), is_image(self.box)
         far = self._far.mean() if is_picture else self._far[at]
         if far <= max(_MOST_FAR_SHARE * self._rows, 1):
@@ -100,7 +108,7 @@ class _BoundsTally:
 
 
 def _boxes(layout: Layout) -> dict[str, spaces.Box]:
-    """By column."""
+    """Returns the Box spaces of the observation and the action, by the column that holds each."""
     return {
         path_name(group, path): leaf
         for group, space in [("observation", layout.observation_space), ("prev_action", layout.action_space)]

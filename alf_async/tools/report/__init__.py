@@ -1,1 +1,1 @@
-"""From runs' folders to a page. Nothing here imports torch, runs a conf or writes into a run."""
+"""Makes a page from runs' folders. Nothing here imports torch, runs a conf or writes into a run."""

@@ -1,4 +1,4 @@
-"""Runs that differ only in their seed, and their mean learning curves: as a figure and as CSV."""
+"""Groups the runs that differ only in their seed, and gives their mean curves as a figure and as CSV."""
 
 import csv
 import functools
@@ -26,11 +26,14 @@ INTERVAL = "95% confidence interval of the mean (Student's t)"
 _POINTS = 200
 _LABEL_COLUMNS, _LABEL_LINES = 110, 3
 _LINE_INCHES = 0.22
-_NEARLY_ALL = 0.9  # of a curve's length
+_NEARLY_ALL = 0.9  # This share of a curve's length counts as all of it.
 
 
 class Estimate(NamedTuple):
-    """Arrays of one length. The margin is half the interval's width, and NaN where there is one run."""
+    """The number of runs, their mean and its margin at each point of a curve.
+
+    The margin is half the confidence interval's width, and NaN where there is only one run.
+    """
 
     runs: Array
     mean: Array
@@ -39,11 +42,13 @@ class Estimate(NamedTuple):
 
 @dataclass(frozen=True)
 class SeedGroup:
+    """Runs whose confs differ only in their seed."""
+
     label: str
     runs: list[ReportedRun]
 
     def final(self, figure: ReturnName) -> tuple[float, float] | None:
-        """The mean and the margin, of the runs that count and have that figure."""
+        """Returns the mean and the margin of a final return, over the runs that count and have it."""
         known = (
             run.mean_return if figure == "mean_return" else run.summary_number(figure)
             for run in _runs_that_count(self.runs)
@@ -54,7 +59,10 @@ class SeedGroup:
         return float(final.mean[0]), float(final.margin[0])
 
     def curve(self, axis: Axis) -> tuple[Array, Estimate]:
-        """A run counts from its first episode's end to its last step, and is never extended beyond."""
+        """Returns places along `axis`, and the estimate of the return at each.
+
+        A run counts from its first episode's end to its last step, and is never extended beyond.
+        """
         curves = [
             (run.curve.steps if axis == "env_steps" else run.seconds_at(run.curve.steps), run.curve.values)
             for run in self.runs
@@ -69,7 +77,7 @@ class SeedGroup:
 
 
 def estimate(table: Array) -> Estimate:
-    """`table` is [runs, points], with NaN where a run has no value."""
+    """Averages `table` over its runs. It is [runs, points], with NaN where a run has no value."""
     runs = np.count_nonzero(~np.isnan(table), axis=0)
     mean = np.nansum(table, axis=0) / runs
     variance = np.nansum((table - mean) ** 2, axis=0) / np.maximum(runs - 1, 1)
@@ -79,7 +87,10 @@ def estimate(table: Array) -> Estimate:
 
 @functools.cache
 def _student_t(degrees: int) -> float:
-    """Its 97.5th percentile. With t = sqrt(degrees) tan(a), the density of a is cos(a)^(degrees - 1)."""
+    """Returns the 97.5th percentile of Student's t distribution.
+
+    With t = sqrt(degrees) tan(a), the density of a is proportional to cos(a)^(degrees - 1).
+    """
     if not degrees:
         return math.nan
     angles = np.linspace(0, np.pi / 2, 20_001)
@@ -88,7 +99,10 @@ def _student_t(degrees: int) -> float:
 
 
 def group_runs(runs: list[ReportedRun]) -> list[SeedGroup]:
-    """The best first, as in a sweep. Runs that saved no conf, as after a failed start, are in no group."""
+    """Returns the groups with the best first, as a sweep ranks them.
+
+    A run that saved no conf is a group of its own if it has a curve. After a failed start it is in none.
+    """
     alike: dict[object, list[ReportedRun]] = {}
     for run in runs:
         if run.conf:
@@ -102,7 +116,7 @@ def group_runs(runs: list[ReportedRun]) -> list[SeedGroup]:
 
 
 def _score(group: SeedGroup, figure: ReturnName) -> float:
-    """What its policies earned by themselves, as far as their summaries tell."""
+    """Returns what the group's policies earned by themselves, as far as their summaries tell."""
     runs = _runs_that_count(group.runs)
     if not all("credited" in run.summary for run in runs):
         return (group.final(figure) or [-math.inf])[0]
@@ -117,12 +131,15 @@ def ranked_by(groups: list[SeedGroup]) -> ReturnName:
 
 
 def _runs_that_count(runs: list[ReportedRun]) -> list[ReportedRun]:
-    """Those that are done, if any is: one that was cut short would drag its setting down."""
+    """Returns the runs that are done, or all if none is. A run cut short would drag its group down."""
     return [run for run in runs if run.status == "done"] or runs
 
 
 def _label(run: ReportedRun, all_groups: list[ReportedRun]) -> str:
-    """The conf's name where there are several, and then what differs between the groups of that conf."""
+    """Names a run's group by its conf, if there are several, and by what sets it apart within that conf.
+
+    `all_groups` has one run of each group.
+    """
     if run.conf is None:
         return run.name
     peers = [other for other in all_groups if other.conf and other.conf.name == run.conf.name]
@@ -139,7 +156,7 @@ def _label(run: ReportedRun, all_groups: list[ReportedRun]) -> str:
 
 
 def comparison(groups: list[SeedGroup]) -> Figure:
-    """The best groups get a colour each, and the others are grey."""
+    """Draws each group's curve over steps and over time. The best get a colour each, and the rest grey."""
     legend = _legend(groups)
     lines = sum(str(entry.get_label()).count("\n") + 1 for entry in legend)
     figure, (by_steps, by_time) = drawing.panels(3.8 + _LINE_INCHES * lines, columns=2, sharey=True)
@@ -170,7 +187,8 @@ def _draw(axes: Any, places: Array, curve: Estimate, color: str | None) -> None:
     if is_whole.any() and np.ptp(places[is_whole]) >= _NEARLY_ALL * np.ptp(places):
         # Seeds start and end moments apart, and the mean of the few in between would be a spike.
         curve = curve._replace(mean=np.where(is_whole, curve.mean, np.nan))
-    is_near_a_gap = ~(is_whole & np.roll(is_whole, 1) & np.roll(is_whole, -1))  # so that the lines join
+    # The dotted line reaches one point into the solid one, so that the two join.
+    is_near_a_gap = ~(is_whole & np.roll(is_whole, 1) & np.roll(is_whole, -1))
     axes.plot(places, np.where(is_near_a_gap, curve.mean, np.nan), linestyle=":", **style)
     axes.plot(places, np.where(is_whole, curve.mean, np.nan), marker="o" * int(is_whole.sum() == 1), **style)
     if color:
@@ -179,7 +197,7 @@ def _draw(axes: Any, places: Array, curve: Estimate, color: str | None) -> None:
 
 
 def _legend(groups: list[SeedGroup]) -> list[Line2D]:
-    """Each entry starts with the group's number, so matplotlib never hides one for a leading underscore."""
+    """Makes the legend. Entries start with a number, since matplotlib hides one that starts with `_`."""
     entries = []
     for rank, (group, color) in enumerate(zip(groups, drawing.COLORS, strict=False), 1):
         label = textwrap.fill(group.label, _LABEL_COLUMNS, max_lines=_LABEL_LINES, placeholder=" ...")
@@ -206,5 +224,5 @@ def as_csv(groups: list[SeedGroup]) -> str:
 
 
 def _no_formula(text: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula. An apostrophe makes it text."""
+    """Puts an apostrophe before a cell that starts like a formula, which a spreadsheet would run."""
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

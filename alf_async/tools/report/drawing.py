@@ -11,16 +11,16 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, NullLocator
 
-# Okabe and Ito's colours, which stay apart for the colour-blind.
+# These are Okabe and Ito's colours, which stay apart for the colour-blind.
 BLUE, ORANGE, GREEN, RED, PINK, SKY = "#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9"
 DARK, GREY, PALE = "#222222", "#8a8a8a", "#dddddd"
-COLORS = (BLUE, ORANGE, GREEN, RED, PINK, SKY, DARK)  # for curves that need only be told apart
+COLORS = (BLUE, ORANGE, GREEN, RED, PINK, SKY, DARK)  # These are for curves that need only be told apart.
 
 _WIDTH_INCHES = 10.5
 _LOG_MARGIN = 0.15  # decades
 _STYLE = {
-    "text.parse_math": False,  # a $ in a user's label is a dollar sign
-    "svg.fonttype": "none",  # text stays text, and the browser finds the glyphs for it
+    "text.parse_math": False,  # A $ in a user's label is a dollar sign.
+    "svg.fonttype": "none",  # Text stays text, and the browser finds the glyphs for it.
     "svg.hashsalt": "alf_async",
     "font.sans-serif": ["DejaVu Sans", "Verdana", "Arial"],
     "font.size": 10,
@@ -44,7 +44,7 @@ def short_time(seconds: float) -> str:
 
 
 def number(value: float | None, digits: int = 4) -> str:
-    """To so many significant digits, but whole numbers in full."""
+    """Writes a value to `digits` significant digits, but never rounds away any before the point."""
     if value is None:
         return "-"
     return f"{value:,.0f}" if 10 ** (digits - 1) <= abs(value) < 1e15 else f"{value:.{digits}g}"
@@ -65,7 +65,7 @@ def printable(text: str) -> str:
 
 @contextlib.contextmanager
 def house_style() -> Iterator[None]:
-    """Whatever the user's matplotlibrc says."""
+    """Applies the report's style, whatever the user's matplotlibrc says."""
     with matplotlib.style.context(_STYLE, after_reset=True), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         yield
@@ -83,7 +83,7 @@ def steps_axis(axes: Any, steps: float) -> None:
 
 
 def log_axis(axis: Any, is_time: bool = True) -> None:
-    """Call it once the data is drawn. The axis reaches to powers of ten, so that it always has labels."""
+    """Makes an axis logarithmic, once its data is drawn. It reaches to powers of ten, so it has labels."""
     low, high = np.log10(axis.get_data_interval())
     limits = 10 ** (np.floor(low + 1e-3) - _LOG_MARGIN), 10 ** (np.ceil(high - 1e-3) + _LOG_MARGIN)
     axis.axes.set(**{f"{axis.axis_name}scale": "log", f"{axis.axis_name}lim": limits})
@@ -93,20 +93,20 @@ def log_axis(axis: Any, is_time: bool = True) -> None:
 
 
 def time_unit(seconds: float) -> tuple[float, str]:
-    """The seconds in a unit that suits so long a run, and the axis label for it."""
+    """Chooses a unit for a run of this length, and returns the seconds in it and the axis label."""
     size, unit = (1, "s") if seconds < 600 else (60, "min") if seconds < 18_000 else (3600, "h")
     return size, f"Wall time ({unit})"
 
 
 def legend_above(figure: Figure) -> None:
-    """Of all panels, where it can hide no data."""
+    """Puts one legend for all panels above them, where it can hide no data."""
     handles = {each.get_label(): each for axes in figure.axes for each in axes.get_legend_handles_labels()[0]}
     if handles:
         figure.legend(handles=[*handles.values()], loc="outside upper right", ncols=len(handles))
 
 
 def as_svg(figure: Figure) -> str:
-    """An element for the page. Matplotlib escapes the text in it."""
+    """Returns the figure as an element for the page. Matplotlib escapes the text in it."""
     file = io.StringIO()
     figure.savefig(file, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
     return "<svg" + file.getvalue().partition("<svg")[2]

@@ -1,4 +1,4 @@
-"""What TensorBoard's events tell of a run, over all its launches. Their times are all the trainer's."""
+"""Reads a run's TensorBoard events, over all its launches. All their times are by the trainer's clock."""
 
 import math
 from pathlib import Path
@@ -15,8 +15,9 @@ RATE_ASKED, SPEED, LATENESS_P99 = "timing/rate_asked_hz", "timing/steps_per_seco
 POLICY_LAG, QUEUE_FILL = "timing/policy_lag", "timing/queue_fill"
 REWARD = "reward/step_mean"
 
-POLICY_RETURN = "policy_return/"  # and the policy's name
+POLICY_RETURN = "policy_return/"  # The policy's name follows it.
 
+# Tags with these beginnings are named after the user's keys and policies, so they cannot be listed here.
 _EXTRA_PREFIXES = ("info/", "eval_info/", POLICY_RETURN, f"eval_{POLICY_RETURN}")
 _TAGS = {REWARD, RETURN, EVALUATION, MISSED, DROPPED, RATE_ASKED, SPEED, LATENESS_P99, POLICY_LAG, QUEUE_FILL}
 _HISTOGRAM = "timing/lateness_us"
@@ -26,15 +27,18 @@ _MOST_POINTS = 20_000
 
 class _Point(NamedTuple):
     step: int
-    seconds: float  # spent in launches so far
+    seconds: float  # the time spent in launches so far
     values: dict[str, float]
 
 
 class History:
-    """A run with more than 20,000 events is sampled evenly. Every evaluation is kept."""
+    """The curves in a run's events, by tag.
+
+    A run with more than 20,000 events is sampled evenly, but every evaluation is kept.
+    """
 
     def __init__(self, root_dir: Path) -> None:
-        self.launches: list[int] = []  # the step at which each began
+        self.launches: list[int] = []  # the step at which each launch began
         self.lateness = Durations(_HISTOGRAM_EDGES, np.zeros(len(_HISTOGRAM_EDGES) - 1))
         self.unreadable: list[Path] = []
         self._points: list[_Point] = []
@@ -64,7 +68,10 @@ class History:
                 (self._evaluations if EVALUATION in point.values else self._points).append(point)
 
     def _begin_launch(self, step: int) -> float:
-        """As TensorBoard does, forgets what a killed launch wrote beyond `step`. Returns the time so far."""
+        """Notes a launch at `step`, and returns the seconds that the run had spent by then.
+
+        As TensorBoard does, it forgets what a killed launch wrote beyond that step.
+        """
         for points in (self._points, self._evaluations):
             while points and points[-1].step > step:
                 points.pop()
@@ -101,15 +108,15 @@ class History:
         return Series(steps, gains).where(gains > 0)
 
     def dropped_by(self, transitions: int) -> int:
-        """How many steps had been dropped when the trainer had received this many transitions."""
+        """Returns how many steps had been dropped when the trainer had received this many transitions."""
         steps, dropped = self[DROPPED]
         return int(dropped[steps - dropped <= transitions].max(initial=0))
 
     @property
     def wall_time(self) -> Series:
-        """Seconds spent by each step. The time between launches is left out."""
+        """The seconds that the run had spent by each step. The time between launches is left out."""
         table = np.array([(0, 0), *((point.step, point.seconds) for point in self._points)], float)
-        return Series(*np.maximum.accumulate(table).T)  # the system's clock may have been set back
+        return Series(*np.maximum.accumulate(table).T)  # The system's clock may have been set back.
 
 
 def _series(points: list[_Point], tag: str) -> Series:

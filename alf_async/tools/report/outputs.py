@@ -1,4 +1,4 @@
-"""From folders to files."""
+"""Writes the files of a report: the page, and the learning curves as a PNG and as CSV."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,7 +13,10 @@ from alf_async.tools.report.verdict import judge
 
 
 def write_report(folders: Sequence[Path], outputs: Mapping[str, Path]) -> str:
-    """`outputs` has a path for each of html, png and csv that is wanted. Returns what to tell the user."""
+    """Reports on the runs in `folders`, and returns what to tell the user.
+
+    `outputs` has a path for each of html, png and csv that is wanted.
+    """
     for kind, path in outputs.items():
         _check_output(kind, path)
     runs = load_runs(folders)
@@ -35,7 +38,7 @@ def write_report(folders: Sequence[Path], outputs: Mapping[str, Path]) -> str:
 
 
 def _check_output(kind: str, path: Path) -> None:
-    """The suffix also keeps a slip of the hand from overwriting a file of a run."""
+    """Refuses a path that is not writable or has the wrong suffix, which could be a run's own file."""
     if path.suffix.lower() != f".{kind}":
         raise ConfError(f"{path} cannot be the {kind.upper()} file. Name a file that ends in .{kind}.")
     require_writable(path)

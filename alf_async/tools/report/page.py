@@ -1,4 +1,4 @@
-"""What goes on the page, and what stands in for a figure whose data is missing."""
+"""Builds the page: it chooses the sections for each run, and says so where a figure's data is missing."""
 
 import math
 import time
@@ -20,7 +20,7 @@ from alf_async.tools.report.run import ReportedRun
 from alf_async.tools.report.verdict import judge
 from alf_async.training.wording import duration
 
-MOST_RUNS_DRAWN = 6  # each takes about a second and 300 kB
+MOST_RUNS_DRAWN = 6  # Drawing a run takes about a second and 300 kB.
 _MOST_KEYS_DRAWN = 24
 
 
@@ -28,7 +28,7 @@ class Section(NamedTuple):
     title: str
     text: str
     figure: Figure | None = None
-    table: list[list[str]] | None = None  # with its heading
+    table: list[list[str]] | None = None  # The first row is the heading.
 
 
 def render_page(runs: list[ReportedRun], groups: list[SeedGroup]) -> str:
@@ -70,7 +70,7 @@ def _overview(groups: list[SeedGroup]) -> Section:
 
 
 def _lineages(runs: list[ReportedRun]) -> Iterator[Section]:
-    """Of each population that a run is a member of."""
+    """Yields a section for each population that one of the runs is a member of."""
     for folder in dict.fromkeys(run.path.parent for run in runs):
         title = f"Lineage of {printable(folder.resolve().name)}"
         try:
@@ -125,7 +125,7 @@ def _describe(run: ReportedRun, rank: int | None, is_drawn: bool) -> dict[str, A
 
 
 def _sections(run: ReportedRun) -> Iterator[Section]:
-    """Lazily, so that only one figure is in memory at a time."""
+    """Yields a run's sections one by one, so that only one figure is in memory at a time."""
     if len(run.curve.steps) or len(run.history[EVALUATION].steps):
         text = "Where episodes are too many to show, a bar spans their returns."
         yield Section("Learning curve", text, run_figures.learning_curve(run))

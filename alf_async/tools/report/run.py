@@ -20,12 +20,13 @@ from alf_async.runs.locks import is_locked
 from alf_async.tools.report.history import DROPPED, MISSED, RATE_ASKED, RETURN, History
 from alf_async.tools.report.scan import Durations, RowScan, Series
 
-_DEEPEST = 3  # folders below a DIR: far enough for a folder of sweeps, and an end to circles of links
-_COVERED_SHARE = 0.99  # rows and summary are never quite of one moment
+# Runs are sought this many folders deep. That is enough for a folder of sweeps, and ends a circle of links.
+_DEEPEST = 3
+_COVERED_SHARE = 0.99  # It is under 1, since the rows and the summary are never of quite one moment.
 
 
 def load_runs(folders: Sequence[Path]) -> list["ReportedRun"]:
-    """Each is named by its path from the folder that all have in common."""
+    """Finds and reads the runs in `folders`. Each is named by its path from the folder common to all."""
     found: dict[Path, Path] = {}
     for folder in folders:
         if not os.path.isdir(folder):
@@ -51,11 +52,14 @@ def _runs_in(folder: Path, depth: int) -> Iterator[Path]:
                 if not child.name.startswith(".") and os.path.isdir(child):
                     yield from _runs_in(child, depth - 1)
     except OSError:
-        return  # somebody else's folder among the runs
+        return  # It may be somebody else's folder among the runs.
 
 
 class ReportedRun:
-    """Any source may be missing or damaged. `notes` then says what the report lacks for it."""
+    """All that the report knows of one run, from its summary, events, stored rows and conf.
+
+    Any of these may be missing or damaged. `notes` then says what the report lacks because of it.
+    """
 
     def __init__(self, path: Path, name: str) -> None:
         self.path, self.name = path, name
@@ -82,7 +86,7 @@ class ReportedRun:
             )
 
     def summary_number(self, name: str) -> float | None:
-        """A number from summary.json."""
+        """Returns an entry of summary.json, or None unless that is a finite number."""
         value = self.summary.get(name)
         return value if isinstance(value, int | float) and math.isfinite(value) else None
 
@@ -92,7 +96,7 @@ class ReportedRun:
 
     @property
     def is_open(self) -> bool:
-        """The summary is not the last word: the rows may be ahead of it."""
+        """Tells whether the run has written no ending, so that its rows may be ahead of its summary."""
         return self.status not in ("done", "stopped", "failed")
 
     def _scan(self) -> RowScan:
@@ -143,7 +147,7 @@ class ReportedRun:
     @property
     def missed_ticks(self) -> int:
         total = self._total("missed_ticks", MISSED, 0)
-        return max(total, self.rows.missed_of.total())  # the rows may be newer
+        return max(total, self.rows.missed_of.total())  # The rows may be newer than the summary.
 
     @property
     def dropped_steps(self) -> int:
@@ -156,7 +160,7 @@ class ReportedRun:
 
     @property
     def rate_asked(self) -> float | None:
-        """In Hz. None if the run was not paced."""
+        """The rate that the run asked for in Hz, or None if it was not paced."""
         return (
             self.summary_number("rate_asked")
             if "rate_asked" in self.summary

@@ -1,4 +1,7 @@
-"""The figures of one run. Each function needs its data to be there; page.py checks that."""
+"""Draws the figures of one run, and the lineage of a population.
+
+Each function needs its data to be there, which page.py checks.
+"""
 
 import itertools
 import math
@@ -56,8 +59,8 @@ _EVALUATION_STYLE: dict[str, Any] = {
     "label": "Greedy evaluation",
 }
 _MOST_SETTINGS = 4  # A lineage shows this many of the settings that were searched.
-_LEAST_SECONDS = 1e-7  # a log axis has no 0
-_LABEL_GAP = 0.05  # of an axis's length
+_LEAST_SECONDS = 1e-7  # A log axis has no 0.
+_LABEL_GAP = 0.05  # Labels are at least this share of an axis's length apart.
 
 
 def learning_curve(run: ReportedRun) -> Figure:
@@ -104,6 +107,7 @@ def policy_curves(run: ReportedRun) -> Figure:
 
 
 def info_curves(run: ReportedRun, key: str) -> Figure:
+    """Draws one key of the env's `info`, at the ends of episodes and over all steps."""
     figure, both = panels(2.6, columns=2)
     for axes, kind, where in zip(
         both, ("episode_end", "step_mean"), ("at an episode's end", "over steps"), strict=True
@@ -168,7 +172,7 @@ def _draw_marks(run: ReportedRun, axes: Any) -> None:
 def lateness_distribution(run: ReportedRun, interval: float) -> Figure:
     figure, (left, right) = panels(2.9, columns=2)
     counts, edges = run.lateness.bars()
-    left.stairs(counts.clip(0.5), edges, baseline=0.5, fill=True, color=SKY)  # a log axis has no 0
+    left.stairs(counts.clip(0.5), edges, baseline=0.5, fill=True, color=SKY)  # A log axis has no 0.
     left.set_ylabel("Ticks (count, log scale)")
     later = counts[::-1].cumsum()[::-1] / counts.sum()
     _line(right, edges[:-1], 100 * later, color=BLUE)
@@ -222,7 +226,7 @@ def lag_and_queue(run: ReportedRun) -> Figure:
     lag, fill = _thinned(run, run.history[POLICY_LAG]), _thinned(run, run.history[QUEUE_FILL])
     _line(left, lag.steps, lag.means, color=BLUE)
     _line(right, fill.steps, 100 * fill.highs, color=BLUE)
-    if len(drops := run.rows.drops.steps):  # the queue may fill and empty between two samples
+    if len(drops := run.rows.drops.steps):  # The queue may fill and empty between two samples.
         across = right.get_xaxis_transform()
         right.vlines(drops, 0, 1, transform=across, color=PINK, zorder=1, label="Dropped steps")
     for axes, label, highest in [
@@ -237,6 +241,7 @@ def lag_and_queue(run: ReportedRun) -> Figure:
 
 
 def lineage_figure(lineage: Lineage, last_step: int) -> Figure:
+    """Draws a population's scores and settings, and who took whose weights."""
     members, rounds = list(lineage.first_settings), lineage.rounds
     steps = [each.env_steps for each in rounds]
     histories = {name: [lineage.setting(name, count) for count in range(len(rounds) + 1)] for name in members}
@@ -293,7 +298,10 @@ def _mark_resumes(run: ReportedRun, axes: Any) -> None:
 
 
 def _add_step_and_time_axes(run: ReportedRun, axes: Any) -> None:
-    """Env steps below, resumes across, and above, the wall time at which the trainer had those steps."""
+    """Puts env steps below the axes, resumes across them, and wall time above them.
+
+    The wall time is that at which the trainer had those steps.
+    """
     steps_axis(axes, run.steps)
     _mark_resumes(run, axes)
     if not run.seconds:
@@ -302,7 +310,8 @@ def _add_step_and_time_axes(run: ReportedRun, axes: Any) -> None:
     places: dict[float, str] = {}
     for time in MaxNLocator(7, steps=[1, 2, 5, 10]).tick_values(0, run.seconds / size):
         place = float(np.interp(time * size, run.wall_time.values, run.wall_time.steps))
-        has_room = place > max(places, default=-np.inf) + _LABEL_GAP * run.steps  # a pause takes no steps
+        # A pause takes no steps, so several times may fall on one place.
+        has_room = place > max(places, default=-np.inf) + _LABEL_GAP * run.steps
         if time * size <= run.seconds and has_room:
             places[place] = f"{time:g}"
     above = axes.secondary_xaxis("top")

@@ -1,4 +1,7 @@
-"""One pass over a run's stored rows, a piece at a time. Observations are never read."""
+"""Sums up a run's stored rows in one pass, a piece at a time. Observations are never read.
+
+`RowScan` makes the pass. `Stretches` and `Durations` hold its sums, whose size does not grow with the run.
+"""
 
 from collections import Counter
 from collections.abc import Callable
@@ -13,13 +16,13 @@ from alf_async.core.steps import StepType
 from alf_async.core.transitions import continues
 from alf_async.runs.counters import RECENT_EPISODES
 
-_STRETCHES = 400  # about one for each two pixels of a figure
-_SHORTEST, _DECADES, _PER_DECADE = 1e-7, 11, 100  # neighbouring edges are 2.3% apart
+_STRETCHES = 400  # That is about one for each two pixels of a figure.
+_SHORTEST, _DECADES, _PER_DECADE = 1e-7, 11, 100  # Neighbouring edges are 2.3% apart.
 _EDGES = _SHORTEST * np.logspace(0, _DECADES, _DECADES * _PER_DECADE + 1)
 _BUCKETS_PER_BAR = 10
 TIMES = ("env_step_time", "policy_time", "lateness", "step_time", "observation_age")
 
-_PIECE_ROWS = 32_768  # small enough to stay in the processor's cache while its columns are taken
+_PIECE_ROWS = 32_768  # A piece of this size stays in the processor's cache while its columns are taken.
 _KEY = np.dtype([("sequence", "i8"), ("episode_length", "i8"), ("source", "i4"), ("step_type", "i4")])
 
 
@@ -41,7 +44,7 @@ class Stretches:
         self._lows, self._highs = np.full(_STRETCHES, np.inf), np.full(_STRETCHES, -np.inf)
 
     def add(self, steps: Array, values: Array | None = None) -> None:
-        """`steps` ascend. Without `values`, each counts 1."""
+        """Adds values at `steps`, which must ascend. Without `values`, each step counts as 1."""
         values = np.ones(len(steps)) if values is None else values
         firsts = steps.searchsorted(np.ceil(self._starts).astype(steps.dtype))
         counts = np.diff(firsts, append=len(steps))
@@ -103,11 +106,11 @@ class Durations:
         return self.sum / len(self)
 
     def quantile(self, share: float) -> float:
-        """At most one bucket's width too high."""
+        """Returns a quantile in seconds, which is too high by at most one bucket's width."""
         return min(float(self.edges[1 + self.counts.cumsum().searchsorted(share * len(self))]), self.worst)
 
     def bars(self) -> tuple[Array, Array]:
-        """Counts and edges, few enough to draw, from the first bar that has values to the last."""
+        """Returns counts and edges, few enough to draw, from the first bar that has values to the last."""
         width = _BUCKETS_PER_BAR if self.edges is _EDGES else 1
         counts, edges = self.counts.reshape(-1, width).sum(axis=1), self.edges[::width]
         first, last = np.flatnonzero(counts)[[0, -1]]
@@ -115,10 +118,14 @@ class Durations:
 
 
 class RowScan:
-    """Places each row by its env step, not by its time: two sources may go by the clocks of two hosts."""
+    """Gathers the returns, the times and the breaks in a run from its rows.
+
+    It places each row by its env step and not by its time, since sources may go by the clocks of different
+    hosts.
+    """
 
     def __init__(self, total_steps: int, dropped_by: Callable[[int], int]) -> None:
-        """`dropped_by` gives the drops before so many transitions, for where rows are missing."""
+        """`dropped_by` gives the steps dropped before so many transitions. It fills in for missing rows."""
         self.durations = {name: Durations() for name in (*TIMES, "reset")}
         self.over_steps = {name: Stretches(total_steps) for name in TIMES[:-1]}
         self.returns, self.mean_returns = Stretches(total_steps), Stretches(total_steps)
@@ -126,15 +133,15 @@ class RowScan:
             Stretches(total_steps) for _ in range(5)
         )
         self.last_mean_return: float | None = None
-        self.launches: list[int] = []  # the step at which each began
-        self.spans: list[tuple[int, int]] = []  # of env steps, one for each segment
-        # By the first source of each unroller:
+        self.launches: list[int] = []  # the step at which each launch began
+        self.spans: list[tuple[int, int]] = []  # the first and the last env step of each segment
+        # These two count for each unroller, under the number of its first source.
         self.ticks_of: Counter[int] = Counter()
         self.missed_of: Counter[int] = Counter()
 
         self._dropped_by = dropped_by
         self._transitions = self._dropped = 0
-        self._newest = np.zeros(0, _KEY)  # of each source
+        self._newest = np.zeros(0, _KEY)  # the newest row of each source
         self._followers: set[int] = set()  # the sources that are not their unroller's first
         self._recent_returns = np.zeros(0)
 
@@ -177,7 +184,10 @@ class RowScan:
         self.spans.append((first, self.steps))
 
     def _find_leaders(self, rows: Rows, source: Array) -> Array:
-        """An unroller's envs share each tick and record the very same times, so its first stands for all."""
+        """Marks the rows of each unroller's first env.
+
+        An unroller's envs share each tick and record the very same times, so the first stands for all.
+        """
         time, duration = rows["time"], rows["env_step_time"]
         is_shared = (
             (source[1:] == source[:-1] + 1) & (time[1:] == time[:-1]) & (duration[1:] == duration[:-1])
@@ -206,7 +216,7 @@ class RowScan:
         return steps
 
     def _predecessors(self, keys: Rows) -> tuple[Rows, Array]:
-        """For each row, the last one before it from its source, and whether there is one."""
+        """Returns for each row the last one before it from its source, and whether there is one."""
         kept, pool = len(self._newest), join_rows([self._newest, keys])
         order = pool["source"].argsort(kind="stable")
         is_followed = np.diff(pool["source"][order]) == 0
@@ -222,7 +232,7 @@ class RowScan:
         tick_steps = steps[ticks]
         for name in TIMES:
             seconds = rows[name][ticks]
-            # Elsewhere 0 is a time that was not taken: no policy answers an episode's last step.
+            # In the other columns 0 means that no time was taken, as no policy answers an episode's end.
             taken = seconds >= 0 if name in ("lateness", "env_step_time") else seconds > 0
             self.durations[name].add(seconds[taken])
             if name in self.over_steps:

@@ -1,4 +1,4 @@
-"""Whether a run's clock held, in plain words and by the rule of `python -m alf_async.check`."""
+"""Says in plain words whether a run's clock held, by the rule of `python -m alf_async.check`."""
 
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
@@ -53,7 +53,7 @@ def judge(run: ReportedRun) -> Verdict:
 
 
 def _stragglers(run: ReportedRun) -> list[str]:
-    """Good unrollers must not hide a bad one in the total."""
+    """Names the worst unroller if it is over the limit, since good ones could hide it in the total."""
     ticks, missed = run.rows.ticks_of, run.rows.missed_of
     shares = {source: missed[source] / (missed[source] + count) for source, count in ticks.items()}
     if len(shares) < 2 or max(shares.values()) < MISSED_LIMIT:
@@ -92,7 +92,8 @@ def _slow_policy(run: ReportedRun) -> Iterator[str]:
 def _causes(run: ReportedRun, interval: float) -> Iterator[str]:
     times = {"env.step": run.rows.durations["env_step_time"], "The policy": run.rows.durations["policy_time"]}
     slow = {name: each.quantile(0.99) for name, each in times.items() if each}
-    limits = {"env.step": interval * (1.5 if run.has_own_clock else 0.5)}  # it may include the wait
+    # The step of an env with its own clock may include the wait for that clock.
+    limits = {"env.step": interval * (1.5 if run.has_own_clock else 0.5)}
     slow = {name: seconds for name, seconds in slow.items() if seconds > limits.get(name, interval / 2)}
     for name, seconds in slow.items():
         yield f"{name} takes {short_time(seconds)} (p99) of a tick's {short_time(interval)}."

@@ -23,7 +23,7 @@ _logger = logging.getLogger("alf_async")
 
 
 class Camera:
-    """Of a VectorEnv it shows the first env. Several cameras stand side by side."""
+    """Takes pictures of an env, or of the first env of a VectorEnv. Several views stand side by side."""
 
     def __init__(self, env: Any, observation_space: Space) -> None:
         inner = getattr(env, "unwrapped", env)
@@ -46,7 +46,7 @@ class Camera:
         return 1 / frame_rate if frame_rate else _DEFAULT_STEP_SECONDS
 
     def take(self, observation: Nest) -> Array | None:
-        """uint8 [height, width, 1 or 3]."""
+        """Returns a uint8 picture of [height, width, 1 or 3], or None if the env gives none."""
         if self._renders:
             try:
                 return self._render()
@@ -64,7 +64,7 @@ class Camera:
 
 
 def _rendered_picture(frame: Any) -> Array:
-    """Of one camera, or of a list, a dict or an array of several."""
+    """Makes one picture of what `render` returned: a frame, or a list, dict or array of several."""
     if isinstance(frame, Mapping):
         frame = list(frame.values())
     if isinstance(frame, list | tuple):
@@ -82,7 +82,7 @@ def _rendered_picture(frame: Any) -> Array:
 
 
 def _side_by_side(pictures: list[Array]) -> Array:
-    """At their own sizes, with black under the shorter ones."""
+    """Joins pictures from left to right at their own sizes, with black under the shorter ones."""
     if len(pictures) == 1:
         return pictures[0]
     heights, widths, channels = zip(*(picture.shape for picture in pictures), strict=True)
@@ -93,7 +93,10 @@ def _side_by_side(pictures: list[Array]) -> Array:
 
 
 def _switch_rendering_on(env: Any) -> bool:
-    """On the open env, since a factory need not take a `render_mode` and hardware opens only once."""
+    """Makes the open env render arrays if it can, and returns whether it does.
+
+    The mode is set after opening, since a factory need not take a `render_mode` and hardware opens only once.
+    """
     inner = getattr(env, "unwrapped", env)
     if (mode := getattr(env, "render_mode", None)) is not None:
         return bool(mode == _MODE)
@@ -106,21 +109,21 @@ def _switch_rendering_on(env: Any) -> bool:
 
 def _observed_picture(image: Array, space: spaces.Box) -> Array:
     channels_last = has_channels_last(space)
-    if image.ndim == 4:  # a stack of frames
+    if image.ndim == 4:  # It is a stack of frames.
         image = image[-1]
     if image.ndim == 3 and not channels_last:
         image = np.moveaxis(image, 0, -1)
     image = _colours(image, may_have_alpha=channels_last)
     if image.dtype != np.uint8 or space.high.max() < 255:
         low, high = float(space.low.min()), float(space.high.max())
-        if not high - low < 2**16:  # such bounds say nothing of the values
+        if not high - low < 2**16:  # Such bounds say nothing of the values.
             low, high = float(image.min()), float(image.max())
         image = (image.astype(np.float32) - low) * (255 / (high - low or 1))
     return _as_bytes(image)
 
 
 def _colours(image: Array, may_have_alpha: bool) -> Array:
-    """Of frames that are stacked along the channels, the newest."""
+    """Returns 1 or 3 channels of an image. Of frames stacked along the channels, it takes the newest."""
     if image.ndim == 2:
         return image[..., None]
     channels = image.shape[2]

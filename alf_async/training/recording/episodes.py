@@ -1,4 +1,4 @@
-"""A recorded episode on disk: a folder with video.mp4, steps.npy and episode.json."""
+"""Writes videos, and the folder of a recorded episode with its video.mp4, steps.npy and episode.json."""
 
 import json
 import re
@@ -14,7 +14,7 @@ from alf_async.runs.files import write_atomically
 from alf_async.runs.segments import SegmentWriter
 
 _MILLISECOND = Fraction(1, 1000)
-# In fragments of half a second, which need no index at the end of the file.
+# An MP4 is written in fragments of half a second, which need no index at the end of the file.
 _CONTAINER_OPTIONS = {
     "movflags": "empty_moov+default_base_moof",
     "frag_duration": "500000",
@@ -22,9 +22,9 @@ _CONTAINER_OPTIONS = {
 }
 # Without look-ahead, no frame stays behind in the encoder.
 _ENCODER_OPTIONS = {"preset": "superfast", "tune": "zerolatency", "crf": "20", "threads": "1", "g": "50"}
-_SHORTEST_GIF_DELAY = 2  # hundredths of a second; browsers stretch a shorter one to ten
-_GIF_COLOURS = 255  # and one that is transparent
-_DRAWING_COLOURS = 4000  # smoothed edges bring a drawing this many
+_SHORTEST_GIF_DELAY = 2  # It is in hundredths of a second. Browsers stretch a shorter delay to ten.
+_GIF_COLOURS = 255  # The palette's last entry is kept for transparency.
+_DRAWING_COLOURS = 4000  # A drawing with smoothed edges may have this many colours.
 VERSION = 1
 Ending: TypeAlias = Literal["terminated", "truncated", "cut"]
 
@@ -34,7 +34,7 @@ def as_rgb(frame: Array) -> Array:
 
 
 class Mp4Writer:
-    """H.264. The file is made at the first frame, to whose size later ones are scaled."""
+    """Writes an H.264 video. The file is made at the first frame, to whose size later frames are scaled."""
 
     def __init__(self, path: Path, frame_rate: float) -> None:
         self._path, self._frame_rate = path, frame_rate
@@ -45,7 +45,7 @@ class Mp4Writer:
         import av
 
         height, width, _ = frame.shape
-        if height % 2 or width % 2:  # players want colour at half the resolution
+        if height % 2 or width % 2:  # Players want colour at half the resolution, so sides must be even.
             frame = np.pad(frame, [(0, height % 2), (0, width % 2), (0, 0)], mode="edge")
         picture = av.VideoFrame.from_ndarray(as_rgb(frame), format="rgb24")
         if self._container is None:
@@ -60,7 +60,7 @@ class Mp4Writer:
 
     def _encode(self, picture: Any) -> None:
         for packet in self._stream.encode(picture):
-            packet.duration = round(1000 / self._frame_rate)  # counts only for the last
+            packet.duration = round(1000 / self._frame_rate)  # Only the last frame's duration has an effect.
             self._container.mux(packet)
 
     def close(self) -> None:
@@ -70,13 +70,13 @@ class Mp4Writer:
 
 
 class GifWriter:
-    """Loops. Each frame has a palette of its own, and holds only the pixels that have changed."""
+    """Writes a GIF that loops. Each frame has its own palette, and holds only the pixels that changed."""
 
     def __init__(self, path: Path, frame_rate: float) -> None:
         self._path, self._last_delay = path, max(round(100 / frame_rate), _SHORTEST_GIF_DELAY)
         self._file: BinaryIO | None = None
         self._shown: Array | None = None
-        self._next: Array | None = None  # it is written once its delay is known
+        self._next: Array | None = None  # This frame is written once its delay is known.
         self._next_at = 0  # hundredths of a second
 
     def add(self, frame: Array, seconds: float) -> None:
@@ -137,7 +137,10 @@ def highest_number(folder: Path) -> int:
 
 
 class EpisodeFolder:
-    """Every file can be opened at any moment. The folder gains the return in its name at the end."""
+    """Writes one episode, so that every file can be opened at any moment.
+
+    When the episode ends, the folder gains the return in its name.
+    """
 
     def __init__(self, parent: Path, number: int, dtype: np.dtype[np.void], frame_rate: float) -> None:
         self._path, self._number, self._dtype = parent / f"episode_{number:06d}", number, dtype
@@ -160,7 +163,8 @@ class EpisodeFolder:
     def finish(self, ending: Ending, dropped_frames: int | None) -> None:
         self._steps.close()
         self._video.close()
-        total = self._return if np.isfinite(self._return) else None  # the env's fault, which ended the run
+        # A return that is not finite is a fault of the env, and has ended the run.
+        total = self._return if np.isfinite(self._return) else None
         facts = {"return": total, "length": self._length, "ending": ending, "frames": self._frames}
         self._write_facts(**facts, dropped_frames=dropped_frames)
         shown = f"{self._return:.1f}" if 100 <= abs(self._return) < 1e9 else f"{self._return:.3g}"

@@ -1,4 +1,4 @@
-"""The ordered stream from the env's process to the writer: messages of any size, in a ring of bytes."""
+"""What the env's process sends to the writer: the settings, and then messages through a ring of bytes."""
 
 import enum
 import struct
@@ -12,31 +12,34 @@ import numpy as np
 from alf_async.core.spaces import Array
 from alf_async.unroll.realtime.ring import Ring
 
-RING_BYTES = 64_000_000  # three seconds of 500 x 500 frames
+RING_BYTES = 64_000_000  # This holds three seconds of 500 x 500 frames.
 
 _HEADER = struct.Struct("=BdQII")  # kind, seconds, bytes that follow, and a frame's width and channels
 
 
 @dataclass(frozen=True)
 class RecordingSettings:
-    """Paths are absolute, and on the machine that opens the env. Times are in seconds."""
+    """Says what to record, and where. Times are in seconds.
+
+    Paths are absolute, and on the machine that opens the env.
+    """
 
     frame_rate: float  # the most frames for each second of the plant
-    is_real_time: bool  # if so, frames are dropped rather than waited for
-    patience: float  # otherwise, the longest that a step waits for the writer
-    stop_patience: float  # the longest that `close` waits for it
-    cores: Sequence[int]  # the writer's, in a real-time run
+    is_real_time: bool  # In real time, a frame is dropped if the writer has no room for it.
+    patience: float  # Off the clock, a step waits at most this long for the writer.
+    stop_patience: float  # `close` waits at most this long for the writer.
+    cores: Sequence[int]  # In a real-time run, the writer is confined to these.
 
-    folder: Path | None = None  # gets a folder for each episode
-    file: Path | None = None  # gets all episodes as one video
-    window_owner: int | None = None  # opens a window; closing it sends this process a Ctrl-C
+    folder: Path | None = None  # It gets a folder for each episode.
+    file: Path | None = None  # It gets all episodes as one video.
+    window_owner: int | None = None  # A window opens, and closing it sends this process id a Ctrl-C.
 
-    step_interval: float = 0.0  # of a paced env, to warn of a render that does not fit in it
-    interval: int = 1  # the first episode is recorded, and those whose number this divides
+    step_interval: float = 0.0  # A render that takes longer than a paced env's interval gets a warning.
+    interval: int = 1  # The first episode is recorded, and each whose number this divides.
     episodes_before: int = 0
-    most_episodes: int | None = None  # whole ones
-    at_plant_speed: bool = False  # slows an unpaced env down to the speed of its video
-    is_required: bool = False  # a failure is then raised, though only before control begins or after it ends
+    most_episodes: int | None = None  # Recording ends after this many whole episodes.
+    at_plant_speed: bool = False  # It slows an unpaced env down to the speed of its video.
+    is_required: bool = False  # A failure then raises, though only before control begins or after it ends.
 
 
 class MessageKind(enum.IntEnum):
@@ -49,12 +52,15 @@ class MessageKind(enum.IntEnum):
 
 class Message(NamedTuple):
     kind: MessageKind
-    seconds: float  # of the plant, since the episode began
-    data: Array  # uint8; a frame is [height, width, channels]
+    seconds: float  # the plant's time since the episode began
+    data: Array  # It is uint8, and a frame has the shape [height, width, channels].
 
 
 class Sender:
-    """No call blocks. A frame that does not fit is refused, and all else is held back until it fits."""
+    """Puts messages of any size into the ring, in order, and never blocks.
+
+    A frame that does not fit is refused, and any other message is held back until it fits.
+    """
 
     def __init__(self, capacity: int = RING_BYTES) -> None:
         self.ring = Ring(1, capacity)
@@ -65,7 +71,7 @@ class Sender:
         self.flush()
 
     def flush(self) -> bool:
-        """True when nothing is held back."""
+        """Sends as much of what was held back as fits, and returns whether that was all."""
         while self.held_back:
             count = min(len(self.held_back), self.ring.capacity // 4)
             if not self.ring.has_room(count):
@@ -86,7 +92,7 @@ class Sender:
 
 
 def receive(ring: Ring) -> Iterator[Message | None]:
-    """Never ends, and gives None whenever no whole message is there."""
+    """Yields the messages in the ring without end, and None whenever no whole message is there."""
     while True:
         while ring.unread() < _HEADER.size:
             yield None

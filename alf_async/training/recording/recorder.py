@@ -25,8 +25,8 @@ from alf_async.unroll.realtime.pacer import POLL_SECONDS
 from alf_async.unroll.realtime.watchdog import Activity
 
 _START = Activity(b"starting", 100)
-_CHECK_SECONDS = 1.0  # between looks at the writer's health
-# Of a frame's period. It keeps the edges between frames away from the ticks of the usual rates.
+_CHECK_SECONDS = 1.0  # The writer's health is checked this often.
+# The edges between frames are shifted by this share of a frame's period, away from the usual rates' ticks.
 _FRAME_PHASE = 0.4
 
 _logger = logging.getLogger("alf_async")
@@ -73,7 +73,10 @@ class Recorder:
         self._attempt(self._begin, observation)
 
     def step(self, action: Nest, result: Any, can_render: bool = True) -> None:
-        """`result` is what `env.step` returned. An env that has already reset itself cannot render it."""
+        """Records a step. `result` is what `env.step` returned.
+
+        `can_render` is False if the env has already reset itself, and so shows the next episode.
+        """
         if self.is_recording:
             self._attempt(self._step, action, result, can_render)
 
@@ -99,7 +102,7 @@ class Recorder:
         self.is_recording, self._steps, self._dropped_frames, self._period = True, 0, 0, 0
         self._sender.send(MessageKind.BEGIN, data=pickle.dumps((self._number, self._row.dtype)))
         self._send_frame(0.0, observation)
-        self._began = time.monotonic()  # after the frame, since a first one can take long
+        self._began = time.monotonic()  # The time starts after the first frame, which can take long.
         self._check_writer()
 
     def _step(self, action: Nest, result: Any, can_render: bool) -> None:
@@ -137,7 +140,7 @@ class Recorder:
             began = time.monotonic()
             if (frame := self._camera.take(observation)) is None:
                 return
-            if seconds:  # an episode's first frame is off the clock
+            if seconds:  # An episode's first frame is off the clock.
                 self._fastest_render = min(self._fastest_render, time.monotonic() - began)
             self._frame_bytes = frame.nbytes
             if self._sender.send_frame(seconds, frame):
@@ -172,7 +175,8 @@ class Recorder:
     def _check_writer(self) -> None:
         self._next_check = time.monotonic() + _CHECK_SECONDS
         self._writer.poll()
-        if self._writer.error and not self._writer.signalled:  # a service manager signals every process
+        # A writer that a signal ended has not failed, since a service manager signals every process.
+        if self._writer.error and not self._writer.signalled:
             self._give_up(str(self._writer.error))
         elif len(self._sender.held_back) > RING_BYTES:
             self._give_up("The recording's writer takes nothing in.")
@@ -200,7 +204,7 @@ class Recorder:
         self._wait_until(lambda: self._sender.flush() and self._writer.ended, self.settings.stop_patience / 2)
 
     def _progress(self) -> object:
-        """Something that changes for as long as the writer gets on."""
+        """Returns a value that keeps changing for as long as the writer makes progress."""
         with contextlib.suppress(psutil.Error):
             if not self._writer.ended:
                 return len(self._sender.held_back), psutil.Process(self._writer.pid).cpu_times()[:2]

@@ -24,7 +24,7 @@ _logger = logging.getLogger("alf_async")
 
 
 def open_recorded(settings: RecordingSettings, env_factory: Callable[[], Any]) -> Any:
-    """Of the envs that share a folder, only the first to be opened is recorded."""
+    """Opens an env with a recorder around it. Of envs that share a folder, only the first is recorded."""
     with contextlib.ExitStack() as undo:
         try:
             recorder = _start_recorder(settings, undo)
@@ -39,7 +39,7 @@ def open_recorded(settings: RecordingSettings, env_factory: Callable[[], Any]) -
         try:
             kind = RecordedVectorEnv if isinstance(env, VectorEnv) else RecordedEnv
             wrapped = kind(env, recorder)
-        except AttributeError:  # this is no env, as the unroller will say
+        except AttributeError:  # This is no env, as the unroller will say.
             return env
         except BaseException:
             stop_and_close(env)
@@ -62,10 +62,11 @@ def _start_recorder(settings: RecordingSettings, undo: contextlib.ExitStack) -> 
 
 
 def _claim(folder: Path, undo: contextlib.ExitStack) -> bool:
+    """Locks the folder for this recorder, and returns False if another process has it."""
     if (lock := take_folder(folder, "for recording", patience=0)) is None:
         return False
     undo.callback(os.close, lock)
-    undo.callback(fcntl.flock, lock, fcntl.LOCK_UN)  # also for any process that the env has forked
+    undo.callback(fcntl.flock, lock, fcntl.LOCK_UN)  # This frees it in the env's forked processes too.
     undo.callback(_remove_if_empty, folder)
     return True
 
@@ -76,12 +77,14 @@ def _remove_if_empty(folder: Path) -> None:
 
 
 class _ClosesRecorder:
+    """The part of both wrappers that ends the recording when the env closes."""
+
     env: Any
     closing: contextlib.ExitStack
     _recorder: Recorder
 
     def close(self, **options: Any) -> None:
-        """The plant comes first."""
+        """Closes the env before it waits for the recording, since the plant comes first."""
         try:
             if hasattr(self.env, "close"):
                 self.env.close(**options)
@@ -90,13 +93,16 @@ class _ClosesRecorder:
                 self.closing.close()
 
     def finish_recording(self) -> None:
-        """The plant calls it after `close`, since a required video may outlast that call's time limit."""
+        """Waits for the recording's files, and raises if a required recording has failed.
+
+        The plant calls this after `close`, since a required video may outlast that call's time limit.
+        """
         self.closing.close()
         self._recorder.raise_any_failure()
 
 
 class RecordedEnv(_ClosesRecorder):
-    """Not a gymnasium.Wrapper, which takes only subclasses of gymnasium.Env."""
+    """Records a single env. It is no gymnasium.Wrapper, which takes only subclasses of gymnasium.Env."""
 
     def __init__(self, env: Any, recorder: Recorder) -> None:
         self.env, self._recorder = env, recorder
@@ -105,12 +111,12 @@ class RecordedEnv(_ClosesRecorder):
 
     def reset(self, **options: Any) -> Any:
         result = self.env.reset(**options)
-        if isinstance(result, tuple | list) and len(result) == 2:  # all else is the unroller's to refuse
+        if isinstance(result, tuple | list) and len(result) == 2:  # The unroller refuses any other result.
             self._recorder.begin(result[0])
         return result
 
     def step(self, action: Any) -> Any:
-        sent = copy.deepcopy(action) if self._recorder.is_recording else None  # envs change their actions
+        sent = copy.deepcopy(action) if self._recorder.is_recording else None  # An env may change its action.
         result = self.env.step(action)
         self._recorder.step(sent, result)
         return result

@@ -19,15 +19,15 @@ from alf_async.unroll.realtime.machine import confine_to, lower_priority
 from alf_async.unroll.realtime.pacer import POLL_SECONDS
 from alf_async.unroll.realtime.watchdog import HURRY, IDLE
 
-_SMALLEST_SIDE = 400  # pixels; smaller pictures are enlarged
+_SMALLEST_SIDE = 400  # A picture whose longer side has fewer pixels than this is enlarged in the window.
 _LONGEST_FREEZE_SECONDS = 0.5
 READY = "ready"
 _NICE = 10
-_DRAIN_SECONDS = 0.5  # once it is to stop, it waits this long for what may still come
+_DRAIN_SECONDS = 0.5  # Once it is asked to stop, the writer waits this long for further messages.
 
 
 class Window:
-    """Opens at the first frame. Closing it is a Ctrl-C to the process `owner`."""
+    """Shows the frames in a window, from the first one on. Closing it sends a Ctrl-C to process `owner`."""
 
     def __init__(self, owner: int) -> None:
         os.environ["PYGAME_HIDE_SUPPORT_PROMPT"] = "1"
@@ -46,7 +46,10 @@ class Window:
         self._pygame.display.set_caption(title)
 
     def show(self, frame: Array, is_stale: bool = False) -> None:
-        """Frames that have a newer one behind them are mostly skipped, so that a slow screen catches up."""
+        """Shows a frame.
+
+        Most frames with a newer one waiting are skipped, so that a slow screen catches up.
+        """
         if is_stale and time.monotonic() < self._shown_at + _LONGEST_FREEZE_SECONDS:
             return
         pygame, (height, width, _) = self._pygame, frame.shape
@@ -70,20 +73,22 @@ class Window:
 
 
 def write(parent: Parent) -> None:
-    """The main function of the process."""
+    """Runs the writer's process: it takes messages from the ring until it is told to quit."""
     while (job := parent.channel.receive()) is None:
         if parent.wants_stop():
             return
         wait_readable([parent.channel], POLL_SECONDS)
     settings, ring = job
-    import av  # noqa: F401  (now, so that the first frames do not queue up behind it)
+    # It is imported now, so that the first frames do not queue up behind the import.
+    import av  # noqa: F401
 
     with _explained(settings), contextlib.closing(_Destinations(settings)) as destinations:
         parent.watchdog.begin(IDLE)
         parent.send(READY)
         if settings.is_real_time:
-            lower_priority(0 if settings.is_required else _NICE)  # or a busy machine would starve it
-            with contextlib.suppress(ConfError):  # there may be no core to spare
+            # A required recording keeps the normal priority, or a busy machine would starve it.
+            lower_priority(0 if settings.is_required else _NICE)
+            with contextlib.suppress(ConfError):  # There may be no core to spare.
                 confine_to(settings.cores)
         heard_at = time.monotonic()
         for message in receive(ring):
@@ -91,7 +96,7 @@ def write(parent: Parent) -> None:
             if message is None:
                 if parent.wants_stop() and time.monotonic() > heard_at + _DRAIN_SECONDS:
                     return
-                time.sleep(POLL_SECONDS)  # being woken would cost each tick a little
+                time.sleep(POLL_SECONDS)  # It polls, since waking it would cost each tick a little.
             elif message.kind == MessageKind.QUIT:
                 return
             else:
@@ -101,6 +106,7 @@ def write(parent: Parent) -> None:
 
 @contextlib.contextmanager
 def _explained(settings: RecordingSettings) -> Iterator[None]:
+    """Turns a failure to write into a StorageError that names the recording's paths and the cause."""
     try:
         yield
     except (OSError, StorageError) as error:
@@ -113,6 +119,8 @@ def _explained(settings: RecordingSettings) -> Iterator[None]:
 
 
 class _Destinations:
+    """Passes each message on to the episode's folder, the one video and the window, where they exist."""
+
     def __init__(self, settings: RecordingSettings) -> None:
         self._settings = settings
         self._window = None if settings.window_owner is None else Window(settings.window_owner)
