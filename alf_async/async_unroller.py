@@ -50,10 +50,10 @@ class AsyncUnroller(UnrollerGroup):
     def _open(self, spec: UnrollSpec) -> None:
         base = None
         if isinstance(run := spec.options.base_policy, str):
+            from alf_async.runs.trust import Trust
             from alf_async.training.agent.saved_policy import (
                 TrainedBase,  # here, as only a trained run needs gin
             )
-            from alf_async.training.agent.trust import Trust
 
             base = TrainedBase.read(run, Trust(spec.options.trusted_runs))
             base.require_filter(spec.options)

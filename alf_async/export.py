@@ -89,7 +89,7 @@ def _export_policy(
     for name in given:
         code = "base_policy" if name == "base_action" else name
         print(f"The run's {code} is NOT in the file. At each step, give its action as {name}.")
-    if run.limits.has_filter:
+    if run.saved.limits.has_filter:
         print("The run's action_filter is NOT in the file. Apply it to each action yourself.")
 
 

@@ -35,10 +35,10 @@ def main(signals: Signals) -> int:
         command.refuse("--pbt_gap must not be negative.")
 
     with without_collecting():  # after the flags, since it waits for torch
-        from alf_async.tools.sweep.launch import Request, launch
+        from alf_async.tools.sweep.launch import SweepFlags, launch
 
-    given = {name: flags[name].value for name in Request._fields if flags[name].value is not None}
-    return launch(Request(**given), signals)
+    given = {name: flags[name].value for name in SweepFlags._fields if flags[name].value is not None}
+    return launch(SweepFlags(**given), signals)
 
 
 if __name__ == "__main__":

@@ -9,11 +9,13 @@ import shutil
 import uuid
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from alf_async.config.loader import LOADER
 from alf_async.config.texts import ConfTexts, decode, find
 from alf_async.core.errors import ConfError, StorageError
 from alf_async.core.folders import read_within
+from alf_async.core.versioned_json import read_versioned_json
 
 VERSION = 1
 _MANIFEST = "manifest.json"
@@ -65,7 +67,7 @@ class Conf:
 
     @classmethod
     def load_saved(cls, folder: str | os.PathLike[str]) -> "Conf":
-        """The conf last saved in `folder`. It is not applied."""
+        """Return the conf last saved in `folder`. It is not applied."""
         saved = _saved_in(Path(folder))
         if not saved:
             raise ConfError(f"{folder} holds no saved conf. Name the folder of a run.")
@@ -96,6 +98,10 @@ class Conf:
         return files | {_MANIFEST: json.dumps(manifest, indent=2) + "\n"}
 
 
+def has_saved_conf(folder: Path) -> bool:
+    return bool(_saved_in(folder))
+
+
 def _saved_in(folder: Path) -> dict[int, Path]:
     numbered = ((re.fullmatch(r"conf_(\d+)", path.name), path) for path in folder.glob("conf_*"))
     return {int(found[1]): path for found, path in numbered if found}
@@ -109,21 +115,14 @@ def _write(path: Path, text: str) -> None:
 
 
 def _read(folder: Path) -> Conf:
-    try:
-        manifest = json.loads(read_within(folder.parent, folder / _MANIFEST))
-        if manifest["version"] == VERSION:
-            copies, includes, modules = (manifest[name] for name in ("copies", "includes", "modules"))
-            texts = {path: decode(read_within(folder.parent, folder / name)) for path, name in copies.items()}
-            included = [path for paths in includes.values() for path in paths.values()]
-            if uncopied := {manifest["path"], *included, *modules.values()} - texts.keys():
-                raise LookupError(f"it has no copy of {uncopied.pop()}")
-            kept = ConfTexts(texts, includes, modules, is_of_a_run=True)
-            return Conf(manifest["path"], tuple(manifest["overrides"]), kept)
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise ConfError(
-            f"The conf saved in {folder} is damaged ({type(error).__name__}: {error})."
-            " Restore that folder, or name the conf's file."
-        ) from None
-    raise ConfError(
-        f"{folder} has format {manifest['version']!r}, and this version reads {VERSION}. Upgrade alf_async."
-    )
+    def parse(manifest: dict[str, Any]) -> Conf:
+        copies, includes, modules = (manifest[name] for name in ("copies", "includes", "modules"))
+        texts = {path: decode(read_within(folder.parent, folder / name)) for path, name in copies.items()}
+        included = [path for paths in includes.values() for path in paths.values()]
+        if uncopied := {manifest["path"], *included, *modules.values()} - texts.keys():
+            raise LookupError(f"it has no copy of {uncopied.pop()}")
+        kept = ConfTexts(texts, includes, modules, is_of_a_run=True)
+        return Conf(manifest["path"], tuple(manifest["overrides"]), kept)
+
+    fix = f"Restore {folder}, or name the conf's file."
+    return read_versioned_json(folder.parent, folder / _MANIFEST, VERSION, parse, fix)

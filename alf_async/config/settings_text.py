@@ -5,6 +5,7 @@ import hashlib
 import pprint
 import sys
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,7 @@ class _Code(str):
 
 
 def read_settings(conf: Conf) -> dict[str, str]:
-    """Each setting's value as text, in one spelling. The seed is left out.
+    """Returns each setting's value as text, in one spelling. The seed is left out.
 
     What cannot be read without running it becomes a digest, so that two confs that differ in it still differ.
     """
@@ -41,6 +42,12 @@ def read_settings(conf: Conf) -> dict[str, str]:
         return reader.settings()
     except (TooLarge, RecursionError, MemoryError):
         return {"other code": _digest([*conf.kept.texts.values(), *conf.overrides])}
+
+
+def differing(*confs: Mapping[str, object]) -> list[str]:
+    """Returns the sorted names of the settings on which these confs disagree, or that only some set."""
+    names = sorted({name for conf in confs for name in conf})
+    return [name for name in names if any(conf.get(name) != confs[0].get(name) for conf in confs)]
 
 
 def _digest(texts: list[str]) -> str:
@@ -99,7 +106,7 @@ class _Reader:
                     self._code.append(ast.unparse(statement))
 
     def _read_call(self, call: ast.Call, path: str) -> bool:
-        """False unless it is a call of the conf API in which every name is spelled out."""
+        """Returns False unless it is a call of the conf API in which every name is spelled out."""
         function = ast.unparse(call.func).rpartition(".")[2]
         keywords = {keyword.arg: keyword.value for keyword in call.keywords}
         match function, call.args:
@@ -158,6 +165,6 @@ def _without_module(name: str) -> str:
 
 
 def conf_files(conf: Conf) -> list[tuple[str, str]]:
-    """The name and the text of each, after the overrides."""
+    """Returns the name and the text of each file, after those of the overrides."""
     overrides = [("Overrides", "\n".join(conf.overrides))] if conf.overrides else []
     return overrides + [(Path(path).name, text) for path, text in conf.kept.texts.items()]

@@ -1,4 +1,8 @@
-"""Checkpoints: `torch.save` files that end in a checksum, since torch silently loads damaged tensors."""
+"""Checkpoints are `torch.save` files that end in a checksum, since torch silently loads damaged tensors.
+
+torch is imported only when one is read or written, so that the report and the exports of experience, which
+seldom need one, start quickly.
+"""
 
 import hashlib
 import io
@@ -8,11 +12,10 @@ import pickle
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from alf_async.core.agents import SpacesByAgent, agent_names
 from alf_async.core.errors import ConfError, StorageError
 from alf_async.core.spaces import Space, decode_space, encode_space
+from alf_async.core.versioned_json import require_known_version
 from alf_async.runs.files import BackgroundWriter, write_atomically, writing
 
 VERSION = 2  # the first had no `limits`, and its policies all gave whole actions
@@ -23,6 +26,8 @@ _logger = logging.getLogger("alf_async")
 
 
 def encode(state: dict[str, Any]) -> bytes:
+    import torch
+
     buffer = io.BytesIO()
     torch.save({"version": VERSION, **state}, buffer)
     # The file is a zip archive, whose last field is the length of a comment. The checksum is that comment.
@@ -39,63 +44,29 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     if hashlib.sha256(memoryview(data)[:-_DIGEST_LENGTH]).hexdigest().encode() != data[-_DIGEST_LENGTH:]:
         raise StorageError(f"{path} is damaged: its checksum does not match")
     try:
-        state: dict[str, Any] = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+        state = _load(data)
     except pickle.UnpicklingError:
         raise ConfError(f"{path} holds more than tensors and plain values, so it is not opened.") from None
-    if state["version"] > VERSION:
-        raise ConfError(f"{path} has format {state['version']}, from a newer alf_async. Upgrade to open it.")
+    require_known_version(path, state["version"], VERSION)
+    return state
+
+
+def _load(data: bytes) -> dict[str, Any]:
+    import torch
+
+    state: dict[str, Any] = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
     return state
 
 
 def encode_spaces(observation_space: Space, action_space: Space) -> dict[str, str]:
-    """The entry of a checkpoint from which a policy can be built without opening its env."""
+    """Returns the entry of a checkpoint from which a policy can be built without opening its env."""
     return {"spaces_json": json.dumps([encode_space(observation_space), encode_space(action_space)])}
 
 
 def decode_spaces(checkpoint: dict[str, Any]) -> list[Space]:
-    """The observation space and the action space."""
+    """Returns the observation space and the action space."""
     seen, acts = (decode_space(each) for each in json.loads(checkpoint["spaces_json"]))
     return [seen, SpacesByAgent(list(acts.items())) if agent_names(seen) else acts]  # type: ignore[attr-defined]
-
-
-def has_learned(checkpoint: dict[str, Any]) -> bool:
-    """From the plant, from pretraining or from another run. Pretraining that has yet to begin is nothing."""
-    learner = checkpoint.get("learner") or {}
-    learners = learner.values() if checkpoint.get("policies") else [learner]
-    return bool(
-        checkpoint["counters"]["updates"]
-        or (checkpoint.get("init_from") and checkpoint.get("has_head_start"))
-        or any(each.get("pretrained") for each in learners)
-    )
-
-
-def plays_base_alone(checkpoint: dict[str, Any]) -> bool:
-    return float(checkpoint["agent"].get("residual.share", 1)) == 0
-
-
-def require_learned(checkpoint: dict[str, Any], name: object, is_chosen: bool = False) -> None:
-    """Before it is played or exported. One that `is_chosen` by step or file may be a baseline."""
-    if plays_base_alone(checkpoint):
-        _logger.warning("%s has no learned correction yet, so its base_policy acts alone.", name)
-    elif not has_learned(checkpoint):
-        if not is_chosen:
-            raise ConfError(
-                f"{name} holds an untrained policy: its checkpoint was saved before the first update. Resume "
-                "the run, and let it get past TrainerConfig.initial_collect_steps."
-            )
-        _logger.warning("This checkpoint of %s is untrained: it was saved before the first update.", name)
-
-
-def chosen_policy(checkpoint: dict[str, Any], choice: str | None) -> str:
-    """The name of the one that `--policy` means. That of an env without agents is empty."""
-    names = list(checkpoint.get("policies") or [""])
-    if choice is None and len(names) == 1:
-        return names[0]
-    if names == [""]:
-        raise ConfError("--policy is for a run with several agents, and this one has one. Leave it out.")
-    if choice is None or choice not in names:
-        raise ConfError(f"Say with --policy which of the run's policies to export: {', '.join(names)}.")
-    return choice
 
 
 class Checkpoints:
@@ -110,12 +81,12 @@ class Checkpoints:
         self._writer = BackgroundWriter()
 
     def paths(self) -> dict[int, Path]:
-        """By env step, oldest first."""
+        """Returns the files by env step, oldest first."""
         numbered = [path for path in self.folder.glob("step-*.pt") if path.stem[5:].isdigit()]
         return dict(sorted((int(path.stem[5:]), path) for path in numbered))
 
     def read_newest(self) -> dict[str, Any] | None:
-        """The newest that is whole, or None in a new run. Changes nothing on disk."""
+        """Returns the newest that is whole, or None in a new run. It changes nothing on the disk."""
         for path in [*reversed(self.paths().values()), *self.folder.glob(BEST)]:
             try:
                 return read_checkpoint(path)
@@ -130,7 +101,7 @@ class Checkpoints:
         return None
 
     def read_chosen(self, choice: str | None) -> dict[str, Any]:
-        """By what a user typed: an env step, "best", or nothing for the newest."""
+        """`choice` is what a user typed: an env step, "best", or nothing for the newest."""
         paths = {str(step): path for step, path in self.paths().items()}
         if (self.folder / BEST).exists():
             paths["best"] = self.folder / BEST
@@ -151,7 +122,7 @@ class Checkpoints:
         return self._writer.is_busy()
 
     def save(self, state: dict[str, Any], env_steps: int, is_best: bool, is_interim: bool = False) -> Path:
-        """Copies `state` now, and writes it in the background. `wait` is for the end of that.
+        """Copies `state` now, and writes it in the background. `wait` returns once it is written.
 
         An interim one pushes no other out, and gives way to the next.
         """
@@ -163,7 +134,7 @@ class Checkpoints:
         return path
 
     def replace_newest(self, state: dict[str, Any]) -> None:
-        """While no run uses the folder."""
+        """No run may be using the folder meanwhile."""
         write_atomically(list(self.paths().values())[-1], encode(state))
 
     def wait(self) -> None:
@@ -189,7 +160,7 @@ class Checkpoints:
 def _require_loadable(data: bytes) -> None:
     """torch saves anything, and would refuse it only on the day of the resume."""
     try:
-        torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+        _load(data)
     except pickle.UnpicklingError as error:
         culprit = next((line.strip() for line in str(error).splitlines() if "Unsupported" in line), "")
         raise ConfError(

@@ -15,11 +15,12 @@ from typing import Any
 import numpy as np
 
 from alf_async.core.errors import ConfError, StorageError
-from alf_async.core.folders import read_within
 from alf_async.core.layout import Layout, Rows, join_rows
 from alf_async.core.spaces import decode_space, describe_spaces, encode_space
 from alf_async.core.steps import StepType
 from alf_async.core.transitions import NO_ROW, PredecessorFinder
+from alf_async.core.versioned_json import DamagedFileError, read_versioned_json
+from alf_async.runs.checkpoints import Checkpoints, decode_spaces
 from alf_async.runs.files import BackgroundWriter, sync, write_atomically, writing
 from alf_async.runs.segments import SegmentWriter, read_segment_and_loss
 from alf_async.unroll.realtime.memory import describe_bytes
@@ -49,30 +50,22 @@ class StoredExperience:
     def _read_manifest(self) -> dict[str, Any]:
         path = self.folder / "manifest.json"
         try:
-            manifest = json.loads(read_within(self.folder, path))
-            if not (is_newer := manifest["version"] > VERSION):
-                manifest["spaces"] = dict(manifest["spaces"])
-                _ = _layout(manifest).dtype  # raises for spaces that make no row
-        except (OSError, ValueError, LookupError, TypeError, AssertionError, RecursionError) as error:
-            from alf_async.runs.checkpoints import Checkpoints, decode_spaces  # which waits for torch
-
+            return read_versioned_json(self.folder, path, VERSION, _checked, "Restore it from a backup.")
+        except DamagedFileError as error:
             if not (checkpoint := Checkpoints(self.folder.parent).read_newest()):
-                raise ConfError(f"{path} cannot be read ({error}). Restore it from a backup.") from None
-            _logger.warning("%s cannot be read (%s). The spaces are taken from the checkpoint.", path, error)
+                raise
+            _logger.warning(
+                "%s cannot be read (%s). The spaces are taken from the checkpoint.", path, error.__cause__
+            )
             self.lacks_manifest = True
             return _manifest(Layout(*decode_spaces(checkpoint)))
-        if is_newer:
-            raise ConfError(
-                f"{self.folder} has format {manifest['version']}, from a newer alf_async. Upgrade to open it."
-            )
-        return manifest
 
     def layout(self) -> Layout:
-        """The stored spaces, and so the columns that every segment has."""
+        """Returns the stored spaces, and so the columns that every segment has."""
         return _layout(self._manifest)
 
     def read(self, path: Path) -> Iterator[Rows]:
-        """Its rows, or nothing. What is wrong with it is told once."""
+        """Yields the file's rows, or nothing. What is wrong with it is told once."""
         try:
             rows, lost = read_segment_and_loss(path)
             if lost:
@@ -116,11 +109,11 @@ class StoredExperience:
             )
 
     def segments(self) -> Iterator[Rows]:
-        """Oldest first. Their columns may differ if the conf changed, so read them by name."""
+        """They come oldest first. Their columns may differ if the conf changed, so read them by name."""
         return (rows for _, rows in self.placed_segments())
 
     def newest_segments(self, row_count: int) -> Iterator[tuple[Path, Rows]]:
-        """As `segments`, but only as far back as that many rows reach."""
+        """Yields the segments oldest first, but only as far back as that many rows reach."""
         paths: list[Path] = []
         skip = -row_count
         for path in reversed(self.paths):
@@ -134,7 +127,7 @@ class StoredExperience:
                 skip = 0
 
     def episode_ends_after(self, transitions: int) -> Iterator[Rows]:
-        """The LAST rows that came once the run had had that many."""
+        """Yields the LAST rows that came once the run had had that many transitions."""
         begun = sum(_numbers(path)[1] <= transitions for path in self.paths)
         finder = PredecessorFinder()
         for path in self.paths[max(begun - 2, 0) :]:  # a file's first rows continue those of the one before
@@ -143,13 +136,13 @@ class StoredExperience:
                 yield rows[(counts > transitions) & (rows["step_type"] == StepType.LAST)]
 
     def placed_segments(self) -> Iterator[tuple[int, Rows]]:
-        """Each segment that can be read, after the number of transitions that came before it."""
+        """Yields each segment that can be read, after the number of transitions that came before it."""
         for path in self.paths:
             for rows in self.read(path):
                 yield _numbers(path)[1], rows
 
     def count_transitions(self) -> int:
-        """Of the whole run, including those that the disk budget has since deleted."""
+        """Counts those of the whole run, including those that the disk budget has since deleted."""
         finder, count = PredecessorFinder(), 0
         for path in self.paths[-2:]:  # the newest one's first rows continue those of the one before
             count = _numbers(path)[1]
@@ -269,6 +262,11 @@ class ExperienceWriter:
                     sync(path)
 
         self._syncer.start(sync_all)
+
+
+def _checked(manifest: dict[str, Any]) -> dict[str, Any]:
+    _ = _layout(manifest).dtype  # This raises for spaces that make no row.
+    return manifest | {"spaces": dict(manifest["spaces"])}
 
 
 def _layout(manifest: dict[str, Any]) -> Layout:

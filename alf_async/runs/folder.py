@@ -11,13 +11,14 @@ from pathlib import Path, PosixPath
 from typing import Any, BinaryIO
 
 from alf_async.core.errors import ConfError
-from alf_async.core.folders import from_start, read_within
+from alf_async.core.folders import from_start
 from alf_async.core.shell import shell_line
+from alf_async.core.versioned_json import DamagedFileError, read_versioned_json
 from alf_async.runs.files import PARTIAL_SUFFIX, write_atomically, writing
 from alf_async.runs.locks import ENV_LOCK, is_locked, take_folder
 from alf_async.unroll.process.output import outlets
 
-SUMMARY_VERSION = 1
+_SUMMARY_VERSION = 1
 _RESERVE_BYTES = 2_000_000
 
 
@@ -37,10 +38,10 @@ def new_root_dir(conf_name: str) -> Path:
 
 
 def read_summary(root_dir: Path) -> dict[str, Any]:
-    """Empty if there is none to be read."""
+    """Returns nothing for one that is missing or damaged, since the run's other files can stand in for it."""
     try:
-        return dict(json.loads(read_within(root_dir, root_dir / "summary.json")))
-    except (OSError, ValueError, TypeError, RecursionError):
+        return read_versioned_json(root_dir, root_dir / "summary.json", _SUMMARY_VERSION, dict)
+    except DamagedFileError:
         return {}
 
 
@@ -85,7 +86,7 @@ class RunFolder:
             self._reserve.write_bytes(bytes(_RESERVE_BYTES + reserve_bytes))
 
     def reserve_to_come(self, reserve_bytes: int) -> int:
-        """The bytes that `begin` will take from the disk. A killed run has left its own reserve there."""
+        """Returns the bytes that `begin` will take from the disk. A killed run has left its reserve."""
         left = self._reserve.stat().st_size if self._reserve.is_file() else 0
         return max(_RESERVE_BYTES + reserve_bytes - left, 0)
 
@@ -94,7 +95,7 @@ class RunFolder:
         self._reserve.unlink(missing_ok=True)
 
     def write_summary(self, summary: dict[str, Any]) -> None:
-        text = json.dumps({"version": SUMMARY_VERSION, **summary}, indent=2, allow_nan=False)
+        text = json.dumps({"version": _SUMMARY_VERSION, **summary}, indent=2, allow_nan=False)
         write_atomically(self.path / "summary.json", f"{text}\n".encode(), durable=False)
 
     def close(self) -> None:
@@ -122,7 +123,7 @@ def open_holding(env_lock: Path, env_factory: Callable[[], Any]) -> Any:
 
 
 def _following(path: Path, descriptor: Callable[[], int]) -> Path:
-    """A path that leads to the open folder even if that is moved, as do all paths made from it."""
+    """Returns a path that leads to the open folder even if that is moved, as do all paths made from it."""
     root, real = str(path), os.path.realpath(path)
 
     class Following(PosixPath):

@@ -10,7 +10,7 @@ from alf_async.core.layout import Layout, Rows
 from alf_async.core.nest import leaves
 from alf_async.core.spaces import Array
 from alf_async.core.steps import StepType
-from alf_async.runs.folder import read_summary
+from alf_async.runs.saved_run import SavedRun
 from alf_async.unroll.plant.actions import rest_action
 
 IDLE: Final = "idle"  # a column that only recordings have; like `intervened`, it is of `prev_action`
@@ -21,7 +21,7 @@ def idle_steps(rows: Rows) -> NDArray[np.bool_]:
 
 
 def with_idle(rows: Rows, is_idle: Array | bool) -> Rows:
-    """A copy, with that column after the others. A reset is no step, and a takeover is not idle."""
+    """Returns a copy with that column after the others. A reset is no step, and a takeover is not idle."""
     names, size = rows.dtype.names or (), rows.itemsize
     formats, offsets = zip(*(rows.dtype.fields[name][:2] for name in names), strict=True)  # type: ignore[index]
     fields: Any = {"names": [*names, IDLE], "formats": [*formats, np.bool_], "offsets": [*offsets, size]}
@@ -35,10 +35,9 @@ class UnmarkedCollection:
     """Finds the idle steps in files that lack the column. Their calm command was one fixed action."""
 
     def __init__(self, root_dir: Path, layout: Layout) -> None:
-        summary = read_summary(root_dir)
-        self.is_collection = bool(summary.get("is_collection")) if summary else _is_collection(root_dir)
-        settings = summary.get("unroll_settings")
-        self._had_no_base = isinstance(settings, dict) and settings.get("TrainerConfig.base_policy") == "None"
+        run = SavedRun(root_dir)
+        self.is_collection = bool(run.summary.get("is_collection")) if run.summary else run.is_collection
+        self._had_no_base = run.last_settings.get("TrainerConfig.base_policy") == "None"
         self._layout = layout
 
     def had_no_controller(self, segment: Rows) -> bool:
@@ -55,11 +54,3 @@ class UnmarkedCollection:
             and all((each == rest).all() for each, rest in zip(actions, nearest_to_0, strict=True))
             and bool(segment["intervened"].any())
         )
-
-
-def _is_collection(root_dir: Path) -> bool:
-    if not (root_dir / "checkpoints").is_dir():
-        return False
-    from alf_async.runs.checkpoints import Checkpoints  # which waits for torch
-
-    return bool((Checkpoints(root_dir).read_newest() or {}).get("is_collection"))

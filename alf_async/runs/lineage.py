@@ -5,10 +5,10 @@ import json
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from alf_async.core.errors import ConfError
-from alf_async.core.folders import read_within
 from alf_async.core.validation import PositiveInt, check_fields
+from alf_async.core.versioned_json import read_versioned_json
 from alf_async.runs.files import write_atomically
 
 VERSION = 1
@@ -45,23 +45,19 @@ class Lineage:
 
 
 def read_lineage(sweep_dir: Path) -> Lineage | None:
-    """None if the folder holds no population."""
+    """Returns None if the folder holds no population."""
     if not os.path.lexists(path := sweep_dir / _NAME):
         return None
-    try:
-        stored = dict(json.loads(read_within(sweep_dir, path)))
-        if (version := stored.pop("version")) == VERSION:
-            stored["rounds"] = [Round(**each) for each in stored["rounds"]]
-            lineage = Lineage(**stored)
-            for part in (lineage, *lineage.rounds):
-                check_fields(part)
-            for each in lineage.rounds:
-                is_known = (
-                    {*each.parents, *each.parents.values()} <= {*each.scores} == {*lineage.first_settings}
-                )
-                if not (is_known and each.parents.keys() == each.settings.keys()):
-                    raise ValueError(f"the round at step {each.env_steps} has other members")
-            return lineage
-    except (OSError, ValueError, LookupError, TypeError) as error:
-        raise ConfError(f"{path} is damaged ({type(error).__name__}: {error}). Restore it.") from None
-    raise ConfError(f"{path} has format {version!r}, and this version reads {VERSION}. Upgrade alf_async.")
+    return read_versioned_json(sweep_dir, path, VERSION, _parse)
+
+
+def _parse(stored: dict[str, Any]) -> Lineage:
+    stored["rounds"] = [Round(**each) for each in stored["rounds"]]
+    lineage = Lineage(**stored)
+    for part in (lineage, *lineage.rounds):
+        check_fields(part)
+    for each in lineage.rounds:
+        is_known = {*each.parents, *each.parents.values()} <= {*each.scores} == {*lineage.first_settings}
+        if not (is_known and each.parents.keys() == each.settings.keys()):
+            raise ValueError(f"the round at step {each.env_steps} has other members")
+    return lineage

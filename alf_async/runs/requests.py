@@ -20,7 +20,7 @@ _PREFIX = ".request-"
 _READING_SECONDS = 2
 
 
-class Answer(NamedTuple):
+class Reply(NamedTuple):
     is_done: bool
     text: str
 
@@ -36,9 +36,9 @@ class Request(NamedTuple):
         with contextlib.suppress(OSError):  # whoever asked says that no answer came
             _publish(self.path.with_suffix(".answer"), json.dumps([is_done, text]))
 
-    def read_answer(self) -> Answer | None:
+    def read_answer(self) -> Reply | None:
         try:
-            return Answer(*json.loads(self.path.with_suffix(".answer").read_bytes()))
+            return Reply(*json.loads(self.path.with_suffix(".answer").read_bytes()))
         except (FileNotFoundError, ValueError):
             return None
 

@@ -20,12 +20,11 @@ from alf_async.core.folders import StartFolder, from_start
 from alf_async.core.layout import Layout, Rows
 from alf_async.core.nest import Nest
 from alf_async.core.spaces import Space
-from alf_async.runs.checkpoints import decode_spaces
+from alf_async.runs.trained_limits import TrainedLimits
+from alf_async.runs.trust import Trust
 from alf_async.training.agent.agent import Agent, is_on_policy, with_defaults
 from alf_async.training.agent.build import build_agent
 from alf_async.training.agent.saved_policy import TrainedBase
-from alf_async.training.agent.trained_limits import TrainedLimits
-from alf_async.training.agent.trust import Trust
 from alf_async.training.conf_checks import check_environment, check_trainer, with_place
 from alf_async.unroll.options import FREE_RUNNING_ROWS, UnrollOptions
 from alf_async.unroll.plant.actions import rest_action
@@ -131,7 +130,7 @@ class RunConf:
         result = self.trained_base.kept_in(result) if self.trained_base else result
         for name, limits in self.kept_limits.items():
             if self.trained_base and options["max_action_change"] is None:  # the limits of both runs hold
-                space = decode_spaces(self.trained_base.stored)[1]
+                space = self.trained_base.plant.action_space
                 limit = limits.tighter(result.max_action_change, result.step_interval, space)
                 result = replace(result, max_action_change=limit)
             result = limits.kept_in(result, name)

@@ -9,7 +9,7 @@ import numpy as np
 from alf_async.config import configurable, registry
 from alf_async.config.values import leaves, map_leaves
 from alf_async.core.errors import ConfError
-from alf_async.training.agent.trust import BUILT_IN_PARTS
+from alf_async.runs.trust import BUILT_IN_PARTS
 from alf_async.training.from_conf import RunConf
 
 _TRAINER_SETTINGS = "algorithm_ctor data_transformer_ctor num_unrollers unroll_step_interval"

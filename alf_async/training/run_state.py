@@ -12,27 +12,18 @@ import torch
 
 from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.description import PlantDescription
-from alf_async.core.errors import ConfError, StorageError, WeightsError
+from alf_async.core.errors import ConfError, WeightsError
 from alf_async.core.layout import Layout
 from alf_async.core.nest import leaves_with_paths, path_name
-from alf_async.core.spaces import describe_spaces, differences
-from alf_async.runs.checkpoints import (
-    BEST,
-    Checkpoints,
-    encode_spaces,
-    has_learned,
-    plays_base_alone,
-    read_checkpoint,
-)
+from alf_async.core.spaces import describe_spaces
+from alf_async.runs.checkpoints import Checkpoints, encode_spaces
 from alf_async.runs.counters import Counters
-from alf_async.runs.experience import StoredExperience
-from alf_async.runs.folder import read_summary
+from alf_async.runs.saved_run import SavedRun
+from alf_async.runs.trained_limits import TrainedLimits
+from alf_async.runs.trust import Trust
 from alf_async.training.agent.agent import Agent, is_learning
-from alf_async.training.agent.saved_policy import TrainedBase
-from alf_async.training.agent.stored_plant import plant_of_checkpoint, plant_of_experience
-from alf_async.training.agent.trained_limits import TrainedLimits
-from alf_async.training.agent.transfer import Source
-from alf_async.training.agent.trust import Trust
+from alf_async.training.agent.saved_policy import TrainedBase, load_weights, policies_of, require_same
+from alf_async.training.agent.transfer import Transfer
 from alf_async.training.base_fingerprint import base_fingerprint
 from alf_async.training.credit import credited_return
 from alf_async.training.from_conf import RunConf
@@ -41,17 +32,10 @@ from alf_async.training.learners.outliers import is_wild
 from alf_async.training.learners.relabeling import Relabeler
 from alf_async.unroll.inference.slow_base import base_for_stored_rows
 from alf_async.unroll.options import UnrollOptions
-from alf_async.unroll.policy.upgrading import upgraded
 
 _UNWRITTEN_ROWS = 64
 _RESUME_FIX = "Use the conf that is saved there, or a new root_dir."
 _RESTORE_CHUNK_BYTES = 16_000_000
-# A state_dict has each key exactly if the run had that setting.
-_KEYS_OF_SETTINGS = {
-    "base_policy": "residual.share",
-    "frozen_encoder": "frozen_encoder.digest",
-    "self_play_pool": "pool.added",
-}
 
 _logger = logging.getLogger("alf_async")
 
@@ -62,28 +46,28 @@ class RunState:
     def __init__(self, root_dir: Path, config: TrainerConfig) -> None:
         self._root_dir, self._config = root_dir, config
         self.checkpoints = Checkpoints(root_dir, config.num_checkpoints)
-        self._checkpoint = self.checkpoints.read_newest()
-        self.experience = StoredExperience(root_dir)
-        self.has_checkpoint = self._checkpoint is not None
+        stored = self.checkpoints.read_newest() or {}
+        self._saved = saved = SavedRun(root_dir, checkpoint=stored)
+        self.experience = saved.experience
         self.policy_conf: str | None = None  # for the checkpoints
-        stored = self._checkpoint or {}
         self.trained_base: dict[str, Any] | None = stored.get("trained_base")  # likewise
         self._has_head_start: bool = stored.get("has_head_start", False)
-        self._source = source = self._read_source(stored)
+        self._transfer = transfer = self._read_transfer(stored)
+        self.has_checkpoint = bool(saved.checkpoint)
         self._plant = self._stored_plant()
         self._stored_terms = stored.get("limits"), stored.get("base_fingerprint")
         # Those of `init_from` hold in every launch, although only the first reads that run.
         kept = stored.get("init_from_limits")
-        self._source_limits = source.limits if source else kept and TrainedLimits.read(kept)
-        self._learned_for_base = source.base_fingerprint if source else stored.get("base_fingerprint")
+        self._init_from_limits = transfer.limits if transfer else kept and TrainedLimits.read(kept)
+        self._learned_for_base = (transfer.run if transfer else saved).base_fingerprint
         self._base_fingerprint: str | None = None
-        self._summary = read_summary(root_dir)
+        self._summary = saved.summary
         self.counters = self._recover_counters()
 
-    def _read_source(self, stored: dict[str, Any]) -> Source | None:
-        """Only a new run needs the source of `init_from`."""
+    def _read_transfer(self, stored: dict[str, Any]) -> Transfer | None:
+        """Only a new run needs the run that `init_from` names."""
         config, root_dir = self._config, self._root_dir
-        if stored and stored.get("is_collection", False) == is_learning(config):
+        if stored and self._saved.is_collection == is_learning(config):
             raise ConfError(
                 f"{root_dir} holds a collection. Train in a new root_dir, and name this one as prior_data."
                 if is_learning(config)
@@ -99,14 +83,14 @@ class RunState:
                 setting="TrainerConfig.init_from",
             )
         self._began_from = config.init_from
-        self._checkpoint, self.has_checkpoint = None, False  # any that there is never moved the plant
-        return Source(config.init_from, Trust(config.unroll.trusted_runs))
+        self._saved.checkpoint = {}  # Any that there is never moved the plant.
+        return Transfer(config.init_from, Trust(config.unroll.trusted_runs))
 
     def _stored_plant(self) -> PlantDescription | None:
-        if self._checkpoint:
-            return plant_of_checkpoint(self._checkpoint, self._root_dir)
+        if self.has_checkpoint:
+            return self._saved.plant
         if self.experience.paths:
-            return plant_of_experience(self.experience.layout(), self._root_dir)
+            return self._saved.plant_of_rows(self.experience.layout())
         return None
 
     def add_to(self, run_conf: RunConf) -> None:
@@ -116,22 +100,22 @@ class RunState:
         self.trained_base = trained.stored if trained else None
         if trained:
             trained.require_filter(run_conf.options())
-        run_conf.stored_plant = self._source.plant if self._source else self._plant
+        run_conf.stored_plant = self._transfer.plant if self._transfer else self._plant
         if given.base_policy is not None and is_learning(self._config):
             self._base_fingerprint = base_fingerprint(run_conf)
-        if self._source:
-            self._source.limits.require_filter(
+        if self._transfer:
+            self._transfer.limits.require_filter(
                 run_conf.options(), self._began_from, "TrainerConfig.init_from"
             )
-        if self._source_limits:
-            run_conf.kept_limits[self._began_from] = self._source_limits
+        if self._init_from_limits:
+            run_conf.kept_limits[self._began_from] = self._init_from_limits
         if given.max_action_change is None and (limit := run_conf.options().max_action_change) is not None:
             _logger.info("The policy keeps the limit on change that it was trained under, %.200s.", limit)
         # A policy that has learned something goes on giving what it gave, be that positions or steps.
-        if self._source:
-            run_conf.takes_steps = self._source.limits.takes_steps
-        elif self._checkpoint and (self.counters.updates or self._has_head_start):
-            run_conf.takes_steps = self._checkpoint.get("limits", {}).get("takes_steps", False)
+        if self._transfer:
+            run_conf.takes_steps = self._transfer.limits.takes_steps
+        elif self.has_checkpoint and (self.counters.updates or self._has_head_start):
+            run_conf.takes_steps = self._saved.checkpoint.get("limits", {}).get("takes_steps", False)
             if run_conf.takes_steps:
                 run_conf.kept_limits[str(self._root_dir)] = TrainedLimits(has_hold=True)
         else:
@@ -142,15 +126,12 @@ class RunState:
 
     @property
     def is_checkpoint_current(self) -> bool:
-        """Whether there is one with this launch's limits and base, which a kill must not undo."""
+        """Tells whether there is one with this launch's limits and base, which a kill must not undo."""
         terms = dataclasses.asdict(self._limits), self._base_fingerprint
         return self.has_checkpoint and self._stored_terms == terms
 
     def _recover_counters(self) -> Counters:
-        stored: Any = self._checkpoint["counters"] if self._checkpoint else {"seed": secrets.randbits(31)}
-        counters = Counters(**{name: value for name, value in stored.items() if name != "last_episode_times"})
-        if self._checkpoint and "own_episodes" not in stored and not self._was_best_earned():
-            counters.best_checkpoint_return = None
+        counters = self._saved.counters() if self.has_checkpoint else Counters(secrets.randbits(31))
         self._checkpointed = dataclasses.replace(counters)
         if self._config.random_seed is not None:
             counters.seed = self._config.random_seed
@@ -161,21 +142,12 @@ class RunState:
                 setattr(counters, name, max(getattr(counters, name), self._summarised(name)))
         return counters
 
-    def _was_best_earned(self) -> bool:
-        """In a checkpoint without `own_episodes`, the best return may be a person's or a base's."""
-        try:
-            best = read_checkpoint(self.checkpoints.folder / BEST)
-        except StorageError:
-            return False
-        was_helped = any(rows["intervened"].any() for rows in self.experience.segments())
-        return has_learned(best) and not (was_helped or plays_base_alone(best))
-
     def _summarised(self, name: str) -> Any:
         value: Any = self._summary.get(name)
         return value if type(value) in (int, float) and 0 <= value < 1e15 else 0
 
     def tell_of_lost_learning(self) -> bool:
-        """Whether the run had got further than the checkpoint that it goes on from."""
+        """Warns, and returns True, if the run had got further than the checkpoint that it goes on from."""
         steps, updates = self._checkpointed.env_steps, self._checkpointed.updates
         reached = max(self.counters.env_steps, self._summarised("env_steps"))
         if reached <= steps:
@@ -196,7 +168,7 @@ class RunState:
         self._limits = TrainedLimits.in_force(options, layout, takes_steps)
         self._spaces = describe_spaces(layout.observation_space, layout.action_space)
         self._encoded_spaces = encode_spaces(layout.observation_space, layout.action_space)
-        checkpoint, self._checkpoint = self._checkpoint, None
+        checkpoint = self._saved.checkpoint
         plant = PlantDescription.of(layout, options.step_interval)
         if self._plant:
             self._plant.require_fit(plant, f"the run in {self._root_dir}", _RESUME_FIX)
@@ -205,12 +177,11 @@ class RunState:
         if self.experience.paths and (rows := PlantDescription.of(self.experience.layout())).misfits(plant):
             rows.require_fit(plant, f"the experience in {self._root_dir}", _RESUME_FIX)
         self.tell_of_lost_learning()
-        optimizers = agent.algorithm.optimizers
-        if self._source:
-            self._has_head_start, self._source = self._source.fill(agent, plant), None
+        if self._transfer:
+            self._has_head_start, self._transfer = self._transfer.fill(agent, plant), None
         if self._config.pretrain_updates and not self.counters.updates:
             self._has_head_start = True
-        elif self._config.pretrain_updates > (checkpoint or {}).get("learner", {}).get("pretrained", 0):
+        elif self._config.pretrain_updates > checkpoint.get("learner", {}).get("pretrained", 0):
             _logger.warning(
                 "TrainerConfig.pretrain_updates has no effect once learning on the plant has begun."
             )
@@ -221,22 +192,25 @@ class RunState:
                 "With a base_policy, pretraining fits only its correction. If the policy should act by "
                 "itself, set TrainerConfig.base_policy = None."
             )
-        if checkpoint is None:
-            return
-        require_same_networks(checkpoint, agent, self._root_dir, _RESUME_FIX)
+        if checkpoint:
+            self._load_checkpoint()
+        del self._saved  # Its checkpoint is as large as the agent and the optimizers together.
+
+    def _load_checkpoint(self) -> None:
+        checkpoint, optimizers = self._saved.checkpoint, self._agent.algorithm.optimizers
+        load_weights(self._agent, self._saved, _RESUME_FIX)
         current = {name: optimizer.state_dict() for name, optimizer in optimizers.items()}
         require_same(
             "optimizers", _sizes(checkpoint["optimizers"]), _sizes(current), self._root_dir, _RESUME_FIX
         )
-        agent.load_state_dict(checkpoint["agent"])
         for name, optimizer in optimizers.items():
-            # Only what was learned: the learning rate and the like are this conf's to set.
+            # Only what was learned is loaded. The learning rate and the like are this conf's to set.
             optimizer.load_state_dict({**current[name], "state": checkpoint["optimizers"][name]["state"]})
-        learner.load_state_dict(checkpoint["learner"])
+        self._learner.load_state_dict(checkpoint["learner"])
         _set_random_state(checkpoint["random"])
 
     def refill_replay(self) -> None:
-        """With as much experience as it can hold. Episodes that the checkpoint has not seen are counted."""
+        """Fills replay with all that it can hold, and counts the episodes since the checkpoint."""
         counters, experience, episodes = self.counters, self.experience, self._checkpointed.episodes
         for path, rows in experience.newest_segments(self._learner.capacity):
             size = max(_RESTORE_CHUNK_BYTES // rows.itemsize, 1)
@@ -268,11 +242,11 @@ class RunState:
         return self._learned_for_base is not None if verdict is None else verdict
 
     def checkpoint_bytes(self) -> int:
-        """Roughly: the weights, and two moments of each for Adam."""
+        """The estimate counts the weights, and two moments of each for Adam."""
         return 3 * sum(value.nbytes for value in self._agent.state_dict().values() if torch.is_tensor(value))
 
     def bytes_for_a_last_save(self, layout: Layout) -> int:
-        """A checkpoint, and the rows that are not yet written."""
+        """A last save writes a checkpoint, and the rows that are not yet written."""
         rows = self._config.save_experience * _UNWRITTEN_ROWS
         return self.checkpoint_bytes() + rows * layout.dtype.itemsize
 
@@ -306,10 +280,10 @@ class RunState:
             "base_fingerprint": self._base_fingerprint,
             "limits": dataclasses.asdict(self._limits),
             "init_from": self._began_from,
-            "init_from_limits": self._source_limits and dataclasses.asdict(self._source_limits),
+            "init_from_limits": self._init_from_limits and dataclasses.asdict(self._init_from_limits),
             "has_head_start": self._has_head_start,
             "is_collection": not self._agent.algorithm.learns,
-            "policies": _policies(self._agent),
+            "policies": policies_of(self._agent),
         }
         return self.checkpoints.save(state, counters.env_steps, is_best, is_interim)
 
@@ -317,37 +291,6 @@ class RunState:
 def _beats(score: float, best: float) -> bool:
     """A return that one wild reward has made could never be matched."""
     return is_wild(best, usual=score) or (score >= best and not is_wild(score, usual=best))
-
-
-def require_same(what: str, stored: dict[str, str], now: dict[str, str], root_dir: Path, fix: str) -> None:
-    if lines := differences(stored, now, "the run", "the conf"):
-        listing = "\n  ".join(lines)
-        raise ConfError(f"The conf's {what} do not fit the run in {root_dir}:\n  {listing}\n{fix}")
-
-
-def _policies(agent: Agent) -> dict[str, list[str]]:
-    """The agents of each policy, if the env has several."""
-    return {name: list(member.acts_for) for name, member in agent.members.items() if name}
-
-
-def require_same_networks(checkpoint: dict[str, Any], agent: Agent, root_dir: Path, fix: str) -> None:
-    stored, own = upgraded(checkpoint["agent"], agent), agent.state_dict()
-    old, new = (
-        {name: repr(agents) for name, agents in each.items()}
-        for each in (checkpoint.get("policies", {}), _policies(agent))
-    )
-    require_same("agent_policies", old, new, root_dir, fix)
-    for setting, key in _KEYS_OF_SETTINGS.items():
-        if (key in stored) != (key in own):
-            had, has = ("a", "none") if key in stored else ("no", "one")
-            raise ConfError(
-                f"The run in {root_dir} had {had} TrainerConfig.{setting}, and the conf has {has}. {fix}"
-            )
-    require_same("networks", shapes_of(stored), shapes_of(own), root_dir, fix)
-
-
-def shapes_of(state_dict: dict[str, Any]) -> dict[str, str]:
-    return {key: str(list(getattr(value, "shape", ()))) for key, value in state_dict.items()}
 
 
 def _sizes(optimizers: dict[str, Any]) -> dict[str, str]:

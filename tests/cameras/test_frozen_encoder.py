@@ -11,7 +11,7 @@ from cameras.eyes import HAND, SEEN, Counted, TwoCameras
 from gymnasium import spaces
 from internal.config import TrainerConfig
 from internal.core import PlantDescription
-from internal.saved import Checkpoints, Source, StoredExperience, export_newest, newest_checkpoint
+from internal.saved import Checkpoints, StoredExperience, Transfer, export_newest, newest_checkpoint
 from internal.training import build_agent, learner_for
 from playing.export_support import save_run, unroll
 from storage.recordings import record
@@ -111,7 +111,7 @@ def test_init_from_keeps_the_actions_of_a_camera_policy_that_gains_a_reading(tmp
     checkpoints.save(checkpoints.read_newest() | {"counters": {"updates": 1}, "policy_conf": conf}, 6, False)
     checkpoints.wait()
     new = build_agent(TrainerConfig(algorithm_ctor=XqcAlgorithm), wider, HAND, 1)
-    assert Source(str(tmp_path / "run")).fill(new, PlantDescription(wider, HAND))
+    assert Transfer(str(tmp_path / "run")).fill(new, PlantDescription(wider, HAND))
     step = time_step(sample(wider, 5))
     before, after = (act(agent.eval().policy.predict_step, step) for agent in (old, new))
     torch.testing.assert_close(after, before, atol=1e-4, rtol=1e-4)

@@ -11,7 +11,15 @@ import torch
 from head_start.test_other_runs import amend, messages, started_from, trained  # noqa: F401
 from internal.config import Conf, ConfTexts
 from internal.core import PlantDescription
-from internal.saved import Source, TrainedBase, Trust, encode, newest_checkpoint, open_run, text_without_code
+from internal.saved import (
+    TrainedBase,
+    Transfer,
+    Trust,
+    encode,
+    newest_checkpoint,
+    open_run,
+    text_without_code,
+)
 from playing.export_support import BOX, VECTOR, Dice
 
 from alf_async import ConfError, create_algorithm, export
@@ -42,7 +50,7 @@ class Foreign:
 
 
 USES = {
-    "init_from": lambda run, trusted: Source(run.name, Trust(trusted)),
+    "init_from": lambda run, trusted: Transfer(run.name, Trust(trusted)),
     "base_policy": lambda run, trusted: TrainedBase.read(run.name, Trust(trusted)),
     "export": lambda run, trusted: open_run(run.root, needs_env=False, trusted=trusted),
 }
@@ -76,7 +84,7 @@ def test_weights_that_fit_the_own_conf_are_taken_without_running_theirs(tmp_path
     with pytest.raises(ConfError, match="to build its policy"):
         TrainedBase.read(run.name)
     assert not run.mark.exists()
-    source = Source(run.name, Trust(run.name))
+    source = Transfer(run.name, Trust(run.name))
     assert source.fill(create_algorithm(VECTOR, BOX), PlantDescription(VECTOR, BOX)) and run.mark.exists()
 
 
@@ -116,7 +124,7 @@ def test_a_checkpoint_with_pickled_code_is_refused(tmp_path):
 
     (tmp_path / "policy.pt").write_bytes(encode({"agent": Marking()}))
     with pytest.raises(ConfError, match="more than tensors and plain values"):
-        Source(str(tmp_path / "policy.pt"))
+        Transfer(str(tmp_path / "policy.pt"))
     assert not (tmp_path / "mark").exists()
 
 
@@ -125,7 +133,7 @@ def test_a_checkpoint_with_pickled_code_is_refused(tmp_path):
 )
 def test_a_released_run_gives_its_rate_and_needs_no_trust(name, interval):
     folder = str(Path(__file__).parents[1] / "fixtures" / name)
-    assert Source(folder).plant.step_interval == interval
+    assert Transfer(folder).plant.step_interval == interval
     assert TrainedBase.read(folder).stored["conf"] is None
 
 

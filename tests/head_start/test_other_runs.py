@@ -9,7 +9,7 @@ import torch
 from gymnasium import spaces
 from internal.config import TrainerConfig, load_conf
 from internal.core import PlantDescription
-from internal.saved import Checkpoints, RunState, Source, TrainedBase
+from internal.saved import Checkpoints, RunState, TrainedBase, Transfer
 from playing.export_support import BOX, IMAGE, VECTOR, Dice, save_run
 from unrollers import SyncUnroller
 
@@ -46,7 +46,7 @@ def started_from(source, algorithm, space=VECTOR, lines=""):
         f"TrainerConfig.algorithm_ctor = @{algorithm}Algorithm\n{lines}"
     )
     load_conf(conf)
-    opened, agent = Source(str(source)), create_algorithm(space, BOX)
+    opened, agent = Transfer(str(source)), create_algorithm(space, BOX)
     return agent, opened.fill(agent, PlantDescription(space, BOX))
 
 

@@ -10,7 +10,7 @@ from gymnasium import spaces
 from head_start.cues import store
 from head_start.test_other_runs import amend, messages, trained  # noqa: F401
 from internal.core import Layout, PlantDescription, require_same_spaces
-from internal.saved import Source, TrainedBase, newest_checkpoint, open_run
+from internal.saved import TrainedBase, Transfer, newest_checkpoint, open_run
 from playing.export_support import BOX, VECTOR, save_run
 from training.test_learners import OffPolicySpy, build
 from unrollers import SyncUnroller
@@ -72,7 +72,7 @@ def test_init_from_refuses_motors_that_it_cannot_match(tmp_path):
     motors_run(tmp_path / "run")
     plant = PlantDescription(Motors().observation_space, Motors(("brake", "winch")).action_space)
     with pytest.raises(ConfError, match="matched by name"):
-        Source(str(tmp_path / "run")).fill(
+        Transfer(str(tmp_path / "run")).fill(
             create_algorithm(plant.observation_space, plant.action_space), plant
         )
 

@@ -8,7 +8,15 @@ from pathlib import Path
 import pytest
 import torch
 from arms import sent
-from internal.saved import Checkpoints, TrainedBase, TrainedLimits, export_policy, newest_checkpoint, open_run
+from internal.saved import (
+    Checkpoints,
+    SavedRun,
+    TrainedBase,
+    TrainedLimits,
+    export_policy,
+    newest_checkpoint,
+    open_run,
+)
 from playing.export_support import BOX, VECTOR, save_run
 
 from alf_async import ConfError
@@ -139,6 +147,9 @@ def test_the_limits_of_a_released_run_are_read_from_its_settings(tmp_path):
     checkpoint["policy_conf"] = checkpoint["policy_conf"].replace(
         "max_action_change = None", "max_action_change = 0.25"
     )
-    assert "limits" not in checkpoint and TrainedLimits.of(checkpoint, root).max_action_change is not None
+    assert (
+        "limits" not in checkpoint
+        and SavedRun(root, checkpoint=checkpoint).limits.max_action_change is not None
+    )
     with pytest.raises(ConfError, match="action_filter"):
         TrainedLimits(has_filter=True).require_filter(open_run(root).run_conf.options(), "run", "init_from")

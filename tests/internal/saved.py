@@ -8,14 +8,15 @@ from alf_async.runs.experience import ExperienceWriter, StoredExperience
 from alf_async.runs.folder import RunFolder, read_summary
 from alf_async.runs.idle_steps import IDLE, with_idle
 from alf_async.runs.requests import Inbox, open_requests, requesting
+from alf_async.runs.saved_run import SavedRun
+from alf_async.runs.trained_limits import TrainedLimits
+from alf_async.runs.trust import NO_TRUST, Trust, checked_policy_conf, text_without_code
 from alf_async.tools.export.policy_file import FACTS, export_policy
 from alf_async.tools.play.contestants import RandomPlayer, read_contestant
 from alf_async.tools.play.player import sole_use_of
 from alf_async.tools.trained_run import TrainedRun
-from alf_async.training.agent.saved_policy import TrainedBase, as_conf, read_trained
-from alf_async.training.agent.trained_limits import TrainedLimits
-from alf_async.training.agent.transfer import Source
-from alf_async.training.agent.trust import Trust, text_without_code
+from alf_async.training.agent.saved_policy import TrainedBase
+from alf_async.training.agent.transfer import Transfer
 from alf_async.training.run_state import RunState
 
 

@@ -82,7 +82,7 @@ def test_readings_that_never_changed_give_finite_actions(tmp_path):
     settings = "TrainerConfig.data_transformer_ctor = @ObservationNormalizer"
     save_run(tmp_path / "run", "Td3", spaces.Box(-5, 5, (size,)), BOX, settings)
     run = open_run(tmp_path / "run")
-    for name, tensor in run._checkpoint["agent"].items():
+    for name, tensor in run.saved.weights.items():
         if name.endswith(("mean", "variance")):
             tensor.zero_()
     export_policy(run, tmp_path / "a.onnx")

@@ -3,7 +3,7 @@ import logging
 import pytest
 from internal.training import Signals
 
-from alf_async.tools.sweep.launch import Request, launch
+from alf_async.tools.sweep.launch import SweepFlags, launch
 
 
 @pytest.fixture
@@ -14,7 +14,7 @@ def sweep(capfd, monkeypatch):
     monkeypatch.setattr(Signals, "defer_suspension", lambda *_: None)  # it would install handlers for good
 
     def run(conf, root_dir, **flags):
-        code = launch(Request(str(conf), root_dir=str(root_dir), **flags), Signals())
+        code = launch(SweepFlags(str(conf), root_dir=str(root_dir), **flags), Signals())
         printed = capfd.readouterr()
         return code, printed.err + printed.out
 

@@ -140,7 +140,7 @@ def test_a_refusal_at_an_exchange_is_a_failure_since_the_members_have_moved(swee
     def finish(run, share):
         run.share, run.state = share, "done"
 
-    monkeypatch.setattr("alf_async.tools.sweep.run.Run.start", finish)
+    monkeypatch.setattr("alf_async.tools.sweep.trial_run.TrialRun.start", finish)
     monkeypatch.setattr("alf_async.tools.sweep.population.Population._conclude_round", refuse)
     code, output = sweep("ppo_cart_pole", tmp_path / "sweep", search=[RATES], pbt_interval=100)
     assert (code, "changes the shape" in output) == (1, True)

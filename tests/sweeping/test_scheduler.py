@@ -16,10 +16,10 @@ from rich.console import Console
 
 from alf_async.tools.sweep.checks import Needs
 from alf_async.tools.sweep.display import SweepDisplay, closing_text, table
-from alf_async.tools.sweep.plan import Plan, make_trials
-from alf_async.tools.sweep.run import Run
+from alf_async.tools.sweep.plan import SweepPlan, make_trials
 from alf_async.tools.sweep.scheduler import Scheduler
 from alf_async.tools.sweep.shares import machine_shares
+from alf_async.tools.sweep.trial_run import TrialRun
 
 PREAMBLE = "import fcntl, os, signal, sys, time; os.chdir(sys.argv[1]); now = time.monotonic\n"
 
@@ -28,9 +28,9 @@ PREAMBLE = "import fcntl, os, signal, sys, time; os.chdir(sys.argv[1]); now = ti
 def make_runs(tmp_path):
     def make(*scripts, texts=None, picks_gpu=False, plant=None):
         trials = make_trials([{"A.x": f"'[bold]{'long' * 20}{i}'"} for i in range(len(scripts))], [1], [])
-        plan = Plan("conf", [], {}, [], None, 0, trials)
+        plan = SweepPlan("conf", [], {}, [], None, 0, trials)
         needs = Needs({"env_steps": 9}, plant, 1, False, picks_gpu=picks_gpu, unused=[], texts=texts or {})
-        runs = [Run(plan, trial, needs, tmp_path) for trial in trials]
+        runs = [TrialRun(plan, trial, needs, tmp_path) for trial in trials]
         for run, script in zip(runs, scripts, strict=True):
             run.command = [sys.executable, "-S", "-c", PREAMBLE + script, str(run.folder)]
         return runs
@@ -85,7 +85,7 @@ def test_the_next_run_waits_for_an_env_that_has_outlived_its_trainer(make_runs):
 
 @pytest.mark.parametrize(("plant", "states"), [("robot", ["failed", "waiting"]), (None, ["done", "done"])])
 def test_no_run_opens_a_plant_that_the_one_before_never_closes(make_runs, monkeypatch, plant, states):
-    monkeypatch.setattr("alf_async.tools.sweep.run.CLOSING_SECONDS", 0)
+    monkeypatch.setattr("alf_async.tools.sweep.trial_run.CLOSING_SECONDS", 0)
     runs = make_runs("", "", plant=plant)
     runs[0].folder.mkdir()
     with (runs[0].folder / ".env_lock").open("w") as lock:

@@ -11,7 +11,7 @@ from head_start.cues import build, controller, episodes, layout_of
 from hypothesis import given
 from hypothesis import strategies as st
 from internal.config import TrainerConfig
-from internal.saved import Checkpoints, RunState, open_run, read_contestant, read_trained
+from internal.saved import NO_TRUST, Checkpoints, RunState, SavedRun, open_run, read_contestant
 
 from alf_async import ConfError
 from alf_async.algorithms import Progress, SacAlgorithm
@@ -113,7 +113,7 @@ def test_a_checkpoint_from_before_its_pretraining_passes_for_trained_nowhere(tmp
         lambda: open_run(root),
         lambda: open_run(root, needs_env=False),
         lambda: read_contestant(str(root)),
-        lambda: read_trained(str(root), "init_from"),
+        lambda: SavedRun.named(str(root), NO_TRUST, "init_from"),
     ):
         with pytest.raises(ConfError, match=r"untrained|learned nothing"):
             use()

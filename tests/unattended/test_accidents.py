@@ -18,7 +18,7 @@ from internal.saved import (
     ExperienceWriter,
     RunState,
     StoredExperience,
-    as_conf,
+    checked_policy_conf,
     event_paths,
     newest_checkpoint,
     open_run,
@@ -193,7 +193,7 @@ def test_an_include_without_a_copy_is_not_looked_for(stored, tmp_path):
     with pytest.raises(ConfError, match="has no copy"):
         open_run(stored)
     with pytest.raises(ConfError, match="import or include"):
-        as_conf("import os")
+        checked_policy_conf("import os")
 
 
 def test_a_policy_of_built_in_parts_is_exported_without_running_the_conf(runs):

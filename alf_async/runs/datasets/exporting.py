@@ -13,6 +13,7 @@ from alf_async.core.agents import agent_names
 from alf_async.core.errors import ConfError, StorageError
 from alf_async.core.folders import refuse_links_out
 from alf_async.runs.episodes import RecordedRun
+from alf_async.runs.saved_run import SavedRun
 
 
 class Export(NamedTuple):
@@ -31,11 +32,9 @@ def open_run(root_dir: Path, policy: str | None) -> RecordedRun:
     run = RecordedRun(root_dir)
     if not (policy or agent_names(run.layout.observation_space)):
         return run
-    from alf_async.runs.checkpoints import Checkpoints, chosen_policy  # This import waits for torch.
-
-    checkpoint = Checkpoints(root_dir).read_chosen(None)
-    name = chosen_policy(checkpoint, policy)
-    return RecordedRun(root_dir, checkpoint["policies"][name])
+    saved = SavedRun.newest(root_dir)
+    name = saved.policy_named(policy)
+    return RecordedRun(root_dir, saved.policies[name])
 
 
 class ChosenEpisodes:

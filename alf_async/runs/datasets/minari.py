@@ -20,7 +20,7 @@ from alf_async.runs.datasets.exporting import ChosenEpisodes, Export, open_run, 
 from alf_async.runs.episodes import CHUNK_BYTES, grouped
 from alf_async.runs.files import reading_foreign
 from alf_async.runs.idle_steps import IDLE, with_idle
-from alf_async.runs.step_interval import as_seconds, stored_interval
+from alf_async.runs.saved_run import SavedRun, as_seconds
 from alf_async.unroll.plant.writer import BadValue, as_numbers, leaf_writer
 
 INTERVAL = "step_interval"  # Our exports add this key to the metadata. Its value is in seconds.
@@ -151,7 +151,7 @@ def export_run(
         description = f"Experience of the alf_async run {root_dir.resolve().name}."
         storage.update_metadata(
             {"dataset_id": dataset_id, "minari_version": minari.__version__, "description": description}
-            | ({} if (interval := stored_interval(root_dir)) is None else {INTERVAL: interval})
+            | ({} if (interval := SavedRun(root_dir).last_step_interval()) is None else {INTERVAL: interval})
         )
         pieces = _EpisodeBuffers(run.layout, chosen.episodes["steps"])
         for rows, numbers in run.numbered_chunks():

@@ -36,7 +36,7 @@ def export_policy(
     run: TrainedRun, path: Path, policy_name: str | None = None, without_filter: bool = False
 ) -> list[str]:
     """Writes nothing unless the file, loaded again, acts as the policy does. Returns its further inputs."""
-    layout, run_conf, kept = run.stored_layout(), run.run_conf, run.limits
+    layout, run_conf, kept = run.stored_layout(), run.run_conf, run.saved.limits
     options = run_conf.options()
     has_filter = kept.has_filter or options.action_filter is not None
     if has_filter and not without_filter:
@@ -44,7 +44,8 @@ def export_policy(
             "This policy was trained under an action_filter, which is code that a file cannot hold. Add "
             "--without_filter if your program will apply that filter to each action."
         )
-    member = run.agent(layout.observation_space, layout.action_space).members[run.policy_named(policy_name)]
+    agent = run.agent(layout.observation_space, layout.action_space)
+    member = agent.members[run.saved.policy_named(policy_name)]
     policy = member.policy.eval()
     limits, rest, places = options.max_action_change, kept.safe_action, kept.hold_places
     if agents := member.acts_for:

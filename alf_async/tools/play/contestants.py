@@ -16,7 +16,7 @@ import torch
 from gymnasium import spaces
 
 from alf_async.algorithms.actions import DiscreteActions, is_discrete
-from alf_async.config.conf import Conf
+from alf_async.config.conf import Conf, has_saved_conf
 from alf_async.core import signatures
 from alf_async.core.agents import AGENTS, STEPS
 from alf_async.core.description import PlantDescription
@@ -26,12 +26,11 @@ from alf_async.core.layout import Layout
 from alf_async.core.nest import Nest, leaves, map_nest
 from alf_async.core.spaces import Space, space_nest
 from alf_async.core.steps import AlgStep, StepType, TimeStep
-from alf_async.runs.checkpoints import require_learned
+from alf_async.runs.saved_run import SavedRun
+from alf_async.runs.trained_limits import TrainedLimits
+from alf_async.runs.trust import NO_TRUST, Trust
 from alf_async.training.agent.agent import JointAgent
-from alf_async.training.agent.saved_policy import build_beside, conf_of, read_run
-from alf_async.training.agent.stored_plant import plant_of_checkpoint
-from alf_async.training.agent.trained_limits import TrainedLimits
-from alf_async.training.agent.trust import NO_TRUST, Trust
+from alf_async.training.agent.saved_policy import build_beside
 from alf_async.unroll.options import UnrollOptions
 from alf_async.unroll.plant.actions import row_reader
 from alf_async.unroll.plant.gate import nest_writer
@@ -49,33 +48,24 @@ class Contestant(Protocol):
     def name(self) -> str: ...
 
     def policy(self, observation_space: Any, action_space: Any) -> Policy:
-        """Called in the unroller, with the joint spaces."""
+        """The unroller calls this, with the joint spaces."""
 
 
 def read_contestant(name: str, trust: Trust = NO_TRUST) -> Contestant:
     if _is_scripted(name):
         return Scripted(name)
-    checkpoint, folder = read_run(name)
-    require_learned(checkpoint, name, is_chosen=from_start(name).is_file())
-    if not checkpoint.get("policies"):
+    run = SavedRun.named(name, trust)
+    if not run.policies:
         raise ConfError(f"{name} was not trained on a PettingZoo env, so it has nobody to play against.")
-    kept = {key: checkpoint[key] for key in ("agent", "spaces", "spaces_json")}
-    kept["limits"] = dataclasses.asdict(TrainedLimits.of(checkpoint, folder, trust))
-    return Trained(
-        name, folder, conf_of(checkpoint, folder, trust), kept, plant_of_checkpoint(checkpoint, folder)
-    )
+    return Trained(name, run.folder, run.limits, run.policy_conf, run.plant, run.weights)
 
 
 def first_run_with_a_conf(names: Sequence[str]) -> Path:
-    """The folder of the player that gives the env."""
+    """Returns the folder of the player that gives the env."""
     for name in names:
-        if not _is_scripted(name) and has_a_conf(folder := read_run(name)[1]):
+        if not _is_scripted(name) and has_saved_conf(folder := SavedRun.at(name).folder):
             return folder
     raise ConfError("One player must be a run, or a checkpoint in its folder, since its conf gives the env.")
-
-
-def has_a_conf(folder: Path) -> bool:
-    return any(folder.glob("conf_[0-9]*"))
 
 
 def _is_scripted(name: str) -> bool:
@@ -86,13 +76,14 @@ def _is_scripted(name: str) -> bool:
 class Trained:
     name: str
     folder: Path
+    limits: TrainedLimits
     conf: Conf
-    checkpoint: dict[str, Any]
     plant: PlantDescription
+    weights: dict[str, Any]
 
     def kept_in(self, options: UnrollOptions) -> UnrollOptions:
         """All players drive one plant, so the tightest of their limits holds for each."""
-        limits, space = TrainedLimits(**self.checkpoint["limits"]), self.plant.action_space
+        limits, space = self.limits, self.plant.action_space
         limits.require_filter(options, self.name, "action_filter")
         limit = limits.tighter(options.max_action_change, options.step_interval, space)
         return limits.kept_in(dataclasses.replace(options, max_action_change=limit), self.name)
@@ -103,9 +94,9 @@ class Trained:
     def policy(self, observation_space: Any, action_space: Any) -> Policy:
         if self.plant.misfits(plant := PlantDescription(observation_space, action_space)):
             self.require_fit(plant)
-        agent = build_beside(self.conf, self.checkpoint)
+        agent = build_beside(self.conf, self.plant, self.limits)
         assert isinstance(agent, JointAgent)
-        agent.load_state_dict(self.checkpoint["agent"])
+        agent.load_state_dict(self.weights)
         return InTrainedOrder(agent.current, self.plant)
 
 

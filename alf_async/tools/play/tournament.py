@@ -15,6 +15,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from alf_async.config.conf import has_saved_conf
 from alf_async.core.agents import Sides, agent_column, side_of_each, stem_of
 from alf_async.core.description import PlantDescription
 from alf_async.core.errors import ConfError
@@ -22,17 +23,16 @@ from alf_async.core.layout import Rows
 from alf_async.core.shell import conf_param
 from alf_async.core.spaces import Array
 from alf_async.core.steps import StepType
+from alf_async.runs.trust import Trust
 from alf_async.tools.play.contestants import (
     MatchPolicy,
     Scripted,
     Trained,
     first_run_with_a_conf,
-    has_a_conf,
     read_contestant,
 )
 from alf_async.tools.play.returns import AgentTotals
 from alf_async.tools.trained_run import TrainedRun
-from alf_async.training.agent.trust import Trust
 from alf_async.training.observer import Every
 from alf_async.training.terminal.console import say
 from alf_async.unroll.group import UnrollerGroup
@@ -114,7 +114,7 @@ class Tournament:
         trust = Trust(trusted, is_by_flag=True, own=host)
         self._contestants = [read_contestant(name, trust) for name in names]
         folders = [each.folder for each in self._contestants if isinstance(each, Trained)]
-        self.run, self.root_dirs = TrainedRun(host, None, overrides), list(filter(has_a_conf, folders))
+        self.run, self.root_dirs = TrainedRun(host, None, overrides), list(filter(has_saved_conf, folders))
         for each in self._contestants:
             if isinstance(each, Scripted):
                 each.function()  # before the env opens, and after the conf, which may import its module too

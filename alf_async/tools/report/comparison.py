@@ -13,6 +13,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from alf_async.config.settings_text import differing
 from alf_async.core.spaces import Array
 from alf_async.runs.ranking import ReturnName, credited, ranking_figure
 from alf_async.tools.report import drawing
@@ -143,11 +144,10 @@ def _label(run: ReportedRun, all_groups: list[ReportedRun]) -> str:
     if run.conf is None:
         return run.name
     peers = [other for other in all_groups if other.conf and other.conf.name == run.conf.name]
-    names = sorted({name for peer in peers for name in peer.settings})
-    differing = [name for name in names if len({peer.settings.get(name) for peer in peers}) > 1]
-    parameters = Counter(name.rpartition(".")[2] for name in differing)
-    parts = [run.conf.name] if len(peers) < len(all_groups) or not differing else []
-    for name in differing:
+    names = differing(*(peer.settings for peer in peers))
+    parameters = Counter(name.rpartition(".")[2] for name in names)
+    parts = [run.conf.name] if len(peers) < len(all_groups) or not names else []
+    for name in names:
         parameter = name.rpartition(".")[2]
         parts.append(
             f"{parameter if parameters[parameter] == 1 else name}={run.settings.get(name, 'default')}"

@@ -15,7 +15,7 @@ from alf_async.core.folders import refuse_links_out
 from alf_async.core.spaces import Array
 from alf_async.runs.dead_runs import LIVE_STATES
 from alf_async.runs.experience import StoredExperience
-from alf_async.runs.folder import SUMMARY_VERSION, read_summary
+from alf_async.runs.folder import read_summary
 from alf_async.runs.locks import is_locked
 from alf_async.tools.report.history import DROPPED, MISSED, RATE_ASKED, RETURN, History
 from alf_async.tools.report.scan import Durations, RowScan, Series
@@ -66,8 +66,6 @@ class ReportedRun:
         self.notes: list[str] = []
         refuse_links_out(path, "events.*", "experience", "checkpoints")
         self.summary = read_summary(path)
-        if (self.summary_number("version") or 0) > SUMMARY_VERSION:
-            raise ConfError(f"The run in {path} is from a newer alf_async. Upgrade to report on it.")
         if not self.summary:
             self.notes.append("summary.json is missing or damaged, so the totals come from the other files.")
         self.status = self._status()

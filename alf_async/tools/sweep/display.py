@@ -14,7 +14,7 @@ from rich.text import Text
 
 from alf_async.core.shell import shell_line
 from alf_async.runs.ranking import credited, ranking_figure
-from alf_async.tools.sweep.run import Run, State
+from alf_async.tools.sweep.trial_run import State, TrialRun
 from alf_async.training.terminal.console import LiveTable
 from alf_async.training.wording import duration
 
@@ -32,14 +32,14 @@ _FIGURES = {
 class SweepDisplay:
     """A live table on a terminal. Any other output gets a line at each start and end, and now and then."""
 
-    def __init__(self, console: Console, runs: Sequence[Run]) -> None:
+    def __init__(self, console: Console, runs: Sequence[TrialRun]) -> None:
         self._console, self._runs = console, runs
         self._is_live = console.is_terminal and not console.is_dumb_terminal
         self._live = LiveTable(console)
         self._due_at = 0.0 if self._is_live else time.monotonic() + _LINE_SECONDS
         self._is_stopping = False
 
-    def announce(self, run: Run) -> None:
+    def announce(self, run: TrialRun) -> None:
         if run.state == "failed":
             _logger.error("Failed   %s: %s", run.trial.name, run.cause)
         elif self._is_live:
@@ -70,7 +70,7 @@ class SweepDisplay:
         self._live.hide()
 
 
-def table(runs: Sequence[Run], height: int) -> RenderableType:
+def table(runs: Sequence[TrialRun], height: int) -> RenderableType:
     """If not all runs fit, those that are running or have failed come first."""
     room = max(height - _LINES_BESIDE_ROWS, 1)
     shown = (
@@ -96,7 +96,7 @@ def table(runs: Sequence[Run], height: int) -> RenderableType:
     return Group(grid, Text.assemble((tally(runs), "bold"), (f"{hidden}  Ctrl-C stops", "dim")))
 
 
-def tally(runs: Sequence[Run]) -> str:
+def tally(runs: Sequence[TrialRun]) -> str:
     counts = Counter(run.state for run in runs)
     others = [f"{counts[state]} {state}" for state in get_args(State) if counts[state] and state != "done"]
     return ", ".join([f"{counts['done']} of {len(runs)} runs done", *others]) + "."
@@ -106,7 +106,7 @@ def rounded(value: float) -> str:
     return f"{value:,.1f}" if abs(value) >= 10 else f"{value:.3g}"
 
 
-def _cells(run: Run) -> dict[str, str]:
+def _cells(run: TrialRun) -> dict[str, str]:
     """Empty where a figure is unknown or does not apply."""
     summary, share = run.summary, run.share if run.state == "running" else None
     mean_return, seconds_left = summary.get("mean_return"), summary.get("seconds_left")
@@ -119,7 +119,7 @@ def _cells(run: Run) -> dict[str, str]:
     }
 
 
-def _line(run: Run) -> str:
+def _line(run: TrialRun) -> str:
     figures = [f"{heading} {text}" for heading, text in _cells(run).items() if text]
     return " | ".join([f"{run.state.capitalize():<9}{run.trial.name}", *figures])
 
@@ -131,7 +131,7 @@ class Standing(NamedTuple):
     seeds: int
 
 
-def score_of(run: Run, figure: str, info_key: str | None) -> float | None:
+def score_of(run: TrialRun, figure: str, info_key: str | None) -> float | None:
     """With an `info_key`, its mean at the ends of the episodes that `figure` is of."""
     if run.state != "done":
         return None
@@ -140,7 +140,7 @@ def score_of(run: Run, figure: str, info_key: str | None) -> float | None:
     return info.get(info_key) if info_key else summary.get(figure)
 
 
-def standings(runs: Sequence[Run], figure: str, info_key: str | None = None) -> list[Standing]:
+def standings(runs: Sequence[TrialRun], figure: str, info_key: str | None = None) -> list[Standing]:
     """Best first. A run that is cut short would drag its setting down, so only finished ones count."""
     by_setting = defaultdict(list)
     for run in runs:
@@ -153,11 +153,11 @@ def standings(runs: Sequence[Run], figure: str, info_key: str | None = None) -> 
     return sorted(found, key=lambda standing: -statistics.fmean(standing.returns))
 
 
-def halts(runs: Sequence[Run]) -> list[str]:
+def halts(runs: Sequence[TrialRun]) -> list[str]:
     return [run.halt.describe(run.folder) for run in runs if run.halt]
 
 
-def closing_text(runs: Sequence[Run], sweep_dir: Path, info_key: str | None = None) -> str:
+def closing_text(runs: Sequence[TrialRun], sweep_dir: Path, info_key: str | None = None) -> str:
     folder = shell_line(sweep_dir)
     last = [*halts(runs), tally(runs)]
     if any(run.state != "done" for run in runs):
@@ -167,7 +167,7 @@ def closing_text(runs: Sequence[Run], sweep_dir: Path, info_key: str | None = No
     return "\n\n".join("\n".join(part) for part in (_ranking(runs, info_key), _failures(runs), last) if part)
 
 
-def _ranking(runs: Sequence[Run], info_key: str | None) -> list[str]:
+def _ranking(runs: Sequence[TrialRun], info_key: str | None) -> list[str]:
     done = [run for run in runs if run.state == "done"]
     figure = ranking_figure(run.summary for run in done)
     ranked = standings(runs, figure, info_key)
@@ -185,7 +185,7 @@ def _ranking(runs: Sequence[Run], info_key: str | None) -> list[str]:
     return [f"Settings by {measure}, over the seeds that are done:", *lines]
 
 
-def _failures(runs: Sequence[Run]) -> list[str]:
+def _failures(runs: Sequence[TrialRun]) -> list[str]:
     """With each cause once, since one fault often hits many runs."""
     by_cause = defaultdict(list)
     for run in runs:

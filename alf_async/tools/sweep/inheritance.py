@@ -11,11 +11,12 @@ from gymnasium import spaces
 from alf_async.core.errors import ConfError
 from alf_async.core.spaces import differences
 from alf_async.runs.checkpoints import Checkpoints
+from alf_async.runs.saved_run import SavedRun
 from alf_async.tools.sweep.plan import Trial
 from alf_async.tools.sweep.search import Axis, Choices
 from alf_async.training.agent.build import build_agent
+from alf_async.training.agent.saved_policy import shapes_of
 from alf_async.training.from_conf import load_run_conf
-from alf_async.training.run_state import shapes_of
 
 _FIX = "Members take each other's weights, so fix it with --conf_param, or sweep without --pbt_interval."
 # No env is opened for a check, so networks are built for these.
@@ -45,13 +46,12 @@ def _shapes(conf: str, overrides: Sequence[str]) -> dict[str, str] | None:
 
 def inherit(member: Path, parent: Path) -> None:
     """Puts the parent's networks, statistics and optimizers into the member's newest checkpoint."""
-    checkpoints = Checkpoints(member)
-    own, given = checkpoints.read_chosen(None), Checkpoints(parent).read_chosen(None)
-    if lines := differences(shapes_of(own["agent"]), shapes_of(given["agent"]), member.name, parent.name):
+    own, given = SavedRun.newest(member), SavedRun.newest(parent)
+    if lines := differences(shapes_of(own.weights), shapes_of(given.weights), member.name, parent.name):
         raise ConfError(
             "\n  ".join(["A searched setting changes the shape of a network:", *lines]) + f"\n{_FIX}"
         )
     # Its next score must be of these weights under its new settings, which no episode so far is.
-    counters = own["counters"] | {"recent_returns": [], "recent_lengths": [], "own_episodes": []}
-    learned = {"agent": given["agent"], "optimizers": given["optimizers"]}
-    checkpoints.replace_newest(own | learned | {"counters": counters})
+    counters = own.checkpoint["counters"] | {"recent_returns": [], "recent_lengths": [], "own_episodes": []}
+    learned = {key: given.checkpoint[key] for key in ("agent", "optimizers")}
+    Checkpoints(member).replace_newest(own.checkpoint | learned | {"counters": counters})

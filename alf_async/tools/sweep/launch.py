@@ -18,12 +18,12 @@ from alf_async.tools.sweep import folder
 from alf_async.tools.sweep.checks import Needs, check_effect, check_names, check_sharing, check_trial
 from alf_async.tools.sweep.display import SweepDisplay, closing_text, halts, tally
 from alf_async.tools.sweep.halting import note_reported, require_no_unreported_halt
-from alf_async.tools.sweep.plan import Plan, lines_by_name, make_trials
+from alf_async.tools.sweep.plan import SweepPlan, lines_by_name, make_trials
 from alf_async.tools.sweep.population import Population, require_same_kind
-from alf_async.tools.sweep.run import Run
 from alf_async.tools.sweep.scheduler import Scheduler
 from alf_async.tools.sweep.search import draw, grid, parse_axes, parse_seeds
 from alf_async.tools.sweep.shares import Share, machine_shares
+from alf_async.tools.sweep.trial_run import TrialRun
 from alf_async.training.ending import DONE, FAILED, REFUSED
 from alf_async.training.terminal.console import log_to_console, say
 from alf_async.training.terminal.signals import Signals
@@ -33,7 +33,7 @@ _QUICK_TO_CHECK = 200  # runs; each takes about 15 ms
 _logger = logging.getLogger("alf_async")
 
 
-class Request(NamedTuple):
+class SweepFlags(NamedTuple):
     """The command's flags."""
 
     conf: str
@@ -51,25 +51,25 @@ class Request(NamedTuple):
     pbt_gap: float = 0.05
 
 
-def launch(request: Request, signals: Signals) -> int:
+def launch(flags: SweepFlags, signals: Signals) -> int:
     console, sweep = log_to_console(), None
     try:
-        sweep = Sweep(request)
-        return sweep.rehearse() if request.dry_run else sweep.run(signals, console)
+        sweep = Sweep(flags)
+        return sweep.rehearse() if flags.dry_run else sweep.run(signals, console)
     except AlfError as error:
         _logger.error("%s", error)
         return REFUSED if isinstance(error, ConfError) and not (sweep and sweep.has_started) else FAILED
 
 
 class Sweep:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, flags: SweepFlags) -> None:
         """Plans and checks the sweep, and writes nothing."""
-        self._request = request
+        self._flags = flags
         self.has_started = False  # a run, so that the plant may have moved
-        self._given_dir = Path(os.path.expanduser(request.root_dir)) if request.root_dir else None
+        self._given_dir = Path(os.path.expanduser(flags.root_dir)) if flags.root_dir else None
         self._earlier = folder.read_plan(self._given_dir) if self._given_dir else None
-        self._plan, self._needs = _make_plan(request, self._earlier)
-        interval, key, gap = request.pbt_interval, request.pbt_info_key, request.pbt_gap
+        self._plan, self._needs = _make_plan(flags, self._earlier)
+        interval, key, gap = flags.pbt_interval, flags.pbt_info_key, flags.pbt_gap
         self._population = Population(self._plan, self._needs, interval, key, gap) if interval else None
 
     def rehearse(self) -> int:
@@ -103,7 +103,7 @@ class Sweep:
                 signals.defer_suspension(lambda: os.kill(os.getpid(), signal.SIGINT))
             inbox = Inbox([sweep_dir])
 
-            def train(runs: list[Run]) -> bool:
+            def train(runs: list[TrialRun]) -> bool:
                 (scheduler := Scheduler(runs, shares, signals, inbox)).run(SweepDisplay(console, runs))
                 self.has_started |= any(run.share for run in runs)
                 return not scheduler.is_cut_short
@@ -116,7 +116,7 @@ class Sweep:
             inbox.answer_the_rest(
                 not unsafe, "\n".join([f"The sweep has ended. {tally(runs)}", *halts(runs)])
             )
-        say("\n" + closing_text(runs, sweep_dir, self._request.pbt_info_key))
+        say("\n" + closing_text(runs, sweep_dir, self._flags.pbt_info_key))
         if unsafe:
             if signals.received != signal.SIGHUP:  # after which nobody reads the terminal
                 for run in unsafe:
@@ -130,22 +130,23 @@ class Sweep:
     def _name(self) -> str:
         return f"{Path(self._plan.conf).stem}-sweep"
 
-    def _prepare(self, sweep_dir: Path) -> tuple[list[Run], list[Share]]:
+    def _prepare(self, sweep_dir: Path) -> tuple[list[TrialRun], list[Share]]:
         plan = self._plan
         if self._earlier:
             self._require_continuation(self._earlier, sweep_dir)
         require_same_kind(sweep_dir, self._population)
         runs = [
-            Run(plan, trial, needs, sweep_dir) for trial, needs in zip(plan.trials, self._needs, strict=True)
+            TrialRun(plan, trial, needs, sweep_dir)
+            for trial, needs in zip(plan.trials, self._needs, strict=True)
         ]
         to_do = [run.needs for run in runs if run.state != "done"]
         # The last runs of a resumed sweep get no more cores than those before them did.
-        shares = machine_shares(min(self._request.max_parallel, len(runs)))[: len(to_do)]
+        shares = machine_shares(min(self._flags.max_parallel, len(runs)))[: len(to_do)]
         for warning in (*check_effect(self._needs), *check_sharing(to_do, shares)):
             _logger.warning("%s", warning)
         return runs, shares
 
-    def _require_continuation(self, earlier: Plan, sweep_dir: Path) -> None:
+    def _require_continuation(self, earlier: SweepPlan, sweep_dir: Path) -> None:
         """Runs that have taken steps must stay in the sweep, and comparable with those to come."""
         begun = [
             trial.name for trial in earlier.trials if read_summary(sweep_dir / trial.name).get("env_steps")
@@ -157,7 +158,7 @@ class Sweep:
                 + "\nA sweep can gain values, seeds and samples. For another search, use a new root_dir."
             )
         changes = "\n  ".join(self._plan.conf_changes(earlier))
-        if begun and changes and self._request.allow_changed_conf:
+        if begun and changes and self._flags.allow_changed_conf:
             _logger.warning("The runs go on under a changed conf:\n  %s", changes)
         elif begun and changes:
             raise ConfError(
@@ -165,31 +166,31 @@ class Sweep:
                 "Undo that, use a new root_dir, or add --allow_changed_conf if they stay comparable."
             )
 
-    def _headline(self, runs: Sequence[Run], shares: Sequence[Share]) -> str:
+    def _headline(self, runs: Sequence[TrialRun], shares: Sequence[Share]) -> str:
         settings, seeds = len({run.trial.number for run in runs}), len({run.trial.seed for run in runs})
         to_do = sum(run.state != "done" for run in runs)
         size = f"{settings} setting{'s' * (settings > 1)} x {seeds} seed{'s' * (seeds > 1)}"
         return f"{size}, {to_do} to run, {len(shares)} at a time." if to_do else f"{size}, all done."
 
 
-def _make_plan(request: Request, earlier: Plan | None) -> tuple[Plan, list[Needs]]:
-    axes, seeds = parse_axes(request.search), parse_seeds(request.seeds.strip())
-    check_names(axes, request.conf_param)
-    settings = draw(axes, request.samples, request.search_seed) if request.samples else grid(axes)
+def _make_plan(flags: SweepFlags, earlier: SweepPlan | None) -> tuple[SweepPlan, list[Needs]]:
+    axes, seeds = parse_axes(flags.search), parse_seeds(flags.seeds.strip())
+    check_names(axes, flags.conf_param)
+    settings = draw(axes, flags.samples, flags.search_seed) if flags.samples else grid(axes)
     trials = make_trials(settings, seeds, earlier.trials if earlier else [])
     if len(trials) > _QUICK_TO_CHECK:
         _logger.info("Checking the confs of %s runs.", f"{len(trials):,}")
     needs = []
     for trial in trials:
         with contextlib.chdir("."):  # and back, wherever the conf goes
-            needs.append(check_trial(request.conf, request.conf_param, trial))
-    plan = Plan(
-        conf=request.conf,
-        conf_params=list(request.conf_param),
+            needs.append(check_trial(flags.conf, flags.conf_param, trial))
+    plan = SweepPlan(
+        conf=flags.conf,
+        conf_params=list(flags.conf_param),
         conf_lines=lines_by_name({path: text for each in needs for path, text in each.texts.items()}),
-        search=list(request.search),
-        samples=request.samples,
-        search_seed=request.search_seed,
+        search=list(flags.search),
+        samples=flags.samples,
+        search_seed=flags.search_seed,
         trials=trials,
     )
     return plan, needs

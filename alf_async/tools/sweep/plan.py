@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from alf_async.config.settings_text import SEED
+from alf_async.config.settings_text import SEED, differing
 from alf_async.tools.sweep.search import Setting, bindings, require_few_enough
 
 _VALUE_LENGTH, _SETTING_LENGTH = 32, 120  # in a folder's name
@@ -31,7 +31,7 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Plan:
+class SweepPlan:
     """What sweep.json holds."""
 
     conf: str
@@ -48,20 +48,23 @@ class Plan:
             flags += ["--conf_param", override]
         return [sys.executable, "-m", module, *flags]
 
-    def conf_changes(self, before: "Plan") -> list[str]:
-        """Lines that start with - for what was, and + for what is."""
-        changes = _changes("--conf", [Path(before.conf).stem], [Path(self.conf).stem])
-        changes += _changes("--conf_param", before._fixed_values(), self._fixed_values())
-        for name in sorted(self.conf_lines.keys() & before.conf_lines.keys()):
-            changes += _changes(f"{name}:", before.conf_lines[name], self.conf_lines[name])
-        return changes
+    def conf_changes(self, before: "SweepPlan") -> list[str]:
+        """Returns lines that start with - for what was, and with + for what is."""
+        files = self.conf_lines.keys() & before.conf_lines.keys()
+        old, new = before._conf_parts(files), self._conf_parts(files)
+        return [line for name in differing(old, new) for line in _changes(name, old[name], new[name])]
 
-    def search_changes(self, before: "Plan") -> list[str]:
+    def search_changes(self, before: "SweepPlan") -> list[str]:
         return _changes("", before._search_flags(), self._search_flags())
 
-    def _fixed_values(self) -> list[str]:
+    def _conf_parts(self, files: Iterable[str]) -> dict[str, list[str]]:
+        """A file counts line by line, since its imports and its code also decide what a run does."""
         values = {name: value for each in self.conf_params for name, value in bindings(each).items()}
-        return sorted(f"{name}={value}" for name, value in values.items())
+        return {
+            "--conf": [Path(self.conf).stem],
+            "--conf_param": sorted(f"{name}={value}" for name, value in values.items()),
+            **{f"{name}:": self.conf_lines[name] for name in files},
+        }
 
     def _search_flags(self) -> list[str]:
         return [

@@ -17,9 +17,9 @@ from alf_async.runs.ranking import ranking_figure
 from alf_async.tools.sweep.checks import Needs
 from alf_async.tools.sweep.display import rounded, score_of
 from alf_async.tools.sweep.inheritance import inherit, require_one_shape
-from alf_async.tools.sweep.plan import Plan
-from alf_async.tools.sweep.run import Run
+from alf_async.tools.sweep.plan import SweepPlan
 from alf_async.tools.sweep.search import Axis, Choices, Integers, Reals, Setting, parse_axes
+from alf_async.tools.sweep.trial_run import TrialRun
 
 _SHARE = 0.25  # of the members: the best, and the worst
 _FACTOR = 1.25  # on a logarithmic axis
@@ -78,7 +78,7 @@ class Population:
     """No member runs while weights are copied, so fewer slots than members change nothing but the time."""
 
     def __init__(
-        self, plan: Plan, needs: Sequence[Needs], interval: int, info_key: str | None, least_gap: float
+        self, plan: SweepPlan, needs: Sequence[Needs], interval: int, info_key: str | None, least_gap: float
     ) -> None:
         self._plan, self._needs, self._least_gap = plan, needs, least_gap
         self._axes = parse_axes(plan.search)
@@ -116,12 +116,12 @@ class Population:
         rounds = self._lineage.rounds
         return min((rounds[-1].env_steps if rounds else 0) + self._lineage.interval, self._env_steps)
 
-    def runs(self, sweep_dir: Path) -> list[Run]:
+    def runs(self, sweep_dir: Path) -> list[TrialRun]:
         """Those of the round that is due."""
         runs = []
         for trial, needs in zip(self._plan.trials, self._needs, strict=True):
             trial = dataclasses.replace(trial, setting=self._lineage.setting(trial.name))
-            run = Run(
+            run = TrialRun(
                 self._plan, trial, dataclasses.replace(needs, goals={"env_steps": self._goal}), sweep_dir
             )
             run.command = self._plan.command(trial, sweep_dir, "alf_async.tools.sweep.member")
@@ -129,7 +129,7 @@ class Population:
             runs.append(run)
         return runs
 
-    def evolve(self, sweep_dir: Path, train: Callable[[list[Run]], bool]) -> list[Run]:
+    def evolve(self, sweep_dir: Path, train: Callable[[list[TrialRun]], bool]) -> list[TrialRun]:
         """`train` sees a round's runs to their ends, and says whether to go on. Returns the last ones."""
         self._lineage.write(sweep_dir)
         while True:
@@ -146,7 +146,7 @@ class Population:
             self._conclude_round(runs)
             self._lineage.write(sweep_dir)
 
-    def _conclude_round(self, runs: list[Run]) -> None:
+    def _conclude_round(self, runs: list[TrialRun]) -> None:
         lineage = self._lineage
         figure = ranking_figure(run.summary for run in runs if run.state == "done")
         scores = {run.trial.name: score_of(run, figure, lineage.info_key) for run in runs}

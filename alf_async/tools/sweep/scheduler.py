@@ -7,20 +7,22 @@ from collections.abc import Sequence
 
 from alf_async.runs.requests import Inbox
 from alf_async.tools.sweep.display import SweepDisplay, tally
-from alf_async.tools.sweep.run import Run
 from alf_async.tools.sweep.shares import Share
+from alf_async.tools.sweep.trial_run import TrialRun
 from alf_async.training.terminal.signals import Signals
 
 _POLL_SECONDS = 0.2
 
 
 class Scheduler:
-    def __init__(self, runs: Sequence[Run], shares: Sequence[Share], signals: Signals, inbox: Inbox) -> None:
+    def __init__(
+        self, runs: Sequence[TrialRun], shares: Sequence[Share], signals: Signals, inbox: Inbox
+    ) -> None:
         self._runs, self._signals, self._inbox = runs, signals, inbox
         self._is_asked_to_stop = False  # by the control command
         self._waiting = deque(run for run in runs if run.state == "waiting")
         self._free = deque(shares)
-        self._running: dict[Run, Share] = {}
+        self._running: dict[TrialRun, Share] = {}
 
     def run(self, display: SweepDisplay) -> None:
         """Returns when all runs have ended or, once it is cut short, when those that were running have."""
@@ -62,7 +64,7 @@ class Scheduler:
             refusal = [f"For a {request.word}, name the folder of a run."] * (request.word != "status")
             request.answer(not refusal, "\n".join([*refusal, *status]))
 
-    def _start(self, run: Run, display: SweepDisplay) -> None:
+    def _start(self, run: TrialRun, display: SweepDisplay) -> None:
         run.start(self._free[0])
         if run.state == "running":
             self._running[run] = self._free.popleft()

@@ -1,4 +1,4 @@
-"""Another run's policy, built beside the conf that is loaded: as a base policy, or to start from."""
+"""Builds a saved run's agent, fills an agent with its weights, and makes a base policy of it."""
 
 import dataclasses
 import functools
@@ -16,18 +16,18 @@ from alf_async.config.loader import LOADER
 from alf_async.config.texts import ConfTexts
 from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.description import PlantDescription
-from alf_async.core.errors import ConfError, StorageError
+from alf_async.core.errors import ConfError
 from alf_async.core.folders import from_start
 from alf_async.core.layout import Layout, Rows
 from alf_async.core.nest import Nest, map_nest
+from alf_async.core.spaces import differences
 from alf_async.core.steps import StepType
-from alf_async.runs.checkpoints import Checkpoints, decode_spaces, has_learned, read_checkpoint
+from alf_async.runs.saved_run import SavedRun, plant_in
+from alf_async.runs.trained_limits import TrainedLimits
+from alf_async.runs.trust import NO_TRUST, Trust, checked_policy_conf, text_without_code
 from alf_async.training.agent.agent import Agent
 from alf_async.training.agent.build import build_agent
 from alf_async.training.agent.steps import step_size
-from alf_async.training.agent.stored_plant import plant_of_checkpoint
-from alf_async.training.agent.trained_limits import TrainedLimits
-from alf_async.training.agent.trust import NO_TRUST, Trust, as_conf, text_without_code
 from alf_async.unroll.options import UnrollOptions
 from alf_async.unroll.plant.base_actions import Base
 from alf_async.unroll.plant.change_limit import range_of
@@ -37,53 +37,56 @@ from alf_async.unroll.policy.reordering import InTrainedOrder
 from alf_async.unroll.policy.residual import largest_correction
 from alf_async.unroll.policy.runner import RunnerParts
 from alf_async.unroll.policy.trials import choose_runner, wait_for_answer
+from alf_async.unroll.policy.upgrading import upgraded
 from alf_async.unroll.policy.weights import WeightsLayout, WeightsLoader
 from alf_async.unroll.start import RUNNER_FACTORIES
 
-
-def read_run(name: str) -> tuple[dict[str, Any], Path]:
-    """The checkpoint of that file, or the newest of that run, and the run's folder."""
-    path = from_start(name)
-    if not (name and path.exists()):
-        raise ConfError(f"There is no {path if name else 'name'}. Give a run's folder, or a checkpoint.")
-    try:
-        if not path.is_dir():
-            return read_checkpoint(path), path.parent.parent
-        folder = path.parent if path.name == "checkpoints" and not (path / path.name).exists() else path
-        return Checkpoints(folder).read_chosen(None), folder
-    except StorageError as error:
-        raise ConfError(f"{error}. Is it a checkpoint that alf_async wrote?") from None
+# A state_dict has each of these keys exactly if its run had that setting.
+_KEYS_OF_SETTINGS = {
+    "base_policy": "residual.share",
+    "frozen_encoder": "frozen_encoder.digest",
+    "self_play_pool": "pool.added",
+}
 
 
-def read_trained(name: str, setting: str) -> tuple[dict[str, Any], Path]:
-    """As `read_run`, of one that has learned something."""
-    try:
-        checkpoint, folder = read_run(name)
-    except ConfError as error:
-        raise ConfError(f"{setting}: {error}", setting=setting) from None
-    if not has_learned(checkpoint):
-        raise ConfError(
-            f"{setting}: {from_start(name)} has learned nothing. To learn from its steps, name it as "
-            "prior_data.",
-            setting=setting,
-        )
-    return checkpoint, folder
-
-
-def conf_of(checkpoint: dict[str, Any], folder: Path, trust: Trust) -> Conf:
-    """One that builds its policy. It runs none of the user's code, unless it must and the run is trusted."""
-    if text := checkpoint.get("policy_conf"):
-        return as_conf(text)
-    return trust.admit(Conf.load_saved(folder), folder, "to build its policy")
-
-
-def build_beside(conf: Conf, checkpoint: dict[str, Any]) -> Agent:
-    """An untrained agent of that conf and those spaces. The conf in force stays so."""
-    observation_space, action_space = decode_spaces(checkpoint)
-    steps = TrainedLimits.read(checkpoint.get("limits")).steps(action_space)
+def build_beside(conf: Conf, plant: PlantDescription, limits: TrainedLimits) -> Agent:
+    """Builds an untrained agent of another conf. The conf that is in force stays so."""
+    steps = limits.steps(plant.action_space)
     with LOADER.set_aside(), torch.random.fork_rng(devices=[]):
         conf.apply()
-        return build_agent(TrainerConfig(), observation_space, action_space, 1, steps)
+        return build_agent(TrainerConfig(), plant.observation_space, plant.action_space, 1, steps)
+
+
+def load_weights(agent: Agent, run: SavedRun, fix: str) -> None:
+    """Refuses an agent that is not built as the run's was. `fix` tells the user what to do then."""
+    stored, own = upgraded(run.weights, agent), agent.state_dict()
+    old, new = (
+        {name: repr(agents) for name, agents in each.items()} for each in (run.policies, policies_of(agent))
+    )
+    require_same("agent_policies", old, new, run.folder, fix)
+    for setting, key in _KEYS_OF_SETTINGS.items():
+        if (key in stored) != (key in own):
+            had, has = ("a", "none") if key in stored else ("no", "one")
+            raise ConfError(
+                f"The run in {run.folder} had {had} TrainerConfig.{setting}, and the conf has {has}. {fix}"
+            )
+    require_same("networks", shapes_of(stored), shapes_of(own), run.folder, fix)
+    agent.load_state_dict(run.weights)
+
+
+def require_same(what: str, stored: dict[str, str], now: dict[str, str], root_dir: Path, fix: str) -> None:
+    if lines := differences(stored, now, "the run", "the conf"):
+        listing = "\n  ".join(lines)
+        raise ConfError(f"The conf's {what} do not fit the run in {root_dir}:\n  {listing}\n{fix}")
+
+
+def policies_of(agent: Agent) -> dict[str, list[str]]:
+    """Returns the agents of each policy, if the env has several."""
+    return {name: list(member.acts_for) for name, member in agent.members.items() if name}
+
+
+def shapes_of(state_dict: dict[str, Any]) -> dict[str, str]:
+    return {key: str(list(getattr(value, "shape", ()))) for key, value in state_dict.items()}
 
 
 @dataclasses.dataclass(eq=False)
@@ -94,20 +97,19 @@ class TrainedBase(Base):
 
     @classmethod
     def read(cls, name: str, trust: Trust = NO_TRUST) -> "TrainedBase":
-        checkpoint, folder = read_trained(name, "TrainerConfig.base_policy")
-        if "residual.share" in checkpoint["agent"]:
+        run = SavedRun.named(name, trust, "TrainerConfig.base_policy")
+        if run.corrects_a_base:
             raise ConfError(
                 f"The base_policy {name} is itself a correction of a base. Name it as init_from instead, and "
                 "give the base that it had.",
                 setting="base_policy",
             )
-        conf = conf_of(checkpoint, folder, trust)
-        agent = build_beside(conf, checkpoint)
-        agent.load_state_dict(checkpoint["agent"])
-        stored = {key: checkpoint.get(key) for key in ("spaces", "spaces_json")}
-        stored["policy_conf"] = checkpoint.get("policy_conf") or text_without_code(conf)
-        stored["limits"] = dataclasses.asdict(TrainedLimits.of(checkpoint, folder, trust))
-        stored["step_interval"] = plant_of_checkpoint(checkpoint, folder).step_interval
+        agent = build_beside(conf := run.policy_conf, run.plant, run.limits)
+        agent.load_state_dict(run.weights)
+        stored = {key: run.checkpoint.get(key) for key in ("spaces", "spaces_json")}
+        stored["policy_conf"] = run.checkpoint.get("policy_conf") or text_without_code(conf)
+        stored["limits"] = dataclasses.asdict(run.limits)
+        stored["step_interval"] = run.plant.step_interval
         stored["conf"] = None if stored["policy_conf"] else dataclasses.asdict(conf)
         logging.getLogger("alf_async").info("The base policy is that of %s.", from_start(name))
         return cls({**stored, "name": name, "weights": dict(agent.policy.state_dict())})
@@ -120,18 +122,18 @@ class TrainedBase(Base):
         """There are none in the checkpoints of a correction that was learned without its base's limits."""
         return TrainedLimits.read(self.stored.get("limits"))
 
-    @property
+    @functools.cached_property
     def plant(self) -> PlantDescription:
-        plant = plant_of_checkpoint(self.stored)
+        plant = plant_in(self.stored)
         return dataclasses.replace(plant, step_interval=self.stored.get("step_interval", plant.step_interval))
 
     @property
     def conf(self) -> Conf:
         """It may run code. Whoever reads `stored` from somebody else's checkpoint must have it admitted."""
         if not (saved := self.stored["conf"]):
-            return as_conf(self.stored["policy_conf"])
+            return checked_policy_conf(self.stored["policy_conf"])
         conf = Conf(saved["path"], tuple(saved["overrides"]), ConfTexts(**saved["kept"]))
-        return conf if (text := text_without_code(conf)) is None else as_conf(text)
+        return conf if (text := text_without_code(conf)) is None else checked_policy_conf(text)
 
     def require_fit(self, plant: PlantDescription) -> None:
         fix = "Use the wrappers that it was trained with."
@@ -141,8 +143,8 @@ class TrainedBase(Base):
         self.limits.require_filter(options, self.stored["name"], "base_policy")
 
     def kept_in(self, options: UnrollOptions) -> UnrollOptions:
-        """With its limits. A correction of a step adds up, so its scale is a share of the step's."""
-        options, space = self.limits.kept_in(options, self.stored["name"]), decode_spaces(self.stored)[1]
+        """Adds its limits to `options`. Corrections of a step add up, so they get a share of a step."""
+        options, space = self.limits.kept_in(options, self.stored["name"]), self.plant.action_space
         if not (self.limits.takes_steps and isinstance(space, spaces.Box) and np.any(options.residual_scale)):
             return options
         step, half = step_size(space, self.limits.steps(space)[()]), np.maximum(range_of(space) / 2, 1e-30)
@@ -151,7 +153,7 @@ class TrainedBase(Base):
 
     @functools.cached_property
     def policy(self) -> Policy:
-        policy = build_beside(self.conf, self.stored).policy
+        policy = build_beside(self.conf, self.plant, self.limits).policy
         policy.load_state_dict(self.stored["weights"])
         return InTrainedOrder(policy, self.plant).eval().requires_grad_(False)
 

@@ -13,18 +13,17 @@ from alf_async.core.errors import ConfError
 from alf_async.core.nest import Path, leaves_with_paths, path_name
 from alf_async.core.spaces import space_nest
 from alf_async.networks.encoders import NestEncoder
+from alf_async.runs.saved_run import SavedRun
+from alf_async.runs.trust import NO_TRUST, Trust, UntrustedError
 from alf_async.training.agent.agent import Agent
-from alf_async.training.agent.saved_policy import build_beside, conf_of, read_trained
-from alf_async.training.agent.stored_plant import plant_of_checkpoint
-from alf_async.training.agent.trained_limits import TrainedLimits
-from alf_async.training.agent.trust import NO_TRUST, Trust, UntrustedError
+from alf_async.training.agent.saved_policy import build_beside
 from alf_async.transformers.chain import TransformerChain
 from alf_async.unroll.policy.upgrading import upgraded
 
 _SETTING = "TrainerConfig.init_from"
-# Counts of steps and updates, and the returns of the base on another plant.
+# These are never taken: they count steps and updates, or are the base's returns on another plant.
 _OF_THE_RUN = re.compile(r"\.(iteration|env_steps|warm_up_steps|updates\._extra_state|opened_at|base_\w+s)$")
-# What a policy that is partly new does not take over, so that it starts as gently as a new one.
+# A policy that is partly new does not take these, so that it starts as gently as a new one.
 _EARNED = ("policy.reach", "policy.calm", "choices.settled", "residual.share")
 _FIRST_LAYER = re.compile(r"(\.0\.weight|\.weight_ih\w*)$")
 _FEATURE_STATISTIC = re.compile(r"\.renorm\.(mean|variance)$")  # it has an element for each feature
@@ -41,19 +40,16 @@ class _Part(NamedTuple):
     size: int
 
 
-class Source:
-    """It is read before the env opens, and never written to."""
+class Transfer:
+    """What a new run takes from another. That run is read before the env opens, and never written to."""
 
     def __init__(self, name: str, trust: Trust = NO_TRUST) -> None:
-        self._name = name
-        self._checkpoint, folder = read_trained(name, _SETTING)
-        self.limits = TrainedLimits.of(self._checkpoint, folder, trust)
-        self.plant = plant_of_checkpoint(self._checkpoint, folder)
-        self.base_fingerprint: str | None = self._checkpoint.get("base_fingerprint")
+        self._name, self.run = name, SavedRun.named(name, trust, _SETTING)
+        self.limits, self.plant = self.run.limits, self.run.plant
         self._agent: Agent | None = None  # only its form is used
         self._distrust: UntrustedError | None = None
         try:
-            self._agent = build_beside(conf_of(self._checkpoint, folder, trust), self._checkpoint)
+            self._agent = build_beside(self.run.policy_conf, self.plant, self.limits)
         except UntrustedError as error:
             self._distrust = error
         except ConfError as error:
@@ -64,8 +60,7 @@ class Source:
 
     def fill(self, agent: Agent, plant: PlantDescription) -> bool:
         """Takes what fits, and lists what does not. Returns whether the policy came whole."""
-        stored, own = self._checkpoint["agent"], agent.state_dict()
-        if ("residual.share" in stored) != bool(agent.residual):
+        if self.run.corrects_a_base != bool(agent.residual):
             raise _refusal(
                 f"{self._name} learned whole actions, and this conf a correction. Name it as base_policy, or "
                 "unset that."
@@ -73,7 +68,7 @@ class Source:
                 else f"{self._name} learned a correction. Set the base_policy that it had."
             )
         form = self._agent or agent
-        stored = upgraded(stored, form)
+        stored, own = upgraded(self.run.weights, form), agent.state_dict()
         offered = {name: stored[key] for key, name in _lasting_names(form, stored).items()}
         inputs = _InputMap(_parts(form), _parts(agent), _reshaped(self.plant.entries, plant.entries))
         taken, misfits = {}, {}
@@ -93,9 +88,8 @@ class Source:
                 f"no network of {self._name} fits this conf's. Use its algorithm and its hidden sizes.\n"
                 + _listing(misfits)
             )
-        if any(
-            key.startswith(_POOL) for key in [*misfits, *offered]
-        ):  # opponents come as a whole pool or not at all
+        # Opponents come as a whole pool or not at all.
+        if any(key.startswith(_POOL) for key in [*misfits, *offered]):
             taken = {key: value for key, value in taken.items() if not key.startswith(_POOL)}
             misfits, offered = (
                 {k: v for k, v in each.items() if not k.startswith(_POOL)} for each in (misfits, offered)
@@ -156,7 +150,7 @@ class _InputMap:
         )
 
     def fit(self, name: str, given: Any, own: Any) -> Any:
-        """`given` in the shape of `own`, or None."""
+        """Returns `given` in the shape of `own`, or None if it does not fit."""
         if not (torch.is_tensor(given) and torch.is_tensor(own)):
             return None
         if self._is_needed and self._reads_features(name, given, own):
@@ -190,7 +184,7 @@ class _InputMap:
 
 
 def _entry(path: Path) -> str:
-    """The same before and after ActionHistory has moved an observation into a Dict. A bare one is ''."""
+    """Names an entry the same before and after ActionHistory has moved it. A bare observation is ''."""
     return re.sub(r"^(observation(/|$))+", "", "/".join(map(str, path)))
 
 
@@ -204,14 +198,14 @@ def _parts(agent: Agent) -> dict[str, _Part]:
 
 
 def _reshaped(old: dict[str, str], new: dict[str, str]) -> set[str]:
-    """Entries of the observation whose elements cannot be told to correspond."""
+    """Returns the entries of the observation whose elements cannot be told to correspond."""
     shapes = [{key: re.findall(r"shape \(.*?\)", text) for key, text in each.items()} for each in (old, new)]
     common = [key for key in old.keys() & new.keys() if key.startswith("observation")]
     return {_entry((key,)) for key in common if shapes[0][key] != shapes[1][key]}
 
 
 def _lasting_names(agent: Agent, state: dict[str, Any]) -> dict[str, str]:
-    """For each key, a name that says what the part is for instead of its place in a list."""
+    """Gives each key a name that says what the part is for instead of its place in a list."""
     renamed: dict[str, str] = {}  # by the name of a module
     for prefix, module in agent.named_modules(remove_duplicate=False):
         if isinstance(module, TransformerChain):

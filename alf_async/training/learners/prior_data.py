@@ -20,7 +20,7 @@ from alf_async.runs.datasets.minari import RecordedMinari, as_minari_stores, dat
 from alf_async.runs.datasets.units import UnitCheck
 from alf_async.runs.episodes import RecordedRun
 from alf_async.runs.idle_steps import idle_steps
-from alf_async.training.agent.stored_plant import plant_of_experience
+from alf_async.runs.saved_run import SavedRun
 from alf_async.training.learners.outliers import OutlierFilter
 from alf_async.training.learners.relabeling import Relabeler
 from alf_async.training.learners.replay import Indices, ReplayBuffer
@@ -68,7 +68,7 @@ class PriorData:
 
     def _require_fit(self, name: str, recording: RecordedRun | RecordedMinari, env: PlantDescription) -> None:
         if isinstance(recording, RecordedRun):
-            plant, kind = plant_of_experience(recording.layout, recording.root_dir), "the run"
+            plant, kind = SavedRun(recording.root_dir).plant_of_rows(recording.layout), "the run"
         else:
             plant, kind, env = recording.plant, "the dataset", as_minari_stores(env)
         plant.require_fit(env, name, "Use data that was recorded with the same env and wrappers.", kind=kind)

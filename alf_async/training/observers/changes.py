@@ -5,10 +5,10 @@ import re
 import zlib
 from typing import Any
 
-from alf_async.config.conf import Conf
-from alf_async.config.settings_text import SEED, read_settings
+from alf_async.config.conf import Conf, has_saved_conf
+from alf_async.config.settings_text import SEED, differing, read_settings
 from alf_async.core.errors import ConfError
-from alf_async.runs.folder import read_summary
+from alf_async.runs.saved_run import SavedRun
 from alf_async.training.from_conf import RunConf
 from alf_async.training.observer import Observer
 from alf_async.unroll.options import CONF_NAMES
@@ -19,7 +19,7 @@ _logger = logging.getLogger("alf_async")
 
 
 def unroll_settings(run_conf: RunConf) -> dict[str, str]:
-    """The values in force, which the text of a Python conf need not show. summary.json keeps them."""
+    """Returns the values in force, which a Python conf's text need not show. summary.json keeps them."""
     values = vars(run_conf.trainer.unroll) | vars(run_conf.environment.unroll)
     named = {CONF_NAMES[name]: value for name, value in values.items()} | {SEED: run_conf.trainer.random_seed}
     return {name: _as_text(value) for name, value in named.items()}
@@ -38,7 +38,7 @@ class SettingChanges(Observer):
 
     def on_start(self) -> None:
         folder = self.run.folder.path
-        if not any(folder.glob("conf_[0-9]*")):
+        if not has_saved_conf(folder):
             return
         try:
             before, now = read_settings(Conf.load_saved(folder)), read_settings(self._run_conf.conf)
@@ -46,14 +46,13 @@ class SettingChanges(Observer):
             _logger.warning("The settings cannot be compared with the last launch's. %s", error)
             return
         # Where the texts agree, the values may yet differ. A function's name says less than its text.
-        in_force = read_summary(folder).get("unroll_settings") or {}
+        in_force = SavedRun(folder).last_settings
         for name, text in unroll_settings(self._run_conf).items():
             if in_force.get(name, text) != text:
                 before[name], now[name] = in_force[name], text
         lines = [
             f"  {name}: {before.get(name, 'not set')} -> {now.get(name, 'not set')}"
-            for name in sorted(before.keys() | now.keys())
-            if before.get(name) != now.get(name)
+            for name in differing(before, now)
         ]
         if lines:
             _logger.warning("These settings differ from the last launch's:\n%s", "\n".join(lines))

@@ -33,14 +33,16 @@ class UntrustedError(ConfError):
 
 @dataclass(frozen=True)
 class Trust:
+    """The runs whose saved confs the user allows to be run."""
+
     folders: str | Sequence[str] = ()  # each covers the runs within it
     is_by_flag: bool = False  # otherwise the user names them in a setting
     own: Path | None = None  # the run whose conf the command is there to run
 
     def admit(self, conf: Conf, folder: Path, purpose: str) -> Conf:
-        """What may be applied in place of `conf`, which is stored in `folder`."""
+        """Returns what may be applied in place of `conf`, which is stored in `folder`."""
         if (text := text_without_code(conf)) is not None:
-            return as_conf(text)
+            return checked_policy_conf(text)
         real = Path(os.path.realpath(folder))
         if self.own and real == Path(os.path.realpath(self.own)):
             return conf
@@ -61,8 +63,8 @@ class Trust:
 NO_TRUST = Trust()
 
 
-def as_conf(text: str) -> Conf:
-    """Of a checkpoint's `policy_conf`, which may be anybody's."""
+def checked_policy_conf(text: str) -> Conf:
+    """Makes a conf of a checkpoint's `policy_conf`, which may be anybody's, and refuses any code in it."""
     conf = Conf(_NAME, (), ConfTexts({_NAME: text}))
     if (checked := text_without_code(conf)) is None:
         raise ConfError(
@@ -73,7 +75,7 @@ def as_conf(text: str) -> Conf:
 
 
 def text_without_code(conf: Conf) -> str | None:
-    """The conf as one list of bindings, if it is all in gin and refers only to this package's parts.
+    """Returns the conf as one list of bindings, if it is all in gin and refers only to built-in parts.
 
     Applying that runs nothing, as long as the env that it names is not opened.
     """
@@ -98,7 +100,7 @@ def text_without_code(conf: Conf) -> str | None:
 
 
 def _statements(kept: ConfTexts, path: str, includes: Budget, depth: int = 0) -> Iterator[Any]:
-    """With those of its includes in their places. Nothing is read from the disk."""
+    """Yields a file's statements, with its includes' in their places. Nothing is read from the disk."""
     require_shallow(depth, "Includes")
     includes.spend()
     if path.lower().endswith(".py"):
@@ -115,7 +117,7 @@ def _parse(text: str) -> list[Any]:
 
 
 def _is_without_effect(statement: Any) -> bool:
-    """The heading of a block, or the import of a module of this package that is there already."""
+    """That is true of a block's heading, and of importing a module of this package that is loaded."""
     if not isinstance(statement, config_parser.ImportStatement):
         return True
     return statement.module.partition(".")[0] == "alf_async" and statement.module in sys.modules

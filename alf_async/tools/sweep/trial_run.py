@@ -14,7 +14,7 @@ from alf_async.runs.folder import read_summary
 from alf_async.tools.sweep.checks import Needs
 from alf_async.tools.sweep.folder import CLOSING_SECONDS, is_in_use, still_in_use
 from alf_async.tools.sweep.halting import Halt, forget_reported, halt_after
-from alf_async.tools.sweep.plan import Plan, Trial, lines_by_name
+from alf_async.tools.sweep.plan import SweepPlan, Trial, lines_by_name
 from alf_async.tools.sweep.shares import Share
 from alf_async.unroll.realtime.machine import confine_to, usable_cores
 
@@ -30,8 +30,8 @@ _STOPPED_CODES = {
 _LOG_TAIL_BYTES = 4000
 
 
-class Run:
-    def __init__(self, plan: Plan, trial: Trial, needs: Needs, sweep_dir: Path) -> None:
+class TrialRun:
+    def __init__(self, plan: SweepPlan, trial: Trial, needs: Needs, sweep_dir: Path) -> None:
         self.trial, self.needs = trial, needs
         self.command = plan.command(trial, sweep_dir)
         self.folder = sweep_dir / trial.name
