@@ -19,6 +19,7 @@ _FAR, _COUNTED = 10.0, 4.0  # a value beyond the first many deviations counts as
 _GROWTH, _LEAK = 1.2, 0.998  # of how much a far value counts: with each that differs, and with each step
 _OPENING_STEPS, _OPENING_DEVIATIONS = 1000, 0.3  # in so many steps a range gains its width and that much
 _CLOCK_CHANGES = 20  # all in one direction, they make a reading a clock
+_ROUNDED_ZERO = 1e-13  # a reading below this, and below this share of the largest one, is a rounded 0
 
 # Rewards.
 _STRETCH, _STRETCHES = 25, 3  # a size is believed once it has come in so many stretches of so many steps
@@ -55,7 +56,7 @@ class ReadingMoments(RunningMoments, Upgradable):
     That tells a part that begins to move from a sensor that repeats its error code.
 
     A reading that only ever rises or only falls, such as a clock, never comes back to what was learned of it.
-    Its range stays closed, as a constant's is.
+    Its range stays closed, as a constant's is. So does that of a 0 with a simulator's rounding errors.
     """
 
     low: torch.Tensor
@@ -142,10 +143,12 @@ class ReadingMoments(RunningMoments, Upgradable):
 
     def _set_range(self, low: torch.Tensor, high: torch.Tensor) -> None:
         is_clock = (self._changes.amin(0) == 0) & (self._changes.amax(0) >= _CLOCK_CHANGES)
+        sizes = low.abs().maximum(high.abs())
+        is_closed = is_clock | (sizes < _ROUNDED_ZERO * sizes.max().clamp(max=1))
         if self._is_settled:
-            low, high = self.low.where(is_clock, low), self.high.where(is_clock, high)
+            low, high = self.low.where(is_closed, low), self.high.where(is_closed, high)
         elif self.count >= _PIECE:  # fewer steps may be those of one short demonstration
-            low, high = self.mean.where(is_clock, low), self.mean.where(is_clock, high)
+            low, high = self.mean.where(is_closed, low), self.mean.where(is_closed, high)
         self.low.copy_(low)
         self.high.copy_(high)
 

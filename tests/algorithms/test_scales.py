@@ -79,6 +79,17 @@ def test_constants_that_ripple_or_are_off_leave_the_actions_as_they_were(level, 
     assert (after.policy.encoder(later)[:, 1:]).abs().max() < 0.1
 
 
+def test_a_zero_with_rounding_errors_is_a_constant_until_it_moves():
+    """MuJoCo gives such values in the quaternion of an object that lies still."""
+    moving = noise(STEPS, 4)
+    resting = moving * torch.tensor([1, 1, 1e-16, 1e-16], dtype=torch.float64)
+    algorithm = xqc(resting, piece=11)
+    assert gap(algorithm, resting, algorithm, moving) == 0
+    for learner in (reloaded(algorithm, xqc(resting)), algorithm):
+        show(learner, noise(4000, 4, seed=1), piece=20)
+        assert learner.policy.encoder(moving)[:, 2:].std(0).tolist() == pytest.approx([1, 1], rel=0.3)
+
+
 @pytest.mark.parametrize("jitter", [0, 1e-12])
 @pytest.mark.parametrize("share", [1, 0.05])
 def test_a_reading_that_begins_to_move_comes_to_be_seen_in_full(jitter, share):
