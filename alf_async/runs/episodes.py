@@ -23,7 +23,7 @@ class RecordedRun:
     """The rows that a run's folder held when this was made. The run may still be going on."""
 
     def __init__(self, root_dir: Path, agents: Sequence[str] = ()) -> None:
-        """Of an env of several agents, it can give the rows of some `agents`, each of which is a source."""
+        """If the env had several agents, it can give the rows of some `agents`, each as a source."""
         self.root_dir = root_dir
         self.experience = StoredExperience(root_dir)
         paths = self.experience.paths
@@ -43,7 +43,7 @@ class RecordedRun:
             self.layout, self.row_count = self._split.layout, self.row_count * len(agents)  # at most
 
     def chunks(self, marks_idle: bool = True) -> Iterator[Rows]:
-        """Read-only, oldest first. Their columns may differ if the conf changed, so read them by name.
+        """Yields read-only rows, oldest first. A changed conf may change the columns, so go by name.
 
         With `marks_idle` all those of a collection have the column `idle`, at the cost of a copy if need be.
         """
@@ -61,7 +61,7 @@ class RecordedRun:
                 yield from pieces
 
     def numbered_chunks(self, marks_idle: bool = True) -> Iterator[tuple[Rows, NDArray[np.int64]]]:
-        """With each row's episode, counted from 0 as they begin. After a gap, a new one begins."""
+        """Also yields each row's episode, counted from 0 as they begin. A gap begins a new one."""
         finder, count = PredecessorFinder(), 0
         newest: dict[int, int] = {}  # of each source
         for rows in self.chunks(marks_idle):
@@ -74,7 +74,7 @@ class RecordedRun:
             yield rows, numbers
 
     def episodes(self) -> NDArray[np.void]:
-        """By number: the `steps`, the `return`, and whether it is `whole`, from a reset to its own end."""
+        """Returns each one's `steps`, its `return`, and whether it is `whole`, from a reset to its end."""
         table = np.zeros(0, [("steps", np.int64), ("return", np.float64), ("whole", bool)])
         from_reset = np.zeros(0, bool)
         for rows, numbers in self.numbered_chunks(marks_idle=False):
@@ -92,7 +92,7 @@ class RecordedRun:
 
 
 def grouped(keys: Array) -> Iterator[tuple[int, NDArray[np.intp]]]:
-    """Each distinct key, from the lowest, and the places that hold it."""
+    """Yields each distinct key, from the lowest, and the places that hold it."""
     order = keys.argsort(kind="stable")
     unique, starts = np.unique(keys[order], return_index=True)
     return zip(unique.tolist(), np.split(order, starts[1:]), strict=False)

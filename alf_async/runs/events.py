@@ -45,12 +45,12 @@ class EventFile:
 
 
 def event_paths(root_dir: Path) -> list[Path]:
-    """One for each launch, oldest first."""
+    """There is one file for each launch, and the oldest comes first."""
     return sorted(root_dir.glob(f"{_PREFIX}*"))
 
 
 def read_events(path: Path, spacing: int, always: bytes) -> Iterator[Any]:
-    """Events at least `spacing` bytes apart, the first two, the last, and those that hold `always`.
+    """Yields events at least `spacing` bytes apart, the first two, the last, and any that hold `always`.
 
     It raises OSError at a record that is cut short or does not parse. TensorBoard's own reader parses every
     record and checks its sums in Python, which takes minutes on a long run.
@@ -84,7 +84,7 @@ def _records(path: Path) -> Iterator[tuple[int, bytes]]:
 
 
 def _histogram(data: Array) -> Any:
-    """Of values that are not negative, in buckets that double in width."""
+    """The values must not be negative. Each bucket is twice as wide as the one before."""
     data = data.astype(np.float64)
     counts = np.bincount(np.ceil(np.log2(np.maximum(data, 1))).astype(int))
     return HistogramProto(

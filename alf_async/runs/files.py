@@ -1,4 +1,4 @@
-"""Checks a file that the user has named for a command to write, before the work for it is done."""
+"""Writes files so that they outlast a kill, and turns the errors of files into clear messages."""
 
 import contextlib
 import errno
@@ -28,7 +28,7 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def reading_foreign(what: str, advice: str = "") -> Iterator[None]:
-    """For files that other libraries read, which raise all kinds of errors for a damaged one."""
+    """Gives one error for a damaged file, for which other libraries raise errors of all kinds."""
     try:
         yield
     except AlfError:
@@ -85,7 +85,7 @@ class BackgroundWriter:
 
 
 def require_writable(path: Path) -> None:
-    """The folders on the way need not exist yet, and none is made."""
+    """Checks a file before the work for it is done. Its folders need not exist yet, and none is made."""
     if os.path.isdir(path):
         raise ConfError(f"Cannot write {path}: it is a folder. Name a file.")
     if os.path.exists(path) and not os.access(path, os.W_OK):

@@ -14,7 +14,7 @@ PATIENCE_SECONDS = 0.5  # whoever only looks at a lock holds it for a moment
 
 
 def take_lock(path: Path, patience: float = 0.0) -> int | None:
-    """A descriptor that holds the lock until it is closed, or None if another has it."""
+    """Returns a descriptor that holds the lock until it is closed, or None if another has it."""
     descriptor, give_up_at = os.open(path, os.O_RDONLY | os.O_NONBLOCK), time.monotonic() + patience
     while True:
         with contextlib.suppress(BlockingIOError):
@@ -37,13 +37,13 @@ def is_locked(path: Path) -> bool:
 
 
 def sweep_of(run_dir: Path) -> Path | None:
-    """The folder of the sweep that the run belongs to."""
+    """Returns the folder of the sweep that the run belongs to, if any."""
     above = run_dir.resolve().parent
     return above if os.path.exists(above / "sweep.json") else None
 
 
 def take_folder(folder: Path, purpose: str, patience: float = PATIENCE_SECONDS) -> int | None:
-    """As `take_lock`, for a folder to write to. It is made if need be."""
+    """Locks a folder to write to, as `take_lock` does, and makes it if need be."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         if not os.access(folder, os.W_OK):

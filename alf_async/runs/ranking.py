@@ -13,6 +13,6 @@ def ranking_figure(summaries: Iterable[Mapping[str, Any]]) -> ReturnName:
 
 
 def credited(summary: Mapping[str, Any]) -> Mapping[str, Any]:
-    """With the returns and `info` that the policy earned by itself in place of the plain ones, if known."""
+    """Replaces the returns and `info` with those that the policy earned by itself, if they are known."""
     own = summary.get("credited")
     return {**summary, **own} if isinstance(own, Mapping) else summary

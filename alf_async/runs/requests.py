@@ -58,7 +58,7 @@ def requesting(root_dir: Path, word: str) -> Iterator[Request]:
 
 
 def open_requests(root_dir: Path) -> list[Request]:
-    """Oldest first. It deletes those that nobody waits for."""
+    """Returns them oldest first, and deletes those that nobody waits for."""
     found, names = [], []
     with contextlib.suppress(OSError):  # a command's own writes say what is wrong with its folder
         names = os.listdir(root_dir)
@@ -88,7 +88,7 @@ class Inbox:
         return [request for request in requests if request not in heard]
 
     def answer_the_rest(self, is_orderly: bool, ending: str) -> None:
-        """For a command that leaves no summary.json to tell how it ended."""
+        """A command that leaves no summary.json tells here how it ended."""
         for request in self._open():
             request.answer(request.word == "status" or (request.word == "stop" and is_orderly), ending)
 

@@ -37,7 +37,7 @@ def base_fingerprint(run_conf: RunConf) -> str:
 
 
 def fingerprint(base: Any) -> str:
-    """Of its code, the values and settings that this code can reach, and the files of weights that they name.
+    """Hashes its code, the values and settings that this reaches, and the files of weights that they name.
 
     Comments, docstrings and where the code stands make no difference, and a library counts by its name.
     """
@@ -59,7 +59,7 @@ def fingerprint(base: Any) -> str:
 
 
 def _content(part: Any) -> bytes | None:
-    """None for a part that is made of others."""
+    """Returns None for a part that is made of others."""
     if isinstance(part, torch.Tensor):
         return part.detach().cpu().to_dense().double().numpy().tobytes()
     if isinstance(part, np.ndarray | np.generic) and part.dtype != object:

@@ -27,7 +27,7 @@ def given_base_action(observation: Any) -> NoReturn:
 
 
 def policy_conf(run_conf: RunConf) -> str | None:
-    """In gin's syntax. None if the policy has a part of the user's, or a value that gin cannot spell."""
+    """Returns gin text, or None if the policy has a part of the user's or a value that gin cannot spell."""
     parts = {entry.target: entry for entry in registry.entries() if entry.selector.startswith(BUILT_IN_PARTS)}
     if any(scope and selector.startswith(BUILT_IN_PARTS) for scope, selector, _ in registry.bindings()):
         return None

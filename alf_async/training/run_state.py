@@ -49,8 +49,8 @@ class RunState:
         stored = self.checkpoints.read_newest() or {}
         self._saved = saved = SavedRun(root_dir, checkpoint=stored)
         self.experience = saved.experience
-        self.policy_conf: str | None = None  # for the checkpoints
-        self.trained_base: dict[str, Any] | None = stored.get("trained_base")  # likewise
+        self.policy_conf: str | None = None  # The checkpoints hold this and the next.
+        self.trained_base: dict[str, Any] | None = stored.get("trained_base")
         self._has_head_start: bool = stored.get("has_head_start", False)
         self._transfer = transfer = self._read_transfer(stored)
         self.has_checkpoint = bool(saved.checkpoint)
@@ -83,7 +83,7 @@ class RunState:
                 setting="TrainerConfig.init_from",
             )
         self._began_from = config.init_from
-        self._saved.checkpoint = {}  # Any that there is never moved the plant.
+        self._saved.checkpoint = {}  # If it has one, that never moved the plant.
         return Transfer(config.init_from, Trust(config.unroll.trusted_runs))
 
     def _stored_plant(self) -> PlantDescription | None:

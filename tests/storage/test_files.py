@@ -10,7 +10,14 @@ from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 from internal.core import Layout, StorageError
-from internal.saved import Checkpoints, ExperienceWriter, StoredExperience, encode, read_checkpoint
+from internal.saved import (
+    Checkpoints,
+    ExperienceWriter,
+    StoredExperience,
+    encode,
+    read_checkpoint,
+    read_summary,
+)
 
 from alf_async import ConfError
 from alf_async.training.disk import is_costly
@@ -77,6 +84,15 @@ def test_a_shortened_or_ruined_segment_costs_only_its_own_rows(tmp_path, caplog)
     second.write_bytes(b"junk")
     assert [len(rows) for rows in StoredExperience(tmp_path).segments()] == [4, 5]
     assert second.name in caplog.text
+
+
+@pytest.mark.parametrize("text", ["{", "[1]", '{"version": "one", "status": "done"}', "[" * 100_000], ids=len)
+def test_a_damaged_summary_counts_as_none_and_a_newer_one_is_refused(tmp_path, text):
+    (path := tmp_path / "summary.json").write_text(text)
+    assert read_summary(tmp_path) == {}
+    path.write_text('{"version": 2, "status": "done"}')
+    with pytest.raises(ConfError, match=r"summary\.json has format 2, from a newer alf_async"):
+        read_summary(tmp_path)
 
 
 def test_formats_from_a_newer_version_are_refused(tmp_path):

@@ -72,7 +72,7 @@ class Controller(nn.Module):
         return torch.zeros(1, dtype=torch.bool), *(leaf.clone() for leaf in leaves(self._first_state()))
 
     def arguments(self, fill: Callable[[Space], Nest]) -> Arguments:
-        """Those of `forward` at an episode's start, in its order. `fill` gives a leaf space its value."""
+        """Returns those of `forward` at an episode's start. `fill` gives a leaf space its value."""
 
         def filled(leaf_spaces: Nest) -> Nest:
             return map_nest(lambda space: _tensor(fill(space), space), leaf_spaces)
@@ -184,7 +184,7 @@ class _Gate(nn.Module):
 
 
 def named_leaves(**nests: Nest) -> dict[str, Nest]:
-    """For example {"observation/arm/0": leaf}."""
+    """Returns the leaves by name, as in {"observation/arm/0": leaf}."""
     return {
         path_name(name, path): leaf for name, nest in nests.items() for path, leaf in leaves_with_paths(nest)
     }

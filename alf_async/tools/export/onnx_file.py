@@ -71,7 +71,7 @@ def convert(program: torch.export.ExportedProgram, flat: FlatController, metadat
 
 
 def play(model: bytes, episode: list[Arguments]) -> list[dict[str, Array]]:
-    """The outputs of each step. It starts the episode and carries the state as a user does."""
+    """Returns the outputs of each step. It starts the episode and carries the state as a user does."""
     steps: list[dict[str, Array]] = []
     state: dict[str, Array] = {}
     with _quietly("ONNX Runtime cannot run this policy"):
@@ -85,7 +85,7 @@ def play(model: bytes, episode: list[Arguments]) -> list[dict[str, Array]]:
 
 
 def usage(path: Path) -> str:
-    """The code that acts with this very file."""
+    """Returns the code that acts with this very file."""
     session = _open(path.read_bytes())
     inputs = "{" + ", ".join(f"{value.name!r}: ..." for value in session.get_inputs()) + "}"
     outputs = [value.name for value in session.get_outputs()]

@@ -107,7 +107,7 @@ def rounded(value: float) -> str:
 
 
 def _cells(run: TrialRun) -> dict[str, str]:
-    """Empty where a figure is unknown or does not apply."""
+    """A cell is empty where its figure is unknown or does not apply."""
     summary, share = run.summary, run.share if run.state == "running" else None
     mean_return, seconds_left = summary.get("mean_return"), summary.get("seconds_left")
     return {
@@ -132,7 +132,7 @@ class Standing(NamedTuple):
 
 
 def score_of(run: TrialRun, figure: str, info_key: str | None) -> float | None:
-    """With an `info_key`, its mean at the ends of the episodes that `figure` is of."""
+    """With an `info_key`, the score is its mean at the ends of the episodes that `figure` is of."""
     if run.state != "done":
         return None
     summary = credited(run.summary)
@@ -141,7 +141,7 @@ def score_of(run: TrialRun, figure: str, info_key: str | None) -> float | None:
 
 
 def standings(runs: Sequence[TrialRun], figure: str, info_key: str | None = None) -> list[Standing]:
-    """Best first. A run that is cut short would drag its setting down, so only finished ones count."""
+    """The best comes first. Only finished runs count, since one that is cut short drags its setting down."""
     by_setting = defaultdict(list)
     for run in runs:
         by_setting[run.trial.number, run.trial.label].append(run)
@@ -186,7 +186,7 @@ def _ranking(runs: Sequence[TrialRun], info_key: str | None) -> list[str]:
 
 
 def _failures(runs: Sequence[TrialRun]) -> list[str]:
-    """With each cause once, since one fault often hits many runs."""
+    """Lists each cause once, since one fault often hits many runs."""
     by_cause = defaultdict(list)
     for run in runs:
         if run.state == "failed":

@@ -32,7 +32,7 @@ class Trial:
 
 @dataclass(frozen=True)
 class SweepPlan:
-    """What sweep.json holds."""
+    """The runs of a sweep and the flags that chose them, as sweep.json holds them."""
 
     conf: str
     conf_params: list[str]
@@ -75,7 +75,7 @@ class SweepPlan:
 
 
 def make_trials(settings: Sequence[Setting], seeds: Sequence[int], earlier: Sequence[Trial]) -> list[Trial]:
-    """Seed by seed, so that a sweep cut short has tried every setting. Earlier trials keep their folders."""
+    """They go seed by seed, so a sweep cut short has tried every setting. Earlier ones keep their names."""
     require_few_enough(len(settings) * len(seeds))
     kept = {(_key(trial.setting), trial.seed): trial for trial in earlier}
     numbers = {_key(trial.setting): trial.number for trial in earlier}
@@ -90,7 +90,7 @@ def make_trials(settings: Sequence[Setting], seeds: Sequence[int], earlier: Sequ
 
 
 def lines_by_name(texts: Mapping[str, str]) -> dict[str, list[str]]:
-    """Of files by path, what counts: not their folders, blank lines or lines of comment."""
+    """Keeps what counts of these files, which is not their folders, blank lines or lines of comment."""
     lines: dict[str, list[str]] = {}
     for path, text in sorted(texts.items()):
         code = (line.rstrip() for line in text.split("\n") if line.strip()[:1] not in ("", "#"))
@@ -103,7 +103,7 @@ def _key(setting: Setting) -> frozenset[tuple[str, str]]:
 
 
 def _shortened(setting: Setting) -> Setting:
-    """Without the configurable's name, where the parameter's own says enough."""
+    """Drops the configurable's name where the parameter's own says enough."""
     short = {name: name.rpartition(".")[2] for name in setting}
     uses = Counter(short.values())
     return {short[name] if uses[short[name]] == 1 else name: value for name, value in setting.items()}

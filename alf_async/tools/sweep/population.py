@@ -31,7 +31,7 @@ _logger = logging.getLogger("alf_async")
 def choose_parents(
     scores: Mapping[str, float | None], failed: Collection[str], least_gap: float, generator: random.Random
 ) -> dict[str, str]:
-    """For each member that is to be replaced, one of the best. One that has no score yet is left alone."""
+    """Gives each member that is to be replaced one of the best. One with no score yet is left alone."""
     known = {name: score for name, score in scores.items() if score is not None and name not in failed}
     if not (ranked := sorted(known, key=lambda name: -known[name])):
         return {}
@@ -112,12 +112,12 @@ class Population:
 
     @property
     def _goal(self) -> int:
-        """The env steps at the end of the round that is due."""
+        """The round that is due ends at this many env steps."""
         rounds = self._lineage.rounds
         return min((rounds[-1].env_steps if rounds else 0) + self._lineage.interval, self._env_steps)
 
     def runs(self, sweep_dir: Path) -> list[TrialRun]:
-        """Those of the round that is due."""
+        """Returns the runs of the round that is due."""
         runs = []
         for trial, needs in zip(self._plan.trials, self._needs, strict=True):
             trial = dataclasses.replace(trial, setting=self._lineage.setting(trial.name))

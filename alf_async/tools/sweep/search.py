@@ -95,7 +95,7 @@ def grid(axes: dict[str, Axis]) -> list[Setting]:
 
 
 def draw(axes: dict[str, Axis], count: int, seed: int) -> list[Setting]:
-    """Distinct settings. A higher count adds to them, and the order of the axes does not matter."""
+    """Draws distinct settings. A higher count adds to them, and the order of the axes does not matter."""
     require_few_enough(count)
     # Of all the generators at hand, only random() promises the same numbers in every later version.
     streams = {name: random.Random(f"{seed} {name}") for name in axes}
@@ -118,7 +118,7 @@ def require_few_enough(runs: int) -> None:
 
 
 def bindings(override: str) -> Setting:
-    """What a --conf_param sets, spelt the one way, so that 1e-3 and 0.001 compare equal."""
+    """Returns what a --conf_param sets, spelt the one way, so that 1e-3 and 0.001 compare equal."""
     statements = gin_syntax.parse(override.strip(), lambda _: f"override {override!r}", in_shell=True)
     return {
         f"{each.scope}/{each.selector}.{each.arg_name}".strip("/."): repr(each.value)

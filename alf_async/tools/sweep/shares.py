@@ -27,7 +27,7 @@ def machine_shares(count: int) -> list[Share]:
 
 
 def divide(count: int, cores: Sequence[int], gpus: Sequence[str]) -> list[Share]:
-    """Equal shares, even if cores are left over: a run with more would learn more, and win the ranking."""
+    """Shares are equal even if cores are left over, since a run with more would win the ranking."""
     size = max(len(cores) // count, 1)
     return [
         Share(
@@ -39,7 +39,7 @@ def divide(count: int, cores: Sequence[int], gpus: Sequence[str]) -> list[Share]
 
 
 def _physical_core(core: int) -> int:
-    """The first of its hyperthreads. They slow each other down, so they should go to the same run."""
+    """Returns its first hyperthread. Those slow each other down, so they should go to the same run."""
     try:
         siblings = Path(f"/sys/devices/system/cpu/cpu{core}/topology/thread_siblings_list").read_text()
         return int(siblings.replace("-", ",").split(",")[0])

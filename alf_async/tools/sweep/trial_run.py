@@ -116,7 +116,7 @@ class TrialRun:
             self.cause = _gist(self.summary["cause"]) if has_failed else self._unreported_cause(code)
 
     def _stopped_by(self, summary: dict[str, Any], code: int) -> str | None:
-        """Unless it was the sweep. A run that is signalled as it starts leaves no summary."""
+        """Returns None if it was the sweep. A run that is signalled as it starts leaves no summary."""
         if False not in self._unsent_stops:
             return None
         is_signalled = code in _STOPPED_CODES or code == -signal.SIGKILL
@@ -124,7 +124,7 @@ class TrialRun:
 
     @property
     def has_reported(self) -> bool:
-        """Whether the summary is of this launch."""
+        """Tells whether the summary is of this launch."""
         return self._summary_written_at() != self._summary_before
 
     def _summary_written_at(self) -> int:
@@ -147,6 +147,6 @@ class TrialRun:
 
 
 def _gist(message: str) -> str:
-    """Of one with a traceback, the first line says where and the last says what."""
+    """In a message with a traceback, the first line says where and the last says what."""
     first, *others = message.strip().split("\n")
     return " ".join([first, *others[-1:]])

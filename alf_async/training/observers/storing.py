@@ -62,7 +62,7 @@ class CheckpointSaver(Observer):
         self.run.state.checkpoints.wait()
 
     def _stage(self) -> tuple[bool, ...]:
-        """Which stages are over. A kill must not make the plant go through one of them again."""
+        """Tells which stages are over. A kill must not make the plant go through one of them again."""
         agent, residual = self.run.agent, self.run.agent.residual
         warm_ups = (member.progress.updates > 0 for member in agent.members.values())
         phases = (bool(residual.opened_at[0] >= 0), bool(residual.share >= 1)) if residual else ()
