@@ -1,8 +1,10 @@
 import os
 import signal
+import sys
 
 import pytest
 import torch
+import warm
 from fakes import PlantLog
 from hypothesis import settings
 from internal.config import load_conf
@@ -23,6 +25,10 @@ for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP):
         signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--cold", action="store_true", help="start every process from scratch")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
@@ -36,6 +42,19 @@ def cache_of_its_own(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def warm_starts(request):
+    """CUDA does not survive a fork, and only Linux lets a process adopt another."""
+    if sys.platform == "linux" and not (request.config.getoption("cold") or torch.cuda.is_available()):
+        warm.use(warm.Template())
+
+
+@pytest.fixture(autouse=True)
+def cold_starts(request, monkeypatch):
+    if request.node.get_closest_marker("cold"):
+        monkeypatch.setattr(warm, "template", None)
 
 
 @pytest.fixture(scope="module", autouse=True)

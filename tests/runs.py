@@ -4,10 +4,10 @@ import contextlib
 import json
 import os
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
+import warm
 from fakes import PlantLog, is_running, wait_until
 
 SETTINGS = {
@@ -23,16 +23,7 @@ class Run:
     def __init__(self, command, log, output, root_dir):
         self.log, self.root_dir, self._output = log, root_dir, output
         environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parent)}
-        with output.open("wb") as file:
-            self.process = subprocess.Popen(
-                command,
-                env=environment,
-                cwd=output.parent,
-                stdin=subprocess.DEVNULL,
-                stdout=file,
-                stderr=file,
-                start_new_session=True,
-            )
+        self.process = warm.Command(command, environment, output.parent, output)
 
     @property
     def output(self):

@@ -41,6 +41,7 @@ def test_a_signal_stops_safely_and_loses_nothing(runs, number, is_async):
     assert_nothing_lost(run)
 
 
+@pytest.mark.cold
 @pytest.mark.parametrize("moment", ["importing", "spawning", "opening"])
 def test_ctrl_c_during_start_up(runs, moment):
     run = runs.train(env={"fault": "hang@open"})

@@ -43,7 +43,7 @@ def test_emergency_stop_runs_whatever_becomes_of_the_trainer(runs, trainer):
 def test_emergency_stop_runs_and_is_told_whatever_becomes_of_the_guard(runs, is_async, number):
     run = runs.train(*GUARDED, async_unroll=is_async).wait_for_steps(20)
     [unroller], children = run.log.pids(), psutil.Process(run.process.pid).children()
-    [guard] = [each for each in children if each.pid != unroller and "spawn_main" in str(each.cmdline())]
+    [guard] = [each for each in children if each.pid != unroller and os.getsid(each.pid) == each.pid]
     run.process.send_signal(signal.SIGSTOP)  # so that it cannot help before the unroller is dead
     guard.send_signal(number)
     os.kill(unroller, signal.SIGKILL)

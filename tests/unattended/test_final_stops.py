@@ -1,6 +1,5 @@
 """Once a plant is stopped, no command moves it again, and each says truly what became of it."""
 
-import itertools
 import os
 import random
 import re
@@ -73,15 +72,8 @@ def ask(root_dir, word):
     return answer(asking(root_dir, word))
 
 
-def crossings():
-    """The quick ones have each command and each ending, in a seeded pairing."""
-    endings = random.Random(0).sample(ENDINGS, len(ENDINGS))
-    quick = set(zip(itertools.cycle(COMMANDS), endings))
-    for case in itertools.product(COMMANDS, ENDINGS):
-        yield pytest.param(*case, marks=[] if case in quick else [pytest.mark.slow])
-
-
-@pytest.mark.parametrize(("command", "ending"), list(crossings()))
+@pytest.mark.parametrize("ending", ENDINGS)
+@pytest.mark.parametrize("command", COMMANDS)
 def test_however_a_command_is_ended_its_plant_stays_as_it_is_left(runs, command, ending):
     draw = random.Random(f"{command} {ending}")
     brake_fails, number = draw.random() < 0.4, draw.choice([signal.SIGINT, signal.SIGTERM, signal.SIGHUP])

@@ -5,6 +5,7 @@ import signal
 import sys
 import time
 
+import pytest
 from fakes import wait_until
 
 SCRIPT = """
@@ -63,6 +64,7 @@ def test_a_script_killed_while_its_env_waits_in_reset(runs):
     assert "OSError during env.safe_stop" in run.output
 
 
+@pytest.mark.cold
 def test_control_goes_on_under_ctrl_z_and_ends_with_ctrl_c(runs):
     run = runs.script(script("start()", "unroller.gather_transitions(10**9)")).wait_for_steps(5)
     run.signal(signal.SIGSTOP).wait_for_steps(run.steps + 50)
@@ -83,6 +85,7 @@ def test_a_script_from_standard_input(runs, tmp_path):
     assert runs.start(["sh", "-c", f"exec {sys.executable} - < {path}"]).finish().output == "5\n"
 
 
+@pytest.mark.cold
 def test_the_add_on_imports_no_conf_system_tensorboard_or_extra(runs):
     check = "import sys; print({'gin', 'absl', 'tensorboard', 'numba', 'ray'} & sys.modules.keys())"
     assert runs.script(f"from alf_async import AsyncUnroller\n{check}").finish().output == "set()\n"
