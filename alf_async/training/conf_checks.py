@@ -1,9 +1,7 @@
-"""Mistakes that involve several settings, or that a type does not show. All are found before an env opens."""
+"""Finds the mistakes in a conf that no setting's type shows, before an env opens."""
 
 from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 from alf_async.algorithms.algorithm import Algorithm
 from alf_async.config.api import where
@@ -12,9 +10,11 @@ from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core import signatures
 from alf_async.core.errors import ConfError
 from alf_async.core.imports import require_extra
+from alf_async.core.rules import enforce
 from alf_async.core.seeds import level_pool
-from alf_async.training.agent.agent import is_learning, is_on_policy, with_defaults
+from alf_async.training.algorithm_defaults import is_learning, is_on_policy, with_defaults
 from alf_async.training.learners.prior_data import open_recordings
+from alf_async.training.requirements import rules_among_settings
 from alf_async.transformers import DataTransformer
 from alf_async.transformers.frozen import require_timm
 from alf_async.unroll.options import CONF_NAMES
@@ -23,7 +23,7 @@ from alf_async.unroll.realtime.machine import usable_cores
 
 
 def with_place(error: ConfError, fallback: str | None = None) -> str:
-    """The message, after the file and line where the conf sets the error's `setting`."""
+    """Returns the message, after the file and line where the conf sets the error's `setting`."""
     place = (error.setting and where(CONF_NAMES.get(error.setting, error.setting))) or fallback
     return f"{place}: {error}" if place else str(error)
 
@@ -41,7 +41,7 @@ def check_environment(environment: EnvironmentConfig) -> None:
     except TypeError as error:
         setting = "create_environment.env_kwargs"
         raise ConfError(f"{setting} do not fit the env_factory: {error}", setting=setting) from None
-    except ValueError:  # native code, without a signature
+    except ValueError:  # Native code has no signature.
         pass
 
 
@@ -52,58 +52,23 @@ def check_trainer(trainer: TrainerConfig) -> None:
         _require_subclass("data_transformer_ctor", ctor, DataTransformer, "FrameStacker")
     if trainer.device != "auto":
         find_device(trainer.device, "TrainerConfig.device")
+    config = with_defaults(trainer, trainer.algorithm_ctor)
+    enforce(rules_among_settings(config, is_learning(config), is_on_policy(config)))
     _check_placement(trainer)
-    if trainer.eval_on_same_env and not trainer.evaluate:
-        raise _refusal("eval_on_same_env", "needs TrainerConfig.evaluate = True")
     if trainer.eval_level_seeds is not None:
         level_pool(trainer.eval_level_seeds, "TrainerConfig.eval_level_seeds")
-        if trainer.eval_on_same_env:
-            raise _refusal("eval_level_seeds", "needs an evaluator of its own. Unset eval_on_same_env")
-    config = with_defaults(trainer, trainer.algorithm_ctor)
-    if config.replay_buffer_length and config.replay_buffer_length < (least := config.mini_batch_length or 0):
-        raise _refusal("replay_buffer_length", f"must be at least mini_batch_length, {least}")
-    if trainer.unroll.is_in_background and trainer.unroll.base_policy is None:
-        _check_background(config)
-    if trainer.pretrain_updates and not (trainer.prior_data and trainer.prior_data_share):
-        raise _refusal("pretrain_updates", "needs prior_data, and a prior_data_share above 0")
-    if (
-        trainer.unroll.base_policy is not None
-        and is_learning(trainer)
-        and not np.any(trainer.unroll.residual_scale)
-    ):
-        raise _refusal(
-            "residual_scale", "is 0, so nothing can be learned. To run the base alone, use alf_async.collect"
-        )
     if trainer.prior_data_share:
         open_recordings(trainer)
     if isinstance(trainer.frozen_encoder, str):
         require_timm()
 
 
-def _check_background(config: TrainerConfig) -> None:
-    has_chunks = config.unroll.chunk_length is not None
-    if is_on_policy(config):
-        raise _refusal(
-            "unroll_chunk_length" if has_chunks else "unroll_inference",
-            "puts the policy in the background, so its probabilities are not those of the steps that are "
-            "taken. Use an off-policy algorithm, such as XqcAlgorithm",
-        )
-    if has_chunks and config.algorithm_ctor.__module__.startswith("alf_async.algorithms"):
-        raise _refusal(
-            "unroll_chunk_length",
-            "needs a base_policy or an algorithm of your own that gives chunks. The built-in ones give one "
-            "action, for which there is TrainerConfig.unroll_inference = 'background'",
-        )
-
-
 def _check_placement(trainer: TrainerConfig) -> None:
     unroll = trainer.unroll
     if unroll.nodes:
-        if not trainer.async_unroll:
-            raise _refusal("unroll_nodes", "needs async_unroll = True. To open the env here, set it to ()")
         require_extra("ray", "ray")
     if unroll.ray_address:
-        return  # the devices and cores are another machine's
+        return  # The devices and cores are another machine's.
     if unroll.device != "auto":
         find_device(unroll.device, "TrainerConfig.unroll_device")
     if unroll.cores is not None and not {*unroll.cores} & {*usable_cores()}:

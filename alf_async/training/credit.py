@@ -7,22 +7,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.layout import Rows
 from alf_async.core.spaces import Array
 from alf_async.core.steps import StepType
-from alf_async.training.agent.agent import Agent
 from alf_async.training.own_figures import info_in
 
 # Its `return`, its `info` at the end and whether it was `helped`, as plain values for a checkpoint.
 Episode: TypeAlias = dict[str, Any]
-
-
-def acts_by_learning(agent: Agent, config: TrainerConfig) -> bool:
-    """Not during a random warm-up, nor while a base plays alone."""
-    if agent.residual and not (agent.residual.share > 0 and np.any(config.unroll.residual_scale)):
-        return False
-    return all(member.algorithm.is_trained(member.progress) for member in agent.members.values())
 
 
 class EpisodeFollower:

@@ -48,7 +48,7 @@ class ExperienceStore:
         self._rows_since_check = self._most_between_checks = 0
 
         given = math.inf if config.experience_budget_gb is None else config.experience_budget_gb * 1e9
-        learns, spares = run.agent.algorithm.learns, None
+        learns, spares = run.agent.learns, None
         # A collection is all demonstrations, so its budget is where it stops.
         budget, self._most_bytes = (given, math.inf) if learns else (math.inf, given)
         self._used = sum(path.stat().st_size for path in stored.paths)

@@ -15,7 +15,6 @@ from alf_async.core.seeds import seed_global_generators
 from alf_async.core.shell import shell_line
 from alf_async.runs.dead_runs import LIVE_STATES
 from alf_async.runs.folder import RunFolder, new_root_dir, open_holding, read_summary
-from alf_async.training.agent.agent import with_defaults
 from alf_async.training.conf_checks import with_place
 from alf_async.training.control import Control
 from alf_async.training.core_split import CoreSplit
@@ -148,7 +147,7 @@ class Launch:
         self._ending.control = run.control
         self._trainer = trainer = Trainer(run)
         trainer.start(observers)
-        learns = run.agent.algorithm.learns
+        learns = run.agent.learns
         doing = "Training" if learns else "Collecting"
         _logger.info(
             "%s %s in %s: %s, %s, %s.",
@@ -216,13 +215,13 @@ class Launch:
         torch.manual_seed(counters.seed % 2**64)
         envs_per_unroller = unroller.num_envs // config.unroll.num_unrollers
         agent = self._run_conf.build_agent(layout, envs_per_unroller)
-        config = with_defaults(config, agent.first_member.algorithm)
+        config = agent.with_defaults(config)
         require_a_fit_device(agent, config, layout, device)
         agent.to(device)
         base = base_for_stored_rows(unroller.options)
         learner = make_learner(agent, config, layout, unroller.num_envs, device, counters.seed, base)
         state.restore(agent, learner, layout, unroller.options)
-        if not (counters.updates or agent.first_member.algorithm.has_head_start):
+        if not counters.updates:
             agent.start_around(rest_action(unroller.options.safe_action, layout.action_space))
         state.policy_conf = policy_conf(self._run_conf)
         state.refill_replay()

@@ -14,7 +14,7 @@ from alf_async.core.steps import StepType
 from alf_async.core.transitions import NO_ROW, PredecessorFinder
 from alf_async.runs.counters import RECENT_EPISODES, Counters
 from alf_async.training.agent.agent import Agent
-from alf_async.training.credit import EpisodeFollower, acts_by_learning, credited_info, credited_return
+from alf_async.training.credit import EpisodeFollower, credited_info, credited_return
 from alf_async.training.learners.learner import Learner
 from alf_async.training.own_figures import OwnFigures
 from alf_async.unroll.group import UnrollerGroup
@@ -52,7 +52,7 @@ class Monitor:
         """They have just been sent. Rows come later, and say by their version which weights acted."""
         if self._first_learned_version < math.inf:
             return
-        if acts_by_learning(agent, self._config):
+        if agent.acts_by_learning:
             self._first_learned_version = version if version > 1 else -math.inf
         else:
             self._counters.own_episodes = []

@@ -21,9 +21,10 @@ from alf_async.runs.counters import Counters
 from alf_async.runs.saved_run import SavedRun
 from alf_async.runs.trained_limits import TrainedLimits
 from alf_async.runs.trust import Trust
-from alf_async.training.agent.agent import Agent, is_learning
+from alf_async.training.agent.agent import Agent
 from alf_async.training.agent.saved_policy import TrainedBase, load_weights, policies_of, require_same
 from alf_async.training.agent.transfer import Transfer
+from alf_async.training.algorithm_defaults import is_learning
 from alf_async.training.base_fingerprint import base_fingerprint
 from alf_async.training.credit import credited_return
 from alf_async.training.from_conf import RunConf
@@ -164,8 +165,7 @@ class RunState:
         """Refuses a conf that does not fit the stored run, and otherwise loads the checkpoint."""
         self._agent, self._learner = agent, learner
         self._relabeler = Relabeler(layout, base_for_stored_rows(options), None)
-        takes_steps = any(member.steps for member in agent.members.values())
-        self._limits = TrainedLimits.in_force(options, layout, takes_steps)
+        self._limits = TrainedLimits.in_force(options, layout, agent.takes_steps)
         self._spaces = describe_spaces(layout.observation_space, layout.action_space)
         self._encoded_spaces = encode_spaces(layout.observation_space, layout.action_space)
         checkpoint = self._saved.checkpoint
@@ -197,7 +197,7 @@ class RunState:
         del self._saved  # Its checkpoint is as large as the agent and the optimizers together.
 
     def _load_checkpoint(self) -> None:
-        checkpoint, optimizers = self._saved.checkpoint, self._agent.algorithm.optimizers
+        checkpoint, optimizers = self._saved.checkpoint, self._agent.optimizers
         load_weights(self._agent, self._saved, _RESUME_FIX)
         current = {name: optimizer.state_dict() for name, optimizer in optimizers.items()}
         require_same(
@@ -252,7 +252,7 @@ class RunState:
 
     def save(self, is_interim: bool = False) -> Path:
         """Raises WeightsError rather than put a diverged state in place of a good one."""
-        counters, optimizers = self.counters, self._agent.algorithm.optimizers
+        counters, optimizers = self.counters, self._agent.optimizers
         learned = {
             "agent": self._agent.state_dict(),
             "optimizers": {name: optimizer.state_dict() for name, optimizer in optimizers.items()},
@@ -282,7 +282,7 @@ class RunState:
             "init_from": self._began_from,
             "init_from_limits": self._init_from_limits and dataclasses.asdict(self._init_from_limits),
             "has_head_start": self._has_head_start,
-            "is_collection": not self._agent.algorithm.learns,
+            "is_collection": not self._agent.learns,
             "policies": policies_of(self._agent),
         }
         return self.checkpoints.save(state, counters.env_steps, is_best, is_interim)

@@ -49,7 +49,7 @@ class Trainer:
         run = self._run
         gc.freeze()  # a full collection of torch's objects would stall the loop, and slow the exit
         run.control.listen()
-        if run.agent.algorithm.learns and not (self._takes_all or self._rows_per_iteration):
+        if run.agent.learns and not (self._takes_all or self._rows_per_iteration):
             logging.getLogger("alf_async").warning(_OUTRUN_WARNING)
         self._pretrain()
         while not (run.control.is_stopping or run.unroller.finished or self._iterations_are_done()):

@@ -17,6 +17,7 @@ from alf_async.core.steps import AlgStep, StepType, TimeStep
 from alf_async.transformers.transformer import DataTransformer, where
 from alf_async.unroll.policy.masks import MASK, ActionMask, space_beside_legal, with_legal
 from alf_async.unroll.policy.policy import Policy
+from alf_async.unroll.policy.wrapper import PolicyWrapper
 
 _NO_ACTIONS: Space = spaces.Tuple(())
 
@@ -89,7 +90,7 @@ class TransformerChain(DataTransformer):
             history -= stage.history
 
     def _split(self, window: Nest) -> tuple[Nest, Nest]:
-        """As many of a window's observations as the stages need, and all its actions."""
+        """Returns as many of a window's observations as the stages need, and all its actions."""
         if not self.history:
             return window, ()
         observation, actions = window
@@ -124,7 +125,7 @@ def _overrides(stage: DataTransformer, method: str) -> bool:
 
 
 def _steps(window: Nest, newest: int, stage: DataTransformer) -> Nest:
-    """What `stage` needs of a window in order to transform its step number `newest`."""
+    """Returns what `stage` needs of a window in order to transform its step number `newest`."""
     index = slice(newest - stage.history, newest + 1) if stage.history else newest
     return map_nest(lambda leaf: leaf[:, index], window)
 
@@ -140,20 +141,16 @@ def _slide(stage: DataTransformer, window: Nest, history: int) -> Nest:
     return map_nest(lambda *leaves: torch.stack(leaves, dim=1), *steps)
 
 
-class TransformedPolicy(Policy):
+class TransformedPolicy(PolicyWrapper):
     """Transforms each time step for an inner policy. Its state is (earlier raw steps, inner state).
 
     Keeping the history raw lets acting and learning run the very same code on the very same windows.
     """
 
     def __init__(self, transformers: TransformerChain, inner: Policy) -> None:
-        nn.Module.__init__(self)  # without counters of its own: it shows those of `inner`
+        super().__init__(inner)
         self.transformers = transformers
-        self.inner = inner
         self.traceable = inner.traceable and transformers.traceable
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.inner, name) if name in ("iteration", "env_steps") else super().__getattr__(name)
 
     def initial_state(self, batch_size: int) -> Nest:
         history = self.transformers.history
@@ -168,13 +165,7 @@ class TransformedPolicy(Policy):
     def recorded_state(self, state: Nest) -> Nest:
         return self.inner.recorded_state(state[1])
 
-    def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
-        return self._step(self.inner.rollout_step, time_step, state)
-
-    def predict_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
-        return self._step(self.inner.predict_step, time_step, state)
-
-    def _step(self, act: Callable[[TimeStep, Nest], AlgStep], time_step: TimeStep, state: Nest) -> AlgStep:
+    def step(self, method: str, time_step: TimeStep, state: Nest) -> AlgStep:
         frames, inner_state = state
         observation = time_step.observation
         if self.transformers.history:
@@ -186,7 +177,7 @@ class TransformedPolicy(Policy):
             observation=self.transformers.transform_observation(observation),
             reward=self.transformers.transform_reward(time_step.reward),
         )
-        step = act(time_step, inner_state)
+        step = super().step(method, time_step, inner_state)
         return step._replace(state=(frames, step.state))
 
 

@@ -21,14 +21,14 @@ from alf_async.core.steps import AlgStep, TimeStep
 from alf_async.core.validation import Few, Width
 from alf_async.transformers.transformer import map_space, select_leaves
 from alf_async.unroll.policy.policy import Policy
-from alf_async.unroll.policy.residual import OutputWrapper
+from alf_async.unroll.policy.wrapper import PolicyWrapper
 
 SETTING = "TrainerConfig.frozen_encoder"
 OWN_INFO = "own"  # where an EncodedPolicy records what its inner policy does
 
 
 class ImageNetwork(NamedTuple):
-    """With what it expects of its input: RGB from 0 to 1, less `mean` and divided by `std`."""
+    """The module expects RGB from 0 to 1, less `mean` and divided by `std`."""
 
     module: nn.Module
     mean: tuple[float, ...] = (0.0, 0.0, 0.0)
@@ -41,7 +41,7 @@ def require_timm() -> None:
 
 
 def load_pretrained(name: str, keeps_positions: bool) -> ImageNetwork:
-    """Without its classifier. With `keeps_positions` it is also without the pooling before that."""
+    """Leaves out the classifier, and with `keeps_positions` also the pooling before it."""
     require_timm()
     folder = from_start(name)
     if not name or (name.startswith(("/", ".", "~")) and not folder.is_dir()):
@@ -113,14 +113,14 @@ class FrozenEncoder(nn.Module):
         self.register_load_state_dict_pre_hook(_require_same_digest)
 
     def feature_space(self, space: Space, prefix: Path = ()) -> Space:
-        """`space` with features in place of frames. The env's observation lies at `prefix` in it."""
+        """Returns `space` with features in place of frames. The env's observation lies at `prefix` in it."""
         sizes = {(*prefix, *path): size for path, size in self._sizes.items()}
         return map_space(
             lambda path, leaf: Features(-np.inf, np.inf, (sizes[path],)) if path in sizes else leaf, space
         )
 
     def forward(self, path: Path, frames: torch.Tensor) -> torch.Tensor:
-        """One camera's frames, as its space has them, to float32 [batch, size]."""
+        """Turns one camera's frames, as its space has them, into float32 [batch, size]."""
         network, (channels_last, black, white) = self._network, self._cameras[path][1:]
         if frames.device != self._device:
             self._device = frames.device
@@ -155,7 +155,7 @@ class FrozenEncoder(nn.Module):
 
 
 def _find_cameras(space: Space, fields: Sequence[str] | None) -> dict[Path, tuple[Any, bool, float, float]]:
-    """Each with its shape, whether its channels are last, and the values of black and white."""
+    """Gives each camera's shape, whether its channels are last, and its values of black and white."""
     cameras = {}
     for path, leaf in select_leaves(space, fields, "FrozenEncoder").items():
         if isinstance(leaf, spaces.Box) and is_image(leaf):
@@ -198,24 +198,16 @@ def _require_same_digest(encoder: FrozenEncoder, state: dict[str, Any], prefix: 
         )
 
 
-class EncodedPolicy(OutputWrapper):
+class EncodedPolicy(PolicyWrapper):
     """Records the features with each action, so that the learner need not compute them again."""
 
     def __init__(self, frozen_encoder: FrozenEncoder, inner: Policy, prefix: Path) -> None:
         super().__init__(inner)
         self.frozen_encoder, self._prefix, self.traceable = frozen_encoder, prefix, False
 
-    def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
-        return self._step(self.inner.rollout_step, time_step, state)
-
-    def predict_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
-        return self._step(self.inner.predict_step, time_step, state)
-
-    def _step(self, act: Callable[[TimeStep, Nest], AlgStep], time_step: TimeStep, state: Nest) -> AlgStep:
+    def step(self, method: str, time_step: TimeStep, state: Nest) -> AlgStep:
         encoder, own = self.frozen_encoder, pick(time_step.observation, self._prefix)
         features = {(*self._prefix, *path): encoder(path, pick(own, path)) for path in encoder.paths}
         observation = map_with_path(features.get, time_step.observation)
-        step = act(time_step._replace(observation=observation), state)
-        if not isinstance(step, AlgStep):  # which the caller explains
-            return step
+        step = super().step(method, time_step._replace(observation=observation), state)
         return step._replace(info={OWN_INFO: step.info, encoder.key: tuple(features.values())})

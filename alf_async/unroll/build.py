@@ -61,9 +61,8 @@ def build_tick(
     if options.seed is not None:
         seed_global_generators(*spec.seeds(1))
     plant.open(spec.env_factory, options.num_envs)
-    options.require_one_env_if_needed(plant.size)
-    if assign_policies(plant.observation_space, plant.action_space, options.agent_policies):
-        options.require_fit_for_several_agents()
+    policies = assign_policies(plant.observation_space, plant.action_space, options.agent_policies)
+    options.require_fit(plant.size, has_agents=bool(policies))
     _require_a_calm_command(options, plant)
 
     # The rows hold what the policy records, so their layout is known only once it has been tried.

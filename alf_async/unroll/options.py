@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from alf_async.core.errors import ConfError
+from alf_async.core.rules import Rule, enforce
 from alf_async.core.seeds import level_pool
 from alf_async.core.spaces import Space
 from alf_async.core.validation import (
@@ -249,71 +250,13 @@ class UnrollOptions(TrainerOptions, Envs, ApiOnly, Internal):
 
     def __post_init__(self) -> None:
         check_fields(self)
-        self.require_one_env_if_needed(self.num_envs)
-        if isinstance(self.max_action_change, int | float) and not self.max_action_change > 0:
-            raise _refusal("max_action_change", "must be above 0, or None for no limit.")
-        if 0 < self.step_interval < _LEAST_INTERVAL:
-            raise _refusal(
-                "step_interval", f"is under the limit of {_LEAST_INTERVAL:g} s. To run free, use 0."
-            )
-        if self.env_processes and (count := self.num_envs * self.num_unrollers) > _MOST_PROCESSES:
-            raise _refusal(
-                "env_processes", f"would start {count:,} processes. The limit is {_MOST_PROCESSES:,}."
-            )
-        self._check_inference()
         if self.level_seeds is not None:
             level_pool(self.level_seeds, "level_seeds")
-        nodes, address = self.node_names, self.ray_address
-        if nodes and len(nodes) != self.num_unrollers:
-            raise _refusal(
-                "nodes",
-                f"has {len(nodes)} names, and num_unrollers is {self.num_unrollers}. "
-                "Name one for each unroller, or give one name, without a list, for all.",
-            )
-        if address and not nodes:
-            raise _refusal("ray_address", f"needs {option_name('nodes')}, such as 'robot_a'.")
-        if address and not re.fullmatch(r"auto|[^/]+:\d{1,5}", address):
-            raise _refusal(
-                "ray_address",
-                f"is {address!r}. Write the HOST:PORT that `ray start --head` printed, or 'auto' for a "
-                "cluster that this machine is part of.",
-            )
+        self.require_fit(self.num_envs, has_agents=False)
 
-    def _check_inference(self) -> None:
-        if self.inference == "server":
-            obstacles = {
-                "chunks, which need 'background'": self.chunk_length,
-                "unrollers on Ray nodes, since it answers through shared memory": self.nodes,
-                "swap_between_episodes or eval_on_same_env for several unrollers, since they share one set "
-                "of weights": self.num_unrollers > 1 and (self.swap_between_episodes or self.greedy_episodes),
-            }
-            for obstacle in filter(obstacles.get, obstacles):
-                raise _refusal("inference", f"is 'server', which does not work with {obstacle}.")
-        if self.chunk_blend and not self.chunk_length:
-            raise _refusal("chunk_blend", f"needs {option_name('chunk_length')}.")
-        for name in ("chunk_stride", "chunk_blend"):
-            if self.chunk_length and getattr(self, name) > self.chunk_length:
-                raise _refusal(name, f"must not be more than the chunk's length, {self.chunk_length}.")
-        if self.on_no_action == "safe_action" and self.safe_action is None:
-            raise _refusal("on_no_action", f"is 'safe_action', so set {option_name('safe_action')}.")
-
-    def require_one_env_if_needed(self, num_envs: int) -> None:
-        if num_envs > 1 and (self.swap_between_episodes or self.greedy_episodes):
-            name = "swap_between_episodes" if self.swap_between_episodes else "TrainerConfig.eval_on_same_env"
-            raise ConfError(
-                f"{name} needs one env per unroller, not {num_envs}, since their episodes end at "
-                "different times. Use several unrollers instead.",
-                setting=name,
-            )
-
-    def require_fit_for_several_agents(self) -> None:
-        obstacles = {
-            "base_policy": self.base_policy is not None,
-            "chunk_length": self.chunk_length,
-            "inference": self.is_in_background,
-        }
-        for name in filter(obstacles.get, obstacles):
-            raise _refusal(name, "does not work with a PettingZoo env. Unset it.")
+    def require_fit(self, num_envs: int, has_agents: bool) -> None:
+        """Refuses options that do not fit each other or the plant. It is called again once that is open."""
+        enforce(_rules(self, num_envs, has_agents))
 
     def only(self, *groups: Any) -> "UnrollOptions":
         """Returns a copy in which every option outside these groups has its default."""
@@ -353,5 +296,88 @@ class UnrollOptions(TrainerOptions, Envs, ApiOnly, Internal):
         return f"{name} on {self.node_names[index]!r}" if self.nodes else name
 
 
-def _refusal(name: str, complaint: str) -> ConfError:
-    return ConfError(f"{option_name(name)} {complaint}", setting=name)
+def _rules(options: UnrollOptions, num_envs: int, has_agents: bool) -> list[Rule]:
+    """This is the table of what each option requires or excludes."""
+    change, address, chunk_length = options.max_action_change, options.ray_address, options.chunk_length
+    nodes, processes = options.node_names, options.num_envs * options.num_unrollers
+    # Both of these keep one set of weights for a whole episode.
+    holds_weights = options.swap_between_episodes or options.greedy_episodes
+    holder = "swap_between_episodes" if options.swap_between_episodes else "TrainerConfig.eval_on_same_env"
+    not_with_server = {
+        "chunks, which need 'background'": chunk_length,
+        "unrollers on Ray nodes, since it answers through shared memory": nodes,
+        "swap_between_episodes or eval_on_same_env for several unrollers, since they share one set "
+        "of weights": options.num_unrollers > 1 and holds_weights,
+    }
+    not_with_agents = {
+        "base_policy": options.base_policy is not None,
+        "chunk_length": chunk_length,
+        "inference": options.is_in_background,
+    }
+    return [
+        Rule(
+            holder,
+            holds_weights and num_envs > 1,
+            f"{holder} needs one env per unroller, not {num_envs}, since their episodes end at "
+            "different times. Use several unrollers instead.",
+        ),
+        _rule(
+            "max_action_change",
+            isinstance(change, int | float) and not change > 0,
+            "must be above 0, or None for no limit.",
+        ),
+        _rule(
+            "step_interval",
+            0 < options.step_interval < _LEAST_INTERVAL,
+            f"is under the limit of {_LEAST_INTERVAL:g} s. To run free, use 0.",
+        ),
+        _rule(
+            "env_processes",
+            options.env_processes and processes > _MOST_PROCESSES,
+            f"would start {processes:,} processes. The limit is {_MOST_PROCESSES:,}.",
+        ),
+        *(
+            _rule(
+                "inference", options.inference == "server", f"is 'server', which does not work with {other}."
+            )
+            for other in filter(not_with_server.get, not_with_server)
+        ),
+        *(
+            _rule(name, has_agents and is_set, "does not work with a PettingZoo env. Unset it.")
+            for name, is_set in not_with_agents.items()
+        ),
+        _rule(
+            "chunk_blend", options.chunk_blend and not chunk_length, f"needs {option_name('chunk_length')}."
+        ),
+        *(
+            _rule(
+                name,
+                chunk_length and getattr(options, name) > chunk_length,
+                f"must not be more than the chunk's length, {chunk_length}.",
+            )
+            for name in ("chunk_stride", "chunk_blend")
+        ),
+        _rule(
+            "on_no_action",
+            options.on_no_action == "safe_action" and options.safe_action is None,
+            f"is 'safe_action', so set {option_name('safe_action')}.",
+        ),
+        _rule(
+            "nodes",
+            nodes and len(nodes) != options.num_unrollers,
+            f"has {len(nodes)} names, and num_unrollers is {options.num_unrollers}. "
+            "Name one for each unroller, or give one name, without a list, for all.",
+        ),
+        _rule("ray_address", address and not nodes, f"needs {option_name('nodes')}, such as 'robot_a'."),
+        _rule(
+            "ray_address",
+            address and not re.fullmatch(r"auto|[^/]+:\d{1,5}", address),
+            f"is {address!r}. Write the HOST:PORT that `ray start --head` printed, or 'auto' for a "
+            "cluster that this machine is part of.",
+        ),
+    ]
+
+
+def _rule(name: str, is_broken: object, complaint: str) -> Rule:
+    """Makes a rule whose message begins with the option's name."""
+    return Rule(name, is_broken, f"{option_name(name)} {complaint}")

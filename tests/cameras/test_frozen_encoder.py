@@ -39,7 +39,7 @@ def ramp():
 
 
 def agent_of(encoder, ctor=XqcAlgorithm, **settings):
-    config = TrainerConfig(algorithm_ctor=ctor, frozen_encoder=encoder, initial_collect_steps=1, **settings)
+    config = TrainerConfig(algorithm_ctor=ctor, frozen_encoder=encoder, initial_collect_steps=0, **settings)
     return build_agent(config, SEEN, HAND, 1), config
 
 

@@ -92,7 +92,7 @@ def store(folder, layout, rows):
 
 
 def build(ctor, layout, **settings):
-    settings = {"initial_collect_steps": 1, "mini_batch_size": 32, "replay_buffer_length": 1000, **settings}
+    settings = {"initial_collect_steps": 0, "mini_batch_size": 32, "replay_buffer_length": 1000, **settings}
     config = TrainerConfig(algorithm_ctor=ctor, **settings)
     agent = build_agent(config, layout.observation_space, layout.action_space, 1)
     return agent, learner_for(agent, config, layout, base=config.unroll.base_policy)

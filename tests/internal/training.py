@@ -1,8 +1,8 @@
 """The parts that turn a conf into an agent and its learner."""
 
 # ruff: noqa: F401
-from alf_async.training.agent.agent import with_defaults
 from alf_async.training.agent.build import build_agent
+from alf_async.training.algorithm_defaults import with_defaults
 from alf_async.training.from_conf import RunConf, load_run_conf
 from alf_async.training.learners.augmentation import RandomShifts
 from alf_async.training.learners.choosing import make_learner

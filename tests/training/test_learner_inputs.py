@@ -64,7 +64,7 @@ def test_algorithms_get_the_exported_types(ctor, kind):
 
 def test_any_scalar_is_a_metric():
     metrics = {"a": 1, "b": 0.5, "c": True, "d": np.float32(2), "e": torch.ones(()), "f": torch.ones(1)}
-    assert first_update(OffPolicySpy, update=lambda _: Update(metrics))[1] is metrics
+    assert first_update(OffPolicySpy, update=lambda _: Update(metrics))[1] == metrics
 
 
 @pytest.mark.parametrize(

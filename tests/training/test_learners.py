@@ -57,7 +57,7 @@ class OnPolicySpy(OnPolicyAlgorithm):
 
 
 def build(ctor, transformers=None, sources=1, device="cpu", layout=LAYOUT, **settings):
-    settings = {"initial_collect_steps": 1, **settings}
+    settings = {"initial_collect_steps": 0, **settings}
     config = TrainerConfig(algorithm_ctor=ctor, data_transformer_ctor=transformers, **settings)
     agent = build_agent(config, layout.observation_space, layout.action_space, sources).to(device)
     return agent, learner_for(agent, config, layout, sources, device, seed=0)

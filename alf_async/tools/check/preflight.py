@@ -24,7 +24,7 @@ from alf_async.runs.requests import command_for, wait_for_readers
 from alf_async.tools.check.measurement import COLUMNS, Measurement
 from alf_async.tools.check.report import report
 from alf_async.tools.check.stand_in import on_stand_in
-from alf_async.training.agent.agent import is_on_policy, with_defaults
+from alf_async.training.algorithm_defaults import is_on_policy, with_defaults
 from alf_async.training.ending import DONE, FAILED, REFUSED, Ending
 from alf_async.training.from_conf import RunConf, load_run_conf
 from alf_async.training.launch import Launch

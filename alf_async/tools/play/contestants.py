@@ -29,15 +29,15 @@ from alf_async.core.steps import AlgStep, StepType, TimeStep
 from alf_async.runs.saved_run import SavedRun
 from alf_async.runs.trained_limits import TrainedLimits
 from alf_async.runs.trust import NO_TRUST, Trust
-from alf_async.training.agent.agent import JointAgent
 from alf_async.training.agent.saved_policy import build_beside
 from alf_async.unroll.options import UnrollOptions
 from alf_async.unroll.plant.actions import row_reader
 from alf_async.unroll.plant.gate import nest_writer
-from alf_async.unroll.policy.joint import CompositePolicy, step_of_players
+from alf_async.unroll.policy.joint import step_of_players
 from alf_async.unroll.policy.masks import MASK, ActionMask
 from alf_async.unroll.policy.policy import Policy
 from alf_async.unroll.policy.reordering import InTrainedOrder
+from alf_async.unroll.policy.wrapper import CompositePolicy
 
 RANDOM = "random"
 _FUNCTION = re.compile(r"[\w.]+:[\w.]+")
@@ -95,7 +95,6 @@ class Trained:
         if self.plant.misfits(plant := PlantDescription(observation_space, action_space)):
             self.require_fit(plant)
         agent = build_beside(self.conf, self.plant, self.limits)
-        assert isinstance(agent, JointAgent)
         agent.load_state_dict(self.weights)
         return InTrainedOrder(agent.current, self.plant)
 
@@ -218,7 +217,7 @@ class MatchPolicy(CompositePolicy):
     def recorded_state(self, state: Nest) -> Nest:
         return ()
 
-    def _step(self, method: str, time_step: TimeStep, state: Nest) -> AlgStep:
+    def step(self, method: str, time_step: TimeStep, state: Nest) -> AlgStep:
         return step_of_players(
             self._players, method, time_step.observation[STEPS]["player"], time_step, state
         )

@@ -1,7 +1,6 @@
 """Residual learning as the trainer sees it: the algorithm acts in a space of corrections from -1 to 1."""
 
 import logging
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,25 +9,20 @@ import torch
 from gymnasium import spaces
 from torch import nn
 
-from alf_async.algorithms.algorithm import Progress
-from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.layout import Rows, with_base_action
 from alf_async.core.nest import Nest
 from alf_async.core.spaces import Space
 from alf_async.core.steps import StepType, TimeStep
 from alf_async.transformers.chain import TransformerChain
 from alf_async.unroll.policy.policy import Policy
-from alf_async.unroll.policy.residual import OutputWrapper, largest_correction
-
-# Episodes may be endless, so the base acts alone for no more than the shorter of these.
-_ALONE_STEPS, _ALONE_FRACTION = 20_000, 1 / 5
-_PHASE_IN_STEPS, _PHASE_IN_FRACTION = 4000, 1 / 3  # the default is the shorter of these
+from alf_async.unroll.policy.residual import largest_correction
+from alf_async.unroll.policy.wrapper import PolicyWrapper
 
 _logger = logging.getLogger("alf_async")
 
 
 class Residual(nn.Module):
-    """Decides how much of the correction is let through, and keeps the base's own returns."""
+    """Holds the share of the correction that is let through, which Stages sets, and the base's returns."""
 
     largest: torch.Tensor  # the correction that 1 stands for, in the action's units
     largest_before: torch.Tensor  # the same, when `share` was reached
@@ -37,10 +31,9 @@ class Residual(nn.Module):
     base_episodes: torch.Tensor  # [2]: all of them, and those without a takeover
     base_returns: torch.Tensor  # the sum over the latter
 
-    def __init__(self, config: TrainerConfig, action_space: Space) -> None:
+    def __init__(self, action_space: Space, scale: Any) -> None:
         super().__init__()
         # A scale of 0 plays the base alone, with the networks that any other scale has.
-        scale = config.unroll.residual_scale
         largest = largest_correction(action_space, scale if np.any(scale) else 1.0)
         reach = np.array(largest > 0, np.float32)
         self.action_space = spaces.Box(-reach, reach, largest.shape)
@@ -50,8 +43,6 @@ class Residual(nn.Module):
         self.register_buffer("opened_at", torch.tensor([-1, -1]))
         self.register_buffer("base_episodes", torch.zeros(2, dtype=torch.int64))
         self.register_buffer("base_returns", torch.zeros((), dtype=torch.float64))
-        self._episodes_alone, self._phase_in_steps = config.base_episodes, config.residual_phase_in_steps
-        self._alone_since: int | None = None  # in env steps, within this launch
         self._helped: set[int] = set()  # the sources whose episode has had a takeover
 
     @property
@@ -60,15 +51,19 @@ class Residual(nn.Module):
         return float(self.base_returns) / count if count else None
 
     @property
+    def is_open(self) -> bool:
+        return bool(self.opened_at[0] >= 0)
+
+    @property
     def has_begun(self) -> bool:
-        return bool(self.share > 0 or self.base_episodes[0] > 0 or self.opened_at[0] >= 0)
+        return bool(self.share > 0 or self.base_episodes[0] > 0 or self.is_open)
 
     def correction(self, executed: torch.Tensor, base: torch.Tensor) -> torch.Tensor:
         """It lies beyond 1 where a person or a filter went further. The critics must know what was done."""
         return torch.where(self.largest > 0, (executed - base) / self.largest, 0).float()
 
     def follow_scale(self) -> None:
-        """After loading. Under a larger residual_scale, corrections stay as they were and then grow."""
+        """Call it after loading. Under a larger residual_scale, corrections stay as they were, then grow."""
         ratio = float((self.largest_before / self.largest)[self.largest > 0].min())
         if ratio < 1 - 1e-6 and self.share > 0:
             _logger.info(
@@ -103,31 +98,14 @@ class Residual(nn.Module):
                     self.base_episodes[1] += 1
                     self.base_returns += float(row["episode_return"])
 
-    def follow_schedule(self, progress: Progress, is_trained: bool) -> None:
-        steps = progress.env_steps
-        run_steps = steps / progress.fraction if progress.fraction else math.inf
-        if self.opened_at[0] < 0:
-            self._alone_since = steps if self._alone_since is None else self._alone_since
-            is_enough = self.share > 0 or steps - self._alone_since >= min(
-                _ALONE_STEPS, _ALONE_FRACTION * run_steps
-            )
-            if not (is_trained and (is_enough or self.base_episodes[0] >= self._episodes_alone)):
-                return
-            self.opened_at.copy_(torch.tensor(progress[:2]))
-        length = self._phase_in_steps or max(min(_PHASE_IN_STEPS, _PHASE_IN_FRACTION * run_steps), 1)
-        # A learner that lags behind a fast plant is given no more than it has had updates for.
-        done = min(now - then for now, then in zip(progress[:2], self.opened_at.tolist(), strict=True))
-        # It never closes, as it would when a run is made longer.
-        self.share.clamp_(min=min(done / length, 1.0))
 
-
-class PhasedPolicy(OutputWrapper):
+class PhasedPolicy(PolicyWrapper):
     def __init__(self, inner: Policy, residual: Residual) -> None:
         super().__init__(inner)
         self.residual = residual
 
-    def change(self, output: Nest, time_step: TimeStep) -> Nest:
-        return output * self.residual.share
+    def change_action(self, action: Nest, time_step: TimeStep) -> Nest:
+        return action * self.residual.share
 
 
 class ChainBesideBase(TransformerChain):

@@ -15,10 +15,10 @@ from alf_async.core.steps import TimeStep
 from alf_async.transformers.transformer import map_space
 from alf_async.unroll.plant.change_limit import Limits, range_of
 from alf_async.unroll.policy.policy import Policy
-from alf_async.unroll.policy.residual import OutputWrapper
+from alf_async.unroll.policy.wrapper import PolicyWrapper
 
 MARK = "were_learned"  # in the state_dict, so that weights which give steps never pass for whole positions
-# In steps. A recording may jump across the range, and the critics' inputs must keep their scale.
+# This is in steps. A recording may jump across the range, and the critics' inputs must keep their scale.
 _FURTHEST = 5.0
 
 
@@ -51,7 +51,7 @@ class _BoxSteps(nn.Module):
 
 
 class Steps(nn.Module):
-    """Between the env's actions and the algorithm's. Choices are the same for both."""
+    """Converts between the env's actions and the algorithm's. Choices are the same for both."""
 
     def __init__(self, action_space: Space, limits: Limits) -> None:
         super().__init__()
@@ -78,10 +78,10 @@ class Steps(nn.Module):
         return map_with_path(converted, self._leaves)
 
 
-class SteppingPolicy(OutputWrapper):
+class SteppingPolicy(PolicyWrapper):
     def __init__(self, inner: Policy, steps: Steps) -> None:
         super().__init__(inner)
         self.steps = steps
 
-    def change(self, output: Nest, time_step: TimeStep) -> Nest:
-        return self.steps.command(output, time_step.prev_action)
+    def change_action(self, action: Nest, time_step: TimeStep) -> Nest:
+        return self.steps.command(action, time_step.prev_action)

@@ -97,7 +97,7 @@ class Transfer:
         acting = {id(weight) for member in agent.members.values() for weight in member.policy.parameters()}
         is_whole = not any(key in misfits for key, each in agent.named_parameters() if id(each) in acting)
         is_whole &= not any(map(_FEATURE_STATISTIC.search, misfits))
-        if is_whole and not agent.first_member.acts_for:
+        if is_whole and not agent.agents:
             self._require_the_same_motors(plant)
         taken = {key: value for key, value in taken.items() if is_whole or not key.endswith(_EARNED)}
         agent.load_state_dict(own | taken)

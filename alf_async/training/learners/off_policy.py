@@ -13,10 +13,10 @@ from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.errors import ConfError
 from alf_async.core.layout import Layout, Rows
 from alf_async.core.nest import map_nest
-from alf_async.training.agent.agent import Agent
+from alf_async.training.agent.agent import Member
 from alf_async.training.learners.checks import checked_update
 from alf_async.training.learners.demonstrations import Demonstrations, Draws
-from alf_async.training.learners.learner import BufferLearner
+from alf_async.training.learners.policy_learner import PolicyLearner
 from alf_async.training.learners.prior_data import PriorData
 from alf_async.training.learners.priorities import PrioritizedBuffer
 from alf_async.training.learners.replay import Indices, ReplayBuffer, choose_capacity, follow
@@ -28,15 +28,14 @@ _REPLAY_ROWS = 1_000_000
 _FRAME_BYTES = 9_000_000_000  # of stored frames, which the disk must have room for
 _BYTES_PER_PATH_STEP = 16
 _IMITATION_RATE = 1e-3
-_CRITIC_UPDATES = 1000  # before another run's actor follows critics that have yet to learn this plant
 
 
-class OffPolicyLearner(BufferLearner):
+class OffPolicyLearner(PolicyLearner):
     """Samples batches of n-step transitions from replay, and a set share of each from any prior data."""
 
     def __init__(
         self,
-        agent: Agent,
+        member: Member,
         config: TrainerConfig,
         layout: Layout,
         sources: int,
@@ -45,10 +44,10 @@ class OffPolicyLearner(BufferLearner):
         base: Any,
         memory_share: float = 1.0,
     ) -> None:
-        assert isinstance(agent.algorithm, OffPolicyAlgorithm)
+        assert isinstance(member.algorithm, OffPolicyAlgorithm)
         assert config.mini_batch_size and config.mini_batch_length and config.num_updates_per_train_iter
-        super().__init__(agent, config, layout, device, seed, base)
-        self._algorithm = agent.algorithm
+        super().__init__(member, config, layout, device, seed, base)
+        self._algorithm, self._relabel_stored = member.algorithm, self._new_relabeler()
         self._batch_size = config.mini_batch_size
         self._steps = config.mini_batch_length - 1
         self._updates = config.num_updates_per_train_iter
@@ -58,27 +57,27 @@ class OffPolicyLearner(BufferLearner):
         )
         has_prior = bool(config.prior_data and config.prior_data_share)
         self._extras = ("source",) * self._is_observed + ("intervened",) * has_prior
-        self._pretrained = 0  # updates
 
-        history = agent.transformers.history
+        history = member.transformers.history
         row_bytes = ReplayBuffer.bytes_per_row(self._kept_layout, history, self._extras)
         if config.priority_replay:
             row_bytes += PrioritizedBuffer.EXTRA_BYTES_PER_ROW
         setting = "TrainerConfig.mini_batch_size"
         batch_bytes = self._batch_size * (2 * row_bytes * (history + 1) + _BYTES_PER_PATH_STEP * self._steps)
         require_memory(batch_bytes, f"A batch of {self._batch_size:,}", f"Lower {setting}.", setting)
-        # First, so that replay is sized by the memory that is left.
+        # The prior data is loaded first, so that replay is sized by the memory that is left.
         prior = self._load_prior(layout, row_bytes) if has_prior else None
         least = sources * (history + config.mini_batch_length)
         default_rows = _REPLAY_ROWS
-        if agent.frozen_encoder and config.save_experience:  # the disk must hold the frames of all these rows
+        if member.frozen_encoder and config.save_experience:  # The disk must hold all these rows' frames.
             default_rows = min(default_rows, _FRAME_BYTES // layout.dtype.itemsize)
         self.capacity = choose_capacity(
-            config, sources, row_bytes, default_rows, least, len(agent.acts_for) or 1, memory_share
+            config, sources, row_bytes, default_rows, least, member.rows_per_step, memory_share
         )
         self._buffer = self._new_buffer(self.capacity)
         self._demonstrations = prior and Demonstrations(prior, self._buffer)
-        if config.pretrain_updates and self._demonstrations and not len(self._demonstrations.shown):
+        self._stages.shown_steps = len(self._demonstrations.shown) if self._demonstrations else 0
+        if config.pretrain_updates and self._demonstrations and not self._stages.shown_steps:
             raise ConfError(
                 "Nobody was at the controls in any step of TrainerConfig.prior_data, so there is nothing to "
                 "imitate. Collect with a person or a base_policy, or unset TrainerConfig.pretrain_updates.",
@@ -107,6 +106,10 @@ class OffPolicyLearner(BufferLearner):
                 NewSteps(self._observation(buffer, indices), reward, discount, source)
             )
 
+    def restore(self, rows: Rows, file: str) -> None:
+        for indices in self._store(self._relabel_stored(self._outliers.of_a_file(rows, file), file, True)):
+            self._recall_rewards(indices)
+
     def _recall_rewards(self, indices: Indices) -> None:
         if not (len(indices) and (self._is_observed or self._transformers.has_statistics)):
             return
@@ -132,7 +135,7 @@ class OffPolicyLearner(BufferLearner):
 
     def _load_prior(self, layout: Layout, row_bytes: int) -> ReplayBuffer:
         """On a resume the checkpoint then replaces the statistics, so each step still counts once."""
-        data = PriorData(self._config, layout, row_bytes, self._agent.acts_for)
+        data = PriorData(self._config, layout, row_bytes, self._member.acts_for)
         buffer = self._new_buffer(data.row_count)
         for indices in data.fill(buffer, self._new_relabeler()):
             self._update_statistics(buffer, indices)
@@ -157,39 +160,29 @@ class OffPolicyLearner(BufferLearner):
     def state_dict(self) -> dict[str, Any]:
         return {
             **super().state_dict(),
-            "pretrained": self._pretrained,
+            "pretrained": self._stages.pretrained,
             "unseen_prior": len(self._unseen_prior),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self._pretrained = state.get("pretrained", 0)
+        self._stages.pretrained = state.get("pretrained", 0)
         self._unseen_prior = self._unseen_prior[len(self._unseen_prior) - state.get("unseen_prior", 0) :]
-
-    def figures(self) -> dict[str, Any]:
-        if not (wanted := self._config.pretrain_updates):
-            return super().figures()
-        return super().figures() | {"pretrained": self._pretrained, "pretrain_updates": wanted}
 
     @property
     def ready(self) -> bool:
         has_data = bool(self._buffer.held or self._demonstrations)
         return has_data and self._collected >= (self._config.initial_collect_steps or 0)
 
-    @property
-    def stages_over(self) -> tuple[bool, ...]:
-        return not self._imitation_share(), not self._actor_rests()
-
     def pretrain(self) -> Iterator[Metrics]:
-        """Also after a resume from a checkpoint that has lost it, though the plant has moved."""
-        while self._pretrained < self._config.pretrain_updates and not self._agent.progress.updates:
+        while self._stages.is_pretraining:
             if len(self._unseen_prior):
-                settle_ranges(self._agent, "none")
+                settle_ranges(self._member, "none")
                 self._show_prior(len(self._unseen_prior))
             batch = self._joined(self._draw_demonstrations(self._batch_size))
             assert self._demonstrations
             update = self._imitate(batch, self._shown_batch() if self._demonstrations.has_idle else batch)
-            self._pretrained += 1
+            self._stages.pretrained += 1
             yield update.metrics
 
     def train(self, policy_version: int) -> Iterator[Metrics]:
@@ -204,17 +197,13 @@ class OffPolicyLearner(BufferLearner):
             yield update.metrics
 
     def _update(self, batch: Batch) -> Update:
-        algorithm, self._made_whole_update = self._algorithm, False
-        if (share := self._imitation_share()) and self._random.random() < share:
+        algorithm, self.made_whole_update = self._algorithm, False
+        if (share := self._stages.imitation_share) and self._random.random() < share:
             return self._imitate(batch, self._shown_batch())
-        if self._actor_rests():
+        if self._stages.actor_rests:
             return checked_update(algorithm, algorithm.update_critics(batch))
-        self._made_whole_update = True
+        self.made_whole_update = True
         return checked_update(algorithm, algorithm.update(batch))
-
-    def _actor_rests(self) -> bool:
-        is_from_another_run = self._algorithm.has_head_start and not self._pretrained
-        return is_from_another_run and self._agent.progress.updates < _CRITIC_UPDATES
 
     def _shown_batch(self) -> Batch:
         assert self._demonstrations
@@ -238,14 +227,6 @@ class OffPolicyLearner(BufferLearner):
             Batch(*(map_nest(_join, *each) for each in zip(batch, *others, strict=True))) if others else batch
         )
 
-    def _imitation_share(self) -> float:
-        """Of the updates. The critics have seen only the actions that were shown, and mislead at first."""
-        if not (self._pretrained and self._demonstrations and len(self._demonstrations.shown)):
-            return 0.0
-        # A task that takes long to show also takes the critics long to learn.
-        length = self._config.imitation_steps or min(max(5 * len(self._demonstrations.shown), 5000), 100_000)
-        return max(1 - self._agent.progress.env_steps / length, 0)
-
     def _imitate(self, batch: Batch, demonstrations: Batch) -> Update:
         loss = self._algorithm.imitation_loss(demonstrations)
         descend(loss, self._imitation_optimizer)
@@ -254,7 +235,7 @@ class OffPolicyLearner(BufferLearner):
 
     @cached_property
     def _imitation_optimizer(self) -> torch.optim.Optimizer:
-        """Its own, so that Adam evens out this loss and the algorithm's, whatever the size of the rewards."""
+        """Imitation has its own, so that Adam evens out the two losses, whatever the size of the rewards."""
         return adam(self._algorithm.policy.parameters(), _IMITATION_RATE)
 
     def _set_priorities(self, draws: Draws, td_error: torch.Tensor | None) -> None:
@@ -275,13 +256,13 @@ class OffPolicyLearner(BufferLearner):
         rewards = self._transformers.transform_reward(self._tensors(paths.rewards))
         if isinstance(buffer, PrioritizedBuffer):
             beta = self._config.priority_replay_beta
-            weight = buffer.importance(indices, beta + (1 - beta) * self._agent.progress.fraction)
+            weight = buffer.importance(indices, beta + (1 - beta) * self._stages.progress.fraction)
         else:
             weight = np.ones(len(indices), np.float32)
         action = self._tensors(buffer.group("prev_action", paths.second))
-        if steps := self._agent.steps:
+        if steps := self._member.steps:
             action = steps.step(action, self._tensors(buffer.group("prev_action", indices)))
-        if residual := self._agent.residual:
+        if residual := self._member.residual:
             action = residual.correction(
                 action, self._tensors(buffer.column("observation/base_action", indices))
             )

@@ -9,25 +9,24 @@ import torch
 
 from alf_async.algorithms.algorithm import Metrics, OnPolicyAlgorithm, Rollout
 from alf_async.config.trainer_config import TrainerConfig
-from alf_async.core.errors import ConfError
 from alf_async.core.layout import Layout, Rows
-from alf_async.training.agent.agent import Agent
+from alf_async.training.agent.agent import Member
 from alf_async.training.learners.checks import checked_steps
-from alf_async.training.learners.learner import BufferLearner
+from alf_async.training.learners.policy_learner import PolicyLearner
 from alf_async.training.learners.replay import Indices, ReplayBuffer, choose_capacity
 
 _WAITING_ROLLOUTS = 8  # bounds the work of an iteration, which would grow without end behind a faster env
 _ROLLOUT_COLUMNS = ("source", "policy_version", "policy_state", "policy_info", "intervened", "greedy")
 
 
-class OnPolicyLearner(BufferLearner):
+class OnPolicyLearner(PolicyLearner):
     """Hands the algorithm every step that came since its last iteration, once there are enough."""
 
     capacity, is_on_policy = 0, True
 
     def __init__(
         self,
-        agent: Agent,
+        member: Member,
         config: TrainerConfig,
         layout: Layout,
         sources: int,
@@ -36,21 +35,15 @@ class OnPolicyLearner(BufferLearner):
         base: Any,
         memory_share: float = 1.0,
     ) -> None:
-        assert isinstance(agent.algorithm, OnPolicyAlgorithm)
-        if config.prior_data and config.prior_data_share:
-            raise ConfError(
-                f"{type(agent.algorithm).__name__} is on-policy and learns only from its own recent steps. "
-                "Unset TrainerConfig.prior_data, or choose an off-policy algorithm such as SacAlgorithm.",
-                setting="TrainerConfig.prior_data",
-            )
-        super().__init__(agent, config, layout, device, seed, base)
-        self._algorithm = agent.algorithm
+        assert isinstance(member.algorithm, OnPolicyAlgorithm)
+        super().__init__(member, config, layout, device, seed, base)
+        self._algorithm = member.algorithm
         self._fewest_steps = max(config.initial_collect_steps or 0, 1)
-        # The versions from which learning went on. Sending unchanged weights again makes no step older.
+        # Learning went on from these versions. Sending unchanged weights again makes no step older.
         self._outdated: deque[int] = deque(maxlen=(config.max_policy_lag or 0) + 2)
         self._stale_steps = self._reported_overwritten = 0
 
-        history = agent.transformers.history
+        history = member.transformers.history
         rollout_rows = max(2 * self._fewest_steps, (config.unroll_length or 0) * sources)
         least = rollout_rows + sources * (history + 1)
         row_bytes = ReplayBuffer.bytes_per_row(self._kept_layout, history, _ROLLOUT_COLUMNS)
@@ -60,7 +53,7 @@ class OnPolicyLearner(BufferLearner):
             row_bytes,
             _WAITING_ROLLOUTS * least,
             least,
-            len(agent.acts_for) or 1,
+            member.rows_per_step,
             memory_share,
         )
         self._buffer = ReplayBuffer(self._kept_layout, rows, history, _ROLLOUT_COLUMNS)
@@ -72,6 +65,9 @@ class OnPolicyLearner(BufferLearner):
             later = buffer.successor(indices)
             buffer.release(indices[buffer.column("intervened", later) | buffer.column("greedy", later)])
             yield indices
+
+    def restore(self, rows: Rows, file: str) -> None:
+        """Stored steps are too old to learn from."""
 
     @property
     def ready(self) -> bool:

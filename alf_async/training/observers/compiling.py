@@ -24,7 +24,7 @@ class UpdateCompiler(Observer):
     def on_update(self, metrics: Metrics) -> None:
         for name, was_whole in self.run.learner.last_update.items():
             if name in self._updates:
-                self._updates[name].advance(self.run.agent.progress.fraction, was_whole)
+                self._updates[name].advance(self.run.agent.members[name].stages.progress.fraction, was_whole)
 
     def on_end(self, ending: Ending) -> None:
         for updates in self._updates.values():

@@ -13,7 +13,7 @@ import numpy as np
 
 from alf_async.core.layout import Rows, join_rows
 from alf_async.core.steps import StepType
-from alf_async.training.credit import Episode, EpisodeFollower, acts_by_learning, episode_at
+from alf_async.training.credit import Episode, EpisodeFollower, episode_at
 from alf_async.training.ending import Ending
 from alf_async.training.monitor import Figures
 from alf_async.training.observer import Observer
@@ -53,7 +53,7 @@ class Evaluator(Observer, abc.ABC):
         own_figures = OwnFigures(self.run.config.num_eval_episodes, self.run.unroller.policies)
         self._evaluation, self._rested = Evaluation(self.run.counters.env_steps, [], [], own_figures), 0
         self._follower, self._episodes = EpisodeFollower(), list[Episode]()
-        self._has_learned = acts_by_learning(self.run.agent, self.run.config)
+        self._has_learned = self.run.agent.acts_by_learning
         self._start_playing()
 
     @abc.abstractmethod

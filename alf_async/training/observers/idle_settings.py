@@ -1,6 +1,5 @@
 """Warns of settings that can have no effect."""
 
-import dataclasses
 import logging
 from collections.abc import Iterator
 
@@ -12,17 +11,19 @@ from alf_async.config import registry
 from alf_async.config.api import where
 from alf_async.config.environment import EnvironmentConfig
 from alf_async.config.trainer_config import TrainerConfig
+from alf_async.core.errors import ConfError
 from alf_async.core.layout import Rows
 from alf_async.core.steps import StepType
 from alf_async.training.agent.agent import Agent
+from alf_async.training.conf_checks import with_place
 from alf_async.training.ending import Ending
 from alf_async.training.learners.augmentation import shifted_images
 from alf_async.training.observer import Observer, Run
+from alf_async.training.requirements import rules_of_effect
 from alf_async.transformers import DataTransformer
 from alf_async.transformers.frozen import FrozenEncoder
 
 _PATIENCE_STEPS = 2000  # of one env, before what has not happened yet is told
-_DEFAULTS = {field.name: field.default for field in dataclasses.fields(TrainerConfig)}
 
 _logger = logging.getLogger("alf_async")
 
@@ -32,7 +33,7 @@ class IdleSettings(Observer):
 
     def on_start(self) -> None:
         for warning in (
-            *unmet_needs(self.run.config),
+            *_unmet_needs(self.run.config),
             *_unused_classes(self.run.agent),
             *_skipped_frames(self.run),
             *_nothing_to_shift(self.run),
@@ -73,45 +74,10 @@ class IdleSettings(Observer):
             _logger.warning("create_environment.info_keys has %r, which no `info` has held so far.", key)
 
 
-def unmet_needs(config: TrainerConfig) -> Iterator[str]:
-    """`config` has the algorithm's defaults filled in."""
-    unroll = config.unroll
-    needs = [
-        ("eval_interval num_eval_episodes eval_level_seeds", "evaluate = True", config.evaluate),
-        (
-            "priority_replay_alpha priority_replay_beta priority_replay_initial",
-            "priority_replay = True",
-            config.priority_replay,
-        ),
-        ("prior_data_share prior_data_features prior_data_final_reward", "prior_data", config.prior_data),
-        ("residual_scale base_episodes residual_phase_in_steps", "a base_policy", unroll.base_policy),
-        ("self_play_interval self_play_current_share", "a self_play_pool", config.self_play_pool),
-        ("imitation_steps", "pretrain_updates", config.pretrain_updates),
-        ("experience_budget_gb", "save_experience = True", config.save_experience),
-        ("max_unroll_length", "an unroll_length of 0", not config.unroll_length),
-        ("unroll_spin_time", "an unroll_step_interval", unroll.step_interval),
-        (
-            "unroll_chunk_stride unroll_on_no_action unroll_action_timeout",
-            "a policy in the background",
-            unroll.is_in_background,
-        ),
-        ("unroll_link_timeout unroll_on_lost_node", "unroll_nodes", unroll.nodes),
-        (
-            "unroll_max_restarts unroll_priority unroll_lock_memory",
-            "async_unroll = True",
-            config.async_unroll,
-        ),
-    ]
-    for names, need, is_met in needs:
-        for name in names.split():
-            if not is_met and getattr(config, name) != _DEFAULTS[name]:
-                yield _placed(f"TrainerConfig.{name}", f"has no effect without {need}.")
-    if unroll.inference == "server" and not config.async_unroll:
-        yield _placed(
-            "TrainerConfig.unroll_inference", "= 'server' has no effect without async_unroll = True."
-        )
-    if 0 < config.num_env_steps < (config.initial_collect_steps or 0):
-        yield _placed("TrainerConfig.num_env_steps", "ends the run before initial_collect_steps are taken.")
+def _unmet_needs(config: TrainerConfig) -> Iterator[str]:
+    for rule in rules_of_effect(config):
+        if rule.is_broken:
+            yield with_place(ConfError(rule.message, setting=rule.setting))
 
 
 def _skipped_frames(run: Run) -> Iterator[str]:

@@ -9,7 +9,6 @@ from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.agents import CURRENT, LEARNER, Sides, side_of_each
 from alf_async.core.errors import ConfError
 from alf_async.core.spaces import Array
-from alf_async.training.agent.agent import JointAgent
 from alf_async.training.observer import Observer
 from alf_async.unroll.plant.joint_env import open_seated
 from alf_async.unroll.policy.joint import NEWEST_IN_POOL
@@ -30,7 +29,7 @@ class SelfPlay(Observer):
 
     def on_iteration(self) -> None:
         agent = self.run.agent
-        assert isinstance(agent, JointAgent) and agent.pool
+        assert agent.pool
         if (intervals := self._intervals_done()) > self._intervals:
             self._intervals = intervals
             agent.pool.add(agent.current)

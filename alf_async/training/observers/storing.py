@@ -41,14 +41,15 @@ class CheckpointSaver(Observer):
         self._conf.save(run.folder.path)
         self._time = Every(run.config.checkpoint_interval)
         self._halted_at: int | None = None  # in updates
-        self._is_closing, self._saved_stage = False, self._stage()
+        self._is_closing, self._saved_stage = False, self.run.agent.stages
         if not run.state.is_checkpoint_current:
             run.state.save()
             run.state.checkpoints.wait()
 
     def on_status(self, figures: Figures) -> None:
         if not self.run.state.checkpoints.is_busy():
-            is_due, stage = self._time.is_due(), self._stage()
+            is_due, stage = self._time.is_due(), self.run.agent.stages
+            # A kill must not make the plant go through a stage again.
             if is_due or stage != self._saved_stage:
                 self._saved_stage = stage
                 self.run.state.save(is_interim=not is_due)
@@ -57,16 +58,9 @@ class CheckpointSaver(Observer):
             self.on_halt()
 
     def on_pretrained(self) -> None:
-        self._saved_stage = self._stage()
+        self._saved_stage = self.run.agent.stages
         self.run.state.save()
         self.run.state.checkpoints.wait()
-
-    def _stage(self) -> tuple[bool, ...]:
-        """Tells which stages are over. A kill must not make the plant go through one of them again."""
-        agent, residual = self.run.agent, self.run.agent.residual
-        warm_ups = (member.progress.updates > 0 for member in agent.members.values())
-        phases = (bool(residual.opened_at[0] >= 0), bool(residual.share >= 1)) if residual else ()
-        return (*warm_ups, *phases, *self.run.learner.stages_over)
 
     def on_halt(self) -> None:
         """The env may be slow to close, and whoever kills the run meanwhile must lose nothing."""

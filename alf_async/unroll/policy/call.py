@@ -11,6 +11,7 @@ from alf_async.core.nest import Nest, Path, leaves_with_paths, map_nest, map_wit
 from alf_async.core.spaces import Array, ArraySpec
 from alf_async.core.steps import AlgStep, TimeStep
 from alf_async.unroll.policy.policy import Policy
+from alf_async.unroll.policy.wrapper import checked_step
 
 
 class PolicyCall:
@@ -20,8 +21,8 @@ class PolicyCall:
         self.policy = policy
         self.device = device
         self.batch_size = len(time_step.step_type)
-        self._method = policy.predict_step if greedy else policy.rollout_step
-        self._name = f"{type(policy).__name__}.{'predict_step' if greedy else 'rollout_step'}"
+        self._method = "predict_step" if greedy else "rollout_step"
+        self._name = f"{type(policy).__name__}.{self._method}"
         self._action_paths = leaf_paths(time_step.prev_action)
         self._first_paths: dict[str, list[Path]] = {}
 
@@ -48,7 +49,7 @@ class PolicyCall:
             )
 
     def copy_state(self, state: Nest) -> Nest:
-        """In memory of its own, as a state may be a view of an input, of a weight or of one row."""
+        """The copy has memory of its own, as a state may be a view of an input, a weight or one row."""
         return map_with_path(self._copy_state_leaf, state)
 
     def _copy_state_leaf(self, path: Path, leaf: Any) -> Tensor:
@@ -60,12 +61,7 @@ class PolicyCall:
         return leaf.to(self.device, copy=True, memory_format=torch.contiguous_format)
 
     def run(self, time_step: TimeStep, state: Nest) -> AlgStep:
-        step = self._method(time_step, state)
-        if not isinstance(step, AlgStep):
-            raise UnrollerError(
-                f"{self._name} returned a {type(step).__name__}. It must return AlgStep(output=action)."
-            )
-        return step
+        return checked_step(self.policy, self._method, time_step, state)
 
     def actions(self, step: AlgStep) -> list[Any]:
         return self.pick("action", step.output, self._action_paths)

@@ -12,6 +12,7 @@ from alf_async.core.errors import ConfError
 from alf_async.core.nest import Nest, leaves, map_nest
 from alf_async.core.steps import AlgStep, StepType, TimeStep
 from alf_async.unroll.policy.policy import Policy
+from alf_async.unroll.policy.wrapper import CompositePolicy, checked_step
 
 NEWEST_IN_POOL: Final = CURRENT + 1  # the number of that opponent, which the older ones follow
 
@@ -27,7 +28,7 @@ def by_policy(modules: Mapping[str, nn.Module]) -> nn.ModuleDict:
 
 
 def joined_weights(source: Any, policies: Mapping[str, PolicyAgents]) -> Any:
-    """One state_dict, if `source` is a dict from each policy's name to its module or state_dict."""
+    """Returns one state_dict if `source` is a dict from each policy's name to its module or state_dict."""
     if not (policies and isinstance(source, Mapping) and source.keys() == policies.keys()):
         return source
     return {
@@ -42,19 +43,6 @@ def choose(condition: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
     return torch.where(
         condition.reshape(*condition.shape, *[1] * (other.ndim - condition.ndim)), chosen, other
     )
-
-
-class CompositePolicy(Policy):
-    """Acts through other policies, by whichever of the two methods it was asked."""
-
-    def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
-        return self._step("rollout_step", time_step, state)
-
-    def predict_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
-        return self._step("predict_step", time_step, state)
-
-    def _step(self, method: str, time_step: TimeStep, state: Nest) -> AlgStep:
-        raise NotImplementedError
 
 
 class JointPolicy(CompositePolicy):
@@ -84,11 +72,11 @@ class JointPolicy(CompositePolicy):
             for name, (policy, own) in self._seated.items()
         }
 
-    def _step(self, method: str, time_step: TimeStep, state: Nest) -> AlgStep:
+    def step(self, method: str, time_step: TimeStep, state: Nest) -> AlgStep:
         actions, states, infos = {}, {}, {}
         for name, (policy, own) in self._seated.items():
             seen, goes_on = _time_step_of(own, time_step, self._has_hold)
-            step = getattr(policy, method)(seen, _as_batch(state[name]))
+            step = checked_step(policy, method, seen, _as_batch(state[name]))
             output = _by_env(
                 map_nest(lambda _, leaf: torch.as_tensor(leaf), seen.prev_action, step.output), own
             )
@@ -100,7 +88,7 @@ class JointPolicy(CompositePolicy):
 
 
 def _time_step_of(own: PolicyAgents, joint: TimeStep, has_hold: bool) -> tuple[TimeStep, Tensor]:
-    """And whether each agent is in an episode that goes on."""
+    """Returns the agents' steps as one batch, and whether each is in an episode that goes on."""
 
     def joined(parts: list[Nest]) -> Nest:
         return _as_batch(map_nest(lambda *each: torch.stack(each, dim=1), *parts))
@@ -126,7 +114,7 @@ def _time_step_of(own: PolicyAgents, joint: TimeStep, has_hold: bool) -> tuple[T
 
 
 def _unless_ended(policy: Policy, state: Nest, goes_on: Tensor) -> Nest:
-    """Not only when the agent joins, since the state recorded with its first step must be the initial one."""
+    """An agent waits in the initial state, since that must be what is recorded with its first step."""
     if not leaves(state):
         return state
     return map_nest(lambda new, kept: choose(goes_on, kept, new), policy.initial_state(len(goes_on)), state)
@@ -154,7 +142,7 @@ def step_of_players(
         is_own = seating == number
         steps = {**observation[STEPS], "step_type": observation[STEPS]["step_type"].where(is_own, ABSENT)}
         seen = time_step._replace(observation={**observation, STEPS: steps})
-        output, states[number], own_info = getattr(players[number], method)(seen, states[number])
+        output, states[number], own_info = checked_step(players[number], method, seen, states[number])
         for index, agent in enumerate(observation[AGENTS]):
             actions[agent] = map_nest(
                 lambda other, own: choose(is_own[:, index], own.reshape(other.shape), other),  # noqa: B023
@@ -166,7 +154,7 @@ def step_of_players(
 
 
 class OpponentPool(nn.Module):
-    """The `size` newest of the versions that were added. It has one place more, for the next version.
+    """Holds the `size` newest of the versions that were added, and has one place more for the next.
 
     So a version that has just left the pool stays as it is for the episodes that have drawn it.
     """
@@ -184,7 +172,7 @@ class OpponentPool(nn.Module):
         self.added += 1
 
     def place_of(self, age: Tensor, added: Tensor) -> Tensor:
-        """When that many had been added. An age beyond those in the pool starts again from the newest."""
+        """Finds a version as of `added` additions. An age beyond the pool starts again from the newest."""
         return (added - 1 - age % added.clamp(1, self.size)) % len(self.versions)
 
 
@@ -203,7 +191,7 @@ class SelfPlayPolicy(CompositePolicy):
     def recorded_state(self, state: Nest) -> Nest:
         return self.current.recorded_state(state[1][0])
 
-    def _step(self, method: str, time_step: TimeStep, state: Nest) -> AlgStep:
+    def step(self, method: str, time_step: TimeStep, state: Nest) -> AlgStep:
         added = torch.where(state[0] < 0, self.pool.added, state[0])
         age = time_step.observation[STEPS]["player"] - NEWEST_IN_POOL
         seating = torch.where((age >= 0) & (added > 0), 1 + self.pool.place_of(age, added), 0)

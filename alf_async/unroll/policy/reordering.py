@@ -1,18 +1,16 @@
 """Lets a trained policy act in a plant that lists its entries, or its agents, in another order."""
 
-from collections.abc import Callable
-
 from alf_async.core.agents import AGENTS, STEPS, agent_names
 from alf_async.core.description import PlantDescription
 from alf_async.core.nest import Nest, map_nest
 from alf_async.core.spaces import space_nest
 from alf_async.core.steps import AlgStep, TimeStep
 from alf_async.unroll.policy.policy import Policy
-from alf_async.unroll.policy.residual import OutputWrapper
+from alf_async.unroll.policy.wrapper import PolicyWrapper
 
 
-class InTrainedOrder(OutputWrapper):
-    """For a policy that acts beside another, so that the rows cannot have the order of both."""
+class InTrainedOrder(PolicyWrapper):
+    """A policy that acts beside another needs this, since the rows cannot have the order of both."""
 
     def __init__(self, inner: Policy, trained_on: PlantDescription) -> None:
         super().__init__(inner)
@@ -22,19 +20,15 @@ class InTrainedOrder(OutputWrapper):
         )
         self._agents = agent_names(trained_on.observation_space)
 
-    def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
-        return self._step(self.inner.rollout_step, time_step, state)
-
-    def predict_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
-        return self._step(self.inner.predict_step, time_step, state)
-
-    def _step(self, act: Callable[[TimeStep, Nest], AlgStep], time_step: TimeStep, state: Nest) -> AlgStep:
+    def step(self, method: str, time_step: TimeStep, state: Nest) -> AlgStep:
         observation = _like(self._observation, time_step.observation)
         if self._agents and (listed := list(time_step.observation[AGENTS])) != self._agents:
             places = [listed.index(agent) for agent in self._agents]
             observation[STEPS] = map_nest(lambda field: field[:, places], observation[STEPS])
         prev_action = _like(self._action, time_step.prev_action)
-        step = act(time_step._replace(observation=observation, prev_action=prev_action), state)
+        step = super().step(
+            method, time_step._replace(observation=observation, prev_action=prev_action), state
+        )
         return step._replace(output=_like(time_step.prev_action, step.output))
 
 

@@ -1,0 +1,115 @@
+"""The stages that one policy goes through before it plainly learns, and when each of them ends."""
+
+import enum
+import math
+from typing import Any
+
+import torch
+
+from alf_async.algorithms.algorithm import Algorithm, Progress
+from alf_async.config.trainer_config import TrainerConfig
+from alf_async.training.agent.residual import Residual
+
+_CRITIC_UPDATES = 1000  # Another run's actor rests this long, since its critics have yet to learn this plant.
+# Episodes may be endless, so the base acts alone for no more than the shorter of these.
+_ALONE_STEPS, _ALONE_FRACTION = 20_000, 1 / 5
+_PHASE_IN_STEPS, _PHASE_IN_FRACTION = 4000, 1 / 3  # The default is the shorter of these.
+
+
+class Stage(enum.Enum):
+    """Stages may overlap, and most runs skip most of them. A policy that is in none is plainly learning."""
+
+    PRETRAINING = enum.auto()  # The policy imitates the prior data, and the plant has yet to move.
+    WARM_UP = enum.auto()  # Steps are collected for the first update, at random unless there is a head start.
+    BASE_ALONE = enum.auto()  # The base policy acts without a correction.
+    CRITICS_ALONE = enum.auto()  # The actor is another run's, and only the critics learn.
+    IMITATING = enum.auto()  # After pretraining, a falling share of the updates still imitates.
+    PHASING_IN = enum.auto()  # The correction grows to its full size.
+
+
+class Stages:
+    """Decides which stages one policy is in. Whatever depends on a stage asks here.
+
+    A checkpoint has the count of pretraining's updates with the learner, and the rest in the residual.
+    """
+
+    def __init__(self, config: TrainerConfig, algorithm: Algorithm, residual: Residual | None) -> None:
+        self._algorithm, self._residual = algorithm, residual
+        self._pretrain_updates, self._imitation_steps = config.pretrain_updates, config.imitation_steps
+        self._episodes_alone, self._phase_in_steps = config.base_episodes, config.residual_phase_in_steps
+        self._alone_since: int | None = None  # in env steps, within this launch
+        self.progress = Progress(env_steps=0, updates=0, fraction=0.0)  # with this policy's own updates
+        self.pretrained = 0  # updates
+        self.shown_steps = 0  # The learner sets it to the number of steps that there are to imitate.
+
+    @property
+    def current(self) -> set[Stage]:
+        residual = self._residual
+        is_in = {
+            Stage.PRETRAINING: self.is_pretraining,
+            Stage.WARM_UP: not self.progress.updates,
+            Stage.BASE_ALONE: residual and not residual.is_open,
+            Stage.CRITICS_ALONE: self.actor_rests,
+            Stage.IMITATING: self.imitation_share,
+            Stage.PHASING_IN: residual and residual.is_open and residual.share < 1,
+        }
+        return {stage for stage in Stage if is_in[stage]}
+
+    @property
+    def is_pretraining(self) -> bool:
+        """It is so again after a resume from a checkpoint that has lost it, though the plant has moved."""
+        return self.pretrained < self._pretrain_updates and not self.progress.updates
+
+    @property
+    def actor_rests(self) -> bool:
+        is_from_another_run = self._algorithm.has_head_start and not self.pretrained
+        return is_from_another_run and self.progress.updates < _CRITIC_UPDATES
+
+    @property
+    def imitation_share(self) -> float:
+        """This share of the updates imitates, since critics that know only the shown actions mislead."""
+        if not (self.pretrained and self.shown_steps):
+            return 0.0
+        # A task that takes long to show also takes the critics long to learn.
+        length = self._imitation_steps or min(max(5 * self.shown_steps, 5000), 100_000)
+        return max(1 - self.progress.env_steps / length, 0)
+
+    @property
+    def acts_by_learning(self) -> bool:
+        """It is false during a random warm-up, and while a base acts alone."""
+        is_let_through = not self._residual or bool(self._residual.share > 0)
+        return is_let_through and self._algorithm.is_trained(self.progress)
+
+    def advance(self, progress: Progress) -> None:
+        self.progress = progress
+        self._algorithm.follow_schedule(progress)
+        if self._residual:
+            self._phase_in(self._residual, progress)
+
+    def _phase_in(self, residual: Residual, progress: Progress) -> None:
+        steps = progress.env_steps
+        run_steps = steps / progress.fraction if progress.fraction else math.inf
+        if not residual.is_open:
+            self._alone_since = steps if self._alone_since is None else self._alone_since
+            has_been_alone_enough = (
+                residual.share > 0
+                or residual.base_episodes[0] >= self._episodes_alone
+                or steps - self._alone_since >= min(_ALONE_STEPS, _ALONE_FRACTION * run_steps)
+            )
+            if not (has_been_alone_enough and self._algorithm.is_trained(progress)):
+                return
+            residual.opened_at.copy_(torch.tensor(progress[:2]))
+        length = self._phase_in_steps or max(min(_PHASE_IN_STEPS, _PHASE_IN_FRACTION * run_steps), 1)
+        # A learner that lags behind a fast plant is given no more than it has had updates for.
+        done = min(now - then for now, then in zip(progress[:2], residual.opened_at.tolist(), strict=True))
+        # The share never falls, as it would when a run is made longer.
+        residual.share.clamp_(min=min(done / length, 1.0))
+
+    def figures(self) -> dict[str, Any]:
+        """Returns what summary.json and the display show of the stages."""
+        figures: dict[str, Any] = {}
+        if residual := self._residual:
+            figures |= {"base_return": residual.base_return, "residual_share": float(residual.share)}
+        if self._pretrain_updates:
+            figures |= {"pretrained": self.pretrained, "pretrain_updates": self._pretrain_updates}
+        return figures

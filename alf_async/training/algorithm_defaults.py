@@ -1,0 +1,71 @@
+"""What the trainer knows of the conf's algorithm: its class, and its values for the settings left at None."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from alf_async.algorithms.algorithm import OffPolicyAlgorithm, OnPolicyAlgorithm
+from alf_async.config.trainer_config import TrainerConfig
+from alf_async.core.errors import ConfError
+from alf_async.core.rules import enforce
+from alf_async.core.validation import nearest
+from alf_async.training.requirements import rules_of_the_algorithm
+
+_GENERIC_DEFAULTS = {
+    "unroll_length": 0,
+    "initial_collect_steps": 1000,
+    "mini_batch_size": 256,
+    "mini_batch_length": 2,
+    "num_updates_per_train_iter": 1,
+    "priority_replay": False,
+    "image_shift": 0.0,
+}
+_STEPS_AFTER_A_HEAD_START = 200  # Learning waits for them, so that the first few are not learned by heart.
+
+
+def with_defaults(config: TrainerConfig, algorithm_or_ctor: Any) -> TrainerConfig:
+    """Fills in the settings left at None, and refuses those that the algorithm cannot work with.
+
+    Only an instance is sure to know its defaults, so pass the conf's own settings again once there is one.
+    """
+    algorithm = _unwrapped(algorithm_or_ctor)
+    kind = algorithm if isinstance(algorithm, type) else type(algorithm)
+    defaults: Mapping[str, Any] = {**_GENERIC_DEFAULTS, **getattr(algorithm, "trainer_defaults", {})}
+    settings = [field.name for field in dataclasses.fields(config)]
+    for name in defaults.keys() - settings:
+        raise ConfError(
+            f"{kind.__name__}.trainer_defaults has {name!r}, which is not a setting of TrainerConfig."
+            + nearest(name, settings)
+        )
+    if (config.init_from or config.pretrain_updates) and issubclass(kind, OffPolicyAlgorithm):
+        warm_up = min(defaults["initial_collect_steps"], _STEPS_AFTER_A_HEAD_START)
+        defaults = {**defaults, "initial_collect_steps": warm_up}
+    missing = {name: value for name, value in defaults.items() if getattr(config, name) is None}
+    config = dataclasses.replace(config, **missing)
+    enforce(rules_of_the_algorithm(config, kind))
+    return config
+
+
+def is_learning(config: TrainerConfig) -> bool:
+    """It is false for a run that only collects steps."""
+    return getattr(config.algorithm_ctor, "learns", True)
+
+
+def is_on_policy(config: TrainerConfig) -> bool:
+    """Where a function hides the algorithm's class, this is a guess from the settings."""
+    kind = _unwrapped(config.algorithm_ctor)
+    return (
+        issubclass(kind, OnPolicyAlgorithm) if isinstance(kind, type) else config.max_policy_lag is not None
+    )
+
+
+def _unwrapped(ctor: Any) -> Any:
+    """Returns the class behind partials and decorators, where there is one."""
+    while not hasattr(ctor, "trainer_defaults"):
+        inner = ctor.func if isinstance(ctor, functools.partial) else inspect.unwrap(ctor)
+        if inner is ctor:
+            break
+        ctor = inner
+    return ctor

@@ -1,0 +1,122 @@
+"""The learner of one policy keeps that policy's rows, and turns them into its algorithm's gradient steps."""
+
+import abc
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from alf_async.algorithms.algorithm import Metrics
+from alf_async.config.trainer_config import TrainerConfig
+from alf_async.core.layout import Layout, Rows
+from alf_async.core.nest import Nest, map_with_path
+from alf_async.training.agent.agent import Member
+from alf_async.training.learners.augmentation import RandomShifts
+from alf_async.training.learners.feature_rows import FeatureRows
+from alf_async.training.learners.outliers import OutlierFilter
+from alf_async.training.learners.relabeling import Relabeler
+from alf_async.training.learners.replay import Indices, ReplayBuffer
+from alf_async.transformers.moments import settle_ranges
+
+_SETTLING_UPDATES = 1000  # By then the networks rely on a constant to stay 0.
+
+
+class PolicyLearner(abc.ABC):
+    """Off-policy and on-policy learning share this. Its methods are those of the run's Learner."""
+
+    capacity: int
+    is_on_policy = False
+    made_whole_update = True  # It is false if the last update was only a part of the algorithm's.
+    _buffer: ReplayBuffer
+
+    def __init__(
+        self,
+        member: Member,
+        config: TrainerConfig,
+        layout: Layout,
+        device: torch.device,
+        seed: int,
+        base: Any,
+    ) -> None:
+        self._member, self._stages, self._outliers = member, member.stages, OutlierFilter(layout)
+        encoder = member.frozen_encoder
+        features = FeatureRows(layout.seen, encoder, member.own_path, device) if encoder else None
+        self._kept_layout = features.layout if features else layout.seen
+        self._new_relabeler = partial(Relabeler, layout, base, config.reward_function, features)
+        self._relabel = self._new_relabeler()
+        self._transformers = member.transformers
+        if member.algorithm.obeys_action_mask:
+            member.transformers.mask.warn_if_unfit()  # here, so that only the learner says it
+        self._config = config
+        self._device = device
+        self._random = np.random.default_rng(seed)
+        self._shift = RandomShifts(
+            member.transformers.observation_space, config.image_shift or 0, self._random
+        )
+        self._collected = 0  # transitions, including those no longer held
+        self._is_settled = False
+
+    @property
+    def replay_steps(self) -> int:
+        return self._buffer.held
+
+    @property
+    @abc.abstractmethod
+    def ready(self) -> bool: ...
+
+    @abc.abstractmethod
+    def train(self, policy_version: int) -> Iterator[Metrics]: ...
+
+    @abc.abstractmethod
+    def restore(self, rows: Rows, file: str) -> None: ...
+
+    def pretrain(self) -> Iterator[Metrics]:
+        yield from ()
+
+    def add(self, rows: Rows) -> None:
+        if self._member.residual:
+            self._member.residual.note_rows(rows)
+        has_head_start = self._member.algorithm.has_head_start
+        has_learned = has_head_start or self._stages.progress.updates >= _SETTLING_UPDATES
+        if has_learned and not self._is_settled:
+            self._is_settled = True
+            # A policy that is still finding its way must see at once where it has got to, as in a first fall.
+            settle_ranges(self._member, "all" if has_head_start else "closed")
+        for indices in self._store(self._relabel(self._outliers.of_the_env(rows), "the env", True)):
+            self._update_statistics(self._buffer, indices)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"random": self._random.bit_generator.state}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._random.bit_generator.state = state["random"]
+
+    def _store(self, rows: Rows) -> Iterator[Indices]:
+        # A piece is at most half the buffer, so that it does not overwrite the rows that it continues.
+        size = max(self._buffer.capacity // 2, 1)
+        for start in range(0, len(rows), size):
+            indices = self._buffer.add(rows[start : start + size])
+            self._collected += len(indices)
+            yield indices
+
+    def _update_statistics(self, buffer: ReplayBuffer, indices: Indices) -> None:
+        if self._transformers.has_statistics and len(indices):
+            observation, reward = (
+                buffer.observation(indices),
+                buffer.column("reward", buffer.successor(indices)),
+            )
+            self._transformers.update_statistics(self._tensors(observation), self._tensors(reward))
+
+    def _make_optimizers(self) -> None:
+        """Without this call, a mistake in them might show only at the first checkpoint."""
+        _ = self._member.algorithm.optimizers
+
+    def _tensors(self, arrays: Nest) -> Nest:
+        if isinstance(arrays, np.ndarray):
+            return torch.from_numpy(arrays).to(self._device)
+        return map_with_path(lambda _, array: self._tensors(array), arrays)
+
+    def _observation(self, buffer: ReplayBuffer, indices: Indices) -> Nest:
+        return self._transformers.transform_observation(self._tensors(buffer.observation(indices)))
