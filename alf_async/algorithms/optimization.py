@@ -17,48 +17,7 @@ Tau = Annotated[float, Range(above=0, at_most=1)]
 def adam(parameters: Iterable[torch.Tensor], learning_rate: float) -> Optimizer:
     """Adam in a single kernel, on the devices that have one."""
     tensors = list(parameters)
-    if tensors[0].is_cpu:
-        return _CpuAdam(tensors, learning_rate, fused=True)
-    return torch.optim.Adam(tensors, learning_rate, fused=tensors[0].is_cuda)
-
-
-class _CpuAdam(torch.optim.Adam):
-    """Goes straight to torch's kernel. With small networks, the checks on the way cost more than it does."""
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        if not set_to_none:
-            return super().zero_grad(set_to_none)
-        for group in self.param_groups:
-            for weight in group["params"]:
-                weight.grad = None
-        return None
-
-    def step(self, closure: Any = None) -> Any:
-        group, *other_groups = self.param_groups
-        weights = [weight for weight in group["params"] if weight.grad is not None]
-        states = [self.state[weight] for weight in weights]
-        is_plain = not (closure or other_groups or group["amsgrad"] or group["weight_decay"])
-        if not (is_plain and states and all(states)):  # the first step makes the states
-            return super().step(closure)
-        counts = [state["step"] for state in states]
-        with torch.no_grad():
-            torch._foreach_add_(counts, 1)
-            torch._fused_adam_(
-                weights,
-                [weight.grad for weight in weights],
-                [state["exp_avg"] for state in states],
-                [state["exp_avg_sq"] for state in states],
-                [],
-                counts,
-                lr=group["lr"],
-                beta1=group["betas"][0],
-                beta2=group["betas"][1],
-                weight_decay=0.0,
-                eps=group["eps"],
-                amsgrad=False,
-                maximize=group["maximize"],
-            )
-        return None
+    return torch.optim.Adam(tensors, learning_rate, fused=tensors[0].is_cpu or tensors[0].is_cuda)
 
 
 def descend(loss: torch.Tensor, *optimizers: Optimizer) -> None:
