@@ -28,7 +28,7 @@ from alf_async.integrations.sb3.envs import SpacesOnlyEnv
 pytestmark = pytest.mark.system
 
 STEPS = spaces.Box(0, 1e6, (1,))
-TORQUES = spaces.Box(np.float32([2, -10]), np.float32([6, 0]))
+TORQUES = spaces.Box(np.float32([0.25, -1.25]), np.float32([0.75, 0]))
 CAMERA = spaces.Dict(steps=STEPS, image=spaces.Box(0, 255, (36, 40, 3), np.uint8))
 
 
@@ -133,7 +133,7 @@ def test_sac_stores_logs_and_saves_what_learn_does(tmp_path):
     assert (opened, len(actions), stopped, closed) == ("open", 80, "safe_stop", "close")
     assert_same_replay(ours, theirs)
     np.testing.assert_allclose(
-        ours.replay_buffer.actions[:80, 0], (np.array(actions) - [4, -5]) / [2, 5], atol=1e-6
+        ours.replay_buffer.actions[:80, 0], (8 * np.array(actions) - [4, -5]) / [2, 5], atol=1e-6
     )
     assert watch.seen == their_watch.seen
     assert ours._n_updates == theirs._n_updates == 60
@@ -262,7 +262,7 @@ def test_action_noise_is_added_to_the_scaled_action_and_restarts_with_each_episo
 
     step_types = [StepType.FIRST, StepType.MID, StepType.MID, StepType.FIRST]
     actions = [act(step_type).output[0] for step_type in step_types]
-    np.testing.assert_allclose(actions, [[4.8, -3], [5.6, -1], [6, 0], [4.8, -3]], atol=1e-6)
+    np.testing.assert_allclose(8 * np.array(actions), [[4.8, -3], [5.6, -1], [6, 0], [4.8, -3]], atol=1e-6)
 
 
 def sac(env=None, **keywords):
@@ -324,7 +324,7 @@ def test_the_model_must_be_built_on_the_bare_stand_in(name, wrap, tmp_path):
 
 def test_a_model_for_another_env_is_refused_before_anything_moves(tmp_path):
     with pytest.raises(ConfError, match=r"made for another env.*Action spaces"):
-        learn_in_real_time(counting_env(STEPS, log=tmp_path / "log"), sac(), 10, step_interval=0)
+        learn_in_real_time(counting_env(spaces.Box(-1, 1), log=tmp_path / "log"), sac(), 10, step_interval=0)
     assert [event for event in events(tmp_path / "log") if event != "safe_stop"] == ["open", "close"]
     with pytest.raises(ConfError, match="vector env of 2"):
         acting_policy_factory(sac())(STEPS, TORQUES, num_envs=2)
