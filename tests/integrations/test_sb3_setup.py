@@ -43,4 +43,4 @@ def test_a_seeded_model_leaves_the_unrollers_generators_to_the_unrollers_seed():
     ],
 )
 def test_an_env_that_waits_for_the_learner_gets_a_short_queue(options, size):
-    assert check_options({"step_interval": 0, **options}).get("queue_size") == size
+    assert check_options({"step_interval": 0, **options}).queue_size == size

@@ -48,7 +48,7 @@ def test_counts_are_true_however_rows_are_mixed_and_cut(envs, script, cuts, piec
     # A file that starts with a source's very first row is one of a new launch.
     starts = [0, *(cut for cut in sorted(cuts) if cut < len(rows) and rows["sequence"][cut])]
 
-    scanned = scan.Scan(steps, lambda transitions: 0)
+    scanned = scan.RowScan(steps, lambda transitions: 0)
     with mock.patch.object(scan, "_PIECE_ROWS", piece_rows):
         for start, end in zip(starts, [*starts[1:], len(rows)], strict=True):
             scanned.add_segment(transitions[start], rows[start:end])
@@ -201,9 +201,11 @@ def test_files_may_be_rotated_away_or_half_written_while_they_are_read(tmp_path,
     _, second, newest = StoredExperience(tmp_path).paths
     with newest.open("ab") as file:
         file.write(b"half a row")
-    add_segment = scan.Scan.add_segment
+    add_segment = scan.RowScan.add_segment
     monkeypatch.setattr(
-        scan.Scan, "add_segment", lambda *arguments: (second.unlink(missing_ok=True), add_segment(*arguments))
+        scan.RowScan,
+        "add_segment",
+        lambda *arguments: (second.unlink(missing_ok=True), add_segment(*arguments)),
     )
     monkeypatch.setattr("alf_async.tools.report.run.is_locked", lambda _: True)
     run = folder.summary(status="running", env_steps=120).load()
