@@ -20,7 +20,7 @@ def main(signals: Signals) -> int:
     command.switch("stand_in", "Neither reset nor step the env: step a stand-in that has its spaces.")
     flags = command.parse()
 
-    with without_collecting():  # after the flags, since it waits for torch
+    with without_collecting():  # The flags come first, since this waits for torch.
         from alf_async.tools.check.preflight import preflight
 
     return preflight(flags.conf, flags.conf_param, flags.seconds, flags.stand_in, signals)

@@ -25,7 +25,7 @@ def main(signals: Signals) -> int:
     if flags.success_key and not flags.only_successful:
         command.refuse("--success_key goes with --only_successful.")
 
-    with without_collecting():  # after the flags, since it waits for torch
+    with without_collecting():  # The flags come first, since this waits for torch.
         from alf_async.tools.collect import Collector, collect
 
     key = (flags.success_key or "is_success") if flags.only_successful else None

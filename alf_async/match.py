@@ -33,13 +33,16 @@ def main(signals: Signals) -> int:
         command.refuse("Name two players or more, as in: python -m alf_async.match runs/mine random")
     wishes = command.play_wishes()
 
-    with without_collecting():  # after the flags, since it waits for torch
-        from alf_async.tools.play.player import Player, PlayRequest
+    with without_collecting():  # The flags come first, since this waits for torch.
+        from alf_async.tools.play.player import PlayRequest, play
         from alf_async.tools.play.tournament import Tournament
 
     games = flags.num_episodes or _DEFAULT_GAMES
-    player = Player(PlayRequest(**wishes), signals)
-    return player.run(lambda: Tournament(command.arguments, games, flags.conf_param, flags.trust))
+    return play(
+        lambda: Tournament(command.arguments, games, flags.conf_param, flags.trust),
+        PlayRequest(**wishes),
+        signals,
+    )
 
 
 if __name__ == "__main__":

@@ -28,15 +28,16 @@ def main(signals: Signals) -> int:
     flags = command.parse()
     wishes = command.play_wishes()
 
-    with without_collecting():  # after the flags, since it waits for torch
-        from alf_async.tools.play.player import Player, PlayRequest
+    with without_collecting():  # The flags come first, since this waits for torch.
+        from alf_async.tools.play.player import PlayRequest, play
         from alf_async.tools.play.returns import Returns
         from alf_async.tools.trained_run import TrainedRun
 
     root_dir, episodes = Path(flags.root_dir).expanduser().absolute(), flags.num_episodes or _DEFAULT_EPISODES
-    player = Player(PlayRequest(**wishes), signals)
-    return player.run(
-        lambda: Returns(TrainedRun(root_dir, flags.checkpoint_step, flags.conf_param), episodes)
+    return play(
+        lambda: Returns(TrainedRun(root_dir, flags.checkpoint_step, flags.conf_param), episodes),
+        PlayRequest(**wishes),
+        signals,
     )
 
 

@@ -34,7 +34,7 @@ def main(signals: Signals) -> int:
     if (flags.pbt_gap or 0) < 0:
         command.refuse("--pbt_gap must not be negative.")
 
-    with without_collecting():  # after the flags, since it waits for torch
+    with without_collecting():  # The flags come first, since this waits for torch.
         from alf_async.tools.sweep.launch import SweepFlags, launch
 
     given = {name: flags[name].value for name in SweepFlags._fields if flags[name].value is not None}

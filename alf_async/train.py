@@ -20,7 +20,7 @@ def main(signals: Signals) -> int:
     )
     flags = command.parse()
 
-    with without_collecting():  # after the flags, since it waits for torch
+    with without_collecting():  # The flags come first, since this waits for torch.
         from alf_async.training.launch import launch
 
     return launch(flags.conf, flags.conf_param, flags.root_dir, signals)

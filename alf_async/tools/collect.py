@@ -1,6 +1,5 @@
 """Records a controller, or a person, as a run that has no learner."""
 
-import contextlib
 import dataclasses
 import logging
 import math
@@ -14,7 +13,6 @@ import torch
 
 from alf_async.algorithms.algorithm import OffPolicyAlgorithm, Task
 from alf_async.config.trainer_config import Cameras, Evaluating, Gathering, HeadStart, Learning, TrainerConfig
-from alf_async.core.errors import ConfError
 from alf_async.core.folders import from_start
 from alf_async.core.layout import Rows, join_rows
 from alf_async.core.nest import Nest
@@ -23,22 +21,22 @@ from alf_async.core.steps import AlgStep, StepType, TimeStep
 from alf_async.core.transitions import NO_ROW, PredecessorFinder
 from alf_async.runs.episodes import RecordedRun, grouped
 from alf_async.runs.experience import StoredExperience
-from alf_async.runs.folder import RunFolder, read_summary
+from alf_async.runs.folder import read_summary
 from alf_async.runs.idle_steps import with_idle
 from alf_async.training.disk import ExperienceStore
-from alf_async.training.ending import DONE, REFUSED, Ending
+from alf_async.training.ending import REFUSED, Ending
 from alf_async.training.from_conf import load_run_conf
 from alf_async.training.launch import Launch
 from alf_async.training.monitor import Figures
 from alf_async.training.observer import Observer
-from alf_async.training.terminal.console import log_to_console
+from alf_async.training.session import Session
 from alf_async.training.terminal.signals import Signals
 from alf_async.unroll.options import Inference
 from alf_async.unroll.plant.base_actions import CalmBase
 from alf_async.unroll.policy.policy import Policy
 from alf_async.unroll.spec import UnrollSpec
 
-_FREE_RUNNING_STEPS = 64  # gathered at a time
+_FREE_RUNNING_STEPS = 64  # This many are gathered at a time.
 
 _logger = logging.getLogger("alf_async")
 
@@ -76,18 +74,19 @@ def without_learning(config: TrainerConfig) -> TrainerConfig:
 class Collector(Observer):
     """Stores the rows, or with a condition only the whole episodes that meet it."""
 
-    num_episodes: int | None = None  # to keep, with those that the folder has
+    num_episodes: int | None = None  # This many are to be kept, with those that the folder has.
     success_key: str | None = None
     min_return: float | None = None
 
     def __post_init__(self) -> None:
         self._is_choosy = self.success_key is not None or self.min_return is not None
-        self._waiting: defaultdict[int, list[Rows]] = defaultdict(list)  # by source: its episode so far
+        # Each source's episode waits here until its end shows whether it is kept.
+        self._waiting: defaultdict[int, list[Rows]] = defaultdict(list)
         self._finder, self.kept = PredecessorFinder(), 0
         self._has_guidance = self._has_warned = False
 
     def count_kept(self, folder: Path) -> None:
-        """As the disk has them."""
+        """Counts the episodes and steps that are on the disk."""
         self._transitions, self._steps, self.kept = StoredExperience(folder).count_transitions(), 0, 0
         if self._transitions:
             episodes = RecordedRun(folder).episodes()
@@ -109,7 +108,8 @@ class Collector(Observer):
             and not (self._is_choosy or self.is_complete)
             and options.num_envs == options.num_unrollers == 1
         ):
-            spec = spec.with_options(max_episodes=self.num_episodes - self.kept)  # no reset follows the last
+            # With this, no reset follows the last episode.
+            spec = spec.with_options(max_episodes=self.num_episodes - self.kept)
         return dataclasses.replace(spec, policy_factory=_NoPolicy)
 
     def on_start(self) -> None:
@@ -134,13 +134,13 @@ class Collector(Observer):
             self.run.control.stop()
 
     def _take(self, rows: Rows) -> None:
-        """Only the last of them may end an episode."""
+        """Only the last of the rows may end an episode."""
         if not self._is_choosy:
             self._store(rows)
         for source, places in grouped(rows["source"]) if self._is_choosy else ():
             own = rows.take(places)
             if len(firsts := np.flatnonzero(own["step_type"] == StepType.FIRST)):
-                own, self._waiting[source] = own[firsts[-1] :], []  # what came before was cut short
+                own, self._waiting[source] = own[firsts[-1] :], []  # What came before was cut short.
             self._waiting[source].append(own)
         if (last := rows[-1])["step_type"] == StepType.LAST:
             episode, is_kept = self._waiting.pop(int(last["source"]), []), self._is_good(last)
@@ -194,19 +194,15 @@ class Collector(Observer):
 def collect(
     conf: str, overrides: Sequence[str], root_dir: str, collector: Collector, signals: Signals
 ) -> int:
-    console = log_to_console()
-    with contextlib.ExitStack() as held:
-        try:
-            run_conf = load_run_conf(conf, overrides, without_learning)
-            folder = held.enter_context(contextlib.closing(RunFolder(from_start(root_dir))))
-            collector.count_kept(folder.path)
-        except ConfError as error:
-            _logger.error("%s", error)
-            return REFUSED
-        is_done = collector.is_complete and read_summary(folder.path).get("is_collection")
+    """Does the work of the collect command, and returns its exit code."""
+    with Session(signals) as session:
+        run_conf = load_run_conf(conf, overrides, without_learning)
+        folder = session.take_folder(from_start(root_dir))
+        collector.count_kept(folder.path)
         if collector.num_episodes:
             run_conf.trainer = dataclasses.replace(run_conf.trainer, num_env_steps=0)
-        code = DONE if is_done else Launch(run_conf, folder, signals, console, [collector]).run()
-    if code != REFUSED:
+        if not (collector.is_complete and read_summary(folder.path).get("is_collection")):
+            session.run(Launch(session, run_conf, folder, [collector]))
+    if session.exit_code != REFUSED:
         _logger.info("%s", collector.describe(folder.path))
-    return code
+    return session.exit_code

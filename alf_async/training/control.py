@@ -1,4 +1,4 @@
-"""A moving plant's side of `python -m alf_async.control`, for a trainer and a player alike."""
+"""Stops, pauses and resumes a session's plant, for code, the keyboard, Ctrl-Z and the control command."""
 
 import contextlib
 import logging
@@ -14,10 +14,10 @@ from alf_async.unroll.plant.outcome import Outcome, describe
 from alf_async.unroll.process.exits import CLAIMS
 
 _KEYBOARD_SECONDS = 0.5
+_LOOK_SECONDS = 0.1
 _MESSAGES = {"pausing": "Pausing as soon as the env's call returns.", "running": "Resumed."}
 
 _logger = logging.getLogger("alf_async")
-_LOOK_SECONDS = 0.1
 
 
 class Control:
@@ -26,8 +26,8 @@ class Control:
     def __init__(self, unroller: UnrollerGroup, signals: Signals) -> None:
         self._unroller, self.signals = unroller, signals
         self.pause_wanted = False
-        self.has_paused = False  # ever
-        self.typed_lines = 0  # since the start; each has moved the terminal's cursor down
+        self.has_paused = False  # It stays true after a resume.
+        self.typed_lines = 0  # Each of them has moved the terminal's cursor down.
         self.interrupted_by: str | None = None
         self._stop_wanted, self._announced = False, "running"
 
@@ -62,10 +62,10 @@ class Control:
         return "running" if not self.pause_wanted else "paused" if self._unroller.is_paused else "pausing"
 
     def listen(self) -> None:
-        """For Ctrl-Z and the keyboard, from now until `stop`."""
+        """Obeys Ctrl-Z and the keyboard, from now until `stop`."""
         self.signals.defer_suspension(lambda: self._unroller.ask_to_pause(True))
         if os.isatty(0):
-            while typed_lines(0):  # typed before the run began, and so not meant for it
+            while typed_lines(0):  # These were typed before the run began, and so are not meant for it.
                 pass
             threading.Thread(target=self._hear_keys, name="alf_async keyboard", daemon=True).start()
 
@@ -77,6 +77,7 @@ class Control:
                 (self.resume if lines[-1].strip().lower() == b"r" else self.pause)()
 
     def announce(self) -> None:
+        """Logs a pause or a resume, and takes back any signal that an env has claimed. Call it often."""
         CLAIMS.reclaim()
         if (state := self.state) != self._announced:
             self._announced = state
@@ -84,6 +85,18 @@ class Control:
             _logger.info(
                 "%s", _MESSAGES.get(state) or f"{self._at_rest('Paused')} {how} starts a new episode."
             )
+
+    def status(self) -> str:
+        """Completes the sentence "The run is", and says what has become of a plant that is not running."""
+        state = "ending" if self.is_stopping else self.state
+        if state == "running" and self._unroller.is_starting:
+            state = "waiting for an unroller to start"
+        return f"{state}." if state == "running" else f"{state}. {describe(self._unroller.outcomes())}"
+
+    def has_reached(self, paused: bool) -> bool:
+        """Says whether the plant has come to its pause or, if that is not asked, whether it is moving."""
+        is_paused = self._unroller.is_paused
+        return is_paused if paused else not (is_paused or self._unroller.is_starting)
 
     def _at_rest(self, how: str) -> str:
         outcomes = self._unroller.outcomes()
@@ -95,37 +108,36 @@ class Control:
 
     @contextlib.contextmanager
     def suspending(self) -> Iterator[None]:
-        """For Ctrl-Z: stops the plant, lets the caller store all there is, and then freezes this process."""
+        """Stops the plant after Ctrl-Z, lets the caller store all there is, and freezes this process."""
         self.has_paused = True
         self._unroller.pause()
         yield
         _logger.info("%s `fg` starts a new episode.", self._at_rest("Suspended"))
         had_keyboard = has_keyboard()
         self.signals.suspend()
-        if had_keyboard and not has_keyboard():  # `bg`: no key could stop the plant from there
+        if had_keyboard and not has_keyboard():  # After `bg`, no key could stop the plant.
             self.pause_wanted, self._announced = True, "paused"
             _logger.info("Learning on, with the env paused. After `fg`, r and Enter resumes.")
         self._unroller.ask_to_pause(self.pause_wanted)
 
 
-class Listener:
-    """A thread hears the requests, so that a long update holds up only a checkpoint."""
+class RequestListener:
+    """Hears the control command from a thread, so that a long update holds up only a checkpoint."""
 
     def __init__(
         self,
         inbox: Inbox,
         control: Control,
-        unroller: UnrollerGroup,
         subject: str,
         progress: Callable[[], str],
         on_checkpoint: Callable[[Request], None],
     ) -> None:
         """A status begins with `subject`, such as "The run", and ends with the line from `progress`."""
-        self._inbox, self._control, self._unroller = inbox, control, unroller
+        self._inbox, self._control = inbox, control
         self._subject, self._progress, self._on_checkpoint = subject, progress, on_checkpoint
-        self._waiting: list[Request] = []  # for the plant to pause or resume
+        self._waiting: list[Request] = []  # These are answered when the plant has paused or resumed.
         self._ended = threading.Event()
-        self._listen()  # a pause or stop that came during the start is obeyed before anything moves
+        self._listen()  # A pause or stop that came during the start is obeyed before anything moves.
         self._thread = threading.Thread(target=self._keep_listening, name="alf_async control", daemon=True)
         self._thread.start()
 
@@ -147,7 +159,7 @@ class Listener:
         if word == "status":
             request.answer(True, self._status())
             return
-        logging.getLogger("alf_async").info("Asked from outside: %s.", word)
+        _logger.info("Asked from outside: %s.", word)
         if word == "checkpoint":
             self._on_checkpoint(request)
         elif word == "stop":
@@ -161,18 +173,11 @@ class Listener:
         if control.is_stopping or control.pause_wanted != wants_pause:
             reason = "the run is ending" if control.is_stopping else "a later request has undone it"
             request.answer(False, f"No {request.word}, since {reason}.\n{self._status()}")
-        elif self._unroller.is_paused if wants_pause else self._is_moving():
+        elif control.has_reached(paused=wants_pause):
             request.answer(True, self._status())
         else:
             return False
         return True
 
-    def _is_moving(self) -> bool:
-        return not (self._unroller.is_paused or self._unroller.is_starting)
-
     def _status(self) -> str:
-        state = "ending" if self._control.is_stopping else self._control.state
-        if state == "running" and self._unroller.is_starting:
-            state = "waiting for an unroller to start"
-        plant = "" if state == "running" else f" {describe(self._unroller.outcomes())}"
-        return f"{self._subject} is {state}.{plant}\n{self._progress()}"
+        return f"{self._subject} is {self._control.status()}\n{self._progress()}"

@@ -11,7 +11,7 @@ from alf_async.core.errors import ConfError, StorageError
 from alf_async.core.layout import Rows
 from alf_async.runs.experience import ExperienceWriter, StoredExperience
 from alf_async.training.monitor import Figures
-from alf_async.training.observer import Run
+from alf_async.training.observer import LiveRun
 from alf_async.training.wording import duration
 from alf_async.unroll.realtime.memory import describe_bytes
 
@@ -38,7 +38,7 @@ def is_costly(segment: Rows) -> bool:
 class ExperienceStore:
     """Writes a run's rows. It deletes only under a budget, which by default only a free-running env has."""
 
-    def __init__(self, run: Run, stored: StoredExperience) -> None:
+    def __init__(self, run: LiveRun, stored: StoredExperience) -> None:
         """Refuses a disk that has no room, and warns of one that will not last to the run's end."""
         config, options, layout = run.config, run.unroller.options, run.unroller.layout
         self._folder: Path = run.folder.path
@@ -62,7 +62,7 @@ class ExperienceStore:
         self.flush, self.close = self._writer.flush, self._writer.close
         self._check_room_at_start(run, budget)
 
-    def _check_room_at_start(self, run: Run, budget: float) -> None:
+    def _check_room_at_start(self, run: LiveRun, budget: float) -> None:
         reserve = run.folder.reserve_to_come(run.state.bytes_for_a_last_save(run.unroller.layout))
         if shortage := self._shortage(reserve + self._checkpoint_bytes):
             raise ConfError(f"{shortage}.")

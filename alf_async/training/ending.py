@@ -1,15 +1,18 @@
-"""How a launch ended."""
+"""How a session ended: its failures, its status and its exit code."""
 
 import contextlib
+import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from alf_async.core.errors import ConfError, Stopped, WeightsError
+from alf_async.core.errors import AlfError, ConfError, Stopped, WeightsError
 from alf_async.training.control import Control
 from alf_async.training.terminal.signals import Signals, UpdateAbandoned
 from alf_async.unroll.plant.outcome import Outcome, summary_names
 
 DONE, FAILED, REFUSED = 0, 1, 2
+
+_logger = logging.getLogger("alf_async")
 
 
 class Ending:
@@ -19,7 +22,7 @@ class Ending:
         self._signals = signals
         self._errors: list[BaseException] = []
         self.learner_is_stuck = False
-        self.outcomes: Callable[[], list[Outcome]] = list  # of the plants, once there is an unroller
+        self.outcomes: Callable[[], list[Outcome]] = list  # There are none before an unroller starts.
         self.control: Control | None = None
 
     @contextlib.contextmanager
@@ -32,13 +35,21 @@ class Ending:
 
     @property
     def failures(self) -> list[BaseException]:
-        """Not what a signal to the trainer explains: a service manager sends one to every process."""
+        """Leaves out what a signal explains, since a service manager sends one to every process."""
         expected = (Stopped, UpdateAbandoned) if self._signals.received else ()
         return [error for error in self._errors if not isinstance(error, expected)]
 
+    def log_failures(self, subject: str, word_conf_error: Callable[[ConfError], str] = str) -> None:
+        """Our own errors say it all. Any other is shown with its traceback, as a failure of `subject`."""
+        for failure in self.failures:
+            if isinstance(failure, AlfError):
+                _logger.error("%s", word_conf_error(failure) if isinstance(failure, ConfError) else failure)
+            else:
+                _logger.error("%s failed.", subject, exc_info=failure)
+
     @property
     def interruption(self) -> str | None:
-        """Who has cut the run short."""
+        """Names the signal or the command that has cut the session short."""
         if received := self._signals.received:
             return received.name
         return self.control.interrupted_by if self.control else None
@@ -59,7 +70,7 @@ class Ending:
 
     @property
     def status(self) -> dict[str, Any]:
-        """For summary.json."""
+        """Gives the entries of summary.json that say how the run ended."""
         status, cause = "stopped" if self.interruption else "done", self.interruption
         if failures := self.failures:
             status, cause = "failed", str(failures[0]) or type(failures[0]).__name__

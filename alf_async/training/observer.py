@@ -16,34 +16,38 @@ from alf_async.training.ending import Ending
 from alf_async.training.learners.learner import Learner
 from alf_async.training.monitor import Figures, Monitor
 from alf_async.training.run_state import RunState
+from alf_async.training.session import Session
 from alf_async.unroll.group import UnrollerGroup
 from alf_async.unroll.spec import UnrollSpec
 
 
 @dataclass(frozen=True)
-class Run:
-    """All that an observer may use."""
+class LiveRun:
+    """The parts of a run that is under way, which are all that an observer may use."""
 
-    config: TrainerConfig  # with the algorithm's defaults filled in
-    control: Control
+    config: TrainerConfig  # The algorithm's defaults are filled in.
+    session: Session
     counters: Counters
     monitor: Monitor
     agent: Agent
     learner: Learner
     device: torch.device
     unroller: UnrollerGroup
-    helpers: dict[str, UnrollerGroup]  # by name: other unrollers, which the launch closes
     folder: RunFolder
     state: RunState
+
+    @property
+    def control(self) -> Control:
+        return self.session.control
 
 
 class Observer:
     """Override what you need. Each method is called between updates, and an exception ends the run safely."""
 
-    run: Run  # set before `on_start`
+    run: LiveRun  # It is set before `on_start`.
 
     def adapt_spec(self, spec: UnrollSpec) -> UnrollSpec:
-        """Before the env is opened."""
+        """May wrap the env or change options, before the env is opened."""
         return spec
 
     def on_start(self) -> None:
@@ -53,22 +57,22 @@ class Observer:
         """Pretraining is complete, and the plant moves once this has returned."""
 
     def on_rows(self, rows: Rows) -> None:
-        """Every row, once, when it has been counted. Do not change them."""
+        """Gets every row once, when it has been counted. It must not change them."""
 
     def on_update(self, metrics: Metrics) -> None:
-        """After each gradient step."""
+        """Is called after each gradient step."""
 
     def on_iteration(self) -> None:
-        """After each round of gathering and learning."""
+        """Is called after each round of gathering and learning."""
 
     def on_status(self, figures: Figures) -> None:
-        """About five times a second, also during a pause, with the figures of summary.json."""
+        """Gets the figures of summary.json about five times a second, also during a pause."""
 
     def on_halt(self) -> None:
         """The process may freeze or end next: after Ctrl-Z, and again and again while the plant stops."""
 
     def on_end(self, ending: Ending) -> None:
-        """After the last row, however the run ends, provided that `on_start` has returned."""
+        """Is called after the last row, however the run ends, provided that `on_start` has returned."""
 
 
 class Every:

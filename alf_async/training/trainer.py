@@ -9,9 +9,9 @@ from alf_async.algorithms.algorithm import Metrics, Progress
 from alf_async.algorithms.optimization import without_denormals
 from alf_async.training.ending import Ending
 from alf_async.training.monitor import fraction_done
-from alf_async.training.observer import Every, Observer, Run
+from alf_async.training.observer import Every, LiveRun, Observer
 
-_GATHER_SECONDS = 0.1  # the longest wait for rows before the loop looks at its other duties
+_GATHER_SECONDS = 0.1  # After this long a wait for rows, the loop looks at its other duties.
 _STATUS_SECONDS = 0.2
 _OUTRUN_WARNING = (
     "The env runs free and does not wait for the learner, which may get few updates in. For one update per "
@@ -22,14 +22,14 @@ _OUTRUN_WARNING = (
 class Trainer:
     """Call `start`, `train` and then, whatever happens, `finish`."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: LiveRun) -> None:
         self._run, config = run, run.config
-        self._observers: list[Observer] = []  # those that have started
+        self._observers: list[Observer] = []  # Only those that have started are listed.
         # A paced env does not wait, so all its rows are taken as they come, to be safe on disk.
         self._takes_all = config.async_unroll and run.unroller.options.is_real_time
         least_length = 0 if config.async_unroll else 1
         self._rows_per_iteration = max(config.unroll_length or 0, least_length) * run.unroller.num_envs
-        self._unspent_rows = 0  # gathered, and not yet counted towards an iteration
+        self._unspent_rows = 0  # These are gathered, and not yet counted towards an iteration.
         self._version = 0
         self._has_unsent_weights = self._may_send_weights = True
         self._status_time = Every(_STATUS_SECONDS)
@@ -47,7 +47,7 @@ class Trainer:
     def train(self) -> None:
         """Returns when the run is complete, or is to stop."""
         run = self._run
-        gc.freeze()  # a full collection of torch's objects would stall the loop, and slow the exit
+        gc.freeze()  # A full collection of torch's objects would stall the loop, and slow the exit.
         run.control.listen()
         if run.agent.learns and not (self._takes_all or self._rows_per_iteration):
             logging.getLogger("alf_async").warning(_OUTRUN_WARNING)
@@ -69,7 +69,7 @@ class Trainer:
         self._attempt = ending.attempt
         with ending.attempt():
             while not run.unroller.finished:
-                self._halt()  # to store as it goes, since the env may be slow to close
+                self._halt()  # Rows are stored as they come, since the env may be slow to close.
                 self._take(timeout=_GATHER_SECONDS)
         with ending.attempt():
             run.monitor.update_counters(drained=run.unroller.finished)
@@ -123,7 +123,7 @@ class Trainer:
         if self._can_learn():
             self._learn()
         elif not self._rows_per_iteration or run.learner.is_on_policy:
-            return  # only a whole unroll of the warm-up counts without learning, as in ALF
+            return  # Only a whole unroll of the warm-up counts without learning, as in ALF.
         run.counters.iterations += 1
         self._follow_schedule()
         self._has_unsent_weights |= run.counters.iterations % run.config.unroll_parameter_update_period == 0
@@ -140,7 +140,7 @@ class Trainer:
             self._attend_to_status(mid_iteration=True)
 
     def _one_by_one(self, updates: Iterator[Metrics]) -> Iterator[Metrics]:
-        """Until the run is to stop. A signal may abandon an update, but nothing in between."""
+        """Makes updates until the run is to stop. A signal may abandon one, but nothing in between."""
         while not self._run.control.is_stopping:
             with self._run.control.signals.updating(), without_denormals():
                 metrics = next(updates, None)
@@ -154,7 +154,7 @@ class Trainer:
         self._run.agent.set_progress(counters.iterations, progress)
 
     def _send_weights_if_due(self) -> None:
-        """Once for each step that has come, since the policy acts no more often. A pause gets a few too."""
+        """Sends at most once for each step, since the policy acts no more often. A pause gets a few too."""
         if self._has_unsent_weights and self._may_send_weights:
             self._version = self._run.unroller.update_parameter(self._run.agent.policy)
             self._run.monitor.note_weights(self._version, self._run.agent)

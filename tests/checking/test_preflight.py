@@ -210,6 +210,6 @@ def test_a_terminal_gets_time_to_call_it_off(tmp_path, log):
 
 def test_bad_flags_and_confs_exit_with_2(runs, monkeypatch, caplog):
     assert "positive" in runs.start([*CHECK, "--conf=sac_pendulum", "--seconds=nan"]).finish(2).output
-    monkeypatch.setattr("alf_async.tools.check.preflight.log_to_console", lambda: None)
+    monkeypatch.setattr("alf_async.training.session.log_to_console", lambda: None)
     assert preflight("absent.gin", [], 1, False, Signals()) == 2
     assert "absent.gin" in caplog.text

@@ -13,11 +13,11 @@ from alf_async.runs.trained_limits import TrainedLimits
 from alf_async.runs.trust import NO_TRUST, Trust, checked_policy_conf, text_without_code
 from alf_async.tools.export.policy_file import FACTS, export_policy
 from alf_async.tools.play.contestants import RandomPlayer, read_contestant
-from alf_async.tools.play.player import sole_use_of
 from alf_async.tools.trained_run import TrainedRun
 from alf_async.training.agent.saved_policy import TrainedBase
 from alf_async.training.agent.transfer import Transfer
 from alf_async.training.run_state import RunState
+from alf_async.training.session import sole_use_of
 
 
 def open_run(root_dir, checkpoint=None, overrides=(), **options):

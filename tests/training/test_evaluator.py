@@ -1,3 +1,4 @@
+from contextlib import ExitStack
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -9,17 +10,17 @@ from alf_async.training.observers import evaluation
 
 
 def evaluate(monkeypatch, episode):
-    monkeypatch.setattr(evaluation, "start_async", start_sync)
     monkeypatch.setattr(evaluation, "_LONGEST_EPISODE", 50)
     results = []
     spec = UnrollSpec(lambda: Plant(episode=episode), Constant)
     evaluator = evaluation.SeparateEvaluator(results.append, spec, seed=0, cores=[0])
-    evaluator.run = run = Mock(helpers={}, config=Mock(num_eval_episodes=3), counters=Mock(env_steps=0))
+    evaluator.run = run = Mock(config=Mock(num_eval_episodes=3), counters=Mock(env_steps=0))
     run.unroller.policies = {}
     run.config.eval_level_seeds = None
     run.control.is_stopping, run.control.signals.received = False, None
-    evaluator.on_start()
-    with run.helpers["evaluator"]:
+    with ExitStack() as opened:
+        run.session.open_helper = lambda _, spec: opened.enter_context(start_sync(spec).wait_until_open())
+        evaluator.on_start()
         for action in (1, 2):
             run.agent = SimpleNamespace(policy=Constant(action), residual=None, members={})
             evaluator.on_end(Mock(failures=[], interruption=None))

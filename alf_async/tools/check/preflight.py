@@ -5,73 +5,64 @@ import dataclasses
 import logging
 import math
 import sys
-import tempfile
 import threading
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.lib.recfunctions import repack_fields
 
 from alf_async.config.trainer_config import TrainerConfig
-from alf_async.core.errors import ConfError
 from alf_async.core.layout import Rows
 from alf_async.core.steps import StepType
-from alf_async.runs.folder import RunFolder
-from alf_async.runs.requests import command_for, wait_for_readers
+from alf_async.runs.requests import command_for
 from alf_async.tools.check.measurement import COLUMNS, Measurement
 from alf_async.tools.check.report import report
 from alf_async.tools.check.stand_in import on_stand_in
 from alf_async.training.algorithm_defaults import is_on_policy, with_defaults
-from alf_async.training.ending import DONE, FAILED, REFUSED, Ending
+from alf_async.training.ending import DONE, FAILED, Ending
 from alf_async.training.from_conf import RunConf, load_run_conf
 from alf_async.training.launch import Launch
 from alf_async.training.observer import Observer
-from alf_async.training.terminal.console import log_to_console, say
+from alf_async.training.session import Session
+from alf_async.training.terminal.console import say
 from alf_async.training.terminal.signals import Signals
 from alf_async.training.terminal.streams import own_stream
-from alf_async.unroll.lifetime import ask_all_to_stop
 from alf_async.unroll.options import UnrollOptions
 from alf_async.unroll.process.output import outlets
 from alf_async.unroll.realtime.watchdog import FOR_EVER
 from alf_async.unroll.spec import UnrollSpec
 
 _COUNTDOWN_SECONDS = 5
-_FIRST_UPDATE_SECONDS = 30  # the longest that the env is driven while the learner has yet to train
+_FIRST_UPDATE_SECONDS = 30  # The env is driven no longer than this while the learner has yet to train.
 _POLL_SECONDS = 0.05
-_FEWEST_STEPS = 4  # to learn from; a rollout of one step has no spread
-_REPLAY_ROWS = 2000  # of each env; the trainer wants room on disk for all that replay holds
-_BUDGET_GB = 10  # nothing of a check is kept, so it need not have room for hours of steps
+_FEWEST_STEPS = 4  # A rollout of one step has no spread to learn from.
+_REPLAY_ROWS = 2000  # This is for each env. The trainer wants room on disk for all that replay holds.
+_BUDGET_GB = 10  # Nothing of a check is kept, so it need not have room for hours of steps.
 
 _logger = logging.getLogger("alf_async")
 
 
 def preflight(conf: str, overrides: Sequence[str], seconds: float, stand_in: bool, signals: Signals) -> int:
-    console = log_to_console()
-    try:
-        run_conf = load_run_conf(conf, overrides)
-    except ConfError as error:
-        _logger.error("%s", error)
-        return REFUSED
+    """Does the work of the check command, and returns its exit code."""
     check = _Check(seconds, stand_in)
-    run_conf.trainer = brief_settings(run_conf.trainer, check.adapt_spec(run_conf.spec()).options, seconds)
-    _announce(run_conf, seconds, stand_in)
-
-    for outlet in outlets:
-        outlet.setLevel(logging.WARNING)  # the rest speaks of a run that is kept
-    signals.on_stop = ask_all_to_stop  # from here on a signal must not skip the cleaning up
-    with tempfile.TemporaryDirectory(prefix="alf_async-check-") as path:
-        with contextlib.closing(RunFolder(Path(path))) as folder:
-            code = Launch(run_conf, folder, signals, console, [check]).run()
-        wait_for_readers(Path(path))
+    with Session(signals) as session:
+        run_conf = load_run_conf(conf, overrides)
+        options = check.adapt_spec(run_conf.spec()).options
+        run_conf.trainer = brief_settings(run_conf.trainer, options, seconds)
+        _announce(run_conf, seconds, stand_in)
+        for outlet in outlets:
+            outlet.setLevel(logging.WARNING)  # The other messages speak of a run that is kept.
+        session.run(Launch(session, run_conf, session.take_temporary_folder("alf_async-check-"), [check]))
     if signals.received:
-        with contextlib.suppress(OSError):  # the terminal may be gone
+        with contextlib.suppress(OSError):  # The terminal may be gone.
             print(f"Stopped by {signals.received.name}, so there is no verdict.", file=own_stream("stderr"))
-        return code or 128 + signals.received
-    if code != DONE:
-        return code
+        return session.exit_code or 128 + signals.received
+    return session.exit_code or _give_verdict(check)
+
+
+def _give_verdict(check: "_Check") -> int:
     if (control := check.run.control).has_paused or control.interrupted_by:
         how = "stopped" if control.interrupted_by else "paused"
         _logger.error("There is no verdict, since the check was %s. Run it again.", how)
@@ -87,15 +78,15 @@ def preflight(conf: str, overrides: Sequence[str], seconds: float, stand_in: boo
 
 
 def brief_settings(given: TrainerConfig, options: UnrollOptions, seconds: float) -> TrainerConfig:
-    """The conf's settings, changed so that learning starts soon and only the time ends the run."""
+    """Changes the conf's settings so that learning starts soon and only the time ends the run."""
     config = with_defaults(given, given.algorithm_ctor)
     interval, unroll_length = options.step_interval, config.unroll_length or 0
     soon = max(int(min(seconds, FOR_EVER) / 10 / interval) if interval else 0, _FEWEST_STEPS)
     changes: dict[str, Any] = {"num_env_steps": 0, "num_iterations": 0}
     changes |= {"evaluate": False, "eval_on_same_env": False, "observers": ()}
-    if given.unroll.base_policy is not None:  # which drives, so the policy's start does not matter
+    if given.unroll.base_policy is not None:  # The base drives, so the policy's start does not matter.
         changes["pretrain_updates"] = 0
-    changes["compile_updates"] = False  # the check would be over before the compiler is
+    changes["compile_updates"] = False  # The check would be over before the compiler is.
     if given.save_experience:
         changes["experience_budget_gb"] = given.experience_budget_gb or _BUDGET_GB
     if options.is_real_time:
@@ -104,7 +95,7 @@ def brief_settings(given: TrainerConfig, options: UnrollOptions, seconds: float)
         rows = max(_REPLAY_ROWS, 4 * unroll_length)
         changes["replay_buffer_length"] = min(config.replay_buffer_length or rows, rows)
         changes["initial_collect_steps"] = min(config.initial_collect_steps or 0, _FEWEST_STEPS)
-    elif options.is_real_time:  # running free, the size of a rollout is part of what is measured
+    elif options.is_real_time:  # In a free run, the size of a rollout is part of what is measured.
         envs = options.num_unrollers * options.num_envs
         changes["initial_collect_steps"] = min(config.initial_collect_steps or 0, soon * envs)
     return dataclasses.replace(given, **changes)
@@ -146,16 +137,16 @@ class _Check(Observer):
         self._seconds, self._stand_in = seconds, stand_in
         self._steps: list[Rows] = []
         self._ended = threading.Event()
-        self._window: tuple[float, float] | None = None  # in Unix time, as the rows have it
+        self._window: tuple[float, float] | None = None  # It is in Unix time, as the rows are.
         self._updates = 0
 
     def adapt_spec(self, spec: UnrollSpec) -> UnrollSpec:
-        spec = spec.with_options(residual_scale=0)  # a correction is computed and learned, but never sent
+        spec = spec.with_options(residual_scale=0)  # A correction is computed and learned, but never sent.
         return on_stand_in(spec) if self._stand_in else spec
 
     def on_start(self) -> None:
         unroller = self.run.unroller
-        if unroller.has_a_stop or not unroller.options.is_real_time:  # otherwise it was a warning
+        if unroller.has_a_stop or not unroller.options.is_real_time:  # Otherwise it was a warning.
             say(unroller.stop_plan)
         if not self._stand_in:
             say(f"To stop it from another terminal: {command_for(self.run.folder.path, 'stop')}")
@@ -164,12 +155,12 @@ class _Check(Observer):
                 f"Pretraining for {updates:,} updates, before the first step. To check without that, add "
                 "--conf_param TrainerConfig.pretrain_updates=0."
             )
-        # A thread, so that a long update cannot keep the env moving. It sleeps through the measurement.
+        # A thread keeps the time, so that a long update cannot keep the env moving.
         threading.Thread(target=self._keep_time, daemon=True).start()
 
     def on_rows(self, rows: Rows) -> None:
         self._steps.append(repack_fields(rows[list(COLUMNS)])[rows["step_type"] != StepType.FIRST])
-        if self.run.config.unroll.nodes:  # their clocks cannot be compared with ours
+        if self.run.config.unroll.nodes:  # The nodes' clocks cannot be compared with ours.
             self._steps[-1]["time"] = time.time()
 
     def on_end(self, ending: Ending) -> None:
@@ -180,7 +171,7 @@ class _Check(Observer):
         while not (counters.updates and self._steps) and time.monotonic() < give_up_at:
             if self._ended.wait(_POLL_SECONDS):
                 return
-            if self._steps:  # not before, since the first reset may be long
+            if self._steps:  # The time counts from the first step, since the first reset may be long.
                 give_up_at = min(give_up_at, time.monotonic() + _FIRST_UPDATE_SECONDS)
         if updates_before := counters.updates:
             began = time.time()
@@ -206,4 +197,4 @@ class _Check(Observer):
             stand_in=self._stand_in,
             steps_without_action=unroller.stats().steps_without_action,
         )
-        return measurement if len(measurement.ticks) > 1 else None  # a period takes two
+        return measurement if len(measurement.ticks) > 1 else None  # A period takes two ticks.

@@ -1,4 +1,4 @@
-"""Shows one run's policy, and tells each episode's return."""
+"""Plays one run's policy, and tells each episode's return."""
 
 import logging
 import statistics
@@ -30,10 +30,12 @@ class AgentTotals:
 
 
 class Returns:
+    """The `Playlist` of the play command."""
+
     def __init__(self, run: TrainedRun, num_episodes: int) -> None:
         self.run, self.root_dirs, self.num_episodes = run, [run.root_dir], num_episodes
         self._returns: list[float] = []
-        self._unfinished: tuple[float, int] | None = None  # the return and length of the episode under way
+        self._unfinished: tuple[float, int] | None = None  # It holds the return and the length so far.
         self._policies: Mapping[str, PolicyAgents] = {}
         self._agents = AgentTotals()
         self._policy_returns: list[list[float]] = []  # [episodes, policies]

@@ -1,4 +1,4 @@
-"""Evaluation with the greedy policy, every so many iterations."""
+"""Evaluates the greedy policy, every so many iterations."""
 
 import abc
 import logging
@@ -20,7 +20,6 @@ from alf_async.training.observer import Observer
 from alf_async.training.own_figures import OwnFigures
 from alf_async.unroll.options import Actions, Driving, Faults, Inference
 from alf_async.unroll.spec import UnrollSpec
-from alf_async.unroll.start import start_async
 
 _NICE = 10
 _LONGEST_EPISODE = 100_000  # steps
@@ -32,7 +31,7 @@ _logger = logging.getLogger("alf_async")
 
 
 class Evaluation(NamedTuple):
-    env_steps: int  # of training, when the weights were taken
+    env_steps: int  # Training had come this far when the weights were taken.
     returns: list[float]
     lengths: list[int]
     own_figures: OwnFigures
@@ -41,8 +40,8 @@ class Evaluation(NamedTuple):
 class Evaluator(Observer, abc.ABC):
     def __init__(self, write: Callable[[Evaluation], None]) -> None:
         self._write = write
-        self._evaluation: Evaluation | None = None  # the one under way
-        self._rested = 0  # iterations since the last one ended
+        self._evaluation: Evaluation | None = None  # It is set while one is under way.
+        self._rested = 0  # This many iterations have passed since the last one ended.
 
     def on_iteration(self) -> None:
         self._rested = 0 if self._evaluation else self._rested + 1
@@ -71,7 +70,7 @@ class Evaluator(Observer, abc.ABC):
 
 
 class SameEnvEvaluator(Evaluator):
-    """For when there is one robot: it plays greedy episodes between those of training."""
+    """Plays greedy episodes between those of training, so that one robot is enough."""
 
     def _start_playing(self) -> None:
         self.run.unroller.statuses[0].greedy_episodes_wanted += self.run.config.num_eval_episodes
@@ -87,7 +86,8 @@ class SameEnvEvaluator(Evaluator):
         evaluation.own_figures.add_ends(ended)
         self._episodes += self._follower.ended(rows, rows["greedy"]).values()
         self._has_begun = self._has_begun or bool(rows["greedy"].any())
-        went_on = self._has_begun and not rows["greedy"][-1]  # though the end of an episode was dropped
+        # If the end of a greedy episode was dropped, only the steps of training after it show the end.
+        went_on = self._has_begun and not rows["greedy"][-1]
         if went_on or len(evaluation.returns) == self.run.config.num_eval_episodes:
             self._conclude(evaluation)
 
@@ -116,7 +116,7 @@ class SeparateEvaluator(Evaluator):
     def on_start(self) -> None:
         spec = self._spec.with_options(level_seeds=self.run.config.eval_level_seeds, levels_repeat=True)
         if not self.run.control.is_stopping:
-            self.run.helpers["evaluator"] = self._unroller = start_async(spec).wait_until_open()
+            self._unroller = self.run.session.open_helper("evaluator", spec)
 
     def on_status(self, figures: Figures) -> None:
         self._poll(timeout=0)
@@ -125,7 +125,7 @@ class SeparateEvaluator(Evaluator):
         run = self.run
         if ending.failures or ending.interruption:
             return
-        run.state.save()  # evaluation may be long, and whoever kills it must lose nothing
+        run.state.save()  # Evaluation may be long, and whoever kills it must lose nothing.
         _logger.info("Evaluating the final policy.")
         self._begin()
         while self._evaluation and not ending.interruption:
@@ -135,7 +135,7 @@ class SeparateEvaluator(Evaluator):
     def _start_playing(self) -> None:
         """Gives up any evaluation that is under way."""
         self._unroller.pause()
-        self._unroller.gather_unroll_results()  # steps of the weights before
+        self._unroller.gather_unroll_results()  # This discards the steps of the weights before.
         self._unroller.update_parameter(self.run.agent, wait=True)
         self._unroller.resume()
         self._ended: defaultdict[int, list[tuple[Rows, Episode | None]]] = defaultdict(list)

@@ -1,4 +1,4 @@
-"""TensorBoard's curves."""
+"""Writes TensorBoard's curves."""
 
 import contextlib
 import os
@@ -37,8 +37,8 @@ _TIMING_TAGS = {
 class EventWriter(Observer):
     def on_start(self) -> None:
         self._file, self._time = EventFile(self.run.folder.path, self.run.counters.env_steps), Every(1.0)
-        self._metrics: Metrics = {}  # of the newest update
-        self._lateness: list[Array] = []  # since the last summary
+        self._metrics: Metrics = {}  # These are of the newest update.
+        self._lateness: list[Array] = []  # It holds the ticks since the last summary.
 
     def on_rows(self, rows: Rows) -> None:
         if self.run.unroller.options.is_paced:
@@ -81,7 +81,7 @@ class EventWriter(Observer):
             scalars |= _spread("length", counters.recent_lengths) | {"length/best": counters.best_length}
         gpu_bytes = torch.cuda.memory_reserved(run.device) if run.device.type == "cuda" else 0
         processes = {"trainer": (os.getpid(), gpu_bytes)}
-        for name, unroller in {"unroller": run.unroller, **run.helpers}.items():
+        for name, unroller in {"unroller": run.unroller, **run.session.helpers}.items():
             processes |= {f"{name}_{index}": each for index, each in enumerate(unroller.processes())}
         for name, (pid, gpu_bytes) in processes.items():
             with contextlib.suppress(psutil.Error):

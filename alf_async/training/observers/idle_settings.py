@@ -18,7 +18,7 @@ from alf_async.training.agent.agent import Agent
 from alf_async.training.conf_checks import with_place
 from alf_async.training.ending import Ending
 from alf_async.training.learners.augmentation import shifted_images
-from alf_async.training.observer import Observer, Run
+from alf_async.training.observer import LiveRun, Observer
 from alf_async.training.requirements import rules_of_effect
 from alf_async.transformers import DataTransformer
 from alf_async.transformers.frozen import FrozenEncoder
@@ -80,7 +80,7 @@ def _unmet_needs(config: TrainerConfig) -> Iterator[str]:
             yield with_place(ConfError(rule.message, setting=rule.setting))
 
 
-def _skipped_frames(run: Run) -> Iterator[str]:
+def _skipped_frames(run: LiveRun) -> Iterator[str]:
     options = run.unroller.options
     for part in run.agent.modules() if options.is_in_background and not options.has_slow_base else []:
         if isinstance(part, DataTransformer) and (part.history or part.num_actions):
@@ -91,7 +91,7 @@ def _skipped_frames(run: Run) -> Iterator[str]:
             )
 
 
-def _nothing_to_shift(run: Run) -> Iterator[str]:
+def _nothing_to_shift(run: LiveRun) -> Iterator[str]:
     """Only a value from the conf is told of, since XQC has one by default."""
     setting, share = "TrainerConfig.image_shift", run.config.image_shift
     spaces = [member.transformers.observation_space for member in run.agent.members.values()]

@@ -1,7 +1,6 @@
 """The run's side of `python -m alf_async.control`."""
 
-from alf_async.runs.requests import Inbox, Request
-from alf_async.training.control import Listener
+from alf_async.runs.requests import Request
 from alf_async.training.ending import Ending
 from alf_async.training.monitor import Figures
 from alf_async.training.observer import Observer
@@ -10,13 +9,9 @@ from alf_async.training.wording import status_line
 
 class RemoteControl(Observer):
     def on_start(self) -> None:
-        run = self.run
-        self._figures = run.monitor.figures()
+        self._figures = self.run.monitor.figures()
         self._checkpoints: list[Request] = []
-        inbox = Inbox([run.folder.path])
-        self._listener = Listener(
-            inbox, run.control, run.unroller, "The run", self._progress, self._checkpoints.append
-        )
+        self.run.session.hear_requests("The run", self._progress, self._checkpoints.append)
 
     def on_status(self, figures: Figures) -> None:
         self._figures = figures
@@ -27,7 +22,7 @@ class RemoteControl(Observer):
             self._checkpoints.pop(0).answer(True, f"Saved {path}.")
 
     def on_end(self, ending: Ending) -> None:
-        self._listener.close()
+        self.run.session.stop_hearing_requests()  # A later stop would be missing from summary.json.
 
     def _progress(self) -> str:
         return status_line(self._figures, self.run.control.state == "paused")

@@ -1,0 +1,84 @@
+"""Asks something of a run, a player or a sweep through its folder, and waits for the answer."""
+
+import os
+import time
+from pathlib import Path
+
+from alf_async.core.errors import AlfError, ConfError
+from alf_async.core.shell import shell_line
+from alf_async.runs.dead_runs import CAUSE, LIVE_STATES, mark_if_dead
+from alf_async.runs.files import writing
+from alf_async.runs.folder import read_summary
+from alf_async.runs.locks import ENV_LOCK, PLAYER_LOCK, is_locked, sweep_of
+from alf_async.runs.requests import Request, command_for, requesting
+from alf_async.unroll.plant.outcome import describe, from_summary_names
+
+_POLL_SECONDS = 0.02
+STATUS_SECONDS = 5
+_NO_RECORD = "What became of the plant is not on record."
+
+
+def ask(root_dir: Path, word: str, timeout: float) -> str:
+    """Returns the answer once the request is carried out, and raises an AlfError if it is not."""
+    _require_a_run(root_dir)
+    seconds = min(timeout, STATUS_SECONDS) if word == "status" else timeout
+    was_live = is_locked(root_dir)
+    with writing(root_dir), requesting(root_dir, word) as request:  # `check` keeps its folder meanwhile.
+        return _await_answer(root_dir, request, seconds) or _how_it_ended(root_dir, word, was_live)
+
+
+def _require_a_run(root_dir: Path) -> None:
+    if os.path.isdir(root_dir) and not os.access(root_dir, os.R_OK | os.W_OK | os.X_OK):
+        raise ConfError(f"You may not write to {root_dir}, and so not control its run. Ask its owner.")
+    if _is_a_sweep(root_dir) and not is_locked(root_dir):
+        raise ConfError(f"{root_dir} holds a sweep that is not running. Name the folder of one of its runs.")
+    has_traces = os.path.exists(root_dir / "summary.json") or any(root_dir.glob("conf_[0-9]*"))
+    if not (os.path.isdir(root_dir) and (has_traces or is_locked(root_dir))):
+        raise ConfError(f"There is no run in {root_dir}. One that was only just started needs a few seconds.")
+
+
+def _is_a_sweep(root_dir: Path) -> bool:
+    return os.path.exists(root_dir / "sweep.json")
+
+
+def _await_answer(root_dir: Path, request: Request, seconds: float) -> str | None:
+    """Gives None once no trainer has the folder. That answers a stop, and summary.json has the rest."""
+    give_up_at, must_answer = time.monotonic() + seconds, _is_a_sweep(root_dir)
+    while is_locked(root_dir) and not request.read_answer():
+        must_answer = must_answer or is_locked(root_dir / PLAYER_LOCK)
+        if time.monotonic() > give_up_at:
+            raise AlfError(
+                f"No answer to {request.word} within {seconds:g} s. The run is starting, busy or frozen. If "
+                "it has heard the request, it will still do it, and its log says so. "
+                f"`{shell_line('fuser', root_dir)}` names the process, and SIGTERM stops it."
+            )
+        time.sleep(_POLL_SECONDS)
+    if not (answer := request.read_answer()):
+        if must_answer:
+            raise AlfError(f"What ran in {root_dir} has ended without an answer. {_NO_RECORD}")
+        return None
+    if not answer.is_done:
+        raise AlfError(answer.text)
+    return answer.text
+
+
+def _how_it_ended(root_dir: Path, word: str, was_live: bool) -> str:
+    mark_if_dead(root_dir)
+    summary = read_summary(root_dir)
+    status, cause = summary.get("status", "unknown"), summary.get("cause", "Its summary.json is unreadable.")
+    status, cause = ("dead", CAUSE) if status in LIVE_STATES else (status, cause)
+    lines = [f"The run is over, with the status {status}.", *([f"Cause: {cause}"] if cause else [])]
+    lines.append(f"Steps: {summary.get('env_steps', 'unknown')}")
+    outcomes = [] if status == "dead" else from_summary_names(summary.get("plants"))
+    lines.append(describe(outcomes) if outcomes else _NO_RECORD)
+    if is_locked(root_dir / ENV_LOCK):
+        lines.append("An unroller still has the env open.")
+    if word not in ("status", "stop"):
+        raise AlfError("\n".join([*lines, f"There can be no {word}. The train command resumes it."]))
+    is_orderly = status in ("done", "stopped") and not any(each.may_be_moving for each in outcomes)
+    sweep = sweep_of(root_dir)
+    if word == "stop" and sweep and is_locked(sweep) and (status == "done" or not was_live):
+        raise AlfError("\n".join([*lines, f"Its sweep goes on. To stop that: {command_for(sweep, 'stop')}"]))
+    if word == "stop" and not is_orderly:
+        raise AlfError("\n".join(lines))
+    return "\n".join(lines)
