@@ -1,7 +1,9 @@
 """Real compilers are slow, so most graphs here are only traced, and run as they were recorded."""
 
+import contextlib
 import copy
 import logging
+import os
 import random
 import threading
 import time
@@ -21,7 +23,7 @@ from torch import nn
 from alf_async.algorithms import DqnAlgorithm, Progress, SacAlgorithm, Td3Algorithm, XqcAlgorithm
 from alf_async.training.compiling import updates as updates_module
 from alf_async.training.compiling.build import trace
-from alf_async.training.compiling.compiler import Built
+from alf_async.training.compiling.graphs import Built
 from alf_async.training.compiling.state import NotCompilableError
 from alf_async.training.compiling.updates import CompiledUpdates
 from alf_async.training.observers.compiling import compiled_updates
@@ -307,13 +309,13 @@ def test_no_stop_waits_for_the_compiler_and_none_leaves_it_running(runs, cache, 
     run = runs.train("TrainerConfig.algorithm_ctor = @XqcAlgorithm", compile_updates=True)
 
     def compilers():
-        children = [each.info for each in psutil.process_iter(["pid", "ppid", "cmdline"])]  # some may end
-        children = [child for child in children if child["ppid"] == run.process.pid]
-        return [
-            child["pid"]
-            for child in children
-            if "alf_async.training.compiling.build" in (child["cmdline"] or ())
-        ]
+        """Of the trainer's spawned processes, only the compiler discards its output."""
+        found = []
+        for child in psutil.Process(run.process.pid).children():
+            with contextlib.suppress(psutil.Error, OSError):  # some may end
+                if os.getsid(child.pid) == child.pid and os.readlink(f"/proc/{child.pid}/fd/2") == os.devnull:
+                    found.append(child.pid)
+        return found
 
     [compiler] = run.wait_for(compilers, "the compiler started") and compilers()
     run.wait_for_steps(run.steps + 50).signal(number).finish(130 if number == 2 else -9)

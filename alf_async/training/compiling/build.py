@@ -1,14 +1,10 @@
-"""The compiler's process: traces a copy of the algorithm and builds what the cache lacks with AOTInductor."""
+"""Traces a copy of the algorithm, and builds what the cache lacks with AOTInductor."""
 
 import hashlib
 import os
-import pickle
 import random
 import shutil
-import signal
 import sys
-import threading
-import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,7 +15,7 @@ from torch._inductor.codegen.cpp import CppScheduling
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from alf_async.core.nest import Nest, leaves, map_nest
-from alf_async.training.compiling.compiler import Built, Job
+from alf_async.training.compiling.graphs import BuildJob, Built
 from alf_async.training.compiling.state import NotCompilableError, UpdateState
 
 # With torch's own random kernels, a compiled update draws the same numbers as an eager one.
@@ -27,12 +23,12 @@ _OPTIONS = {"fallback_random": True, "compile_threads": 1}
 
 
 class Trace(NamedTuple):
-    graph: fx.GraphModule  # takes the leaves of the arguments, and then the tensors of the state in `used`
+    graph: fx.GraphModule  # It takes the leaves of the arguments, and then the state's tensors in `used`.
     used: list[int]
-    result: Nest  # what the method returned, with True in place of each tensor that the graph gives
+    result: Nest  # This is what the method returned, with True in place of each tensor.
 
     def describe(self) -> str:
-        """Equal for graphs that compute the same."""
+        """Gives the same text for graphs that compute the same."""
         names = [node.target for node in self.graph.graph.find_nodes(op="get_attr")]
         constants = [getattr(self.graph, name).tolist() for name in names]
         return f"{self.graph.code}\n{constants}\n{self.used}\n{self.result}"
@@ -72,7 +68,7 @@ def _trace_once(state: UpdateState, method: str, arguments: Nest) -> Trace:
             *leaves(arguments), *state.tensors
         )
     for node in list(graph.graph.nodes):
-        if str(node.target).startswith("profiler."):  # an optimizer marks its step for the profiler
+        if str(node.target).startswith("profiler."):  # An optimizer marks its step for the profiler.
             node.replace_all_uses_with(None)
             graph.graph.erase_node(node)
     used = []
@@ -100,7 +96,7 @@ def _adam(
     eps: float,
     **variants: Any,
 ) -> None:
-    """torch's kernel in plain operators, which the compiler can fuse with their neighbours."""
+    """Spells torch's kernel out in plain operators, which the compiler can fuse with their neighbours."""
     if any(variants.values()):
         raise NotCompilableError("of Adam's variants, only the plain one can be")
     for weight, gradient, mean, square, count in zip(weights, gradients, means, squares, counts, strict=True):
@@ -110,8 +106,13 @@ def _adam(
         weight.sub_(mean * (lr * correction / (1 - beta1**count)) / (square.sqrt() + eps * correction))
 
 
-def build(job: Job, method: str) -> Built | None:
-    """None if it is not in the cache, and the job only looks there."""
+def build(job: BuildJob) -> dict[str, Built]:
+    """Leaves out the methods that are not in the cache, if the job only looks there."""
+    torch.set_num_threads(job.threads)
+    return {method: built for method in job.arguments if (built := _build_method(job, method))}
+
+
+def _build_method(job: BuildJob, method: str) -> Built | None:
     traced = trace(job.state, method, job.arguments[method])
     tensors = [*leaves(job.arguments[method]), *(job.state.tensors[index] for index in traced.used)]
     facts = [
@@ -120,7 +121,7 @@ def build(job: Job, method: str) -> Built | None:
         (torch.__version__, job.threads, _OPTIONS, np.show_config("dicts")["SIMD Extensions"]),
     ]
     path = job.cache / f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}.pt2"
-    if not path.exists() or path.lstat().st_uid != os.geteuid():  # the folder may once have been open
+    if not path.exists() or path.lstat().st_uid != os.geteuid():  # The folder may once have been open.
         if job.only_cached:
             return None
         _compile(traced.graph, tensors, path)
@@ -128,7 +129,7 @@ def build(job: Job, method: str) -> Built | None:
 
 
 def _compile(graph: torch.fx.GraphModule, tensors: list[torch.Tensor], path: Path) -> None:
-    compiler = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")  # as torch chooses
+    compiler = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")  # Torch chooses alike.
     if not shutil.which(compiler):
         raise NotCompilableError(f"there is no C++ compiler. Install {compiler}, or name one in CXX")
     # This fusion fails on some graphs that write to their inputs, and gains nothing measurable on ours.
@@ -140,30 +141,3 @@ def _compile(graph: torch.fx.GraphModule, tensors: list[torch.Tensor], path: Pat
             program, package_path=str(partial), inductor_configs=_OPTIONS
         )
     partial.replace(path)
-
-
-def _end_with(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.2)
-    os.killpg(0, signal.SIGKILL)  # the C++ compiler too
-
-
-def main(descriptor: int, parent: int) -> None:
-    """Replaces the job in the file with the answer: a Built for each method, or why there is none."""
-    threading.Thread(target=_end_with, args=[parent], daemon=True).start()
-    answer: dict[str, Built] | str
-    with open(descriptor, "r+b") as file:
-        try:
-            job: Job = pickle.load(file)
-            torch.set_num_threads(job.threads)
-            answer = {method: built for method in job.arguments if (built := build(job, method))}
-        except NotCompilableError as error:
-            answer = str(error)
-        except Exception as error:
-            answer = f"of this {type(error).__name__}: {' '.join(str(error).split()):.300}"
-        file.seek(0)
-        pickle.dump(answer, file)
-
-
-if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))

@@ -1,35 +1,18 @@
 """The trainer's handle on the compiler's process, which is slow and may be killed at any time."""
 
 import contextlib
-import os
-import pickle
-import signal
-import subprocess
-import sys
-import tempfile
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import cloudpickle
 import psutil
 
 from alf_async.core.folders import cache_folder, private_folder
-from alf_async.core.nest import Nest
-from alf_async.training.compiling.state import NotCompilableError, UpdateState
-
-
-class Job(NamedTuple):
-    state: UpdateState
-    arguments: dict[str, Nest]  # an example for each method
-    threads: int
-    cache: Path
-    only_cached: bool
-
-
-class Built(NamedTuple):
-    path: Path
-    used: list[int]  # as in Trace
-    result: Nest
+from alf_async.training.compiling.compiler_main import BUILDING, LOWEST_PRIORITY, run_compiler
+from alf_async.training.compiling.graphs import BuildJob, Built
+from alf_async.training.compiling.state import NotCompilableError
+from alf_async.unroll.process.child import Child
+from alf_async.unroll.realtime.memory import SharedBlock
 
 
 def private_cache(name: str) -> Path:
@@ -45,51 +28,30 @@ def private_cache(name: str) -> Path:
 class Compiler:
     """It inherits the learner's cores, so it takes its time from the learner and not from an unroller."""
 
-    def __init__(self, job: Job, gives_way: bool) -> None:
+    def __init__(self, job: BuildJob, gives_way: bool) -> None:
         try:
             pickled = cloudpickle.dumps(job)
         except Exception as error:
             raise NotCompilableError(f"the algorithm cannot be copied to the compiler: {error}") from None
-        # Inductor loads what it finds in its work folders, which by default lie in the shared temporary one.
-        folders = dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "TMPDIR"), str(private_cache("inductor")))
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        self._file.write(pickled)
-        self._file.seek(0)
-        descriptor = self._file.fileno()
-        self._process = subprocess.Popen(
-            [
-                sys.executable,
-                "-P",
-                "-m",
-                "alf_async.training.compiling.build",
-                str(descriptor),
-                str(os.getpid()),
-            ],
-            env={**os.environ, **folders, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            pass_fds=[descriptor],
-            process_group=0,  # out of reach of Ctrl-C, and one group with the C++ compiler
-        )
-        if gives_way:
-            psutil.Process(self._process.pid).nice(19)
+        block = SharedBlock(len(pickled))  # The channel would pass on only a little of it after each update.
+        block.memory[:] = pickled
+        main = partial(run_compiler, str(private_cache("inductor")), gives_way)
+        self._child = Child("compiler", main, BUILDING, block, capture_output=False, descendants_grace=0)
+        self._answer: dict[str, Built] | str | None = None
+        if gives_way:  # The process does this itself too, but only after it has booted.
+            with contextlib.suppress(psutil.NoSuchProcess):
+                psutil.Process(self._child.pid).nice(LOWEST_PRIORITY)
 
     def poll(self) -> dict[str, Built] | None:
-        """None while it is at work."""
-        if (code := self._process.poll()) is None:
+        """Gives None until the process has ended, so that nobody has to wait for its end."""
+        self._answer = next(iter(self._child.poll()), self._answer)
+        if not self._child.ended:
             return None
-        if code:
-            raise NotCompilableError(f"the compiler's process ended with code {code}")
-        # The other process moved the offset, which this one's buffer does not know.
-        answer = pickle.loads(os.pread(self._file.fileno(), 1 << 20, 0))
-        if isinstance(answer, str):
-            raise NotCompilableError(answer)
-        return answer
+        if self._answer is None:
+            raise NotCompilableError(f"the compiler's process ended with code {self._child.exit_code}")
+        if isinstance(self._answer, str):
+            raise NotCompilableError(self._answer)
+        return self._answer
 
     def close(self) -> None:
-        if self._process.returncode is None:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.wait()
-        self._file.close()
+        self._child.kill()

@@ -1,23 +1,41 @@
-"""What stands in for a method once it is compiled: machine code on the CPU, a CUDA graph on a GPU."""
+"""Defines what stands in for a method once it is compiled: machine code on the CPU, a CUDA graph on a GPU."""
 
-from typing import Any, Protocol
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from alf_async.core.nest import Nest, leaves, map_nest
-from alf_async.training.compiling.compiler import Built
 from alf_async.training.compiling.state import NotCompilableError, UpdateState
+
+
+class BuildJob(NamedTuple):
+    """Asks the compiler for the machine code of an algorithm's compiled methods."""
+
+    state: UpdateState
+    arguments: dict[str, Nest]  # Each method has an example.
+    threads: int
+    cache: Path
+    only_cached: bool
+
+
+class Built(NamedTuple):
+    """Says where the machine code of one method is. `used` and `result` are those of its Trace."""
+
+    path: Path
+    used: list[int]
+    result: Nest
 
 
 class Graph(Protocol):
     def __call__(self, tensors: list[torch.Tensor]) -> Nest:
-        """From the leaves of the method's arguments to its result."""
+        """Takes the leaves of the method's arguments, and returns its result."""
 
 
 class CpuGraph:
     def __init__(self, state: UpdateState, built: Built) -> None:
         try:
-            # What aoti_load_package ends in, after it has spent seconds on probing the C++ compiler.
+            # aoti_load_package ends in this call, after it has spent seconds on probing the C++ compiler.
             loader = torch._C._aoti.AOTIModelPackageLoader(str(built.path), "model", True, 1, -1)
         except Exception as error:
             built.path.unlink(missing_ok=True)

@@ -10,18 +10,19 @@ import torch
 
 from alf_async.algorithms.algorithm import OffPolicyAlgorithm
 from alf_async.core.nest import Nest, leaves, map_nest
-from alf_async.training.compiling.compiler import Compiler, Job, private_cache
-from alf_async.training.compiling.graphs import CpuGraph, CudaGraph, Graph
+from alf_async.training.compiling.compiler import Compiler, private_cache
+from alf_async.training.compiling.graphs import BuildJob, CpuGraph, CudaGraph, Graph
 from alf_async.training.compiling.state import NotCompilableError, UpdateState
 
-_MOST_WATCHED_UPDATES = 200  # a method that has not been called by then stays as it is
-_CHECK_SECONDS = 0.25  # between looks at what the graphs have built in
+_MOST_WATCHED_UPDATES = 200  # A method that has not been called by then stays as it is.
+_CHECK_SECONDS = 0.25  # This often, what the graphs have built in is checked for changes.
 
-# For 'auto'. Building takes the learner's core for about 40 s, and looking in the cache for about 6 s.
+# With 'auto', the seconds of eager updates that are still to come must pay for the compiler. Building takes
+# the learner's core for about 40 s, and looking in the cache for about 6 s.
 _MEASURING_SECONDS = 2.0
-_SECONDS_THAT_PAY_FOR_A_BUILD = 120.0  # of eager updates still to come
+_SECONDS_THAT_PAY_FOR_A_BUILD = 120.0
 _SECONDS_THAT_PAY_FOR_A_LOOK = 30.0
-_LONGEST_UPDATE_THAT_GAINS = 0.1  # beyond this it is all large kernels, which compiling leaves as they are
+_LONGEST_UPDATE_THAT_GAINS = 0.1  # A longer one is all large kernels, which compiling leaves as they are.
 
 _logger = logging.getLogger("alf_async")
 
@@ -35,7 +36,7 @@ class CompiledUpdates:
         self._arguments: dict[str, Nest] = {}
         self._compiler: Compiler | None = None
         self._updates, self._whole_updates, self._busy_seconds = 0, 0, 0.0
-        self._began: tuple[float, float] | None = None  # the time and the run's fraction at the first update
+        self._began: tuple[float, float] | None = None  # It holds the first update's time and fraction.
         self._step = self._watch
         self._check_at = 0.0
         self.is_compiled = False
@@ -48,7 +49,7 @@ class CompiledUpdates:
 
     def advance(self, fraction: float, was_whole: bool = True) -> None:
         """`fraction` is how much of the run is done; it stays 0 in a run without an end."""
-        self._whole_updates += was_whole  # a part of one does not show which methods there are
+        self._whole_updates += was_whole  # A part of one does not show which methods there are.
         try:
             self._step(fraction)
         except (NotCompilableError, OSError) as error:
@@ -95,7 +96,9 @@ class CompiledUpdates:
         if device == "cuda":
             self._install({name: CudaGraph(state, name, given) for name, given in self._arguments.items()})
         elif device == "cpu":
-            job = Job(state, self._arguments, torch.get_num_threads(), private_cache("updates"), only_cached)
+            job = BuildJob(
+                state, self._arguments, torch.get_num_threads(), private_cache("updates"), only_cached
+            )
             self._compiler, self._step = Compiler(job, self._gives_way), self._poll
         else:
             raise NotCompilableError(f"the device {device} is neither the CPU nor CUDA")
@@ -131,7 +134,7 @@ class CompiledUpdates:
             if monotonic() >= self._check_at:
                 self._check_at = monotonic() + _CHECK_SECONDS
                 self._state.require_unchanged()
-            if _form(tensors) != form:  # machine code would read past the end of a smaller batch
+            if _form(tensors) != form:  # Machine code would read past the end of a smaller batch.
                 raise NotCompilableError(f"the arguments of {method} change their shapes")
         except NotCompilableError as error:
             self._give_up(error)

@@ -19,8 +19,7 @@ from alf_async.training.recording.episodes import Ending, step_dtype
 from alf_async.training.recording.messages import RING_BYTES, MessageKind, RecordingSettings, Sender
 from alf_async.training.recording.writer import READY, write
 from alf_async.unroll.plant.actions import persons_action
-from alf_async.unroll.process.child import Child
-from alf_async.unroll.realtime.descriptors import wait_readable
+from alf_async.unroll.process.child import Child, wait_for_handshakes
 from alf_async.unroll.realtime.pacer import POLL_SECONDS
 from alf_async.unroll.realtime.watchdog import Activity
 
@@ -47,10 +46,9 @@ class Recorder:
         self._sender = Sender()
         self._writer = Child("the recording's writer", write, _START, capture_output=False)
         self._writer.channel.send((settings, self._sender.ring))
-        while READY not in self._writer.poll():
-            if self._writer.ended:
-                raise self._writer.error or StorageError("The recording's writer did not start.")
-            wait_readable(self._writer.waitables, POLL_SECONDS)
+        if wait_for_handshakes([self._writer]) != [READY]:
+            self._writer.wait_for_end()
+            raise self._writer.error or StorageError("The recording's writer did not start.")
 
     def attach(self, env: Any, observation_space: Space, action_space: Space) -> None:
         self._camera = Camera(env, observation_space)

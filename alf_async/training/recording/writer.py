@@ -14,7 +14,6 @@ from alf_async.runs.files import require_writable
 from alf_async.training.recording.episodes import VIDEO_KINDS, Ending, EpisodeFolder, as_rgb
 from alf_async.training.recording.messages import Message, MessageKind, RecordingSettings, receive
 from alf_async.unroll.process.child_main import Parent
-from alf_async.unroll.realtime.descriptors import wait_readable
 from alf_async.unroll.realtime.machine import confine_to, lower_priority
 from alf_async.unroll.realtime.pacer import POLL_SECONDS
 from alf_async.unroll.realtime.watchdog import HURRY, IDLE
@@ -74,10 +73,8 @@ class Window:
 
 def write(parent: Parent) -> None:
     """Runs the writer's process: it takes messages from the ring until it is told to quit."""
-    while (job := parent.channel.receive()) is None:
-        if parent.wants_stop():
-            return
-        wait_readable([parent.channel], POLL_SECONDS)
+    if (job := parent.receive()) is None:
+        return
     settings, ring = job
     # It is imported now, so that the first frames do not queue up behind the import.
     import av  # noqa: F401

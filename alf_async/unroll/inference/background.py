@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import time
 from functools import partial
 
 from alf_async.core.errors import Stopped, UnrollerError
@@ -14,7 +13,7 @@ from alf_async.unroll.inference.service import spawn_service
 from alf_async.unroll.inference.slow_base import OverSlowBase
 from alf_async.unroll.process.channel import Channel, socket_pair
 from alf_async.unroll.realtime.mailbox import Mailbox
-from alf_async.unroll.realtime.pacer import POLL_SECONDS, Clock
+from alf_async.unroll.realtime.pacer import Clock
 from alf_async.unroll.realtime.watchdog import Activity, ShutdownStep
 from alf_async.unroll.spec import Deadline, HostedPolicy, UnrollSpec
 from alf_async.unroll.staging import Staging
@@ -79,13 +78,11 @@ class BackgroundHost:
         """Ends the policy's process, and raises its failure if it had one. Later calls do nothing."""
         if self._channel.fileno() < 0:
             return
-        child, give_up_at = self._child, time.monotonic() + _EXIT_SECONDS
+        child = self._child
         self._channel.hang_up()
         child.poll()
         child.ask_to_stop()
-        while not child.ended and time.monotonic() < give_up_at:
-            time.sleep(POLL_SECONDS)
-            child.poll()
+        child.wait_for_end(_EXIT_SECONDS)
         child.kill()
         if child.error and not isinstance(child.error, Stopped):
             raise child.error

@@ -16,9 +16,8 @@ from alf_async.core.steps import TimeStep
 from alf_async.unroll.policy.runner import Answer
 from alf_async.unroll.policy.weights import WeightsLayout
 from alf_async.unroll.process.channel import Channel
-from alf_async.unroll.realtime.descriptors import TokenPipe, wait_readable
+from alf_async.unroll.realtime.descriptors import TokenPipe
 from alf_async.unroll.realtime.memory import SharedBlock
-from alf_async.unroll.realtime.pacer import POLL_SECONDS
 from alf_async.unroll.status import Status
 
 NO_SEED = -1
@@ -94,11 +93,8 @@ def request_seats(
 ) -> SeatGrant:
     """Sends the request and waits for the reply. The caller's watchdog limits that wait."""
     channel.send(request)
-    while (grant := channel.receive()) is None:
-        meanwhile()
-        if channel.peer_closed:
-            raise UnrollerError(HAS_ENDED)
-        wait_readable([channel], POLL_SECONDS)
+    if (grant := channel.wait_for_message(lambda: channel.peer_closed, meanwhile)) is None:
+        raise UnrollerError(HAS_ENDED)
     return grant
 
 

@@ -191,7 +191,7 @@ class PolicyService:
 
     def run(self) -> None:
         try:
-            self._hear_parent()  # a message may have come along with the job
+            self._hear_parent()  # a message may have come along with the ChildSetup
             while self._goes_on():
                 self._parent.watchdog.begin(IDLE)
                 self._listen(_LOOK_SECONDS)
@@ -254,8 +254,7 @@ class PolicyService:
         (state, info, _), seats = self._policy.probed, [asker.seat for asker in askers]
         gpu_bytes = torch.cuda.memory_reserved(self._device) if self._device.type == "cuda" else 0
         channel.send(SeatGrant(state, info, self._weights, seats, (os.getpid(), gpu_bytes)))
-        while not channel.flush():
-            time.sleep(0.001)
+        channel.wait_until_sent(lambda: False)  # the watchdog limits this
 
     def _build(self, request: SeatRequest, modes: list[bool]) -> None:
         spec, options, (layout, size) = self._spec, self._spec.options, request

@@ -15,7 +15,7 @@ from alf_async.core.seeds import seed_global_generators
 from alf_async.core.spaces import Space, require_same_spaces
 from alf_async.unroll.plant.calm import Calm
 from alf_async.unroll.plant.plant import LocalPlant, PlantSettings
-from alf_async.unroll.process.child import Child
+from alf_async.unroll.process.child import Child, wait_for_handshakes
 from alf_async.unroll.process.child_main import Parent
 from alf_async.unroll.realtime.descriptors import TokenPipe, wait_readable
 from alf_async.unroll.realtime.memory import SharedBlock
@@ -59,11 +59,11 @@ class WorkerPlant:
         for index in range(count):
             name, main = f"env worker {index}", partial(_serve, self._settings, factory, index)
             self._workers.append(Child(name, main, self.activities.open, self._records, capture_output=False))
-        opened: dict[int, _WorkerHandshake] = {}
-        while len(opened) < count:
-            opened.update(self._poll())
-            time.sleep(POLL_SECONDS)
-        self._opened = [opened[index] for index in range(count)]
+        opened = wait_for_handshakes(self._workers)
+        self._raise_failure()
+        if None in opened:
+            raise Stopped("An env worker was stopped before it had started.")
+        self._opened: list[_WorkerHandshake] = opened
         self.observation_space, self.action_space = opened[0].observation_space, opened[0].action_space
         self.acts_early = any(each.acts_early for each in self._opened)
         self.has_safe_stop = all(each.has_safe_stop for each in self._opened)
@@ -115,15 +115,14 @@ class WorkerPlant:
                 wait_readable([replies], POLL_SECONDS)
                 if replies.take() == command:
                     break
-                self._poll()
+                self._raise_failure()
 
-    def _poll(self) -> dict[int, _WorkerHandshake]:
-        opened = {}
-        for index, worker in enumerate(self._workers):
-            for message in worker.poll():
-                opened[index] = message
-            self._raise_failure(worker)
-        return opened
+    def _raise_failure(self) -> None:
+        for worker in self._workers:
+            worker.poll()
+            if error := worker.error:
+                worker.error = None  # so that `_end_workers` reports only what is new
+                raise error
 
     def _end_workers(self) -> None:
         while not all(worker.ended for worker in self._workers):
@@ -134,12 +133,6 @@ class WorkerPlant:
         errors = [worker.error for worker in self._workers]
         if failures := [str(error) for error in errors if error and not isinstance(error, Stopped)]:
             raise UnrollerError("\n".join(failures))
-
-    @staticmethod
-    def _raise_failure(worker: Child) -> None:
-        if error := worker.error:
-            worker.error = None  # so that `_end_workers` reports only what is new
-            raise error
 
 
 def _serve(settings: PlantSettings, factory: Callable[[], Any], index: int, parent: Parent) -> None:
@@ -155,11 +148,8 @@ def _serve(settings: PlantSettings, factory: Callable[[], Any], index: int, pare
     parent.send(_WorkerHandshake(plant.observation_space, plant.action_space, *facts, commands, replies))
 
     waiting = activities.step._replace(name=b"waiting for a command")
-    while (attachment := parent.channel.receive()) is None:
-        if parent.wants_stop():
-            return
-        watchdog.begin(waiting)
-        wait_readable([parent.channel], POLL_SECONDS)
+    if (attachment := parent.receive(lambda: watchdog.begin(waiting))) is None:
+        return
     plant.attach(*attachment)
 
     while True:

@@ -6,16 +6,20 @@ import os
 import pickle
 import socket
 import struct
+import time
 import weakref
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
 
-from alf_async.unroll.realtime.descriptors import Descriptor
+from alf_async.unroll.realtime.descriptors import Descriptor, wait_readable
+from alf_async.unroll.realtime.pacer import POLL_SECONDS
 
 _LENGTH = struct.Struct("!Q")
 _MAX_DESCRIPTORS = 64
+_FLUSH_SECONDS = 0.001
 
 
 def socket_pair() -> tuple[Descriptor, Descriptor]:
@@ -27,7 +31,8 @@ def socket_pair() -> tuple[Descriptor, Descriptor]:
 class Channel:
     """Carries pickled objects, and the Descriptors in them, over a Unix socket.
 
-    No call blocks, so a peer that freezes or dies in mid-message cannot hang this side.
+    Only the `wait_` methods block, and their callers say when to give up. So a peer that freezes or dies in
+    mid-message cannot hang this side.
     """
 
     def __init__(self, connection: socket.socket) -> None:
@@ -84,6 +89,20 @@ class Channel:
             return None
         payload, self._inbox = self._inbox[_LENGTH.size : end], self._inbox[end:]
         return _Unpickler(io.BytesIO(payload), self._received_descriptors).load()
+
+    def wait_for_message(self, gives_up: Callable[[], bool], meanwhile: Callable[[], object] = tuple) -> Any:
+        """Returns the next message, or None once `gives_up`. `meanwhile` is called at each look."""
+        while (message := self.receive()) is None:
+            meanwhile()
+            if gives_up():
+                break
+            wait_readable([self], POLL_SECONDS)
+        return message
+
+    def wait_until_sent(self, gives_up: Callable[[], bool], meanwhile: Callable[[], object] = tuple) -> None:
+        while not (self.flush() or gives_up()):
+            meanwhile()
+            time.sleep(_FLUSH_SECONDS)
 
     def _read(self) -> None:
         while not self.peer_closed:

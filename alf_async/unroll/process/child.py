@@ -1,6 +1,7 @@
 """The parent's side of a supervised process. child_main.py is the other side."""
 
 import contextlib
+import math
 import multiprocessing
 import multiprocessing.resource_tracker
 import os
@@ -8,7 +9,7 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import cloudpickle
@@ -19,8 +20,9 @@ from alf_async.unroll.process import child_main
 from alf_async.unroll.process.channel import Channel
 from alf_async.unroll.process.child_main import Parent
 from alf_async.unroll.process.output import CapturedOutput
-from alf_async.unroll.realtime.descriptors import Waitable
+from alf_async.unroll.realtime.descriptors import Waitable, wait_readable
 from alf_async.unroll.realtime.memory import SharedBlock
+from alf_async.unroll.realtime.pacer import POLL_SECONDS
 from alf_async.unroll.realtime.watchdog import Activity, Heartbeat
 
 # How long past its own limit a child may stay silent. Its watchdog acts sooner, unless the process is
@@ -29,7 +31,7 @@ _SILENCE_SECONDS = 3.0
 
 
 class Child:
-    """A spawned process that runs `main(parent)`. No method waits for it, so call `poll` often."""
+    """A spawned process that runs `main(parent)`. Nothing watches it but `poll`, so call that often."""
 
     def __init__(
         self,
@@ -38,18 +40,23 @@ class Child:
         start: Activity,
         shared: Any = None,
         capture_output: bool = True,
+        descendants_grace: float = 0.5,
     ) -> None:
         """`main` is sent with cloudpickle, and must begin within the limit of `start`.
 
-        `shared`, which may hold SharedBlocks, reaches it as `parent.shared`.
+        `shared`, which may hold SharedBlocks, reaches it as `parent.shared`. If it dies or is killed, the
+        processes that it has started get `descendants_grace` seconds between SIGTERM and SIGKILL.
         """
         child_main.exit_if_main_is_being_imported()
         pickled_main = pickled_for_a_child(main)
-        self.name = name
-        self.error: AlfError | None = None  # the first; later ones are appended to its message
+        self.name, self._descendants_grace = name, descendants_grace
+        self.error: AlfError | None = None  # Later errors are appended to the message of the first.
         self.ended = False
-        self.signalled = False  # it stopped because someone signalled it directly
-        self._silent_since: tuple[float, float] | None = None  # the missed deadline, and when we saw it
+        self.exit_code: int | None = None  # It stays None for a process that we have killed.
+        self.signalled = False  # This is set if it stopped because someone signalled it directly.
+        self._silent_since: tuple[float, float] | None = (
+            None  # It holds a missed deadline, and when we saw it.
+        )
         self._output = CapturedOutput(name) if capture_output else None
 
         block = SharedBlock(child_main.HEARTBEAT_BYTES)
@@ -68,7 +75,7 @@ class Child:
             self.pid: int = self._process.pid  # type: ignore[assignment]
             method = multiprocessing.get_start_method()
             self.channel.send(
-                child_main.Job(pickled_main, block, shared, output, start, method, StartFolder.path)
+                child_main.ChildSetup(pickled_main, block, shared, output, start, method, StartFolder.path)
             )
         except BaseException:
             if self._process.pid:
@@ -80,8 +87,15 @@ class Child:
         return [] if self.ended or self.channel.peer_closed else [self.channel]
 
     def ask_to_stop(self, hurry: bool = False) -> None:
-        """Safe to call from a signal handler."""
+        """A signal handler may call this."""
         self.heartbeat.ask_to_stop(hurry)
+
+    def wait_for_end(self, seconds: float = math.inf) -> None:
+        give_up_at = time.monotonic() + seconds
+        self.poll()
+        while not self.ended and time.monotonic() < give_up_at:
+            time.sleep(POLL_SECONDS)
+            self.poll()
 
     def kill(self) -> None:
         """Ends it now, as no failure of its own."""
@@ -94,7 +108,7 @@ class Child:
         """Returns the child's new messages, and updates `error` and `ended`."""
         if self.ended:
             return []
-        exit_code = self._process.exitcode  # read first, so that no last message is missed
+        exit_code = self._process.exitcode  # This is read first, so that no last message is missed.
         messages = []
         for message in iter(self.channel.receive, None):
             if isinstance(message, AlfError):
@@ -143,11 +157,11 @@ class Child:
 
     def _kill(self) -> None:
         self._process.kill()
-        self._process.join(5)  # a process inside a wedged driver outlives even SIGKILL
+        self._process.join(5)  # A process inside a wedged driver outlives even SIGKILL.
         self._end_its_group()
 
     def _end(self, exit_code: int | None) -> None:
-        """Without a code if we have killed it. Native code may exit with any, so 0 proves nothing."""
+        """There is no code if we have killed it. Native code may exit with any, so 0 proves nothing."""
         is_untimely = exit_code is not None and self.heartbeat.activity != child_main.EXITING
         if exit_code or is_untimely:
             self._end_its_group()
@@ -158,7 +172,7 @@ class Child:
             self._fail(
                 UnrollerError(f"It {how} during {self.heartbeat.activity.decode()}.{self._last_words()}")
             )
-        self.ended = True
+        self.ended, self.exit_code = True, exit_code
         self.channel.close()
         if self._output:
             self._output.close()
@@ -169,12 +183,24 @@ class Child:
         """Ends the processes that it started, which it could not do itself."""
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGTERM)
-            time.sleep(0.5)
+            time.sleep(self._descendants_grace)
             os.killpg(self.pid, signal.SIGKILL)
 
     def _last_words(self) -> str:
         stack = self._output.stack_dump() if self._output else ""
         return f"\n{stack}" if stack else ""
+
+
+def wait_for_handshakes(children: Sequence[Child]) -> list[Any]:
+    """Returns each child's first message. As soon as one fails or ends, it gives None for those to come."""
+    handshakes: list[Any] = [None] * len(children)
+    while True:
+        for index, child in enumerate(children):
+            if (messages := child.poll()) and handshakes[index] is None:
+                handshakes[index] = messages[0]
+        if None not in handshakes or any(child.error or child.ended for child in children):
+            return handshakes
+        wait_readable([each for child in children for each in child.waitables], POLL_SECONDS)
 
 
 def pickled_for_a_child(work: object) -> bytes:
@@ -195,7 +221,7 @@ def _signal_name(number: int) -> str:
 @contextlib.contextmanager
 def _terminal_signals_blocked() -> Iterator[None]:
     """The child inherits the mask, so it prints no traceback if Ctrl-C comes while it boots."""
-    multiprocessing.resource_tracker.ensure_running()  # start() would do this, and unblock the signals
+    multiprocessing.resource_tracker.ensure_running()  # start() would do this, and unblock the signals.
     before = signal.pthread_sigmask(signal.SIG_BLOCK, child_main.TERMINAL_SIGNALS)
     try:
         yield

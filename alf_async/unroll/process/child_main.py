@@ -13,6 +13,7 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import psutil
@@ -31,7 +32,7 @@ from alf_async.unroll.process.output import (
     shield_our_logger,
     watch_prompts,
 )
-from alf_async.unroll.realtime.descriptors import Descriptor, wait_readable
+from alf_async.unroll.realtime.descriptors import Descriptor
 from alf_async.unroll.realtime.memory import SharedBlock
 from alf_async.unroll.realtime.watchdog import Activity, Heartbeat, Interrupted, Watchdog
 
@@ -41,8 +42,7 @@ DUMP_STACK = signal.SIGUSR1
 HEARTBEAT_BYTES = ctypes.sizeof(Heartbeat)
 EXITING = b"exiting"
 
-NO_MAIN_GUARD = 86  # an exit code
-
+NO_MAIN_GUARD = 86  # A child exits with this code if the script that it imports lacks a main guard.
 NO_MAIN_GUARD_MESSAGE = (
     "The unroller's process imports your script, and that tried to start another unroller. Move the "
     'script\'s work under `if __name__ == "__main__":`.'
@@ -51,22 +51,24 @@ _EXIT_SECONDS = 5
 _PARENT_LOOK_SECONDS = 0.05
 
 
-class Job(NamedTuple):
+class ChildSetup(NamedTuple):
+    """The first message to a child, with all that it needs to run its `main`."""
+
     pickled_main: bytes
     heartbeat: SharedBlock
     shared: Any
     output: Descriptor | None
     start: Activity
-    start_method: str  # the parent's, for processes that the env starts
+    start_method: str  # Processes that the env starts are to use the parent's.
     command_folder: str | None
 
 
 class Parent:
     """What a child's `main` knows of the process that started it."""
 
-    def __init__(self, channel: Channel, pid: int, job: Job, terminal: int) -> None:
-        self.channel, self.shared = channel, job.shared
-        self.heartbeat = Heartbeat.from_buffer(job.heartbeat.memory)
+    def __init__(self, channel: Channel, pid: int, setup: ChildSetup, terminal: int) -> None:
+        self.channel, self.shared = channel, setup.shared
+        self.heartbeat = Heartbeat.from_buffer(setup.heartbeat.memory)
         self._pid, self._terminal = pid, terminal
         self._is_dying, self._next_look, self._death = False, 0.0, DeathWatch(pid)
         self.failures: list[AlfError] = []
@@ -75,7 +77,7 @@ class Parent:
         self.watchdog = Watchdog(self.heartbeat, self.report, self._abandon, self.is_gone)
 
     def is_gone(self) -> bool:
-        if (now := time.monotonic()) < self._next_look:  # a tick asks several times
+        if (now := time.monotonic()) < self._next_look:  # A tick asks several times.
             return self._is_dying
         self._next_look = now + _PARENT_LOOK_SECONDS
         # A pipe to the parent would stay open in any process that the parent had forked.
@@ -89,8 +91,11 @@ class Parent:
         """Returns when the whole message has left, or when it is time to stop."""
         with self._sending:
             self.channel.send(message)
-        while not (self.channel.flush() or self.wants_stop()):
-            time.sleep(0.001)
+        self.channel.wait_until_sent(self.wants_stop)
+
+    def receive(self, meanwhile: Callable[[], object] = tuple) -> Any:
+        """Returns the next message, or None when it is time to stop. `meanwhile` is called at each look."""
+        return self.channel.wait_for_message(self.wants_stop, meanwhile)
 
     def report(self, error: BaseException) -> None:
         with self._sending:
@@ -103,7 +108,7 @@ class Parent:
             self.say_if_orphaned(f"After its trainer had gone, an env failed. {failure}")
 
     def say_if_orphaned(self, line: str) -> None:
-        self._next_look = 0.0  # the last look may be from just before its death
+        self._next_look = 0.0  # The last look may be from just before its death.
         if self.is_gone():
             with contextlib.suppress(OSError):
                 os.write(self._terminal, f"{line}\n".encode())
@@ -122,7 +127,7 @@ class Parent:
 
 
 def explain(error: BaseException, activity: str) -> AlfError:
-    """An error that any process can unpickle, with the traceback as text unless the message says it all."""
+    """Gives an error that any process can unpickle. It has the traceback, unless the message says it all."""
     if isinstance(error, ConfError):
         return ConfError(str(error), setting=error.setting)
     if isinstance(error, AlfError):
@@ -130,13 +135,13 @@ def explain(error: BaseException, activity: str) -> AlfError:
     if cause := _habit_of_a_script(error):
         return UnrollerError(f"{type(error).__name__} during {activity}: {cause}")
     text = "".join(traceback.format_exception(error)).rstrip()
-    if len(text) > 20_000:  # it must fit the socket's buffer, in case the parent is not reading
+    if len(text) > 20_000:  # It must fit the socket's buffer, in case the parent is not reading.
         text = f"{text[:10_000]}\n...\n{text[-10_000:]}"
     return UnrollerError(f"{type(error).__name__} during {activity}:\n{text}")
 
 
 def _habit_of_a_script(error: BaseException) -> str | None:
-    """Of code that takes the process for its own. A traceback would only bury the cause."""
+    """Names the cause if code has asked for input, read flags or exited. A traceback would only bury it."""
     frames = traceback.extract_tb(error.__traceback__)
     own = [
         each
@@ -160,32 +165,31 @@ def exit_if_main_is_being_imported() -> None:
 
 
 def run(connection: socket.socket, parent_pid: int) -> None:
-    os.setsid()  # out of the terminal's reach: Ctrl-Z must not freeze control, and Ctrl-C is the parent's
+    # This leaves the terminal's reach, since Ctrl-Z must not freeze control, and Ctrl-C is for the parent.
+    os.setsid()
     channel = Channel(connection)
-    while (job := channel.receive()) is None:
-        if os.getppid() != parent_pid:
-            return
-        wait_readable([channel], 0.05)
-    multiprocessing.set_start_method(job.start_method, force=True)
+    if (setup := channel.wait_for_message(lambda: os.getppid() != parent_pid)) is None:
+        return
+    multiprocessing.set_start_method(setup.start_method, force=True)
     terminal = os.dup(sys.stderr.fileno())
-    if job.output:
-        _redirect_output(job.output)
+    if setup.output:
+        redirect_output(setup.output)
     log_to(marked_log())
     shield_our_logger()
     watch_prompts()
     faulthandler.enable()
     faulthandler.register(DUMP_STACK)
 
-    parent = Parent(channel, parent_pid, job, terminal)
+    parent = Parent(channel, parent_pid, setup, terminal)
     CLAIMS.claim(STOP_SIGNALS, parent.on_signal)
     CLAIMS.forbid_defaults()
     signal.pthread_sigmask(signal.SIG_UNBLOCK, TERMINAL_SIGNALS)
     try:
-        parent.watchdog.begin(job.start._replace(name=b"starting", stopping=0))
-        StartFolder.path = job.command_folder
-        os.chdir(job.command_folder or ".")  # a conf that changes it does so again here
+        parent.watchdog.begin(setup.start._replace(name=b"starting", stopping=0))
+        StartFolder.path = setup.command_folder
+        os.chdir(setup.command_folder or ".")  # A conf that changes the folder does so again here.
         with without_collecting():
-            main = pickle.loads(job.pickled_main)
+            main = pickle.loads(setup.pickled_main)
         parent.heartbeat.engaged = True
         if not parent.wants_stop():
             main(parent)
@@ -201,7 +205,7 @@ def run(connection: socket.socket, parent_pid: int) -> None:
     parent.tell_if_orphaned()
 
 
-def _redirect_output(file: Descriptor) -> None:
+def redirect_output(file: Descriptor) -> None:
     for stream in (sys.stdout, sys.stderr):
         stream.flush()
         os.dup2(file.fileno(), stream.fileno())

@@ -271,6 +271,4 @@ def run_gateway(options: UnrollOptions, pickled_specs: Sequence[bytes], parent: 
             parent.channel.send(item := news.get(timeout=_LOOK_SECONDS))
             running -= item.ended
         parent.channel.flush()
-    while not (parent.channel.flush() or parent.is_gone()):
-        watchdog.begin(relaying)
-        time.sleep(_LOOK_SECONDS)
+    parent.channel.wait_until_sent(parent.is_gone, lambda: watchdog.begin(relaying))
