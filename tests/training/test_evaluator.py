@@ -22,7 +22,7 @@ def evaluate(monkeypatch, episode):
         run.session.open_helper = lambda _, spec: opened.enter_context(start_sync(spec).wait_until_open())
         evaluator.on_start()
         for action in (1, 2):
-            run.agent = SimpleNamespace(policy=Constant(action), residual=None, members={})
+            run.agent = SimpleNamespace(policy=Constant(action), acts_by_learning=True)
             evaluator.on_end(Mock(failures=[], interruption=None))
     return results[-1]
 
