@@ -221,7 +221,8 @@ def test_checkpoints_are_chosen_by_step_and_bad_choices_list_them(root, tmp_path
     os.truncate(Checkpoints(copy).paths()[80], 100)
     with pytest.raises(ConfError, match="damaged"):
         open_run(copy, "80")
-    assert open_run(copy).env_steps == 0
+    with pytest.raises(ConfError, match="untrained"):  # It falls back to the checkpoint of step 0.
+        open_run(copy)
     shutil.rmtree(copy / "checkpoints")
     for folder, words in [(copy, "no checkpoint"), (tmp_path, "no saved conf"), (copy / "x", "no folder")]:
         with pytest.raises(ConfError, match=words):
