@@ -33,7 +33,7 @@ def refuse_action_space(algorithm: str, space: Space) -> NoReturn:
 
 
 def is_discrete(space: Space) -> bool:
-    """Whether it has choices, and nothing else."""
+    """Tells whether it has choices, and nothing else."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
         return len(space) > 0 and all(map(is_discrete, leaves(space_nest(space, "action"))))
     return isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary)
@@ -135,7 +135,7 @@ class DiscreteActions(nn.Module):
         self.register_buffer("uniform", real / counts[:, None], persistent=False)
 
     def split(self, outputs: torch.Tensor) -> torch.Tensor:
-        """[..., size] to [..., branches, choices]."""
+        """Turns [..., size] into [..., branches, choices]."""
         return outputs.reshape(*outputs.shape[:-1], *self.padding.shape)
 
     def only_legal(self, scores: torch.Tensor, legal: Legal) -> torch.Tensor:
@@ -143,7 +143,7 @@ class DiscreteActions(nn.Module):
         return torch.where(legal, scores, -math.inf) if isinstance(legal, torch.Tensor) else scores
 
     def max_entropy(self, legal: Legal) -> torch.Tensor:
-        """That of a policy which picks among the legal choices at random, as a mean over the batch."""
+        """Returns the batch's mean entropy of a policy that picks among the legal choices at random."""
         if isinstance(legal, torch.Tensor):
             return legal.sum(2).log().sum(1).mean()
         return self.uniform.new_full((), self._max_entropy)
@@ -152,7 +152,7 @@ class DiscreteActions(nn.Module):
         return scores + self.padding if self._is_padded else scores
 
     def best(self, scores: torch.Tensor) -> torch.Tensor:
-        """The indices [batch, branches] of the highest of `scores` [batch, branches, choices]."""
+        """Returns the indices [batch, branches] of the highest of `scores` [batch, branches, choices]."""
         return self.without_padding(scores).argmax(-1)
 
     def sample(self, logits: torch.Tensor, draws: torch.Tensor | None = None) -> torch.Tensor:
@@ -165,20 +165,20 @@ class DiscreteActions(nn.Module):
         return self.best(logits - draws.clamp(min=1e-20).log().neg().log())
 
     def log_probabilities(self, logits: torch.Tensor) -> torch.Tensor:
-        """[batch, branches, choices], like `logits`, with -inf for the padding."""
+        """The result is [batch, branches, choices], like `logits`, with -inf for the padding."""
         return self.without_padding(logits).log_softmax(-1)
 
     def entropy(self, log_probabilities: torch.Tensor, under: torch.Tensor | None = None) -> torch.Tensor:
-        """[batch], summed over the branches. `under` other log-probabilities it is the cross-entropy."""
+        """Returns [batch], summed over the branches. Given `under`, it is the cross-entropy with those."""
         finite = log_probabilities.clamp(min=_LOWEST_LOG_PROBABILITY)
         return -((finite if under is None else under).exp() * finite).sum((-2, -1))
 
     def log_likelihood(self, logits: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
-        """[batch]. An illegal choice, as a demonstration may hold, counts for nothing."""
+        """Returns [batch]. An illegal choice, as a demonstration may hold, counts for nothing."""
         return self.value_of(self.log_probabilities(logits).masked_fill(logits == -math.inf, 0), indices)
 
     def value_of(self, values: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
-        """[..., batch] from `values` [..., batch, branches, choices] and `indices` [batch, branches]."""
+        """Returns [..., batch] from `values` [..., batch, branches, choices] at [batch, branches]."""
         return values.gather(-1, indices.expand(values.shape[:-1]).unsqueeze(-1)).sum((-2, -1))
 
     def to_env(self, indices: torch.Tensor) -> Nest:

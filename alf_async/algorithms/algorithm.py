@@ -36,7 +36,7 @@ class Batch(NamedTuple):
 
 
 class Rollout(NamedTuple):
-    """One-step transitions, sorted by env and then by time. Each field is [steps, ...]."""
+    """Holds one-step transitions, sorted by env and then by time. Each field is [steps, ...]."""
 
     observation: Nest
     action: Nest
@@ -50,7 +50,7 @@ class Rollout(NamedTuple):
 
 @dataclass(frozen=True)
 class Task:
-    """The one argument that the trainer gives `algorithm_ctor`."""
+    """This is the one argument that the trainer gives `algorithm_ctor`."""
 
     observation_space: Space  # after the data transformers
     action_space: Space
@@ -79,11 +79,11 @@ class Algorithm(nn.Module):
     has_head_start = False  # the trainer sets it if the policy is pretrained or comes from another run
 
     def is_trained(self, progress: Progress) -> bool:
-        """Until then, act at random to warm up."""
+        """While this is false, a policy should act at random to warm up."""
         return self.has_head_start or progress.updates > 0
 
     def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:
-        """Called once, on the learner's device. The unroller's copy never calls it."""
+        """It is called once, on the learner's device. The unroller's copy never calls it."""
         raise NotImplementedError(f"{type(self).__name__} must define make_optimizers()")
 
     @cached_property
@@ -111,7 +111,7 @@ class Update(NamedTuple):
 
 
 class NewSteps(NamedTuple):
-    """One-step transitions in the order in which they came, after the data transformers."""
+    """Holds one-step transitions in the order in which they came, after the data transformers."""
 
     observation: Nest
     reward: torch.Tensor
@@ -135,15 +135,15 @@ class OffPolicyAlgorithm(Algorithm):
         raise NotImplementedError(f"{type(self).__name__} must define update(batch)")
 
     def td_error(self, batch: Batch) -> torch.Tensor:
-        """[batch], without learning anything. `priority_replay_initial = 'td_error'` needs it."""
+        """Returns [batch], and learns nothing. `priority_replay_initial = 'td_error'` needs it."""
         raise NotImplementedError
 
     def imitation_loss(self, batch: Batch) -> torch.Tensor:
-        """How far the policy is from the batch's actions. `pretrain_updates` needs it."""
+        """Measures how far the policy is from the batch's actions. `pretrain_updates` needs it."""
         raise NotImplementedError
 
     def update_critics(self, batch: Batch) -> Update:
-        """`update` without the actor's part, if there is one. The critics catch up with it."""
+        """Does what `update` does, without any part for the actor, so that the critics catch up with it."""
         return self.update(batch)
 
 

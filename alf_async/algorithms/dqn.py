@@ -25,7 +25,7 @@ _ENDLESS_DECAY_STEPS = 10_000
 
 
 class QNetwork(nn.Module):
-    """From observations to action values [batch, branches, choices]."""
+    """Maps observations to action values [batch, branches, choices]."""
 
     def __init__(
         self, encoder: Any, hidden_sizes: Sequence[int], actions: DiscreteActions, dueling: bool
@@ -51,7 +51,7 @@ class QNetwork(nn.Module):
 
 
 class DqnPolicy(Policy):
-    """Epsilon-greedy. An env explores with `epsilon`, or its entry in `env_epsilons` if that is larger."""
+    """An env acts at random with the chance `epsilon`, or its entry in `env_epsilons` if that is larger."""
 
     traceable = True
     epsilon: torch.Tensor
@@ -84,7 +84,7 @@ class DqnPolicy(Policy):
 
 @configurable
 class DqnAlgorithm(OffPolicyAlgorithm):
-    """For discrete actions.
+    """Learns discrete actions.
 
     Args:
         hidden_sizes: The widths of the layers after the encoder, in each dueling stream.

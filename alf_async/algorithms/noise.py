@@ -19,18 +19,18 @@ UNPACED_INTERVAL = 0.02  # the seconds that a step counts for in a run without a
 
 
 class WhiteNoise(nn.Module):
-    """A fresh standard normal draw at each step."""
+    """Makes a fresh standard normal draw at each step."""
 
     def initial_state(self, batch_size: int) -> Nest:
         return ()
 
     def forward(self, like: torch.Tensor, time_step: TimeStep, state: Nest) -> tuple[torch.Tensor, Nest]:
-        """Noise of the shape of `like`, [batch, size], and the next state."""
+        """Returns noise of the shape of `like`, [batch, size], and the next state."""
         return torch.randn_like(like), state
 
 
 class PinkNoise(nn.Module):
-    """Standard normal at each step, and correlated over an episode's steps (Eberhard et al. 2023)."""
+    """It is standard normal at each step, and correlated over an episode (Eberhard et al. 2023)."""
 
     kept: torch.Tensor  # [drifts, 1]: the share of each drift that outlasts a step
     added: torch.Tensor  # [drifts, 1]: the fresh noise that keeps its variance at 1
@@ -53,7 +53,7 @@ class PinkNoise(nn.Module):
 
 
 class HeldNoise(nn.Module):
-    """Uniform draws in [0, 1) for choices, which are kept for some steps and then drawn anew.
+    """Makes uniform draws in [0, 1) for choices, which are kept for some steps and then drawn anew.
 
     Each step has the distribution that fresh draws would give it, so a policy that becomes sure of another
     choice, or a mask that forbids this one, still switches at once.
@@ -68,7 +68,7 @@ class HeldNoise(nn.Module):
         self.register_buffer("blank", torch.zeros(size), persistent=False)
 
     def initial_state(self, batch_size: int) -> Nest:
-        """The draws, and for how many more steps they hold."""
+        """The state is the draws, and for how many more steps they hold."""
         return self.blank.new_zeros(batch_size, len(self.blank)), self.blank.new_zeros(batch_size, 1)
 
     def forward(self, state: Nest) -> tuple[torch.Tensor, Nest]:

@@ -29,7 +29,7 @@ _MAX_LOG_RATIO = 20.0  # keeps exp() finite
 
 
 class _Targets(NamedTuple):
-    """Fixed for an iteration. Each is [steps]."""
+    """These are fixed for an iteration. Each is [steps]."""
 
     log_prob: torch.Tensor  # under the weights that the iteration starts with
     advantage: torch.Tensor  # normalised, and weighted by the importance ratio
@@ -38,7 +38,7 @@ class _Targets(NamedTuple):
 
 @configurable
 class PpoAlgorithm(OnPolicyAlgorithm):
-    """For every kind of action space.
+    """Learns in every kind of action space.
 
     Args:
         recurrent: `'gru'` or `'lstm'` puts such a cell after the encoder.
@@ -199,7 +199,7 @@ class PpoAlgorithm(OnPolicyAlgorithm):
         }
 
     def _replay(self, rollout: Rollout, minibatch: Minibatch) -> tuple[torch.Tensor, Nest, Legal]:
-        """What `policy.advance` gives for each step, and its legal choices.
+        """Returns what `policy.advance` gives for each step, and its legal choices.
 
         Each window starts from the state that was recorded.
         """
@@ -219,7 +219,7 @@ def _take(nest: Nest, minibatch: Minibatch) -> Nest:
 
 
 def _ratios_and_kl(new: torch.Tensor, old: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """From two log-probabilities of the same actions. The divergence is an estimate, for the summaries."""
+    """Takes two log-probabilities of the same actions. The divergence is an estimate, for the summaries."""
     log_ratios = (new - old).clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO)
     ratios = log_ratios.exp()
     return ratios, (ratios.detach() - 1 - log_ratios.detach()).mean()

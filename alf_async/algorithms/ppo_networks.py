@@ -28,7 +28,7 @@ _OUT_OF_REACH = 10.0  # times the largest value that the rewards can give
 
 
 class GaussianHead(nn.Module):
-    """For a Box. Samples are in units of half its range, and are clipped only on their way to the env."""
+    """Samples are in units of half a Box's range, and are clipped only on their way to the env."""
 
     def __init__(self, actions: BoxActions, initial_std: float) -> None:
         super().__init__()
@@ -54,7 +54,7 @@ class GaussianHead(nn.Module):
 
 
 class CategoricalHead(nn.Module):
-    """For a Discrete, MultiDiscrete or MultiBinary, whose elements are chosen independently."""
+    """Chooses each element of a Discrete, MultiDiscrete or MultiBinary independently."""
 
     def __init__(self, actions: DiscreteActions) -> None:
         super().__init__()
@@ -109,7 +109,7 @@ class PpoPolicy(Policy):
         self.held_noise = HeldNoise(self._edges[-1], task.step_interval) if is_mixed else None
 
     def initial_state(self, batch_size: int) -> Nest:
-        """The memory's. With mixed actions it is paired with the held noise's."""
+        """The state is the memory's. With mixed actions it is paired with the held noise's."""
         device = self.iteration.device
         state = torch.zeros(batch_size, self.memory.state_size, device=device) if self.memory else ()
         return (state, self.held_noise.initial_state(batch_size)) if self.held_noise else state
@@ -138,7 +138,7 @@ class PpoPolicy(Policy):
         return self.outputs(features, legal), (remembered, state[1]) if self.held_noise else remembered
 
     def advance(self, observation: Nest, state: Nest) -> tuple[torch.Tensor, Nest]:
-        """The actor's input for an observation, and the memory's state after it."""
+        """Returns the actor's input for an observation, and the memory's state after it."""
         encoded = self.encoder(observation)
         if self.memory is not None:
             state = self.memory(encoded, state)
@@ -148,7 +148,7 @@ class PpoPolicy(Policy):
         return encoded if self.memory is None else torch.cat([encoded, self.memory.output(state)], dim=1)
 
     def outputs(self, features: torch.Tensor, legal: Legal = ()) -> Sequence[torch.Tensor]:
-        """The parameters of each head's distribution: means, or logits [batch, branches, choices]."""
+        """Returns each head's parameters: means, or logits [batch, branches, choices]."""
         outputs, end = self._by_head(self.actor(features)), 0
         for index, head in enumerate(self.heads):
             if isinstance(head, CategoricalHead):
@@ -188,7 +188,7 @@ class Critic(nn.Module):
         self.moments = RunningMoments(())
 
     def forward(self, features: torch.Tensor) -> torch.Tensor:
-        """Normalised values [batch]."""
+        """Returns normalised values [batch]."""
         return self.layers(features).squeeze(1)
 
     def values(self, features: torch.Tensor) -> torch.Tensor:

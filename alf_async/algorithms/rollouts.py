@@ -8,7 +8,7 @@ import torch
 
 
 class Minibatch(NamedTuple):
-    """Some windows of a rollout. A recurrent network runs down `grid`; others need only `steps`."""
+    """Holds some windows of a rollout. A recurrent network runs down `grid`; others need only `steps`."""
 
     steps: torch.Tensor  # [steps]: indices into the rollout, one window after another
     grid: torch.Tensor  # [time, windows]: indices into `steps`; a short window repeats its last one
@@ -26,7 +26,7 @@ class Windows:
         self._lengths = self._starts.diff(append=torch.tensor([len(index)]))
 
     def deal(self, size: int, shuffle: bool) -> Iterator[Minibatch]:
-        """One pass, in minibatches of at most `size` windows. They are even, so none is tiny and noisy."""
+        """Makes one pass in minibatches of at most `size` windows. They are even, so none is tiny."""
         count = len(self._starts)
         order = torch.randperm(count) if shuffle else torch.arange(count)
         for windows in order.tensor_split(math.ceil(count / size)):

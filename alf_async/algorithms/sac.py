@@ -40,7 +40,7 @@ _DISCRETE_ENTROPY_SHARE = 0.3
 
 @configurable
 class SacAlgorithm(OffPolicyAlgorithm):
-    """For continuous, discrete and mixed actions.
+    """Learns continuous, discrete and mixed actions.
 
     Args:
         num_target_critics: The target is the lowest of this many critics, which are drawn anew for each
@@ -159,7 +159,7 @@ class SacAlgorithm(OffPolicyAlgorithm):
     def _expected_values(
         self, critics: nn.Module, features: torch.Tensor, proposal: Proposal
     ) -> torch.Tensor:
-        """[critics, batch]. The critics value every choice, so the expectation over those is exact."""
+        """Returns [critics, batch]. The critics value every choice, so the expectation is exact."""
         outputs = critics(critic_inputs(features, proposal.unit))
         if choices := self.policy.actions.choices:
             return (proposal.log_probabilities.exp() * choices.split(outputs)).sum((-2, -1))

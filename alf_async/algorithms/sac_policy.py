@@ -28,7 +28,7 @@ ActorCtor: TypeAlias = Callable[[int, Sequence[int], int], Any]
 
 
 class Proposal(NamedTuple):
-    """What the policy would do, in a form that passes gradients. A part that the space lacks is None."""
+    """Says what the policy would do, in a form that passes gradients. A part that the space lacks is None."""
 
     unit: Any  # one sample [batch, size] in [-1, 1]
     log_probabilities: Any  # [batch, branches, choices]
@@ -98,7 +98,7 @@ class SacPolicy(Policy):
         return AlgStep(self.actions.to_env(FlatAction(unit, indices)), state)
 
     def read(self, observation: Nest) -> tuple[torch.Tensor, Legal]:
-        """The features of an observation, and the choices that it allows."""
+        """Returns the features of an observation, and the choices that it allows."""
         observation, legal = self.mask(observation)
         return self.encoder(observation), legal
 

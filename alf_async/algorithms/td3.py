@@ -33,7 +33,7 @@ _SATURATION = 3.0
 
 
 class Td3Policy(Policy):
-    """One action for each observation, plus Gaussian noise while training."""
+    """Gives one action for each observation, plus Gaussian noise while training."""
 
     traceable = True
     warming_up: torch.Tensor
@@ -73,7 +73,7 @@ class Td3Policy(Policy):
 
 @configurable
 class Td3Algorithm(OffPolicyAlgorithm):
-    """For Box actions. Noise is in units of half the action's range.
+    """Learns Box actions. Noise is in units of half the action's range.
 
     Args:
         ddpg: Changes the defaults of `num_critics`, `actor_update_period` and `target_noise` from 2, 2 and
@@ -196,5 +196,5 @@ def _saturation(outputs: torch.Tensor) -> torch.Tensor:
 
 
 def _values(critics: nn.Module, features: torch.Tensor, action: torch.Tensor) -> torch.Tensor:
-    """[critics, batch]"""
+    """Returns [critics, batch]."""
     return critics(torch.cat([features, action], dim=1)).squeeze(2)

@@ -58,7 +58,7 @@ _WARM_UP_SECONDS, _WARM_UP_STEPS = 10.0, (400, 1000)
 
 
 def _defaults_for(interval: float) -> dict[str, Any]:
-    """TrainerConfig's settings for a plant with this many seconds between steps."""
+    """Returns TrainerConfig's settings for a plant with this many seconds between steps."""
     return {
         "initial_collect_steps": round(_within(_WARM_UP_SECONDS / interval, *_WARM_UP_STEPS)),
         "mini_batch_size": 128,
@@ -102,7 +102,7 @@ class XqcPolicy(SacPolicy, Upgradable):
 
 @configurable
 class XqcAlgorithm(OffPolicyAlgorithm):
-    """For any actions. docs/reference/algorithms.md says where the defaults depart from the paper.
+    """Learns any actions. docs/reference/algorithms.md says where the defaults depart from the paper.
 
     Args:
         num_bins: The number of values to which a critic gives probabilities.
@@ -259,7 +259,7 @@ class XqcAlgorithm(OffPolicyAlgorithm):
         return metrics | ({"choice_entropy": proposal.choice_entropy.detach().mean()} if self.choices else {})
 
     def _logits(self, outputs: torch.Tensor, indices: Any) -> torch.Tensor:
-        """[critics, batch, bins]."""
+        """Returns [critics, batch, bins]."""
         return self.choices.logits(outputs, indices) if self.choices else outputs
 
     def _choose(self, proposal: Proposal) -> Any:
@@ -270,7 +270,7 @@ class XqcAlgorithm(OffPolicyAlgorithm):
 
 
 def _lower(probabilities: torch.Tensor, bins: torch.Tensor) -> torch.Tensor:
-    """Of two distributions [2, batch, bins], that with the lower mean."""
+    """Returns, of two distributions [2, batch, bins], that with the lower mean."""
     means = (probabilities * bins).sum(2, keepdim=True)
     is_lower = (means[0] <= means[1]).float()
     return is_lower * probabilities[0] + (1 - is_lower) * probabilities[1]

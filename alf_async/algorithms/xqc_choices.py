@@ -27,16 +27,16 @@ class Choices(nn.Module):
         self.register_buffer("settled", torch.tensor(0.0))
 
     def logits(self, outputs: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
-        """[critics, batch, bins] for the choices `indices` [batch, branches]."""
+        """Returns [critics, batch, bins] for the choices `indices` [batch, branches]."""
         return self._parts(outputs, indices)[0]
 
     def alternatives(self, outputs: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
-        """[critics, batch, branches, choices, bins]: the logits if one branch alone chose otherwise."""
+        """Returns the logits [critics, batch, branches, choices, bins] if just one branch chose otherwise."""
         logits, offsets, chosen = self._parts(outputs, indices)
         return logits[:, :, None, None] + offsets - chosen
 
     def _parts(self, outputs: torch.Tensor, indices: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        """The logits, the offsets of all choices, and the offsets of those that were made."""
+        """Returns the logits, the offsets of all choices, and the offsets of those that were made."""
         bins = self._shape[2]
         offsets = outputs[..., bins:].unflatten(2, self._shape)
         chosen = offsets.gather(3, indices[..., None, None].expand(len(outputs), -1, -1, 1, bins))
@@ -56,6 +56,6 @@ class Choices(nn.Module):
         return temperature * self.actions.entropy(proposal.log_probabilities, under=wanted).mean()
 
     def hold_still(self) -> None:
-        """While the actor imitates."""
+        """It is called while the actor imitates."""
         self.log_temperature.fill_(IMITATION_LOG_TEMPERATURE)
         self.settled.fill_(1)

@@ -17,14 +17,14 @@ Episode: TypeAlias = dict[str, Any]
 
 
 class EpisodeFollower:
-    """For one stream of rows."""
+    """Follows the episodes in one stream of rows."""
 
     def __init__(self) -> None:
         # By source, for each episode under way that counts: its return at the first takeover, if any.
         self._open: dict[int, float | None] = {}
 
     def ended(self, rows: Rows, counts: Array | None = None) -> dict[int, Episode]:
-        """By the index of its last row, each episode at whose first row `counts` was true."""
+        """Returns, by the index of its last row, each episode at whose first row `counts` was true."""
         step_types, is_helped, ended = rows["step_type"], rows["intervened"], {}
         for index in np.flatnonzero((step_types != StepType.MID) | is_helped).tolist():
             source = rows["source"].item(index)
@@ -60,7 +60,7 @@ def credited_info(episodes: Sequence[Episode]) -> dict[str, float]:
 
 
 def _credited(values: list[tuple[float, bool]]) -> float | None:
-    """The mean, in which an episode with help counts no more than the worst without. None if all had help.
+    """Returns the mean, or None if all had help. One with help counts no more than the worst without.
 
     To leave those out would flatter a policy that is helped whenever it is about to fail.
     """

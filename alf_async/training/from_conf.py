@@ -65,13 +65,13 @@ def create_algorithm(observation_space: Space, action_space: Space) -> Agent:
 
 
 def _own_part(config: TrainerConfig, seen: Any) -> Space:
-    """Of the observation space of an unroller, which has any base's action in it."""
+    """Takes the env's part from an unroller's observation space, which has any base's action in it."""
     return seen if config.unroll.base_policy is None else seen["observation"]
 
 
 @dataclass
 class RunConf:
-    """The conf that is loaded in this process. Unpickling it loads it in another."""
+    """Stands for the conf that is loaded in this process. Unpickling it loads it in another."""
 
     conf: Conf
 
@@ -109,7 +109,7 @@ class RunConf:
         num_envs: int,
         has_hold: bool,
     ) -> Policy:
-        """In an unroller. `limited` has the limit on change, if the policy is to take steps."""
+        """It runs in an unroller. `limited` has the limit on change, if the policy is to take steps."""
         steps = limited.change_limits(action_space, True) if limited and has_hold else {}
         return build_agent(self.trainer, _own_part(self.trainer, seen), action_space, num_envs, steps).policy
 
@@ -138,7 +138,7 @@ class RunConf:
         return result
 
     def read_trained_base(self, kept: dict[str, Any] | None, trust: Trust) -> None:
-        """If the base_policy is a run. What a checkpoint has `kept` of it wins, since that run may go on."""
+        """Reads a base_policy that is a run. What a checkpoint has `kept` wins, since that run may go on."""
         if isinstance(name := self.trainer.unroll.base_policy, str):
             is_kept = kept and from_start(kept["name"]).resolve() == from_start(name).resolve()
             self.trained_base = TrainedBase(kept) if kept and is_kept else TrainedBase.read(name, trust)
@@ -153,7 +153,7 @@ class RunConf:
         self.environment.emergency_stop()  # type: ignore[attr-defined]
 
     def spec(self, steps_done: int = 0) -> UnrollSpec:
-        """For training, which adds to the conf's options those that follow from its other settings."""
+        """Adds to the conf's options those that follow from the trainer's other settings."""
         trainer, options = self.trainer, self.options()
         limit = {name: getattr(options, name) for name in ("max_action_change", "default_change_share")}
         build_policy = partial(self._build_policy, UnrollOptions(**limit) if self.takes_steps else None)

@@ -49,7 +49,7 @@ class Monitor:
         self._first_learned_version = math.inf
 
     def note_weights(self, version: int, agent: Agent) -> None:
-        """They have just been sent. Rows come later, and say by their version which weights acted."""
+        """Weights have just been sent. Rows come later, and say by their version which weights acted."""
         if self._first_learned_version < math.inf:
             return
         if agent.acts_by_learning:
@@ -92,7 +92,7 @@ class Monitor:
         self._samples.append(sample)
 
     def forget_rates(self) -> None:
-        """During a pause, which would otherwise count as slow progress."""
+        """Call it during a pause, which would otherwise count as slow progress."""
         newest = self._samples[-1]
         self._samples.clear()
         self._samples.append(newest)

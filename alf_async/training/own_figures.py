@@ -42,7 +42,7 @@ class OwnFigures:
             self._ends.setdefault(column, deque(maxlen=self._episodes)).extend(ends)
 
     def take_step_means(self) -> dict[str, float]:
-        """By TensorBoard's tag."""
+        """Returns the means by TensorBoard's tag, and starts new ones."""
         sums, self._sums = self._sums, {}
         return {
             REWARD if column == "reward" else f"info/{name}/step_mean": mean
@@ -51,7 +51,7 @@ class OwnFigures:
         }
 
     def at_episode_ends(self) -> dict[str, float]:
-        """By key."""
+        """Returns the means by the key in `info`."""
         return {
             name: mean
             for column, ends in self._ends.items()
@@ -60,7 +60,7 @@ class OwnFigures:
         }
 
     def policy_returns(self) -> dict[str, float]:
-        """For each policy, the mean over its agents' own episodes."""
+        """Returns for each policy the mean over its agents' own episodes."""
         return {name: statistics.fmean(returns) for name, returns in self._returns.items() if returns}
 
     def take_scalars(self) -> dict[str, float]:
@@ -70,7 +70,7 @@ class OwnFigures:
 
 
 def info_in(rows: Rows) -> dict[str, float]:
-    """The means over these rows, by key."""
+    """Returns the means over these rows, by key."""
     return {
         name: mean
         for column in _info_columns(rows)
@@ -83,7 +83,7 @@ def _info_columns(rows: Rows) -> list[str]:
 
 
 def _curves(values: Array) -> Array:
-    """[rows, curves]."""
+    """Returns [rows, curves]."""
     flat = values.reshape(len(values), int(np.prod(values.shape[1:]))).astype(np.float64)
     return flat if flat.shape[1] <= _MOST_CURVES else flat.mean(1, keepdims=True)
 

@@ -54,7 +54,7 @@ class ActionHistory(DataTransformer):
 
 
 class _Flatten(torch.nn.Module):
-    """Also brings into the space the zeros that stand for the actions before an episode's start."""
+    """It also brings into the space the zeros that stand for the actions before an episode's start."""
 
     rest: torch.Tensor  # the value nearest to zero, for each element
 

@@ -65,7 +65,7 @@ class FrameStacker(DataTransformer):
 
 
 def _plan(leaf: Space, count: int, stated: bool | None) -> tuple[Space, _Join]:
-    """The space of `count` frames, and how they are joined."""
+    """Returns the space of `count` frames, and how they are joined."""
     if not is_image(leaf, stated):
         return space_like(leaf, *(np.tile(bound.ravel(), count) for bound in bounds(leaf))), "flat"
     assert isinstance(leaf, spaces.Box)

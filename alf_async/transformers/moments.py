@@ -28,7 +28,7 @@ _EVIDENCE_STEPS, _SHRUNK = 200, 20.0  # after these steps, returns so many times
 
 
 class RunningMoments(nn.Module):
-    """The mean and variance of each element. In float64, since late steps move them very little."""
+    """Keeps each element's mean and variance in float64, since late steps move them very little."""
 
     count: torch.Tensor
     mean: torch.Tensor
@@ -50,7 +50,7 @@ class RunningMoments(nn.Module):
 
 
 class ReadingMoments(RunningMoments, Upgradable):
-    """Also has the range that each reading has covered, outside which a network has learned nothing.
+    """It also has the range that each reading has covered, outside which a network has learned nothing.
 
     A value that lies far out counts for little, unless such values keep coming and differ from each other.
     That tells a part that begins to move from a sensor that repeats its error code.
@@ -83,7 +83,7 @@ class ReadingMoments(RunningMoments, Upgradable):
         self.register_load_state_dict_post_hook(ReadingMoments._after_loading)
 
     def scores(self, values: torch.Tensor, deviation: torch.Tensor, most: float) -> torch.Tensor:
-        """As float32. A value outside the range is taken for its edge, so a constant always gives 0."""
+        """Returns float32. A value outside the range is taken for its edge, so a constant always gives 0."""
         centre = self.mean.maximum(self.low).minimum(self.high)
         # All but the last line depends on the weights alone, so a fast runner computes it once for each swap.
         lowest = ((self.low - centre) / deviation).clamp(min=-most)
@@ -155,7 +155,7 @@ class ReadingMoments(RunningMoments, Upgradable):
     def _tame(
         self, values: torch.Tensor, mean: torch.Tensor, deviation: torch.Tensor, is_outside: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The values as they count for the moments, and as they count for the range."""
+        """Returns the values as they count for the moments, and as they count for the range."""
         sizes = (values - mean).abs()
         is_far = is_outside & (sizes > _FAR * deviation)
         steps, self._in_range_steps = self._in_range_steps + len(values), 0
@@ -178,7 +178,7 @@ class ReadingMoments(RunningMoments, Upgradable):
         return counted, shown
 
     def _opened(self, lowest: torch.Tensor, highest: torch.Tensor, steps: int) -> tuple[torch.Tensor, ...]:
-        """The range after these steps. One value outside it keeps it opening for a piece's steps at most."""
+        """Returns the range after these steps. One value outside keeps it opening for a piece at most."""
         if not self._is_opening:
             self._wanted.copy_(torch.stack([self.low, self.high]))
         length = (3 * self.count).clamp(max=_OPENING_STEPS)  # few steps have taught little
@@ -235,7 +235,7 @@ class RewardPeaks:
 
 
 class RewardMoments(RunningMoments, Upgradable):
-    """Those of the discounted return, without wild rewards. With a `gamma` of 0 they are the reward's own.
+    """These are of the discounted return without wild rewards, or with a `gamma` of 0 of the reward.
 
     The return runs on through a time limit, as a value does, and starts anew after a termination.
     It is also summed over this launch's steps alone. That takes the place of what a checkpoint brought, if

@@ -61,7 +61,7 @@ def map_space(function: Callable[[Path, Space], Space], space: Space, path: Path
 
 
 def space_like(leaf: Space, low: Array, high: Array) -> Space:
-    """A space of the same kind as `leaf`, with these bounds. A Discrete becomes a MultiDiscrete."""
+    """Makes a space of the same kind as `leaf`, with these bounds. A Discrete becomes a MultiDiscrete."""
     if isinstance(leaf, StackedImage) and low.shape == leaf.shape:
         return StackedImage(low, high, leaf.channels_last, leaf.is_guess)
     if isinstance(leaf, spaces.Box):
@@ -72,7 +72,7 @@ def space_like(leaf: Space, low: Array, high: Array) -> Space:
 
 
 def select_leaves(space: Space, fields: Sequence[str] | None, owner: str) -> dict[Path, Space]:
-    """The leaves at or under the entries named in `fields`, as in "arm/q"; None selects all."""
+    """Returns the leaves at or under the entries named in `fields`, as in "arm/q"; None selects all."""
     leaves = dict(leaves_with_paths(space_nest(space, "observation")))
     if fields is None:
         return leaves
@@ -88,7 +88,7 @@ def select_leaves(space: Space, fields: Sequence[str] | None, owner: str) -> dic
 
 
 def where(condition: torch.Tensor, chosen: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
-    """`torch.where` for every dtype of a space: torch's support of wide unsigned integers is patchy."""
+    """Is `torch.where` for every dtype of a space, as torch's support of wide unsigned integers is patchy."""
     if chosen.dtype in _WIDE_UNSIGNED:
         return torch.where(condition, chosen.long(), other.long()).to(chosen.dtype)
     return torch.where(condition, chosen, other)

@@ -9,7 +9,7 @@ from alf_async.unroll.policy.masks import MASK
 
 
 def shifted_images(space: Space, share: float) -> dict[Path, tuple[int, int]]:
-    """For each, the most pixels that it moves, `share` of its shorter side, and the axis of its height."""
+    """Gives each image's largest shift in pixels, `share` of its shorter side, and the axis of its height."""
     images = {}
     for path, leaf in leaves_with_paths(space_nest(space, "observation")):
         if is_image(leaf) and path[:1] != (MASK,):  # a shifted mask would allow other moves

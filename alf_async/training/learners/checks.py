@@ -10,7 +10,7 @@ from alf_async.core.errors import ConfError
 
 
 def checked_update(algorithm: Algorithm, update: Any) -> Update:
-    """What `update` returned."""
+    """Checks what `update` returned."""
     method = f"{type(algorithm).__name__}.update"
     if not isinstance(update, Update):
         raise ConfError(
@@ -22,7 +22,7 @@ def checked_update(algorithm: Algorithm, update: Any) -> Update:
 
 
 def checked_steps(algorithm: Algorithm, steps: Any) -> Iterator[Metrics]:
-    """What `learn` yields."""
+    """Checks what `learn` yields."""
     method = f"{type(algorithm).__name__}.learn"
     if not isinstance(steps, Iterator):
         raise ConfError(

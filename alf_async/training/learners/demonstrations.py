@@ -10,7 +10,7 @@ Draws: TypeAlias = list[tuple[ReplayBuffer, Indices]]
 
 
 class Demonstrations:
-    """One pool, as in HIL-SERL. A takeover is not copied: it is in the pool while replay holds it."""
+    """They form one pool, as in HIL-SERL. A takeover is not copied: it is there while replay holds it."""
 
     def __init__(self, prior: ReplayBuffer, replay: ReplayBuffer) -> None:
         """In `prior`, as in replay, the column `intervened` marks the steps that somebody has shown."""
@@ -29,19 +29,19 @@ class Demonstrations:
         self._takeovers = np.append(takeovers, added) if len(added) else takeovers
 
     def draw(self, count: int, random: np.random.Generator) -> Draws:
-        """For the critics, which learn from an idle step what comes of it."""
+        """Draws for the critics, which learn from an idle step what comes of it."""
         draws, count = self._draw_takeovers(count, self.prior.held, random)
         return [*draws, (self.prior, self.prior.draw(count, random))] if count else draws
 
     def draw_shown(self, count: int, random: np.random.Generator) -> Draws:
-        """For imitation, which would learn from an idle step to stand still."""
+        """Draws for imitation, which would learn from an idle step to stand still."""
         if not self.has_idle:
             return self.draw(count, random)
         draws, count = self._draw_takeovers(count, len(self.shown), random)
         return [*draws, (self.prior, random.choice(self.shown, count))] if count else draws
 
     def _draw_takeovers(self, count: int, others: int, random: np.random.Generator) -> tuple[Draws, int]:
-        """Their share of `count` beside that many other steps, and how many are left to draw."""
+        """Draws their share of `count` beside that many other steps, and says how many are left."""
         takeovers = self._takeovers
         if len(takeovers) and (taken := random.binomial(count, len(takeovers) / (len(takeovers) + others))):
             return [(self._replay, random.choice(takeovers, taken))], count - taken

@@ -58,7 +58,7 @@ class OutlierFilter:
         return self._without(rows, faults, name)
 
     def of_rewards(self, rows: Rows, origin: str) -> Rows:
-        """For rewards that were computed after the rows had been checked."""
+        """Checks rewards that were computed after the rows had been checked."""
         return self._without(rows, {"reward": self._wild("reward", rows["reward"])}, origin)
 
     def _wild(self, column: str, values: Array) -> Array | None:

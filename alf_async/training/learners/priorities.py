@@ -37,7 +37,7 @@ class SumTree:
             parents[nodes] = children.reshape(-1, _FAN_OUT).take(nodes, axis=0).sum(axis=1)
 
     def find(self, fractions: Array) -> Indices:
-        """The leaves at which the running sum passes these fractions of the total; never one of weight 0."""
+        """Finds the leaves where the running sum passes these fractions of the total. None has weight 0."""
         sums = np.append(0, self._levels[-1].cumsum(dtype=np.float64))
         targets = np.minimum(fractions * sums[-1], np.nextafter(sums[-1], 0))
         nodes = sums.searchsorted(targets, side="right") - 1
@@ -76,11 +76,11 @@ class PrioritizedBuffer(ReplayBuffer):
         self._tree[indices] = 0.0
 
     def draw(self, count: int, random: np.random.Generator) -> Indices:
-        """One transition from each of `count` equal shares of the total priority."""
+        """Draws one transition from each of `count` equal shares of the total priority."""
         return self._tree.find((np.arange(count) + random.random(count)) / count)
 
     def importance(self, indices: Indices, beta: float) -> Array:
-        """The weights that undo the bias of a draw, scaled so that its largest is 1."""
+        """Returns the weights that undo the bias of a draw, scaled so that its largest is 1."""
         priorities = self._tree[indices]
         return (priorities.min() / priorities) ** np.float32(beta)
 

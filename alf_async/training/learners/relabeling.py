@@ -26,7 +26,7 @@ _LARGEST_REWARD = float(np.finfo(np.float32).max)
 
 
 class Relabeler:
-    """For one stream of rows, in their order. It never changes the rows that it is given."""
+    """Takes one stream of rows, in their order. It never changes the rows that it is given."""
 
     def __init__(
         self,
@@ -68,7 +68,7 @@ class Relabeler:
         return layout.as_seen(rows)
 
     def base_gives_the_same(self, newest: Rows) -> bool | None:
-        """In the last episode of these rows. None without one, or for a base that does not repeat itself."""
+        """Replays these rows' last episode. Returns None without one, or if the base is not repeatable."""
         if as_base(self._base).depends_on_timing or (stored := _last_answered_episode(newest)) is None:
             return None
         first, second = self._copy_in_layout(stored), self._copy_in_layout(stored)

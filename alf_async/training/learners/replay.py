@@ -91,7 +91,7 @@ class ReplayBuffer:
         return self._is_held[indices]
 
     def held_indices(self) -> Indices:
-        """Every transition, oldest first."""
+        """Returns every transition, oldest first."""
         indices = np.flatnonzero(self._is_held[: self._finder.count])
         return np.roll(indices, -int(indices.searchsorted(self._finder.count % self.capacity)))
 
@@ -108,14 +108,14 @@ class ReplayBuffer:
                 return indices[:count]
 
     def successor(self, indices: Indices) -> Indices:
-        """The index of the next row of each episode, or the same index if that row is not here."""
+        """Returns the index of the next row of each episode, or the same index if that row is not here."""
         return self._successor.take(indices)
 
     def column(self, name: str, indices: Indices) -> Array:
         return self._columns[name].take(indices, axis=0)
 
     def group(self, name: str, indices: Indices) -> Nest:
-        """The columns of one of the layout's groups, as a nest."""
+        """Returns the columns of one of the layout's groups, as a nest."""
         specs = self._layout.specs[name]
         return map_with_path(lambda path, _: self.column(path_name(name, path), indices), specs)
 

@@ -29,7 +29,7 @@ _logger = logging.getLogger("alf_async")
 
 
 class IdleSettings(Observer):
-    """Some show at the start, and others only once the env has run for a while."""
+    """Some such settings show at the start, and others only once the env has run for a while."""
 
     def on_start(self) -> None:
         for warning in (

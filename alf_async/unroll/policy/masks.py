@@ -78,7 +78,7 @@ class ActionMask(nn.Module):
         return legal | (self.first & ~legal.any(2, keepdim=True))
 
     def forward(self, observation: Nest) -> tuple[Nest, Legal]:
-        """What an encoder is to see, which includes the mask, and the legal choices. Undoes `with_legal`."""
+        """Undoes `with_legal`. Returns what an encoder is to see, with its mask, and the legal choices."""
         if not (isinstance(observation, dict) and _LEGAL in observation):
             return observation, self.legal(observation)
         entries = {key: entry for key, entry in observation.items() if key != _LEGAL}
@@ -91,18 +91,18 @@ def with_legal(observation: Nest, legal: Legal) -> Nest:
 
 
 def space_beside_legal(space: Space) -> Space:
-    """Where the leaves of `space` lie in what `with_legal` gives."""
+    """Says where the leaves of `space` lie in what `with_legal` gives."""
     return space if isinstance(space, spaces.Dict) else spaces.Dict({_REST: space})
 
 
 def _counts(actions: Nest) -> list[int]:
-    """How many choices each branch has."""
+    """Counts the choices of each branch."""
     ranges = [bounds(leaf) for leaf in leaves(actions) if not isinstance(leaf, spaces.Box)]
     return [int(b) - int(a) + 1 for low, high in ranges for a, b in zip(low.flat, high.flat, strict=True)]
 
 
 def _match(mask: Nest, actions: Nest, path: Path = ()) -> Iterator[tuple[Path, list[int]]]:
-    """The leaves of `actions` that `mask` speaks of, each with the positions of its choices.
+    """Yields the leaves of `actions` that `mask` speaks of, each with the positions of its choices.
 
     The leaves of `mask` list the positions of their elements in the whole mask, flattened.
     """

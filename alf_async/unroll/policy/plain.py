@@ -17,7 +17,7 @@ from alf_async.unroll.policy.policy import Policy
 
 
 class PlainPolicy(Policy):
-    """Any module, with a function `act(module, observation) -> action`. Its `state_dict` is the module's."""
+    """Acts through any module, with a function `act(module, observation) -> action`."""
 
     def __init__(self, module: nn.Module, act: Callable[..., Nest] | None) -> None:
         super().__init__()
@@ -64,7 +64,7 @@ def build_for_each_policy(
     num_envs: int,
     has_hold: bool,
 ) -> tuple[Policy, nn.Module]:
-    """As `build_policy`, for an env of several agents. The weights of a single policy need no name."""
+    """Calls `build_policy` for each policy of several agents. The weights of a single one need no name."""
     policies, modules = {}, {}
     for name, own in agents.items():
         spaces, batch = (own.observation_space, own.action_space), num_envs * len(own.agents)

@@ -28,11 +28,11 @@ class Policy(nn.Module):
         self.register_buffer("env_steps", torch.tensor(0))
 
     def initial_state(self, batch_size: int) -> Nest:
-        """Tensors [batch_size, ...] that each env's state is set to at FIRST."""
+        """Returns tensors [batch_size, ...] that each env's state is set to at FIRST."""
         return ()
 
     def recorded_state(self, state: Nest) -> Nest:
-        """The part of the state that the learner needs with each step."""
+        """Returns the part of the state that the learner needs with each step."""
         return state
 
     def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:

@@ -41,11 +41,11 @@ class PolicyRunner(Protocol):
         """Asks for the answer to the time step as it is now. Any question that is still open is given up."""
 
     def poll(self, seconds: float) -> Answer | None:
-        """The answer, or None if it has not come within that time. Each is taken once."""
+        """Returns the answer, or None if it has not come within that time. Each is taken once."""
 
 
 class RunnerParts(NamedTuple):
-    """What a runner is made from."""
+    """A runner is made from these."""
 
     call: PolicyCall  # has the policy, calls it and takes its answer apart
     time_step: TimeStep  # NumPy arrays [envs, ...], which are refilled before each `submit`
@@ -111,5 +111,5 @@ def reset_rows(call: PolicyCall, state: Nest, envs: Array) -> None:
 
 
 def _signed(tensor: Tensor) -> Tensor:
-    """A view of the same bits, as torch cannot assign by index to unsigned integers wider than a byte."""
+    """Views the same bits, as torch cannot assign by index to unsigned integers wider than a byte."""
     return tensor.view(_SIGNED[tensor.dtype]) if tensor.dtype in _SIGNED else tensor

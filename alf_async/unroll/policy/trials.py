@@ -67,7 +67,7 @@ def probe_until_accepted(policy: Policy, layout: Layout, size: int, greedy: bool
 
 
 def _made_up_rows(layout: Layout, size: int) -> Iterator[Rows]:
-    """Near 0, near 1, and then at random."""
+    """Their values lie near 0, near 1, and then at random."""
     yield (rows := layout.example(size))
     leaves, columns = space_nest(copy.deepcopy(layout.observation_space)), layout.view(rows, "observation")
     map_nest(lambda leaf, column: np.copyto(column, np.clip(1, *bounds(leaf)), "unsafe"), leaves, columns)
@@ -200,7 +200,7 @@ class _FixedDraws(TorchFunctionMode):
 def choose_runner(
     parts: RunnerParts, factories: Sequence[RunnerFactory], layout: Layout | None
 ) -> tuple[PolicyRunner, str | None]:
-    """The first of the factories' runners that works, or else torch's and the reason why one did not.
+    """Returns the first of the factories' runners that works, or else torch's and why one did not.
 
     With a `layout` to make trial inputs from, it must also answer as torch does.
     """

@@ -6,7 +6,7 @@ from torch import nn
 
 
 class Upgradable(nn.Module):
-    """A module whose state_dict has changed since a release. `load_state_dict` upgrades what it is given."""
+    """Its state_dict has changed since a release, so `load_state_dict` upgrades what it is given."""
 
     def upgrade(self, stored: dict[str, Any], prefix: str) -> None:
         """Brings the entries that begin with `prefix` up to date, in place. Current ones stay as they are."""
@@ -18,7 +18,7 @@ class Upgradable(nn.Module):
 
 
 def upgraded(stored: dict[str, Any], module: nn.Module) -> dict[str, Any]:
-    """A stored state_dict as `module` would load it, for comparing the two."""
+    """Returns a stored state_dict as `module` would load it, for comparing the two."""
     stored = dict(stored)
     for name, each in module.named_modules(remove_duplicate=False):
         if isinstance(each, Upgradable):

@@ -22,7 +22,7 @@ _COMPILED = "_orig_mod"  # the attribute under which torch.compile keeps the mod
 
 @dataclass(frozen=True)
 class WeightsEntry:
-    """One tensor of a state_dict."""
+    """Describes one tensor of a state_dict."""
 
     keys: tuple[str, ...]  # several if it is tied
     shape: tuple[int, ...]
@@ -60,18 +60,18 @@ class WeightsLayout:
         return cls(tuple(entries), offset)
 
     def views(self, block: Tensor) -> list[Tensor]:
-        """Each entry as a tensor that lives in `block`, a uint8 tensor."""
+        """Returns each entry as a tensor that lives in `block`, a uint8 tensor."""
         return [block[entry.offset : entry.end].view(entry.dtype).view(entry.shape) for entry in self.entries]
 
     def block(self, slot: Slot) -> Tensor:
-        """The bytes of `slot` that hold weights, not copied."""
+        """Returns the bytes of `slot` that hold weights, without a copy."""
         if len(slot) < self.nbytes:
             raise ValueError(f"The weights take {self.nbytes} bytes, but the slot has {len(slot)}.")
         return torch.from_numpy(slot[: self.nbytes]) if self.nbytes else torch.empty(0, dtype=torch.uint8)
 
 
 class WeightsPacker:
-    """The trainer's side: checks weights against the acting policy's layout and copies them into a slot."""
+    """In the trainer, it checks weights against the acting policy's layout and copies them into a slot."""
 
     def __init__(self, layout: WeightsLayout) -> None:
         self._layout = layout
@@ -110,7 +110,7 @@ class WeightsPacker:
 
 
 class WeightsLoader:
-    """The acting side: makes a module use the weights in one of the slots."""
+    """Where the policy acts, it makes a module use the weights in one of the slots."""
 
     def __init__(
         self, module: nn.Module, layout: WeightsLayout, slots: Sequence[Slot], device: torch.device
@@ -136,7 +136,7 @@ class WeightsLoader:
         ]
 
     def tensors(self) -> list[tuple[int, Tensor]]:
-        """The module's weights, each with its position among the layout's entries."""
+        """Returns the module's weights, each with its position among the layout's entries."""
         return [(position, getattr(owner, name)) for owner, name, position in self._homes]
 
     def load(self, index: int) -> None:
@@ -157,7 +157,7 @@ class WeightsLoader:
 
 
 class _SlotViews:
-    """A slot seen as tensors, made once because that costs more than copying a small network."""
+    """Views a slot as tensors. That is done once, since it costs more than copying a small network."""
 
     def __init__(self, layout: WeightsLayout, slot: Slot) -> None:
         self._layout, self._slot = layout, slot
@@ -180,7 +180,7 @@ class _SlotViews:
                 view.copy_(tensor)
 
     def _gather(self, tensors: list[Tensor], device: torch.device) -> Tensor:
-        """The block, built on `device` from the tensors there: each transfer would wait for the device."""
+        """Builds the block on `device` from the tensors there, since each transfer would wait for it."""
         parts, end = [], 0
         zeros = torch.zeros(_ALIGNMENT, dtype=torch.uint8, device=device)
         for entry, tensor in zip(self._layout.entries, tensors, strict=True):
@@ -254,7 +254,7 @@ def _fitting_tensor(entry: WeightsEntry, named: dict[str, Any]) -> Tensor:
 
 
 def _identity(tensor: Tensor) -> Hashable:
-    """Equal for tensors that are tied. A state_dict gives each key its own object, so ask for the memory."""
+    """It is equal for tied tensors. A state_dict gives each key its own object, so it goes by the memory."""
     if tensor.device.type not in ("cpu", "cuda") or not tensor.numel():
         return id(tensor)
     return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
