@@ -149,7 +149,9 @@ class TransformedPolicy(PolicyWrapper):
 
     def __init__(self, transformers: TransformerChain, inner: Policy) -> None:
         super().__init__(inner)
-        self.transformers = transformers
+        # Stored fingerprints of trained bases go by the order of the state_dict, in which `inner` is last.
+        del self.inner
+        self.transformers, self.inner = transformers, inner
         self.traceable = inner.traceable and transformers.traceable
 
     def initial_state(self, batch_size: int) -> Nest:

@@ -26,6 +26,7 @@ from alf_async.core.validation import (
     check_fields,
     nearest,
 )
+from alf_async.unroll.plant.base_actions import CalmBase
 from alf_async.unroll.plant.change_limit import Limits, change_limits, default_share
 
 # A free-running unroller keeps its queue full, so each row of capacity is a row of policy lag.
@@ -341,6 +342,11 @@ def _rules(options: UnrollOptions, num_envs: int, has_agents: bool) -> list[Rule
                 "inference", options.inference == "server", f"is 'server', which does not work with {other}."
             )
             for other in filter(not_with_server.get, not_with_server)
+        ),
+        Rule(
+            "base_policy",
+            has_agents and isinstance(options.base_policy, CalmBase),  # Only a collection has that base.
+            "alf_async.collect does not work with a PettingZoo env. A run's experience does.",
         ),
         *(
             _rule(name, has_agents and is_set, "does not work with a PettingZoo env. Unset it.")

@@ -68,6 +68,12 @@ def test_each_policy_learns_from_its_own_agents_and_has_curves(trained, runs):
     assert "Return of each policy" in (runs.folder / "page.html").read_text()
 
 
+def test_collect_says_that_it_is_not_for_several_agents(runs):
+    (runs.folder / "crew.gin").write_text(CONF.format(algorithm="SacAlgorithm", kwargs={"stays": STAYS}))
+    refused = command(runs, "collect", "--conf=crew.gin", f"--root_dir={runs.root_dir}").finish(2)
+    assert "alf_async.collect does not work with a PettingZoo env" in refused.output
+
+
 def test_an_exported_policy_acts_as_play_does(trained, runs):
     log = runs.folder / "log"
     env = (

@@ -253,3 +253,11 @@ def test_the_built_in_transformers_run_in_numpy_and_record_no_frames(greedy):
 
 def test_a_users_transformer_is_not_traced_unless_it_says_so():
     assert not TransformedPolicy(TransformerChain(VECTOR, [Difference]), Show()).traceable
+
+
+def test_the_weights_keep_the_order_that_stored_fingerprints_of_bases_have():
+    policy = TransformedPolicy(TransformerChain(VECTOR, [ObservationNormalizer]), Show())
+    assert list(dict.fromkeys(key.partition(".")[0] for key in policy.state_dict())) == [
+        "transformers",
+        "inner",
+    ]
