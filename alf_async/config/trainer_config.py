@@ -97,7 +97,7 @@ class Learning:
 
 
 @dataclass(frozen=True)
-class Cameras:
+class CameraSettings:
     image_shift: Annotated[float, Range(at_least=0, at_most=0.5)] | None = None
     """The learner sees each image [moved at random](cameras.md#random-shifts) by up to this share of its
     shorter side. It is 0.05 for XQC, and otherwise 0."""
@@ -177,7 +177,7 @@ class Evaluating:
 @configurable
 @dataclass(frozen=True)
 @with_unroll_settings("TrainerConfig")
-class TrainerConfig(TheRun, Gathering, Learning, Cameras, HeadStart, SelfPlaying, Keeping, Evaluating):
+class TrainerConfig(TheRun, Gathering, Learning, CameraSettings, HeadStart, SelfPlaying, Keeping, Evaluating):
     def __post_init__(self) -> None:
         validation.check_fields(self)
 

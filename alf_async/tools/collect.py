@@ -12,7 +12,14 @@ import numpy as np
 import torch
 
 from alf_async.algorithms.algorithm import OffPolicyAlgorithm, Task
-from alf_async.config.trainer_config import Cameras, Evaluating, Gathering, HeadStart, Learning, TrainerConfig
+from alf_async.config.trainer_config import (
+    CameraSettings,
+    Evaluating,
+    Gathering,
+    HeadStart,
+    Learning,
+    TrainerConfig,
+)
 from alf_async.core.folders import from_start
 from alf_async.core.layout import Rows, join_rows
 from alf_async.core.nest import Nest
@@ -61,7 +68,7 @@ class _NoAlgorithm(OffPolicyAlgorithm):
 
 def without_learning(config: TrainerConfig) -> TrainerConfig:
     """Whatever the conf says of learning is put aside, so that one conf serves to collect and to train."""
-    groups = (Gathering, Learning, Cameras, HeadStart, Evaluating)
+    groups = (Gathering, Learning, CameraSettings, HeadStart, Evaluating)
     changes = {field.name: field.default for group in groups for field in dataclasses.fields(group)}
     changes |= {"async_unroll": config.async_unroll, "max_unroll_length": _FREE_RUNNING_STEPS}
     changes |= {"algorithm_ctor": _NoAlgorithm, "data_transformer_ctor": None, "num_iterations": 0}

@@ -54,7 +54,7 @@ def launch(
 
 
 class Launch:
-    """The session's driver for `train`, and with an extra observer for `collect` and `check`."""
+    """The session's work for `train`, and with an extra observer for `collect` and `check`."""
 
     def __init__(
         self, session: Session, run_conf: RunConf, folder: RunFolder, extra_observers: Sequence[Observer]

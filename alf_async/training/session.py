@@ -1,7 +1,7 @@
 """Drives a plant for one command, from the locks to the exit code.
 
 `train`, `collect`, `check`, `play` and `match` differ in what they do while the plant moves, which is their
-`Driver`. How the plant is reserved, opened, controlled, stopped and closed is the same for all, and is here.
+`SessionWork`. How the plant is reserved, opened, controlled, stopped and closed is the same for all.
 """
 
 import contextlib
@@ -33,7 +33,7 @@ from alf_async.unroll.start import start_async, start_sync
 _logger = logging.getLogger("alf_async")
 
 
-class Driver(Protocol):
+class SessionWork(Protocol):
     """What a command does with its plant. The session calls each method once, in this order."""
 
     def drive(self) -> None:
@@ -157,34 +157,34 @@ class Session:
 
     # Running and ending
 
-    def run(self, driver: Driver) -> None:
-        """Whatever the driver raises, the plant is stopped and closed, and `exit_code` is set."""
-        self._signals.on_stuck_update = partial(self._end_without_the_learner, driver)
+    def run(self, work: SessionWork) -> None:
+        """Whatever the work raises, the plant is stopped and closed, and `exit_code` is set."""
+        self._signals.on_stuck_update = partial(self._end_without_the_learner, work)
         with self.ending.attempt():
-            driver.drive()
-        self._end(driver)
+            work.drive()
+        self._end(work)
 
-    def _end_without_the_learner(self, driver: Driver) -> int:
+    def _end_without_the_learner(self, work: SessionWork) -> int:
         """The signals' thread calls this, since the main thread will never get there."""
         _logger.warning("The update is stuck in native code, so the last checkpoint stays as it is.")
         self.ending.learner_is_stuck = True
-        self._end(driver)
+        self._end(work)
         return self.exit_code
 
-    def _end(self, driver: Driver) -> None:
+    def _end(self, work: SessionWork) -> None:
         if self.ending.failures:
             if self.unroller:
                 self.unroller.abort()
             ask_all_to_stop(hurry=False)
         with self.ending.attempt():
-            driver.finish()
+            work.finish()
         self.stop_hearing_requests()
         for unroller in filter(None, [self.unroller, *self.helpers.values()]):
             with self.ending.attempt():
                 unroller.close()
         if self._has_env_in_process:
             end_descendants()  # No unroller's process is there to end those that the env has started.
-        driver.report()
+        work.report()
         self.exit_code = self.ending.exit_code
 
 

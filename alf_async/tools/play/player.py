@@ -63,7 +63,7 @@ def play(prepare: Callable[[], Playlist], request: PlayRequest, signals: Signals
 
 
 class Player:
-    """The session's driver for `play` and `match`."""
+    """The session's work for `play` and `match`."""
 
     def __init__(self, session: Session, prepare: Callable[[], Playlist], request: PlayRequest) -> None:
         self._session, self._prepare, self._request = session, prepare, request

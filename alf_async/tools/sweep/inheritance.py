@@ -13,7 +13,7 @@ from alf_async.core.spaces import differences
 from alf_async.runs.checkpoints import Checkpoints
 from alf_async.runs.saved_run import SavedRun
 from alf_async.tools.sweep.plan import Trial
-from alf_async.tools.sweep.search import Axis, Choices
+from alf_async.tools.sweep.search import Axis, ListedValues
 from alf_async.training.agent.build import build_agent
 from alf_async.training.agent.saved_policy import shapes_of
 from alf_async.training.from_conf import load_run_conf
@@ -28,7 +28,7 @@ _ACTIONS = (spaces.Box(-1, 1, (2,)), spaces.Discrete(3))
 def require_one_shape(conf: str, conf_params: Sequence[str], trial: Trial, axes: Mapping[str, Axis]) -> None:
     """Tries each searched setting alone. What only an open env shows is refused at the first exchange."""
     for name, axis in axes.items():
-        values = axis.values if isinstance(axis, Choices) else [repr(axis.low), repr(axis.high)]
+        values = axis.values if isinstance(axis, ListedValues) else [repr(axis.low), repr(axis.high)]
         built = [_shapes(conf, [*trial.overrides(conf_params), f"{name}={value}"]) for value in values]
         known = [shapes for shapes in built if shapes is not None]
         if name.endswith(_OF_SEVERAL_AGENTS) or any(shapes != known[0] for shapes in known):

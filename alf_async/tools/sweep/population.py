@@ -18,7 +18,7 @@ from alf_async.tools.sweep.checks import Needs
 from alf_async.tools.sweep.display import rounded, score_of
 from alf_async.tools.sweep.inheritance import inherit, require_one_shape
 from alf_async.tools.sweep.plan import SweepPlan
-from alf_async.tools.sweep.search import Axis, Choices, Integers, Reals, Setting, parse_axes
+from alf_async.tools.sweep.search import Axis, Integers, ListedValues, Reals, Setting, parse_axes
 from alf_async.tools.sweep.trial_run import TrialRun
 
 _SHARE = 0.25  # of the members: the best, and the worst
@@ -54,7 +54,7 @@ def perturbed(setting: Setting, axes: Mapping[str, Axis], generator: random.Rand
 def _as_range(axis: Axis) -> Axis:
     """A list of floats marks out a range."""
     with contextlib.suppress(ValueError, SyntaxError):  # a reference, such as @SacAlgorithm
-        values = list(map(ast.literal_eval, axis.values)) if isinstance(axis, Choices) else []
+        values = list(map(ast.literal_eval, axis.values)) if isinstance(axis, ListedValues) else []
         if len(values) > 1 and {float} <= {*map(type, values)} <= {float, int}:
             low, high = float(min(values)), float(max(values))
             return Reals(low, high, is_log=0 < 10 * low <= high)
@@ -62,7 +62,7 @@ def _as_range(axis: Axis) -> Axis:
 
 
 def _moved(text: str, axis: Axis, generator: random.Random) -> str:
-    if isinstance(axis, Choices):
+    if isinstance(axis, ListedValues):
         others = [value for value in axis.values if value != text]
         return generator.choice(others) if others and generator.random() < _CHANCE_OF_ANOTHER_CHOICE else text
     value = float(text)

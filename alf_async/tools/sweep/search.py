@@ -19,7 +19,7 @@ _FORMS = "a list such as [0.9, 0.99], uniform(low, high), log_uniform(low, high)
 _RANGE_STEPS = 1000  # draws are rounded, to be readable, but leave at least this many values
 
 
-class Choices(NamedTuple):
+class ListedValues(NamedTuple):
     values: list[str]
 
     def at(self, quantile: float) -> str:
@@ -51,7 +51,7 @@ class Reals(NamedTuple):
         return repr(min(max(rounded, self.low), self.high))
 
 
-Axis = Choices | Integers | Reals
+Axis = ListedValues | Integers | Reals
 
 
 def parse_axes(searches: Sequence[str]) -> dict[str, Axis]:
@@ -88,8 +88,8 @@ def grid(axes: dict[str, Axis]) -> list[Setting]:
                 f"A grid cannot cover the range of {name}. List its values, or add --samples N to draw N "
                 "settings at random."
             )
-        size *= len(axis.values) if isinstance(axis, Choices) else axis.high - axis.low + 1
-        columns.append(axis.values if isinstance(axis, Choices) else range(axis.low, axis.high + 1))
+        size *= len(axis.values) if isinstance(axis, ListedValues) else axis.high - axis.low + 1
+        columns.append(axis.values if isinstance(axis, ListedValues) else range(axis.low, axis.high + 1))
     require_few_enough(size)
     return [dict(zip(axes, map(str, values), strict=True)) for values in itertools.product(*columns)]
 
@@ -127,11 +127,11 @@ def bindings(override: str) -> Setting:
     }
 
 
-def _choices(text: str, origin: str) -> Choices:
+def _choices(text: str, origin: str) -> ListedValues:
     values = _gin_value(text, origin) if text.startswith("[") else None
     if not values:
         raise ConfError(f"{origin}: Give {_FORMS}. For one value in all runs, use --conf_param.")
-    return Choices(list(dict.fromkeys(map(repr, values))))
+    return ListedValues(list(dict.fromkeys(map(repr, values))))
 
 
 def _range(kind: str, arguments: str, origin: str) -> Integers | Reals:
