@@ -13,16 +13,10 @@ Exit codes: 0 done; 1 it could not be written; 2 bad flags, run or id; 128+N sto
 """
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from alf_async.core.folders import from_start
-from alf_async.core.imports import require_extra
-from alf_async.core.shell import conf_param
-from alf_async.runs.files import require_writable
+from alf_async.tools.export.outputs import tell_of_dataset, write_policy
 from alf_async.training.terminal.command_line import CommandLine, run_to_exit
-
-if TYPE_CHECKING:
-    from alf_async.runs.datasets.exporting import Export
 
 _GOES_WITH = {"checkpoint_step": ["policy_file"], "task": ["lerobot_dir"], "fps": ["lerobot_dir"]}
 _GOES_WITH |= {name: ["policy_file"] for name in ("without_filter", "trust")}
@@ -57,61 +51,16 @@ def main() -> None:
     root_dir, chosen = from_start(flags.root_dir), (flags.best, flags.last, flags.policy)
     if flags.policy_file:
         path = from_start(flags.policy_file)
-        _export_policy(root_dir, flags.checkpoint_step, flags.policy, path, flags.without_filter, flags.trust)
+        write_policy(root_dir, flags.checkpoint_step, flags.policy, path, flags.without_filter, flags.trust)
     if flags.dataset_id:
         from alf_async.runs.datasets.minari import export_run
 
-        _tell(export_run(root_dir, flags.dataset_id, *chosen), flags.dataset_id)
+        tell_of_dataset(export_run(root_dir, flags.dataset_id, *chosen), flags.dataset_id)
     if flags.lerobot_dir:
         from alf_async.runs.datasets.lerobot_export import export_to_lerobot
 
         folder = from_start(flags.lerobot_dir)
-        _tell(export_to_lerobot(root_dir, folder, flags.task, flags.fps, *chosen), str(folder))
-
-
-def _export_policy(
-    root_dir: Path,
-    checkpoint_step: str | None,
-    policy: str | None,
-    path: Path,
-    without_filter: bool,
-    trusted: list[str],
-) -> None:
-    require_writable(path)  # before the wait for torch
-    if path.suffix == ".onnx":
-        require_extra("onnx", "onnx", "onnxscript", "onnxruntime")
-    from alf_async.tools.export.policy_file import export_policy
-    from alf_async.tools.trained_run import TrainedRun
-
-    run = TrainedRun(root_dir, checkpoint_step, needs_env=False, trusted=trusted)
-    given = export_policy(run, path, policy, without_filter)
-    print(f"Wrote the policy of step {run.env_steps:,} to {path}. To act with it:\n{_usage(path, given)}")
-    for name in given:
-        code = "base_policy" if name == "base_action" else name
-        print(f"The run's {code} is NOT in the file. At each step, give its action as {name}.")
-    if run.saved.limits.has_filter:
-        print("The run's action_filter is NOT in the file. Apply it to each action yourself.")
-
-
-def _usage(path: Path, given: list[str]) -> str:
-    if path.suffix == ".onnx":
-        from alf_async.tools.export.onnx_file import usage
-
-        return usage(path)
-    return (
-        f"  program = torch.export.load({str(path)!r})\n"
-        "  policy = program.module()\n"
-        "  observation, state = program.example_inputs[0][:2]  # a sample, and the state of a new episode\n"
-        f"  action, state = policy({', '.join(['observation', 'state', *given])})  # give your own tensors"
-    )
-
-
-def _tell(export: "Export", name: str) -> None:
-    print(
-        f"Wrote {export.episodes:,} episodes ({export.cut_episodes:,} cut short) with {export.steps:,} steps "
-        f"and a mean return of {export.mean_return:,.1f} to {export.folder}.\n"
-        f"To learn from them: {conf_param('TrainerConfig.prior_data', name)}"
-    )
+        tell_of_dataset(export_to_lerobot(root_dir, folder, flags.task, flags.fps, *chosen), str(folder))
 
 
 if __name__ == "__main__":

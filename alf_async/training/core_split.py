@@ -9,7 +9,7 @@ import torch
 from alf_async.config.trainer_config import TrainerConfig
 from alf_async.unroll.realtime.machine import confine_to, cpu_quota, usable_cores
 
-_MOST_THREADS = 8  # more only slow down the small batches of RL
+_MOST_THREADS = 8  # More only slow down the small batches of RL.
 
 
 class CoreSplit:
@@ -24,19 +24,19 @@ class CoreSplit:
         cores = usable_cores()
         self.unrollers: Sequence[int] | None = config.unroll.cores or cores
         unroll, has_server = config.unroll, config.unroll.inference == "server" and config.async_unroll
-        self._policies = unroll.num_unrollers if unroll.is_in_background else int(has_server)  # processes
-        reserved = config.unroll.cores or cores[-unroll.num_unrollers - self._policies :]
-        if config.unroll.ray_address:  # the unrollers are elsewhere, and Ray needs a core here
+        self._policy_processes = unroll.num_unrollers if unroll.is_in_background else int(has_server)
+        reserved = config.unroll.cores or cores[-unroll.num_unrollers - self._policy_processes :]
+        if config.unroll.ray_address:  # The unrollers are elsewhere, and Ray needs a core here.
             self.unrollers, reserved = config.unroll.cores, cores[-1:]
         self.learner = [core for core in cores if core not in reserved] or cores[:1]
 
     def limit_threads(self, is_real_time: bool) -> None:
-        threadpoolctl.threadpool_limits(1, "blas")  # NumPy's threads would spin for work that never comes
+        threadpoolctl.threadpool_limits(1, "blas")  # NumPy's threads would spin for work that never comes.
         config, quota = self._config, cpu_quota()
         unrollers = (
             0
             if config.unroll.ray_address
-            else config.unroll.num_unrollers * config.async_unroll + self._policies
+            else config.unroll.num_unrollers * config.async_unroll + self._policy_processes
         )
         threads = config.learner_threads or max(
             int(min(len(self.learner), _MOST_THREADS, quota - unrollers)), 1
@@ -52,7 +52,7 @@ class CoreSplit:
             )
 
     def confine_learner(self, is_real_time: bool) -> None:
-        """Once the unrollers have started, or they would do their imports on the learner's cores."""
+        """Call it after the unrollers have started, or they would do their imports on these cores."""
         config = self._config
         if config.async_unroll and (is_real_time or config.unroll.cores):
             confine_to(self.learner)

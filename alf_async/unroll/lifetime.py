@@ -22,7 +22,7 @@ class Lifetime:
 
     @property
     def is_ours(self) -> bool:
-        """False in a forked copy, which must leave the plant alone."""
+        """It is false in a forked copy, which must leave the plant alone."""
         return os.getpid() == self._pid
 
     def end(self) -> None:

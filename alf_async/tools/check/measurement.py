@@ -1,4 +1,4 @@
-"""What a preflight measured, and what follows from it for other rates."""
+"""Holds what a preflight measured, and what follows from it for other rates."""
 
 import math
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.layout import Rows
 from alf_async.core.spaces import Array
 
-MISSED_LIMIT = 0.01  # a rate holds while a smaller share of its ticks is missed
+MISSED_LIMIT = 0.01  # A rate holds while a smaller share of its ticks is missed.
 COLUMNS = (
     "source",
     "sequence",
@@ -22,14 +22,14 @@ COLUMNS = (
     "policy_time",
     "observation_age",
 )
-_INTERVAL_RANGE = (1e-6, 1e3)  # seconds
+_INTERVAL_RANGE_SECONDS = (1e-6, 1e3)
 _BISECTIONS = 14
 
 
 @dataclass(frozen=True)
 class Measurement:
     config: TrainerConfig
-    steps: Rows  # the COLUMNS of each env step
+    steps: Rows  # It has the COLUMNS of each env step.
     seconds: float
     updates: int
     dropped_steps: int = 0
@@ -46,7 +46,7 @@ class Measurement:
 
     @cached_property
     def ticks(self) -> Rows:
-        """One unroller's after another's. An unroller's envs share each tick, so its first stands for all."""
+        """Gives one unroller's after another's. Its envs share each tick, so the first stands for all."""
         ticks = self.steps[self.steps["source"] % self.envs_per_unroller == 0]
         return ticks[ticks["source"].argsort(kind="stable")]
 
@@ -68,7 +68,7 @@ class Measurement:
 
     @cached_property
     def hold_ups(self) -> Array:
-        """The part of each tick's lateness that the work of the tick before does not explain."""
+        """Gives the part of each tick's lateness that the work of the tick before does not explain."""
         ticks = self.ticks
         overruns = (ticks["lateness"] + self.work - (1 + ticks["missed_ticks"]) * self.interval).clip(min=0)
         follows = (np.diff(ticks["source"]) == 0) & (np.diff(ticks["sequence"]) == 1)
@@ -76,10 +76,10 @@ class Measurement:
 
     @cached_property
     def highest_rate(self) -> float:
-        """In Hz, rounded down to two digits, and never at odds with the verdict on the conf's rate."""
+        """It is in Hz, rounded down to two digits, and never at odds with the verdict on the conf's rate."""
         if self.holds and not self.config.async_unroll:
-            return 1 / self.interval  # the updates between the ticks would need room too, and were not timed
-        shortest, longest = _INTERVAL_RANGE
+            return 1 / self.interval  # The updates between the ticks would need room too, and were not timed.
+        shortest, longest = _INTERVAL_RANGE_SECONDS
         fails, holds = (shortest, self.interval) if self.holds else (self.interval, longest)
         for _ in range(_BISECTIONS):
             middle = math.sqrt(fails * holds)

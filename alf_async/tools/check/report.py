@@ -9,8 +9,8 @@ from alf_async.core.spaces import Array
 from alf_async.tools.check.measurement import MISSED_LIMIT, Measurement, missed_share
 
 _WIDTH = 79
-_ENOUGH_TICKS = 300  # with no miss among them, the true share is under 1% with 95% confidence
-_SLOW_SHARE = 0.5  # of the interval
+_ENOUGH_TICKS = 300  # With no miss among them, the true share is under 1% with 95% confidence.
+_SLOW_SHARE = 0.5  # This is a share of the interval.
 
 
 def report(measured: Measurement) -> str:

@@ -19,7 +19,7 @@ from alf_async.unroll.plant.joint_env import as_one_env
 from alf_async.unroll.spec import UnrollSpec
 
 _EPISODE_STEPS = 1000
-_OBSERVATIONS = 16  # drawn beforehand, so that a step costs next to nothing
+_OBSERVATIONS = 16  # They are drawn beforehand, so that a step costs next to nothing.
 
 
 class StandIn(gym.Env[Any, Any]):
@@ -32,15 +32,15 @@ class StandIn(gym.Env[Any, Any]):
         has_safe_stop: bool = False,
         has_hold: bool = False,
     ) -> None:
-        # So that the check tells how the real env would be stopped.
+        # With these the check can tell how the real env would be stopped.
         self.safe_stop = (lambda: None) if has_safe_stop else None
         self.observation_space, self.action_space = observation_space, action_space
-        if has_hold:  # its observations are made up, so the real hold_action could give anything
+        if has_hold:  # The observations are made up, so the real hold_action could give anything.
             pose = rest_action(None, next(iter(own_spaces(observation_space, action_space).values()))[1])
             self.hold_action = lambda observation: pose
         self._observations = [observation_space.sample() for _ in range(_OBSERVATIONS)]
         for observation in self._observations if agent_names(observation_space) else []:
-            for name, values in observation[STEPS].items():  # every agent is present, and learned from
+            for name, values in observation[STEPS].items():  # Every agent is present, and learned from.
                 values[:] = {"step_type": StepType.MID, "discount": 1}.get(name, 0)
         self._steps = 0
 

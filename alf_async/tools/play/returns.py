@@ -17,7 +17,7 @@ from alf_async.unroll.spec import UnrollSpec
 
 
 class AgentTotals:
-    """What each agent has earned in the env's episode, over as many episodes of its own as it has had."""
+    """Sums what each agent earns in the env's episode, over all the episodes of its own within that."""
 
     def __init__(self) -> None:
         self.totals = np.zeros(0)

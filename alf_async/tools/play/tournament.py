@@ -40,15 +40,15 @@ from alf_async.unroll.plant.joint_env import open_seated
 from alf_async.unroll.policy.policy import Policy
 from alf_async.unroll.spec import UnrollSpec
 
-_Z = 1.96  # for a 95% interval
-_DRAW_MARGIN = 1e-6  # relative, since rewards are summed from float32
+_Z = 1.96  # This gives a 95% interval.
+_DRAW_MARGIN = 1e-6  # It is relative, since rewards are summed from float32.
 _PROGRESS_SECONDS = 10
 
 _logger = logging.getLogger("alf_async")
 
 
 def wilson_interval(wins: int, games: int) -> tuple[float, float]:
-    """For the chance of a win. Unlike the mean's standard error, it holds when all games were won."""
+    """Bounds the chance of a win. Unlike the mean's standard error, it holds when all games were won."""
     middle = (wins + _Z**2 / 2) / (games + _Z**2)
     half = _Z * math.sqrt(wins * (games - wins) / games + _Z**2 / 4) / (games + _Z**2)
     return max(middle - half, 0), min(middle + half, 1)
@@ -57,7 +57,7 @@ def wilson_interval(wins: int, games: int) -> tuple[float, float]:
 class Standings:
     def __init__(self, names: Sequence[str]) -> None:
         self._names, self.games = names, 0
-        # [player, opponent]
+        # Both have the shape [player, opponent].
         self.wins, self.draws = np.zeros((2, len(names), len(names)), int)
 
     def add(self, one: int, other: int, ones_score: float, others_score: float) -> None:
@@ -101,7 +101,7 @@ class Standings:
 
 
 class Tournament:
-    """The env, its pace and its safety settings are those of the first run among the players."""
+    """The `Playlist` of a match. The first run among the players gives the env, its pace and its limits."""
 
     def __init__(
         self,
@@ -117,7 +117,7 @@ class Tournament:
         self.run, self.root_dirs = TrainedRun(host, None, overrides), list(filter(has_saved_conf, folders))
         for each in self._contestants:
             if isinstance(each, Scripted):
-                each.function()  # before the env opens, and after the conf, which may import its module too
+                each.function()  # It is found before the env opens, and after the conf, which may import it.
         self._orders = [
             order
             for pair in itertools.combinations(range(1, len(names) + 1), 2)
@@ -125,7 +125,8 @@ class Tournament:
         ]
         self.num_episodes = len(self._orders) * -(-games_of_a_pair // 2)
         self.standings, self._agents = Standings(names), AgentTotals()
-        self._endings: defaultdict[bytes, list[int]] = defaultdict(list)  # by seating: a hash of each game's
+        # Each seating has a hash of the last observation of each of its games.
+        self._endings: defaultdict[bytes, list[int]] = defaultdict(list)
         self._progress = Every(_PROGRESS_SECONDS)
 
     def adapt_spec(self, spec: UnrollSpec) -> UnrollSpec:

@@ -1,4 +1,4 @@
-"""What an update reads and writes besides its arguments: tensors, learning rates and plain Python values."""
+"""Finds what an update reads and writes besides its arguments: tensors, learning rates and plain values."""
 
 import contextlib
 from collections import deque
@@ -13,7 +13,7 @@ from alf_async.algorithms.algorithm import OffPolicyAlgorithm
 from alf_async.algorithms.optimization import UpdateCounter
 
 _BOOKKEEPING = {*vars(torch.nn.Module()), "optimizers"} - {"training"}
-_DEEPEST = 4  # levels of containers and objects, which may refer to themselves
+_DEEPEST = 4  # Containers and objects may refer to themselves, so only this many levels count.
 
 
 class NotCompilableError(Exception):
@@ -43,7 +43,7 @@ class UpdateState:
         return list({id(value): value for value in found if torch.is_tensor(value)}.values())
 
     def _describe(self) -> dict[tuple[str, str], Any]:
-        """What a graph has built in: plain values, and where each tensor lies. By place and by name."""
+        """Gives what a graph has built in, by place and name: plain values, and where each tensor lies."""
         facts: dict[tuple[str, str], Any] = {}
         for place, module in self.algorithm.named_modules():
             members = {**module._parameters, **module._buffers, "forward": len(module._forward_hooks)}
@@ -99,7 +99,7 @@ def _fingerprint(value: Any, depth: int = _DEEPEST) -> Any:
     if torch.is_tensor(value):
         return value.data_ptr(), value.requires_grad
     if isinstance(value, Number | str | None):
-        return [value]  # in a list, a NaN equals itself
+        return [value]  # In a list, a NaN equals itself.
     if isinstance(value, np.ndarray):
         return hash(value.tobytes())
     if callable(value) or not depth:

@@ -17,13 +17,13 @@ from alf_async.training.observer import Observer
 from alf_async.unroll.options import UnrollOptions
 
 _PATIENCE_SECONDS, _LEAST_PATIENCE_STEPS, _PATIENCE_STEPS_WITHOUT_A_RATE = 2.0, 10, 60
-_FRAMES_OF_PATIENCE = 5  # for a camera that is slower than the plant
+_FRAMES_OF_PATIENCE = 5  # A camera may be slower than the plant.
 _TIMES_WITHOUT_NOISE = 3
 _KEPT_PICTURES, _KEPT_LINES = 4, 16
-_NOISY_SHARE = 0.25  # of the pixels; an object that moves through a rendered scene changes fewer
-_DARK_SHARE = 0.04  # of the brightest value so far; a covered lens still gives some noise
+_NOISY_SHARE = 0.25  # Noise changes this share of the pixels, and an object in a rendered scene fewer.
+_DARK_SHARE = 0.04  # A covered lens still gives noise, up to this share of the brightest value so far.
 _DARK_BYTE, _WHITE_BYTE = 10, 255
-_MOST_WARNINGS = 3  # for each camera
+_MOST_WARNINGS = 3  # This holds for each camera.
 
 _logger = logging.getLogger("alf_async")
 
@@ -40,7 +40,7 @@ class CameraWatch(Observer):
 
 
 class Cameras:
-    """Those of every env of a real-time plant. Off the clock, where time is short, those of the first."""
+    """Watches every env of a real-time plant. Off the clock, where time is short, it watches the first."""
 
     def __init__(self, layout: Layout, options: UnrollOptions) -> None:
         self._options, agents = options, agent_names(layout.observation_space)
@@ -84,14 +84,14 @@ class _Camera:
         self._patience = _PATIENCE_STEPS_WITHOUT_A_RATE
         if options.step_interval:
             self._patience = max(round(_PATIENCE_SECONDS / options.step_interval), _LEAST_PATIENCE_STEPS)
-        # The newest pictures that differ, each with the steps for which the one before it had stood.
+        # These are the newest pictures that differ, each with the steps for which the one before had stood.
         self._pictures: deque[tuple[Array, int]] = deque(maxlen=_KEPT_PICTURES)
-        self._standing: Array | None = None  # a whole picture, kept only while the few lines stand still
+        self._standing: Array | None = None  # A whole picture is kept only while the few lines stand still.
         self._still_steps = self._longest_rest = self._dark_steps = self._warnings = 0
         self._brightest, self._was_noisy_when_lit, self._is_bad = 0.0, False, False
 
     def add(self, frame: Array, is_first: bool) -> None:
-        picture = frame[-1] if frame.ndim == 4 else frame  # the newest of a stack
+        picture = frame[-1] if frame.ndim == 4 else frame  # The newest of a stack counts.
         lines, peak = self._lines(picture), abs(float(picture.max()) - self._black)
         self._brightest = max(self._brightest, min(peak, self._span))
         is_dark = peak <= _DARK_SHARE * self._brightest
@@ -100,14 +100,14 @@ class _Camera:
         if self._repeats(picture, lines):
             self._still_steps += 1
         else:
-            if is_first and self._still_steps:  # a scene that only a reset changes is drawn, not filmed
+            if is_first and self._still_steps:  # A scene that only a reset changes is drawn, not filmed.
                 self._pictures.clear()
             if is_first or not self._is_bad:
                 self._longest_rest = max(self._longest_rest, self._still_steps)
             self._pictures.append((lines.copy(), self._still_steps + 1))
             self._still_steps = 0
         if not is_dark and self._is_real_time and frame.dtype == np.uint8 and self._brightest <= _DARK_BYTE:
-            is_dark = self._is_noisy()  # which a mask of a few labels is not
+            is_dark = self._is_noisy()  # A mask of a few labels is dark too, but has no noise.
         self._dark_steps = self._dark_steps + 1 if is_dark else 0
         self._judge()
 
@@ -146,7 +146,7 @@ class _Camera:
             )
 
     def _lines(self, picture: Array) -> Array:
-        """[lines, width]: a few whole lines of the middle channel."""
+        """Gives a few whole lines of the middle channel, as [lines, width]."""
         if picture.ndim == 3:
             channels = picture.transpose(2, 0, 1) if self._has_channels_last else picture
             picture = channels[len(channels) // 2]

@@ -50,7 +50,7 @@ def compiled_updates(
 
 
 def _has_unvouched_code(kind: type) -> bool:
-    """Whether a subclass adds methods without declaring `compiled_methods` itself."""
+    """Says whether a subclass adds methods without declaring `compiled_methods` itself."""
     subclasses = takewhile(lambda each: "compiled_methods" not in vars(each), kind.__mro__)
     return any(
         callable(member) and name != "__init__" for each in subclasses for name, member in vars(each).items()

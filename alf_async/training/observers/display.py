@@ -1,4 +1,4 @@
-"""What the terminal shows of a run."""
+"""Shows a run's progress in the terminal."""
 
 import logging
 import time
@@ -21,7 +21,7 @@ _logger = logging.getLogger("alf_async")
 
 
 class Display(Observer):
-    """A live table on a terminal. The log, and any other output, gets a plain line now and then."""
+    """A terminal gets a live table. The log, and any other output, gets a plain line now and then."""
 
     def __init__(self, console: Console) -> None:
         self._console, self._time = console, Every(1.0)

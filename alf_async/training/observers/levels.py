@@ -47,7 +47,7 @@ class LevelGrants(Observer):
             taken = status.levels_taken
             ahead = max(_EPISODES_AHEAD * self._envs, round(_SECONDS_AHEAD * taken / seconds))
             granted = self._granted[index]
-            if len(granted) - taken <= ahead / 2:  # so that the disk is seldom waited for
+            if len(granted) - taken <= ahead / 2:  # Granting in bulk keeps waits for the disk rare.
                 if more := list(itertools.islice(self._shares[index], taken + ahead - len(granted))):
                     self._file.add(more)
                 granted += more
@@ -56,7 +56,7 @@ class LevelGrants(Observer):
     def on_end(self, ending: Ending) -> None:
         unroller = self.run.unroller
         taken = [status.levels_taken for status in unroller.statuses]
-        if unroller.finished and not unroller.options.nodes:  # a node that was lost may have taken more
+        if unroller.finished and not unroller.options.nodes:  # A node that was lost may have taken more.
             played = (
                 seed for granted, count in zip(self._granted, taken, strict=True) for seed in granted[:count]
             )

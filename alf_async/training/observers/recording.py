@@ -23,7 +23,7 @@ class EpisodeRecording(Observer):
 
     def adapt_spec(self, spec: UnrollSpec) -> UnrollSpec:
         options = spec.options
-        if options.ray_address:  # all that the node has, but for the unroller's
+        if options.ray_address:  # The writer gets all the node's cores but the unroller's.
             self._wishes["cores"] = sorted({*range(_MOST_CORES)} - {*(options.cores or ())})
         recording = RecordingSettings(
             is_real_time=options.is_real_time,

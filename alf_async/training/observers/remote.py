@@ -1,4 +1,4 @@
-"""The run's side of `python -m alf_async.control`."""
+"""Gives the control command a run's progress, and saves the checkpoints that it asks for."""
 
 from alf_async.runs.requests import Request
 from alf_async.training.ending import Ending

@@ -1,4 +1,4 @@
-"""Self-play: draws each episode's opponents, and adds versions of the policy to their pool."""
+"""Draws each episode's opponents for self-play, and adds versions of the policy to their pool."""
 
 from collections.abc import Callable, Sequence
 from functools import partial

@@ -1,4 +1,4 @@
-"""Flags for the commands, on absl, with exit code 2 for bad ones."""
+"""Parses the commands' flags with absl, and exits with code 2 for bad ones."""
 
 import math
 import os
@@ -15,7 +15,7 @@ from alf_async.core.folders import StartFolder, from_start
 
 
 def run_to_exit(main: Callable[[], None]) -> NoReturn:
-    """For a command that drives no plant. A signal unwinds it, so that no part of a file is left."""
+    """Runs a command that drives no plant. A signal unwinds it, so that no part of a file is left."""
     for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if stop != signal.SIGHUP or signal.getsignal(stop) != signal.SIG_IGN:
             signal.signal(stop, lambda number, _: sys.exit(128 + number))
@@ -32,7 +32,7 @@ class CommandLine:
 
     def __init__(self, usage: str, takes_arguments: bool = False) -> None:
         self._usage, self._takes_arguments = usage, takes_arguments
-        self.arguments: list[str] = []  # what is no flag, once parsed
+        self.arguments: list[str] = []  # `parse` fills this with all that is no flag.
         self._values = flags.FlagValues()
         self._required: list[str] = []
 
@@ -45,7 +45,7 @@ class CommandLine:
 
     def texts(self, name: str, help: str) -> None:
         flags.DEFINE_multi_string(name, [], help, flag_values=self._values)
-        self._values[name].help = f"{help} May be repeated."  # absl adds a line of its own
+        self._values[name].help = f"{help} May be repeated."  # absl would add a line of its own.
 
     def count(self, name: str, help: str, least: int = 1) -> None:
         flags.DEFINE_integer(name, None, help, lower_bound=least, flag_values=self._values)
@@ -77,7 +77,7 @@ class CommandLine:
         self.texts("conf_param", "An override of the run's conf, such as 'TrainerConfig.random_seed=3'.")
 
     def play_wishes(self) -> dict[str, Any]:
-        """The fields of a PlayRequest, once the flags are parsed."""
+        """Gives the fields of a PlayRequest, once the flags are parsed."""
         given = self._values
         try:
             rate = None if given.rate is None else float(given.rate)
@@ -94,7 +94,7 @@ class CommandLine:
 
     def parse(self) -> Any:
         if {"-h", "--help"} & set(sys.argv[1:]):
-            signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # `--help | head` then ends without a traceback
+            signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # `--help | head` then ends without a traceback.
             print(self._usage)
             width = max(map(len, self._values))
             for name in self._values:

@@ -1,4 +1,4 @@
-"""What a command prints to the terminal, and what is typed there. One that has gone must not end the run."""
+"""Prints to the terminal, and reads what is typed there. A terminal that has gone must not end the run."""
 
 import contextlib
 import logging
@@ -18,14 +18,14 @@ _STDIN, _STDERR = 0, 2
 
 
 def _is_foreground(descriptor: int) -> bool | None:
-    """None if that is not our terminal."""
+    """Gives None if the descriptor is not our terminal."""
     with contextlib.suppress(OSError):
         return os.tcgetpgrp(descriptor) == os.getpgrp()
     return None
 
 
 def has_keyboard() -> bool:
-    """False in the background too, where reading the terminal would freeze this process."""
+    """There is none in the background, where reading the terminal would freeze this process."""
     return bool(_is_foreground(_STDIN))
 
 
@@ -38,7 +38,7 @@ def typed_lines(timeout: float) -> list[bytes]:
     with contextlib.suppress(OSError):
         is_typed = has_keyboard() and select.select([_STDIN], [], [], timeout)[0]
         if is_typed and keyboard.acquire(timeout=timeout):
-            try:  # asked again, since Ctrl-Z and `bg` may have come, or the env's prompt taken the line
+            try:  # Meanwhile Ctrl-Z and `bg` may have come, or the env's prompt may have taken the line.
                 if has_keyboard() and select.select([_STDIN], [], [], 0)[0]:
                     return os.read(_STDIN, 4096).splitlines()
             finally:
@@ -92,7 +92,7 @@ class LiveTable:
                 self._live.refresh()
 
     def hide(self) -> None:
-        live, self._live = self._live, None  # a stopped one would remember its height, and erase as much
+        live, self._live = self._live, None  # A stopped one would remember its height, and erase as much.
         if live:
             with contextlib.suppress(OSError):
                 live.stop()

@@ -1,4 +1,4 @@
-"""The process of a command that drives a plant, from its first line to its exit. It imports nothing heavy."""
+"""Sets up the process of a command that drives a plant, and makes it exit. It imports nothing heavy."""
 
 import logging
 import os

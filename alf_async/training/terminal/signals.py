@@ -1,4 +1,4 @@
-"""What a command does about signals. It imports nothing heavy, so that it can be set up first."""
+"""Handles a command's signals. It imports nothing heavy, so that it can be set up first."""
 
 import contextlib
 import math
@@ -33,13 +33,13 @@ class Signals:
     def __init__(self) -> None:
         self.received: signal.Signals | None = None
         self.suspend_wanted = False
-        # Given whether to hurry. Until it is set nothing is open, and a signal simply ends the process.
+        # It is told whether to hurry. Until it is set nothing is open, and a signal simply ends the process.
         self.on_stop: Callable[[bool], None] | None = None
-        # Ends the run from the thread, if an update cannot be broken out of. It may give the exit code.
+        # This ends the run from the thread, if an update cannot be broken out of. It may give the exit code.
         self.on_stuck_update: Callable[[], int | None] = lambda: None
         self._on_suspend: Callable[[], None] = lambda: None
         self._in_update = False
-        self._run_owner = threading.Lock()  # free only while the main thread is in an update
+        self._run_owner = threading.Lock()  # It is free only while the main thread is in an update.
         self._run_owner.acquire()
 
     def install(self) -> None:
@@ -53,9 +53,9 @@ class Signals:
         threading.Thread(target=self._listen, args=[Descriptor(reader)], daemon=True).start()
 
     def defer_suspension(self, on_suspend: Callable[[], None]) -> None:
-        """From now on Ctrl-Z only calls that, from the thread, and sets `suspend_wanted`."""
+        """From now on Ctrl-Z only calls `on_suspend`, from the thread, and sets `suspend_wanted`."""
         self._on_suspend = on_suspend
-        CLAIMS.claim([signal.SIGTSTP], lambda *_: None)  # a handler is what makes it reach the thread
+        CLAIMS.claim([signal.SIGTSTP], lambda *_: None)  # Only with a handler does it reach the thread.
         signal.signal(_ABANDON, self._abandon_update)
 
     def suspend(self) -> None:

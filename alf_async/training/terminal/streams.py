@@ -1,4 +1,4 @@
-"""Standard output and error that a stalled reader cannot block: `less`, Ctrl-S or a dead ssh link."""
+"""Keeps a stalled reader, such as `less`, Ctrl-S or a dead ssh link, from blocking a command's output."""
 
 import contextlib
 import io
@@ -21,7 +21,7 @@ class _PatientStream(io.RawIOBase):
     def __init__(self, descriptor: int, name: str) -> None:
         self._descriptor, self.name, self._pid = descriptor, name, os.getpid()
         self._waiting: queue.SimpleQueue[tuple[bytes, threading.Event]] = queue.SimpleQueue()
-        self._accepted = self._written = self._left_out = 0  # bytes
+        self._accepted = self._written = self._left_out = 0  # These count bytes.
         self.last_write = threading.Event()
         self.last_write.set()
         threading.Thread(target=self._write_on, name="alf_async output", daemon=True).start()
@@ -47,7 +47,7 @@ class _PatientStream(io.RawIOBase):
         while True:
             text, written = self._waiting.get()
             rest = memoryview(text)
-            with contextlib.suppress(OSError):  # the reader has gone
+            with contextlib.suppress(OSError):  # The reader has gone.
                 while rest and select.select([], [self._descriptor], []):
                     rest = rest[os.write(self._descriptor, rest) :]
             self._written += len(text)
@@ -64,7 +64,7 @@ class _PatientStream(io.RawIOBase):
 
 
 class _RationedStream(_PatientStream):
-    """For other code's prints, which could fill the disk under nohup or the journal under systemd."""
+    """Limits other code's prints, which could fill the disk under nohup or the journal under systemd."""
 
     def __init__(self, target: _PatientStream) -> None:
         self._target, self._descriptor, self.name = target, target.fileno(), target.name
@@ -81,7 +81,7 @@ class _RationedStream(_PatientStream):
             self._target.write(f"{note}\n".encode())
 
 
-_own: dict[str, Any] = {}  # text streams, by their names in `sys`
+_own: dict[str, Any] = {}  # These are text streams, by their names in `sys`.
 _rationed: dict[str, _RationedStream] = {}
 
 
@@ -98,7 +98,7 @@ def make_output_patient() -> None:
 
 
 def own_stream(name: str) -> TextIO:
-    """Nothing is left out of it."""
+    """Gives the stream for our own messages, which is never rationed."""
     return _own.get(name) or getattr(sys, name)
 
 
@@ -114,7 +114,7 @@ def finish_output(seconds: float) -> None:
     """Ends the rationing, and waits that long at most for each stream's reader."""
     for name, own in _own.items():
         with contextlib.suppress(OSError, ValueError, AttributeError):
-            getattr(sys, name).flush()  # an env may have closed or replaced it
+            getattr(sys, name).flush()  # An env may have closed or replaced it.
         setattr(sys, name, own)
         if name in _rationed:
             _rationed[name].tell_what_is_left_out(is_last=True)
