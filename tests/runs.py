@@ -5,10 +5,10 @@ import json
 import os
 import signal
 import sys
-from pathlib import Path
 
 import warm
 from fakes import PlantLog, is_running, wait_until
+from folders import TESTS
 
 SETTINGS = {
     "async_unroll": True,
@@ -22,7 +22,7 @@ SETTINGS = {
 class Run:
     def __init__(self, command, log, output, root_dir):
         self.log, self.root_dir, self._output = log, root_dir, output
-        environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parent)}
+        environment = {**os.environ, "PYTHONPATH": str(TESTS)}
         self.process = warm.Command(command, environment, output.parent, output)
 
     @property

@@ -2,12 +2,12 @@
 
 import math
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
+from folders import ROOT
 
-sys.path.append(str(Path(__file__).parent.parent / "benchmarks"))
+sys.path.append(str(ROOT / "benchmarks"))
 
 from compare import report
 from compare.envs import next_deadline

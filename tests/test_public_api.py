@@ -10,16 +10,15 @@ import re
 import subprocess
 import sys
 from inspect import Parameter
-from pathlib import Path
 
 import gymnasium as gym
+from folders import ROOT
 from internal.config import EnvironmentConfig, TrainerConfig
 from internal.unroll import Internal, UnrollOptions
 from torch import nn
 
 import alf_async
 
-ROOT = Path(__file__).parents[1]
 DOCS = "\n".join(page.read_text() for page in (ROOT / "docs").rglob("*.md"))
 COMMANDS = ("train", "check", "collect", "control", "play", "match", "export", "report", "sweep")
 MODULES = (

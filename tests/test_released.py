@@ -7,14 +7,13 @@ import json
 import runpy
 import shutil
 import sys
-from pathlib import Path
 
 import pytest
 import torch
+from folders import FIXTURES
 from internal.config import load_conf
 from internal.training import load_run_conf
 
-FIXTURES = Path(__file__).parent / "fixtures"
 SHIPPED = FIXTURES / "confs_v1"
 CONFS = [
     *SHIPPED.glob("conf/*.*"),

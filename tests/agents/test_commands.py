@@ -4,23 +4,22 @@ import re
 import shutil
 import signal
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from folders import FIXTURES
+from internal.datasets import export_run
 from internal.saved import Checkpoints, export_policy, newest_checkpoint, open_run
+from internal.tools import History, Standings, _in_turns, wilson_interval
 from runs import Runs
 from teams import noted
 
 from alf_async import ConfError
-from alf_async.runs.datasets.minari import export_run
-from alf_async.tools.play.tournament import Standings, _in_turns, wilson_interval
-from alf_async.tools.report.history import History
 
 pytestmark = pytest.mark.system
 
-STORED = Path(__file__).parents[1] / "fixtures/self_play_v1"
+STORED = FIXTURES / "self_play_v1"
 STAYS = {"red_0": [(0, 6)], "red_1": [(1, 3), (4, 6)], "blue": [(0, 2)]}
 CONF = """
 import teams

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import torch
 from internal.core import CURRENT, LEARNER, AgentRows, agent_column, assign_policies
+from internal.training import self_play_seating
 from teams import Counter, Crew, noted
 from unrollers import SyncUnroller
 
 from alf_async import ConfError
-from alf_async.training.observers.self_play import self_play_seating
 from alf_async.unroll.plant.joint_env import as_one_env, open_seated
 from alf_async.unroll.policy.joint import JointPolicy, OpponentPool, SelfPlayPolicy
 

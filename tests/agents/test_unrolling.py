@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from internal.config import TrainerConfig
 from internal.core import AgentRows, PlantDescription
-from internal.training import build_agent, learner_for
+from internal.training import build_agent, learner_for, replay
 from internal.unroll import Outcome, UnrollOptions, UnrollSpec, start_sync
 from pettingzoo.classic.tictactoe import tictactoe
 from pettingzoo.utils.conversions import turn_based_aec_to_parallel
@@ -20,7 +20,6 @@ from unrollers import SyncUnroller
 
 from alf_async import AsyncUnroller, ConfError, StepType, UnrollerError
 from alf_async.algorithms import SacAlgorithm
-from alf_async.training.learners import replay
 
 COMING_AND_GOING = {"red_0": [(0, 6)], "red_1": [(1, 3), (4, 6)], "blue": [(0, 2)]}
 

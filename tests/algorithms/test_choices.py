@@ -14,11 +14,11 @@ from internal.config import TrainerConfig
 from internal.core import Layout, leaves, map_nest
 from internal.saved import RandomPlayer
 from internal.training import RandomShifts, build_agent, learner_for, with_defaults
+from internal.unroll import make_compiled_runner
 from unrollers import Runner
 
 from alf_async.algorithms import DqnAlgorithm, PpoAlgorithm, Progress, SacAlgorithm, Task, XqcAlgorithm
 from alf_async.transformers import ActionHistory, DataTransformer, FrameStacker, ObservationNormalizer
-from alf_async.unroll.policy.compiled.runner import make_compiled_runner
 
 OFF_POLICY = [XqcAlgorithm, SacAlgorithm, DqnAlgorithm]
 FOUR = spaces.Discrete(4, start=-1)

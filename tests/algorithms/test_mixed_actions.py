@@ -7,11 +7,11 @@ from algorithms.test_off_policy import MIXED
 from algorithms.test_off_policy_acting import runner
 from gymnasium import spaces
 from internal.core import leaves
+from internal.training import BatchRenorm
 
 from alf_async.algorithms import SacAlgorithm, XqcAlgorithm
 from alf_async.algorithms.actions import MixedActions
 from alf_async.algorithms.optimization import adam, descend, without_denormals
-from alf_async.networks.normalized import BatchRenorm
 
 HAND = spaces.Dict(arm=spaces.Box(10, 14, (1,)), grip=spaces.Discrete(3, start=-1), led=spaces.MultiBinary(1))
 CUE = spaces.Discrete(2)

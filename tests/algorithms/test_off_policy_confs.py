@@ -1,17 +1,16 @@
 """The shipped off-policy confs, and the example, build an agent that acts in their env and learns."""
 
-from pathlib import Path
-
 import gin
 import numpy as np
 import pytest
 import torch
 from algorithms.off_policy_support import act, random_batch, time_step, weights
+from folders import ROOT
 from internal.training import load_run_conf
 
 from alf_async import create_algorithm, get_config_value
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "custom_algorithm.py"
+EXAMPLE = ROOT / "examples" / "custom_algorithm.py"
 NEEDS = {
     "xqc_half_cheetah": ["mujoco", "imageio"],
     "sac_inverted_pendulum": ["mujoco", "imageio"],

@@ -18,6 +18,7 @@ import psutil
 import pytest
 from fake_policies import Constant
 from fakes import Plant, PlantLog, wait_until
+from folders import TESTS
 from internal.unroll import UnrollOptions
 from ray_lab import Lab, NoNamespaces, kill_group
 from teams import Counter, StoppableCrew, noted
@@ -25,8 +26,6 @@ from teams import Counter, StoppableCrew, noted
 import alf_async
 from alf_async import AsyncUnroller, ConfError, UnrollerError
 from alf_async.unroll.ray.link import RayGroup
-
-TESTS = Path(__file__).parents[1]
 
 
 def open_lab(path=(TESTS,)):

@@ -1,18 +1,18 @@
 import os
 import sys
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from algorithms.off_policy_support import act, sample, time_step
 from cameras.eyes import HAND, SEEN, Counted, TwoCameras
+from folders import FIXTURES
 from gymnasium import spaces
-from internal.config import TrainerConfig
+from internal.config import LOADER, TrainerConfig
 from internal.core import PlantDescription
 from internal.saved import Checkpoints, StoredExperience, Transfer, export_newest, newest_checkpoint
-from internal.training import build_agent, learner_for
+from internal.training import FrozenEncoder, build_agent, learner_for
 from playing.export_support import save_run, unroll
 from storage.recordings import record
 from torch import nn
@@ -21,13 +21,11 @@ from unrollers import SyncUnroller
 
 from alf_async import ConfError
 from alf_async.algorithms import PpoAlgorithm, Update, XqcAlgorithm
-from alf_async.config.loader import LOADER
 from alf_async.transformers import FrameStacker
-from alf_async.transformers.frozen import FrozenEncoder
 
 FRONT = SEEN["front"]
 # Weights and rows of SMALL_XQC with the encoder `ramp`. Never write them again.
-FIXTURE = Path(__file__).parents[1] / "fixtures/frozen_encoder_v1"
+FIXTURE = FIXTURES / "frozen_encoder_v1"
 SMALL_XQC = partial(XqcAlgorithm, actor_hidden_sizes=(4,), critic_hidden_sizes=(4,), num_bins=4)
 
 

@@ -6,8 +6,8 @@ import subprocess
 import sys
 
 import pytest
+from internal.core import private_folder
 
-from alf_async.core.folders import private_folder
 from alf_async.training.compiling.compiler import private_cache
 from alf_async.training.compiling.state import NotCompilableError
 

@@ -5,12 +5,12 @@ import shutil
 import subprocess
 import sys
 import warnings
-from pathlib import Path
 
 import cloudpickle
 import gymnasium
 import pytest
 from config.toys import Kitchen
+from folders import ROOT, TESTS
 from internal.config import Conf, load_conf
 from internal.core import StorageError
 
@@ -44,7 +44,7 @@ MADE = "({'eggs': 3}, 4, 'alf_async.config')"
 
 
 def in_new_process(code, pickled):
-    paths = os.pathsep.join(map(str, Path(__file__).parents[1:3]))
+    paths = os.pathsep.join(map(str, [TESTS, ROOT]))
     command = [sys.executable, "-c", f"import pickle, sys; sent = pickle.load(sys.stdin.buffer); {code}"]
     done = subprocess.run(
         command, input=pickled, capture_output=True, env={**os.environ, "PYTHONPATH": paths}

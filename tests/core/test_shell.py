@@ -2,8 +2,8 @@ import subprocess
 
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from internal.config import gin_syntax
 
-from alf_async.config import gin_syntax
 from alf_async.core.shell import conf_param, shell_line
 
 

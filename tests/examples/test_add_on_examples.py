@@ -4,14 +4,13 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+from folders import ROOT
 from jupyter_client.manager import start_new_kernel
 
 pytestmark = pytest.mark.system
 
-ROOT = Path(__file__).parents[2]
 EXAMPLES = ["own_training_loop.py", "sb3_sac.py"]
 
 

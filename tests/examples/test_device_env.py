@@ -1,10 +1,10 @@
 import os
 import signal
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
+from folders import ROOT
 
 from examples.device_env import DeviceEnv, SerialLine
 from examples.device_plant import WATCHDOG_SECONDS, Plant
@@ -90,7 +90,7 @@ def test_a_silent_device_times_out_and_its_late_reply_is_skipped(wire):
 def test_the_conf_trains_through_the_terminal(runs):
     settings = {"num_env_steps": 40, "initial_collect_steps": 10, "mini_batch_size": 4}
     run = runs.command(
-        f"--conf={Path(__file__).parents[2] / 'examples/device_env.gin'}",
+        f"--conf={ROOT / 'examples/device_env.gin'}",
         f"--root_dir={runs.root_dir}",
         *(f"--conf_param=TrainerConfig.{name}={value}" for name, value in settings.items()),
     )

@@ -4,12 +4,12 @@ import json
 import shutil
 import signal
 import sys
-from pathlib import Path
 
 import numpy as np
 import onnxruntime
 import pytest
 import torch
+from folders import FIXTURES
 from head_start.cues import episodes, layout_of, store
 from internal.saved import Checkpoints, RecordedRun, newest_checkpoint, read_checkpoint
 
@@ -157,7 +157,7 @@ def test_a_kill_loses_neither_the_pretraining_nor_the_end_of_the_warm_up(runs):
 
 def test_a_stored_residual_run_resumes_with_a_stored_collection(runs):
     """The fixture holds XQC on a trained base whose folder is gone. Never change it."""
-    shutil.copytree(Path(__file__).parents[1] / "fixtures/head_start_v1", runs.folder, dirs_exist_ok=True)
+    shutil.copytree(FIXTURES / "head_start_v1", runs.folder, dirs_exist_ok=True)
     before = json.loads((runs.folder / "residual/summary.json").read_text())
     settings = [
         f"--conf_param=TrainerConfig.{each}" for each in ("num_env_steps=30", "prior_data='collection'")

@@ -3,11 +3,11 @@
 import dataclasses
 import os
 import sys
-from pathlib import Path
 
 import gymnasium as gym
 import pytest
 import torch
+from folders import FIXTURES
 from head_start.test_other_runs import amend, messages, started_from, trained  # noqa: F401
 from internal.config import Conf, ConfTexts
 from internal.core import PlantDescription
@@ -132,7 +132,7 @@ def test_a_checkpoint_with_pickled_code_is_refused(tmp_path):
     ("name", "interval"), [("runs_v1/qualified", 0.01), ("runs_v1/ppo", 0), ("xqc_v1", 0)]
 )
 def test_a_released_run_gives_its_rate_and_needs_no_trust(name, interval):
-    folder = str(Path(__file__).parents[1] / "fixtures" / name)
+    folder = str(FIXTURES / name)
     assert Transfer(folder).plant.step_interval == interval
     assert TrainedBase.read(folder).stored["conf"] is None
 

@@ -6,12 +6,11 @@ import numpy as np
 import pytest
 from head_start.cues import build, episodes, layout_of, store
 from head_start.test_learning import Spy
+from internal.datasets import export_run, export_to_lerobot
 from internal.saved import with_idle
 
 from alf_async import ConfError
 from alf_async.algorithms import Progress
-from alf_async.runs.datasets.lerobot_export import export_to_lerobot
-from alf_async.runs.datasets.minari import export_run
 
 BASED, PERSON = layout_of(has_base=True), 14
 

@@ -2,11 +2,11 @@
 
 import functools
 import logging
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from folders import ROOT
 from gymnasium import spaces
 from head_start.cues import Counting, build, controller, episodes, layout_of, store
 from internal.config import load_conf
@@ -286,6 +286,6 @@ def test_a_quiet_imitation_is_not_taught_that_staying_alive_costs(ctor, tmp_path
 
 @pytest.mark.parametrize("name", ["cart_simulator", "cart_robot", "pendulum_demonstrations"])
 def test_an_examples_conf_loads(name, tmp_path):
-    assert load_conf(Path(__file__).parents[2] / f"examples/{name}.gin").name == name
+    assert load_conf(ROOT / f"examples/{name}.gin").name == name
     (tmp_path / "empty.gin").touch()
     load_conf(tmp_path / "empty.gin")

@@ -3,11 +3,11 @@
 import dataclasses
 import shutil
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 from arms import sent
+from folders import FIXTURES
 from internal.saved import (
     Checkpoints,
     SavedRun,
@@ -21,7 +21,6 @@ from playing.export_support import BOX, VECTOR, save_run
 
 from alf_async import ConfError
 
-FIXTURES = Path(__file__).parents[1] / "fixtures"
 CONF = """
 import functools, time
 import numpy as np

@@ -6,7 +6,6 @@ import signal
 import sys
 import time
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import psutil
@@ -14,14 +13,13 @@ import pytest
 import torch
 from fake_policies import Constant, Noisy
 from fakes import Plant, is_running, misbehave, wait_until
+from folders import ROOT
+from internal.tools import judge, load_runs
 from torch import nn
 
 from alf_async import AlgStep, AsyncUnroller, ConfError, Policy, StepType, UnrollerError
-from alf_async.tools.report.run import load_runs
-from alf_async.tools.report.verdict import judge
 
 pytestmark = pytest.mark.system
-ROOT = Path(__file__).parents[2]
 KINDS = {"background": {"chunk_length": 8}, "server": {"inference": "server", "num_unrollers": 2}}
 
 

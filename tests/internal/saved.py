@@ -2,15 +2,18 @@
 
 # ruff: noqa: F401
 from alf_async.runs.checkpoints import Checkpoints, encode, encode_spaces, read_checkpoint
+from alf_async.runs.counters import Counters
 from alf_async.runs.episodes import RecordedRun
 from alf_async.runs.events import EventFile, event_paths
 from alf_async.runs.experience import ExperienceWriter, StoredExperience
 from alf_async.runs.folder import RunFolder, read_summary
 from alf_async.runs.idle_steps import IDLE, with_idle
+from alf_async.runs.lineage import read_lineage
 from alf_async.runs.requests import Inbox, open_requests, requesting
 from alf_async.runs.saved_run import SavedRun
 from alf_async.runs.trained_limits import TrainedLimits
 from alf_async.runs.trust import NO_TRUST, Trust, checked_policy_conf, text_without_code
+from alf_async.runs.used_levels import UsedLevels
 from alf_async.tools.export.policy_file import FACTS, export_policy
 from alf_async.tools.play.contestants import RandomPlayer, read_contestant
 from alf_async.tools.trained_run import TrainedRun

@@ -4,11 +4,15 @@
 from alf_async.unroll.inference.chunks import ActionPlan, ChunkRunner
 from alf_async.unroll.inference.service import batch_closes_at
 from alf_async.unroll.options import Internal, UnrollOptions
+from alf_async.unroll.plant.hooks import find_stop_hooks
 from alf_async.unroll.plant.outcome import Outcome, new_records
+from alf_async.unroll.plant.route import Route
 from alf_async.unroll.policy.call import probe
+from alf_async.unroll.policy.compiled.runner import make_compiled_runner
 from alf_async.unroll.policy.runner import Answer, TorchRunner
 from alf_async.unroll.policy.weights import WeightsLayout, WeightsLoader, WeightsPacker
 from alf_async.unroll.process.channel import Channel
+from alf_async.unroll.queue import queue_capacity
 from alf_async.unroll.realtime.descriptors import EventTally, PipeTally, TokenPipe, wait_readable
 from alf_async.unroll.realtime.machine import cpu_quota, memory_left, usable_cores
 from alf_async.unroll.realtime.mailbox import Mailbox

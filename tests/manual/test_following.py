@@ -3,7 +3,8 @@
 import sys
 
 import pytest
-from manual.pages import DOCS, ROOT, blocks
+from folders import ROOT
+from manual.pages import DOCS, blocks
 
 # Each page, the modules that it has the reader install, and something that its commands must print.
 GUIDES = {

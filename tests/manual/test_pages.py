@@ -6,11 +6,12 @@ import re
 
 import pytest
 from fakes import Plant
+from folders import ROOT
 from internal.config import EnvironmentConfig, TrainerConfig, load_conf
 from internal.core import Layout
 from internal.saved import IDLE
 from internal.unroll import State
-from manual.pages import PAGES, ROOT, blocks
+from manual.pages import PAGES, blocks
 
 from alf_async import algorithms, transformers
 from alf_async.config import wrappers

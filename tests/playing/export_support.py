@@ -1,12 +1,12 @@
 """Runs to export, and the actions that the unroller takes with them."""
 
 import re
-from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import torch
 from fake_policies import CountingAlgorithm, CountingPolicy
+from folders import ROOT
 from gymnasium import spaces
 from internal.config import load_conf
 from internal.core import describe_spaces, map_nest
@@ -123,7 +123,5 @@ class UnexportableAlgorithm(CountingAlgorithm):
 
 
 def manuals_code(line):
-    blocks = re.findall(
-        r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/reference/play.md").read_text(), re.DOTALL
-    )
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/reference/play.md").read_text(), re.DOTALL)
     return next(code for code in blocks if line in code)

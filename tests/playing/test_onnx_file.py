@@ -3,10 +3,10 @@
 import json
 import shutil
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
+from folders import FIXTURES, ROOT
 from gymnasium import spaces
 from internal.core import leaves, map_nest
 from internal.saved import FACTS, export_newest, export_policy, open_run
@@ -16,8 +16,7 @@ from alf_async import AlfError, export
 
 onnxruntime = pytest.importorskip("onnxruntime")
 
-ROOT = Path(__file__).parents[2]
-FIXTURE = ROOT / "tests/fixtures/policy_1.onnx"
+FIXTURE = FIXTURES / "policy_1.onnx"
 NARROW = spaces.Dict(count=spaces.Box(-9, 9, (2,), np.int16), touch=spaces.Box(0, 1, (2,), bool))
 CASES = {
     "xqc": COMMON["xqc"],

@@ -2,17 +2,17 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
+from folders import FIXTURES, ROOT
 from internal.core import leaves
 from internal.saved import FACTS, export_newest
 from playing.export_support import BOX, COMMON, RARE, VECTOR, manuals_code, save_run, unroll
 
 from alf_async import AlfError
 
-FIXTURE = Path(__file__).parents[1] / "fixtures/policy_1.pt2"
+FIXTURE = FIXTURES / "policy_1.pt2"
 
 # As docs/reference/play.md has it. Flat dicts come in another order than the space's.
 ALONE = """
@@ -42,7 +42,7 @@ def test_torch_alone_gives_the_unrollers_actions(cases, tmp_path, runs):
         export_newest(tmp_path / name, path := tmp_path / f"{name}.pt2")
         torch.save([step[:2] for step in steps], f"{path}.in")
         expected[str(path)] = [step[2] for step in steps]
-        assert str(Path(__file__).parents[2]).encode() not in path.read_bytes()
+        assert str(ROOT).encode() not in path.read_bytes()
     runs.script(ALONE.replace("sys.argv[1:]", repr(list(expected)))).finish()
     for path, actions in expected.items():
         torch.testing.assert_close(torch.load(f"{path}.out"), actions, atol=1e-4, rtol=1e-4)

@@ -1,11 +1,11 @@
 """What every PolicyRunner promises. A new runner is added to FACTORIES."""
 
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from folders import ROOT
 from gymnasium import spaces
 from internal.core import ArraySpec, Layout
 from internal.unroll import WeightsLayout, WeightsPacker, probe
@@ -16,7 +16,7 @@ from alf_async import AlgStep, Policy, UnrollerError
 from alf_async.unroll.policy.compiled.runner import make_compiled_runner
 from alf_async.unroll.policy.numpy_replay.runner import make_numpy_runner
 
-ARCHITECTURE = (Path(__file__).parents[2] / "docs/reference/architecture.md").read_text()
+ARCHITECTURE = (ROOT / "docs/reference/architecture.md").read_text()
 exec(re.findall(r"```python\n(.*?)```", ARCHITECTURE, re.DOTALL)[0], FROM_THE_DOCS := {})
 # By the runner's name.
 FACTORIES = {

@@ -3,9 +3,8 @@ import math
 import pytest
 import torch
 from internal.config import TrainerConfig
+from internal.training import core_split
 from internal.unroll import cpu_quota, memory_left
-
-from alf_async.training import core_split
 
 
 def tree(folder, membership, files):

@@ -5,23 +5,22 @@ import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
 from fakes import Plant, is_running, wait_until
 from films import Screen, ages, decode, read_episode
+from folders import FIXTURES
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from internal.core import StorageError
+from internal.unroll import Route, find_stop_hooks
 
 from alf_async import ConfError
 from alf_async.training.recording.messages import RecordingSettings
 from alf_async.training.recording.wrappers import open_recorded
-from alf_async.unroll.plant.hooks import find_stop_hooks
-from alf_async.unroll.plant.route import Route
 
-FIXTURE = Path(__file__).parents[1] / "fixtures/episode_000002_return_6"
+FIXTURE = FIXTURES / "episode_000002_return_6"
 CORES = psutil.Process().cpu_affinity()[:1]
 
 

@@ -18,9 +18,9 @@ from internal.saved import (
     read_checkpoint,
     read_summary,
 )
+from internal.training import is_costly
 
 from alf_async import ConfError
-from alf_async.training.disk import is_costly
 
 LAYOUT = Layout(spaces.Dict({"größe": spaces.Box(0, 255, (5,), np.uint8)}), spaces.Discrete(2))
 

@@ -9,11 +9,11 @@ import json
 import shutil
 import sys
 import tracemalloc
-from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet
 import pytest
+from folders import FIXTURES
 from gymnasium import spaces
 from hypothesis import given, settings
 from internal.config import TrainerConfig
@@ -30,7 +30,7 @@ from alf_async.runs.datasets.lerobot_export import export_to_lerobot
 from alf_async.runs.datasets.lerobot_reader import RecordedLeRobot
 from alf_async.runs.datasets.minari import export_run
 
-FIXTURE = Path(__file__).parents[1] / "fixtures/lerobot_v3"
+FIXTURE = FIXTURES / "lerobot_v3"
 STATE, FRONT = spaces.Box(-9, 9, (2,)), spaces.Box(0, 255, (32, 48, 3), np.uint8)
 CAMERAS = spaces.Dict(front=FRONT, wrist=spaces.Box(0, 1, (3, 8, 8)))
 HAND = spaces.Dict(arm=spaces.Box(-1, 1, (2,)), gripper=spaces.Discrete(3))

@@ -2,18 +2,18 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from folders import FIXTURES
 from internal.core import leaves, map_nest
 from internal.saved import RunState, StoredExperience, open_run
 from internal.training import learner_for
 
 from alf_async import StepType
 
-RUNS = Path(__file__).parents[1] / "fixtures/runs_v1"
+RUNS = FIXTURES / "runs_v1"
 XQC = RUNS.with_name("xqc_v1")  # it has constant, growing and rare readings, and three kinds of picture
 # What the release that wrote each run found in it.
 EXPECTED = json.loads((RUNS / "expected.json").read_text())

@@ -9,11 +9,12 @@ import sys
 from pathlib import Path
 
 import pytest
+from folders import FIXTURES
 
 from alf_async.tools.sweep import folder, shares
 from alf_async.tools.sweep.shares import Share, divide
 
-FIXTURE = Path(__file__).parent.parent / "fixtures" / "sweep_v1"
+FIXTURE = FIXTURES / "sweep_v1"
 GAMMAS, SIZES = "SacAlgorithm.gamma=[0.9, 0.98]", "SacAlgorithm.actor_hidden_sizes=[(32,), (64, 64)]"
 STORED = {"search": [GAMMAS], "seeds": "2"}  # how the fixture was made
 

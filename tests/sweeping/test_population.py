@@ -3,17 +3,16 @@ import random
 import shutil
 import signal
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 from fakes import wait_until
+from folders import FIXTURES
 from hypothesis import given
 from hypothesis import strategies as st
-from internal.saved import Checkpoints, newest_checkpoint
+from internal.saved import Checkpoints, newest_checkpoint, read_lineage
 
 from alf_async import ConfError
-from alf_async.runs.lineage import read_lineage
 from alf_async.tools.report.drawing import as_svg, house_style
 from alf_async.tools.report.outputs import write_report
 from alf_async.tools.report.run_figures import lineage_figure
@@ -21,7 +20,6 @@ from alf_async.tools.sweep.inheritance import inherit
 from alf_async.tools.sweep.population import choose_parents, perturbed
 from alf_async.tools.sweep.search import parse_axes
 
-FIXTURES = Path(__file__).parents[1] / "fixtures"
 RATES = "PpoAlgorithm.learning_rate=[1e-4, 1e-3]"
 
 # The env's reward is shaped by a searched setting, which leads away from the true measure.

@@ -7,17 +7,16 @@ import select
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import psutil
 import pytest
 from fakes import is_running, wait_until
+from folders import TESTS
 from internal.saved import read_summary
 from internal.unroll import usable_cores
 
 pytestmark = pytest.mark.system
 
-TESTS = str(Path(__file__).parent.parent)
 CONF = """
 import os
 import alf_async as alf
@@ -38,7 +37,7 @@ ON_A_TERMINAL = "import os, sys; os.login_tty(0); os.execv(sys.executable, [sys.
 
 @pytest.fixture
 def write_conf(tmp_path, log, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", TESTS)
+    monkeypatch.setenv("PYTHONPATH", str(TESTS))
 
     def write(**settings):
         (tmp_path / "plant_conf.py").write_text(CONF.format(log=log.path, settings=settings))

@@ -7,10 +7,9 @@ import statistics
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from internal.config import Macro, Reference, gin_syntax
 
 from alf_async import ConfError
-from alf_async.config import gin_syntax
-from alf_async.config.values import Macro, Reference
 from alf_async.tools.sweep.plan import make_trials
 from alf_async.tools.sweep.search import draw, grid, parse_axes, parse_seeds
 

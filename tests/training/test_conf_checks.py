@@ -5,9 +5,9 @@ import re
 import pytest
 from internal.config import EnvironmentConfig, load_conf
 from internal.training import load_run_conf
+from internal.unroll import queue_capacity
 
 from alf_async import ConfError
-from alf_async.unroll.queue import queue_capacity
 
 BASE = """import fakes
 create_environment.env_name = 'Pendulum-v1'

@@ -7,22 +7,19 @@ from unittest.mock import Mock
 
 import numpy as np
 import pytest
+from folders import FIXTURES
 from head_start.cues import build, controller, episodes, layout_of
 from hypothesis import given
 from hypothesis import strategies as st
-from internal.config import TrainerConfig
-from internal.saved import NO_TRUST, Checkpoints, RunState, SavedRun, open_run, read_contestant
+from internal.config import STORE, TrainerConfig
+from internal.saved import NO_TRUST, Checkpoints, Counters, RunState, SavedRun, open_run, read_contestant
+from internal.tools import Returns, score_of
 
 from alf_async import ConfError
 from alf_async.algorithms import Progress, SacAlgorithm
-from alf_async.config.store import STORE
-from alf_async.runs.counters import Counters
-from alf_async.tools.play.returns import Returns
-from alf_async.tools.sweep.display import score_of
 from alf_async.training.credit import EpisodeFollower, credited_info, credited_return
 from alf_async.training.monitor import Monitor
 
-FIXTURES = Path(__file__).parents[1] / "fixtures"
 LAYOUT = layout_of(info=["is_success"])
 
 

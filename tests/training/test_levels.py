@@ -7,14 +7,15 @@ import gymnasium as gym
 import pytest
 from fake_policies import Constant
 from fakes import is_running, wait_until
+from folders import FIXTURES
 from hypothesis import given
 from hypothesis import strategies as st
 from internal.core import level_pool, share_of
+from internal.saved import UsedLevels
 from levels import Levels, played
 from unrollers import SyncUnroller
 
 from alf_async import ConfError
-from alf_async.runs.used_levels import UsedLevels
 
 LEVELS = "create_environment.env_name = 'levels:Levels-v0'"
 
@@ -65,7 +66,7 @@ def test_a_vector_env_is_refused_and_closed(log):
 
 
 def test_format_1_is_read_without_a_line_that_a_kill_cut_short(tmp_path):
-    path = Path(shutil.copy(Path(__file__).parents[1] / "fixtures/used_levels.txt", tmp_path))
+    path = Path(shutil.copy(FIXTURES / "used_levels.txt", tmp_path))
     path.write_bytes(path.read_bytes() + b"70")
     assert UsedLevels(tmp_path).read() == {1, 3, 700}
     for text in ("", "version 2\n1\n", "version 1\n\0\0\n"):

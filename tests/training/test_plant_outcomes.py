@@ -7,9 +7,7 @@ import time
 import psutil
 import pytest
 from fakes import PlantLog, wait_until
-
-from alf_async.tools.report.run import ReportedRun
-from alf_async.tools.report.verdict import judge
+from internal.tools import ReportedRun, judge
 
 GUARDED = ["create_environment.emergency_stop = @cut_power", "cut_power.path = 'power.log'"]
 

@@ -11,12 +11,12 @@ from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from internal.core import Layout, leaves
+from internal.datasets import export_run
 from replay.streams import LAYOUT, chunked_streams, play, rows_of, whole_transitions
 from storage.recordings import record
 from training.test_learners import OffPolicySpy, OnPolicySpy, build, episode
 
 from alf_async import ConfError
-from alf_async.runs.datasets.minari import export_run
 from alf_async.transformers import FrameStacker, ObservationNormalizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* is set to None")

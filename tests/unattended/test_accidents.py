@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from folders import FIXTURES, ROOT
 from gymnasium import spaces
 from internal.config import Conf
 from internal.core import Layout
@@ -23,19 +24,18 @@ from internal.saved import (
     newest_checkpoint,
     open_run,
 )
+from internal.tools import write_report
 from internal.training import learner_for
 from internal.unroll import UnrollOptions
 
 from alf_async import ConfError
-from alf_async.tools.report.outputs import write_report
 
-ROOT = Path(__file__).parents[2]
 AROUND_A_GAP = 5  # transitions into and out of a row, and three more whose frame stack holds it
 
 
 @pytest.fixture
 def stored(tmp_path):
-    return Path(shutil.copytree(ROOT / "tests/fixtures/runs_v1/sac", tmp_path / "run"))
+    return Path(shutil.copytree(FIXTURES / "runs_v1/sac", tmp_path / "run"))
 
 
 def resumed(root_dir):

@@ -1,15 +1,14 @@
 """The user's own figures and observers, and settings that do nothing."""
 
 import csv
-from pathlib import Path
 
 import pytest
+from folders import ROOT
 from habits import env_line
+from internal.tools import write_report
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from alf_async.tools.report.outputs import write_report
-
-EXAMPLE = Path(__file__).parents[2] / "examples/unattended.py"
+EXAMPLE = ROOT / "examples/unattended.py"
 
 
 def curves(run):

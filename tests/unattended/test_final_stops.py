@@ -8,16 +8,16 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import psutil
 import pytest
 from fakes import PlantLog, is_running, wait_until
+from folders import FIXTURES
 from internal.saved import RunFolder, open_requests, sole_use_of
 
 from alf_async import ConfError
 
-STORED = Path(__file__).parents[1] / "fixtures/self_play_v1"
+STORED = FIXTURES / "self_play_v1"
 CONF = """
 import fake_policies
 create_environment.env_name = 'fakes:Plant-v0'

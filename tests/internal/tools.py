@@ -1,0 +1,10 @@
+"""The parts of the report and of the sweep that tests of other packages judge a run with."""
+
+# ruff: noqa: F401
+from alf_async.tools.play.returns import Returns
+from alf_async.tools.play.tournament import Standings, _in_turns, wilson_interval
+from alf_async.tools.report.history import History
+from alf_async.tools.report.outputs import write_report
+from alf_async.tools.report.run import ReportedRun, load_runs
+from alf_async.tools.report.verdict import judge
+from alf_async.tools.sweep.display import score_of
