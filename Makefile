@@ -8,7 +8,7 @@ run: .venv/installed
 		--conf_param TrainerConfig.unroll_step_interval=0.01 --conf_param TrainerConfig.num_env_steps=6000
 
 test: .venv/installed-dev
-	$(BIN)/python -m pytest -n 2 --dist worksteal
+	$(BIN)/python -m pytest -n 3 --dist worksteal
 
 test-quick: .venv/installed-dev
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow and not system"

@@ -14,7 +14,7 @@ import contextlib
 import ctypes
 import fcntl
 import gc
-import importlib
+import importlib.util
 import multiprocessing.process
 import multiprocessing.util
 import os
@@ -33,8 +33,10 @@ LIBRARIES = (
     *("numpy.random", "numpy.lib.recfunctions", "torch", "torch._dynamo", "gymnasium"),
     *("psutil", "cloudpickle", "gin", "absl.flags", "rich.live", "rich.table"),
     *("tensorboard.compat.proto.event_pb2", "tensorboard.summary.writer.record_writer"),
+    *["numba"] * bool(importlib.util.find_spec("numba")),
 )
-READ_AT_IMPORT = ("PYTHON", "OMP_", "MKL_", "OPENBLAS_", "LC_", "LANG")  # prefixes of environment variables
+# The environment variables with these prefixes are read only once, by Python or by those libraries.
+READ_AT_IMPORT = ("PYTHON", "OMP_", "MKL_", "OPENBLAS_", "LC_", "LANG", "CXX", "NUMBA_")
 _PR_SET_CHILD_SUBREAPER = 36
 
 template = None  # this process's own, if it has one
@@ -51,7 +53,7 @@ class Template:
     def start(self, arguments, environment, folder, descriptors, is_command):
         """Returns the id of the new process, or None if it has to start from scratch.
 
-        `descriptors` maps its numbers to ours. A command gets a session and a template of its own.
+        `descriptors` maps its numbers to ours. A command gets a session of its own.
         """
         if _inherited(environment) != self._inherited:
             return None
@@ -109,9 +111,12 @@ def _spawn(path, command, descriptors):
 def _inherited(environment):
     """What a fork would get from its template instead. The namespace keeps Ray's tests off the network."""
     names = [name for name in environment if name.startswith(READ_AT_IMPORT) and name != "PYTHONPATH"]
+    nice, scheduler = os.getpriority(os.PRIO_PROCESS, 0), os.sched_getscheduler(0)
+    if scheduler & os.SCHED_RESET_ON_FORK:  # a paced unroller keeps its priority to itself
+        nice, scheduler = max(nice, 0), os.SCHED_OTHER
     return (
-        (os.getpid(), os.getpgrp(), os.readlink("/proc/thread-self/ns/net")),
-        (os.getpriority(os.PRIO_PROCESS, 0), os.sched_getscheduler(0), Path("/proc/self/limits").read_text()),
+        (os.getpid(), nice, scheduler),
+        (os.readlink("/proc/thread-self/ns/net"), Path("/proc/self/limits").read_text()),
         {name: environment[name] for name in names},
     )
 
@@ -141,25 +146,28 @@ def _start_template():
 
 
 def _be_template(descriptor):
-    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # it ends when its parent does
+    # It ends when its parent does, or when that terminates its descendants.
+    signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {signal.SIGTERM})
     gc.disable()
     for name in LIBRARIES:
         importlib.import_module(name)
     gc.freeze()
     gc.enable()
     request, descriptors = _fork_on_request(socket.socket(fileno=descriptor))
-    while request["is_command"]:
-        os.setsid()
+    while True:  # each new process leaves a template of its own behind, before it changes anything
+        if request["is_command"]:
+            os.setsid()
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         if os.fork():
-            theirs.close()
             break
+        if not request["is_command"]:
+            os.setsid()  # as its parent is about to, so that a signal to the command's group misses both
         ours.close()
         _close(descriptors)
         request, descriptors = _fork_on_request(theirs)
-    _take_over(request, descriptors)
-    if request["is_command"]:
-        use(Template(ours))
+    theirs.close()
+    descriptors.append(ours.detach())
+    use(Template(socket.socket(fileno=_take_over(request, descriptors))))
     try:
         _run(*request["arguments"])
     except SystemExit as ending:
@@ -189,15 +197,16 @@ def _fork_on_request(connection):
 
 
 def _take_over(request, descriptors):
-    """Leaves this process as `exec` would have, and tells its parent its id."""
+    """Leaves this process as `exec` would have, and tells its parent its id through the first descriptor.
+
+    The last descriptor is only moved out of the way of the others. Its new number is returned.
+    """
     beyond = max(request["numbers"]) + 1
-    reply, *copies = [fcntl.fcntl(each, fcntl.F_DUPFD, beyond) for each in descriptors]
+    reply, *copies, kept = [fcntl.fcntl(each, fcntl.F_DUPFD_CLOEXEC, beyond) for each in descriptors]
     _close(descriptors)
     for copy, number in zip(copies, request["numbers"], strict=True):
         os.dup2(copy, number)
     os.sched_setaffinity(0, request["cores"])
-    os.write(reply, str(os.getpid()).encode())
-    _close([reply, *copies])
 
     os.chdir(request["folder"])
     os.environ.clear()
@@ -210,6 +219,9 @@ def _take_over(request, descriptors):
     for number in request["ignored"]:
         signal.signal(number, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_SETMASK, request["blocked"])
+    os.write(reply, str(os.getpid()).encode())
+    _close([reply, *copies])
+    return kept
 
 
 def _run(first, *others):

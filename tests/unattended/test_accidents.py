@@ -122,7 +122,7 @@ def test_the_docs_recipe_reads_hundreds_of_keys(tmp_path):
 
 @pytest.mark.parametrize("is_async", [True, False], ids=["async", "sync"])
 def test_a_kill_during_the_last_close_loses_no_learning(runs, is_async):
-    settings = {"num_env_steps": 60, "async_unroll": is_async}
+    settings = {"num_env_steps": 200, "async_unroll": is_async}
     first = runs.train(env={"fault": "slow@close"}, **settings)
     first.wait_for(
         lambda: "close" in first.log.events() and len(Checkpoints(runs.root_dir).paths()) > 1, "a save"
@@ -130,7 +130,7 @@ def test_a_kill_during_the_last_close_loses_no_learning(runs, is_async):
     first.signal(signal.SIGKILL).kill()
     assert newest_checkpoint(runs.root_dir)["counters"]["updates"] > 10
     second = runs.train(**settings).finish()
-    assert (second.summary["status"], second.summary["env_steps"]) == ("done", 60)
+    assert (second.summary["status"], second.summary["env_steps"]) == ("done", 200)
     assert "lost" not in second.output
 
 
