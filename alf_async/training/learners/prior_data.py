@@ -70,7 +70,8 @@ class PriorData:
         if isinstance(recording, RecordedRun):
             plant, kind = SavedRun(recording.root_dir).plant_of_rows(recording.layout), "the run"
         else:
-            plant, kind, env = recording.plant, "the dataset", as_minari_stores(env)
+            plant, kind = recording.plant, "the dataset"
+            env = as_minari_stores(env) if isinstance(recording, RecordedMinari) else env
         plant.require_fit(env, name, "Use data that was recorded with the same env and wrappers.", kind=kind)
         if rescaled := plant.rescaled(env, only_wider=True):  # under narrower bounds, the values show it
             _require_outgrown(rescaled, recording, plant, name)

@@ -32,10 +32,10 @@ class ActionGate:
         """With `stops_idle_agents`, an agent that has ended gets the safe action, which no limit delays."""
         self._writers = batch_writers("the policy's action", layout, rows, "action")
         self._observation = layout.view(rows, "observation")
-        stages = [idle_agent_writer(layout, rows, calm), limiter.limit if limiter else None]
-        self._stages = list(filter(None, reversed(stages) if stops_idle_agents else stages))
+        rules = [idle_agent_writer(layout, rows, calm), limiter.limit if limiter else None]
+        self._rules = list(filter(None, reversed(rules) if stops_idle_agents else rules))
         if action_filter:
-            self._stages += [_filter_of_one_env(action_filter, layout, rows, at) for at in range(len(rows))]
+            self._rules += [_filter_of_one_env(action_filter, layout, rows, at) for at in range(len(rows))]
 
     def admit(self, actions: Sequence[Any]) -> None:
         """Writes the actions into the rows, and limits them. It takes a batch for each leaf of the space.
@@ -47,8 +47,8 @@ class ActionGate:
                 write(action)
         except BadValue as error:
             raise BadValue(f"{error}{self._wild_reading()}") from None
-        for stage in self._stages:
-            stage()
+        for rule in self._rules:
+            rule()
 
     def _wild_reading(self) -> str:
         for path, values in leaves_with_paths(self._observation):
