@@ -52,7 +52,7 @@ def make_run(root_dir: Path, steps: int, observation_size: int) -> None:
     Conf("made_up.gin", (), ConfTexts({"made_up.gin": f"TrainerConfig.num_env_steps = {steps}\n"})).save(
         root_dir
     )
-    experience = ExperienceWriter(StoredExperience(root_dir), layout, budget=10**15, rows_to_fit=steps)
+    experience = ExperienceWriter(StoredExperience(root_dir), layout, budget=10**15)
     step = missed = dropped = 0
     with mock.patch("time.time", lambda: step / RATE), contextlib.closing(EventFile(root_dir, 0)) as events:
         for number in range(steps // EPISODE):

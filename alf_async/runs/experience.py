@@ -5,7 +5,6 @@ import itertools
 import json
 import logging
 import re
-import shutil
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -14,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from alf_async.core.errors import ConfError, StorageError
+from alf_async.core.errors import StorageError
 from alf_async.core.layout import Layout, Rows, join_rows
 from alf_async.core.spaces import decode_space, describe_spaces, encode_space
 from alf_async.core.steps import StepType
@@ -158,10 +157,9 @@ class ExperienceWriter:
         stored: StoredExperience,
         layout: Layout,
         budget: float,
-        rows_to_fit: int,
         spares: Callable[[Rows], bool] | None = None,
     ) -> None:
-        """Refuses a disk that cannot take `rows_to_fit` rows. Writes nothing before the first `flush`.
+        """Writes nothing before the first `flush`.
 
         A segment that `spares` is true of is never deleted, and lies outside the budget.
         """
@@ -175,15 +173,6 @@ class ExperienceWriter:
         self._unsynced: set[Path] = set()
         self._syncer = BackgroundWriter()
         self._has_deleted, self._needs_manifest = False, stored.lacks_manifest or not stored.paths
-
-        needed = int(min(budget, rows_to_fit * layout.dtype.itemsize))
-        room = shutil.disk_usage(self._folder.parent).free + sum(size for _, size in self._full)
-        if needed > room:
-            raise ConfError(
-                f"The experience in replay needs {describe_bytes(needed)} on disk, and {self._folder.parent} "
-                f"has room for {describe_bytes(room)}. Lower TrainerConfig.replay_buffer_length or "
-                ".experience_budget_gb or, for a simulator, set .save_experience = False."
-            )
 
     def add(self, rows: Rows, transitions_before: int) -> None:
         if not self._pending:

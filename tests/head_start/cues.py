@@ -85,7 +85,7 @@ def store(folder, layout, rows):
     from alf_async.runs.experience import ExperienceWriter, StoredExperience
 
     folder.mkdir()
-    writer = ExperienceWriter(StoredExperience(folder), layout, 10**9, 0)
+    writer = ExperienceWriter(StoredExperience(folder), layout, 10**9)
     writer.add(rows, 0)
     writer.close()
     return str(folder)

@@ -83,7 +83,7 @@ class Folder:
         self.path.mkdir(parents=True, exist_ok=True)
 
     def segment(self, rows, transitions_before=0):
-        writer = ExperienceWriter(StoredExperience(self.path), LAYOUT, 10**9, 0)
+        writer = ExperienceWriter(StoredExperience(self.path), LAYOUT, 10**9)
         writer.add(rows, transitions_before)
         writer.close()
         return self

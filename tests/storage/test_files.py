@@ -30,7 +30,7 @@ def write_episode(root_dir, sizes, budget=10**9):
     rows = LAYOUT.empty(sum(sizes))
     rows["sequence"], rows["step_type"][1:] = np.arange(len(rows)), 1
     stored = StoredExperience(root_dir)
-    before, writer = stored.count_transitions(), ExperienceWriter(stored, LAYOUT, budget, 0)
+    before, writer = stored.count_transitions(), ExperienceWriter(stored, LAYOUT, budget)
     for end, size in zip(np.cumsum(sizes), sizes, strict=True):
         writer.add(rows[end - size : end], before + max(end - size - 1, 0))
         writer.flush()
@@ -65,7 +65,7 @@ def test_the_budget_deletes_the_oldest_and_the_count_stays_true(tmp_path_factory
 
 @pytest.mark.parametrize("column", ["intervened", "lateness", "env_step_time"])
 def test_a_simulators_budget_spares_what_cost_a_person_or_a_plant_time(tmp_path, column):
-    writer = ExperienceWriter(StoredExperience(tmp_path), LAYOUT, 15_000, 0, is_costly)
+    writer = ExperienceWriter(StoredExperience(tmp_path), LAYOUT, 15_000, is_costly)
     for number in range(20):
         rows = LAYOUT.empty(20)
         rows["sequence"], rows[column][3] = number, number == 1

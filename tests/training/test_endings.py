@@ -153,7 +153,7 @@ def test_a_full_disk_stops_the_run_with_everything_readable(runs, is_sudden):
     runs.root_dir.mkdir()
     size, weights = ("24m", 350_000) if is_sudden else ("3500k", 1)
     prefix = with_small_disk(runs.root_dir, size, afterwards=f"cp -r {runs.root_dir} {runs.folder}/copy")
-    settings = {"unroll_step_interval": 0.002, "replay_buffer_length": 100, "prefix": prefix}
+    settings = {"unroll_step_interval": 0.002, "prefix": prefix}  # Replay is larger than the disk.
     settings |= {} if is_sudden else {"unroll_step_interval": 0, "unroll_queue_size": 100}
     run = runs.train(f"CountingAlgorithm.size = {weights}", **settings)
     if is_sudden:  # another program takes all that is left
@@ -170,8 +170,8 @@ def test_a_full_disk_stops_the_run_with_everything_readable(runs, is_sudden):
     assert_nothing_lost(run)
 
 
-def test_replay_that_cannot_fit_on_disk_is_refused(runs):
+def test_a_disk_without_room_for_a_safe_stop_is_refused(runs):
     runs.root_dir.mkdir()
-    run = runs.train(prefix=with_small_disk(runs.root_dir, "3m")).finish(2)
-    assert "bytes" in run.output
+    run = runs.train(prefix=with_small_disk(runs.root_dir, "400k")).finish(2)
+    assert "bytes" in run.output and "Free some space" in run.output
     assert run.steps == 0

@@ -86,7 +86,7 @@ def test_it_is_whole_or_the_loss_is_named_with_its_file(stored, caplog, accident
 def test_a_missing_file_between_others_is_named(tmp_path, caplog):
     layout = Layout(spaces.Box(0, 1), spaces.Discrete(2))
     for _ in range(3):
-        writer = ExperienceWriter(StoredExperience(tmp_path), layout, 10**9, 0)
+        writer = ExperienceWriter(StoredExperience(tmp_path), layout, 10**9)
         writer.add(layout.empty(1), 0)
         writer.close()
     (tmp_path / "experience/00000001-0.npy").unlink()
@@ -109,9 +109,7 @@ def test_a_clock_that_was_wrong_neither_counts_episodes_twice_nor_reorders_curve
 
 def test_the_docs_recipe_reads_hundreds_of_keys(tmp_path):
     keys = spaces.Dict({f"joint_{index}_temperature": spaces.Box(0, 1) for index in range(600)})
-    writer = ExperienceWriter(
-        StoredExperience(tmp_path), layout := Layout(keys, spaces.Discrete(2)), 10**9, 0
-    )
+    writer = ExperienceWriter(StoredExperience(tmp_path), layout := Layout(keys, spaces.Discrete(2)), 10**9)
     writer.add(layout.empty(3), 0)
     writer.close()
     [code] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/reference/storage.md").read_text(), re.DOTALL)
