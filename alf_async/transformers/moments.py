@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeAlias
 import torch
 from torch import nn
 
+from alf_async.transformers.clocks import ClockFinder
 from alf_async.unroll.policy.upgrading import Upgradable
 
 UNBOUNDED = torch.finfo(torch.float32).max  # finite, since weights are checked for that
@@ -18,7 +19,6 @@ _PIECE, _FIRST_STEPS = 100, 1000  # the first steps are judged anew with each pi
 _FAR, _COUNTED = 10.0, 4.0  # a value beyond the first many deviations counts as if it lay at the second
 _GROWTH, _LEAK = 1.2, 0.998  # of how much a far value counts: with each that differs, and with each step
 _OPENING_STEPS, _OPENING_DEVIATIONS = 1000, 0.3  # in so many steps a range gains its width and that much
-_CLOCK_CHANGES = 20  # all in one direction, they make a reading a clock
 _ROUNDED_ZERO = 1e-13  # a reading below this, and below this share of the largest one, is a rounded 0
 
 # Rewards.
@@ -65,20 +65,18 @@ class ReadingMoments(RunningMoments, Upgradable):
     _last_far: torch.Tensor
     _wanted: torch.Tensor  # [2, ...]: the low and high towards which a settled range opens
     _is_slow: torch.Tensor  # whether each range is one of those
-    _latest: torch.Tensor
-    _changes: torch.Tensor  # [2, ...]: how often each reading has fallen and risen since the last load
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__(shape)
         self.register_buffer("low", torch.full_like(self.mean, -UNBOUNDED))
         self.register_buffer("high", torch.full_like(self.mean, UNBOUNDED))
-        for name in ("_allowance", "_last_far", "_latest"):
+        for name in ("_allowance", "_last_far"):
             self.register_buffer(name, torch.zeros_like(self.mean), persistent=False)
-        for name in ("_wanted", "_changes"):
-            self.register_buffer(name, self.mean.new_zeros(2, *shape), persistent=False)
+        self.register_buffer("_wanted", self.mean.new_zeros(2, *shape), persistent=False)
         self.register_buffer("_is_slow", torch.zeros(shape, dtype=torch.bool), persistent=False)
         self._first: list[torch.Tensor] | None = []  # kept, since only later steps can show one to be wild
-        self._is_settled = self._is_opening = self._has_latest = False
+        self._clocks = ClockFinder(shape)
+        self._is_settled = self._is_opening = False
         self._in_range_steps = 0
         self.register_load_state_dict_post_hook(ReadingMoments._after_loading)
 
@@ -99,10 +97,7 @@ class ReadingMoments(RunningMoments, Upgradable):
 
     def update(self, values: torch.Tensor) -> None:
         values = values.to(torch.float64, copy=True)
-        steps = values.diff(dim=0, prepend=self._latest[None] if self._has_latest else None)
-        self._changes += torch.stack([steps < 0, steps > 0]).sum(1)
-        self._latest.copy_(values[-1])
-        self._has_latest = True
+        self._clocks.add(values)
         if self._first is not None:
             self._first.append(values)
             before, count = int(self.count), int(self.count) + len(values)
@@ -142,9 +137,8 @@ class ReadingMoments(RunningMoments, Upgradable):
         self._set_range(lowest, highest)
 
     def _set_range(self, low: torch.Tensor, high: torch.Tensor) -> None:
-        is_clock = (self._changes.amin(0) == 0) & (self._changes.amax(0) >= _CLOCK_CHANGES)
         sizes = low.abs().maximum(high.abs())
-        is_closed = is_clock | (sizes < _ROUNDED_ZERO * sizes.max().clamp(max=1))
+        is_closed = self._clocks.is_clock | (sizes < _ROUNDED_ZERO * sizes.max().clamp(max=1))
         if self._is_settled:
             low, high = self.low.where(is_closed, low), self.high.where(is_closed, high)
         elif self.count >= _PIECE:  # fewer steps may be those of one short demonstration
@@ -202,8 +196,8 @@ class ReadingMoments(RunningMoments, Upgradable):
             self.count.zero_()
             self._first = []
         self._allowance.zero_()
-        self._changes.zero_()
-        self._has_latest = False
+        # A range that is closed although the reading has varied is a clock's.
+        self._clocks.start_from((self.low == self.high) & (self.variance > 0))
         self.settle("all")
 
 

@@ -287,6 +287,48 @@ def test_a_constant_of_the_demonstrations_may_ripple_after_pretraining(tmp_path)
     assert gap(pretrained, exact, agent.algorithm, torch.tensor(rows["observation"].copy())) < 0.1
 
 
+def timed(layout, episodes, start=0, source=0, length=5):
+    """The rows of one launch, whose second reading is the time since it began."""
+    rows = cues.episodes(layout, episodes, source=source, length=length)
+    rows["observation"][:, 1] = start + np.arange(len(rows))
+    return rows
+
+
+def clock_contrast(agent):
+    """How much the second reading moves what the networks see."""
+    seen = agent.transformers.transform_observation(torch.tensor([[1.0, 0], [1.0, 1e4]]))
+    encoder = getattr(agent.algorithm.policy, "encoder", None) if not agent.transformers.stages else None
+    return float((encoder(seen) if encoder else seen)[:, 1].diff().abs())
+
+
+@pytest.mark.parametrize("transformers", [(), (ObservationNormalizer,)], ids=["xqc", "normalizer"])
+def test_a_clock_may_start_anew_in_each_launch_recording_and_env(tmp_path, transformers):
+    layout = cues.layout_of()
+    launches = np.concatenate([timed(layout, 20), timed(layout, 20)])
+    shown = [cues.store(tmp_path / name, layout, launches) for name in "ab"]
+    agent, learner = cues.build(SMALL, layout, prior_data=shown, data_transformer_ctor=transformers)
+    assert clock_contrast(agent) == 0
+    envs = np.stack([timed(layout, 20, 500 * source, source) for source in range(3)], 1).ravel()
+    for part in np.split(envs, 20) * 2:  # The envs' process is restarted once.
+        learner.add(part)
+    assert clock_contrast(agent) == 0
+    learner.add(cues.episodes(layout, 20))  # Here it is the time within an episode.
+    assert clock_contrast(agent) > 0.01
+
+
+def test_the_progress_of_demonstrations_that_were_each_a_launch_is_no_clock(tmp_path):
+    layout = cues.layout_of()
+    shown = cues.store(tmp_path / "shown", layout, np.concatenate([timed(layout, 1, length=60)] * 3))
+    assert clock_contrast(cues.build(SMALL, layout, prior_data=shown)[0]) > 3
+
+
+def test_a_clock_that_seldom_ticks_stays_ignored_after_a_resume():
+    readings = noise(STEPS, 4)
+    readings[:, 3] = torch.arange(STEPS) // 50
+    resumed = show(reloaded(xqc(readings), xqc(readings)), readings, piece=10)
+    assert resumed.policy.encoder(readings)[:, 3].abs().max() == 0
+
+
 def test_in_a_run_from_scratch_a_constant_opens_slowly_and_other_readings_at_once():
     layout = cues.layout_of()
     rows = cues.episodes(layout, 120)

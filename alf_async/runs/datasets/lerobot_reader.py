@@ -123,6 +123,7 @@ class RecordedLeRobot:
         row = with_idle(self._layout.empty(1), False)
         size = max(CHUNK_BYTES // row.itemsize, 1)
         self._ends: Counter[str] = Counter()
+        sequence = itertools.count()
         for episode in self._files.episodes():
             rows, count = np.zeros(min(size, episode.length + 1), row.dtype), 0
             try:
@@ -130,6 +131,7 @@ class RecordedLeRobot:
                     if count == len(rows):
                         yield rows
                         rows, count = np.zeros(len(rows), row.dtype), 0
+                    row["sequence"] = next(sequence)
                     rows[count], count = row[0], count + 1
             except BadValue as error:
                 raise ConfError(
@@ -159,7 +161,6 @@ class RecordedLeRobot:
             write("observation", frame)
             row["step_type"] = StepType.MID if index else StepType.FIRST
             yield
-            row["sequence"] += 1
             write("action", frame)
             self._keep_actions_within_bounds(row)
             row[IDLE] = IS_IDLE in frame and frame[IS_IDLE].any()

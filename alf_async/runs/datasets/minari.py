@@ -87,6 +87,7 @@ class RecordedMinari:
     def chunks(self) -> Iterator[Rows]:
         """Yields the rows in chunks, though Minari reads a whole episode at a time."""
         size = max(CHUNK_BYTES // self._layout.dtype.itemsize, 1)
+        count = 0
         with self._reading():
             for episode in self._dataset.iterate_episodes():
                 try:
@@ -96,6 +97,7 @@ class RecordedMinari:
                         f"In episode {episode.id} of the Minari dataset in {self._folder}, {error}\n"
                         "Repair the dataset, or make one without that episode."
                     ) from None
+                rows["sequence"], count = count + np.arange(len(rows)), count + len(rows)
                 yield from (rows[start : start + size] for start in range(0, len(rows), size))
 
     def _rows(self, episode: Any) -> Rows:
@@ -119,7 +121,7 @@ class RecordedMinari:
         with np.errstate(over="ignore"):
             rows["reward"][1:] = as_numbers("reward", np.ravel(episode.rewards), (steps,))
         terminated = np.append(False, as_numbers("terminated", np.ravel(episode.terminations), (steps,))) != 0
-        rows["sequence"], rows["discount"] = np.arange(steps + 1), ~terminated
+        rows["discount"] = ~terminated
         # Some datasets go on after a termination. No return may be summed across it.
         rows["step_type"] = np.where(terminated, StepType.LAST, StepType.MID)
         rows["step_type"][[-1, 0]] = StepType.LAST, StepType.FIRST

@@ -56,7 +56,7 @@ class OffPolicyLearner(PolicyLearner):
             type(self._algorithm).observe_new_steps is not OffPolicyAlgorithm.observe_new_steps
         )
         has_prior = bool(config.prior_data and config.prior_data_share)
-        self._extras = ("source",) * self._is_observed + ("intervened",) * has_prior
+        self._extras = ("source",) * self._is_observed + ("intervened",) * has_prior + self._stream_columns
 
         history = member.transformers.history
         row_bytes = ReplayBuffer.bytes_per_row(self._kept_layout, history, self._extras)
@@ -94,8 +94,8 @@ class OffPolicyLearner(PolicyLearner):
             )
         return ReplayBuffer(layout, capacity, history, self._extras)
 
-    def _update_statistics(self, buffer: ReplayBuffer, indices: Indices) -> None:
-        super()._update_statistics(buffer, indices)
+    def _update_statistics(self, buffer: ReplayBuffer, indices: Indices, is_prior: bool) -> None:
+        super()._update_statistics(buffer, indices, is_prior)
         if self._is_observed and len(indices):
             later = buffer.successor(indices)
             reward, discount, source = (
@@ -131,14 +131,15 @@ class OffPolicyLearner(PolicyLearner):
         indices, self._unseen_prior = self._unseen_prior[:count], self._unseen_prior[count:]
         if self._demonstrations:
             for start in range(0, len(indices), self._batch_size):
-                self._update_statistics(self._demonstrations.prior, indices[start : start + self._batch_size])
+                piece = indices[start : start + self._batch_size]
+                self._update_statistics(self._demonstrations.prior, piece, is_prior=True)
 
     def _load_prior(self, layout: Layout, row_bytes: int) -> ReplayBuffer:
         """On a resume the checkpoint then replaces the statistics, so each step still counts once."""
         data = PriorData(self._config, layout, row_bytes, self._member.acts_for)
         buffer = self._new_buffer(data.row_count)
         for indices in data.fill(buffer, self._new_relabeler()):
-            self._update_statistics(buffer, indices)
+            self._update_statistics(buffer, indices, is_prior=True)
         return buffer
 
     def _store(self, rows: Rows) -> Iterator[Indices]:

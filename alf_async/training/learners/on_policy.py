@@ -46,7 +46,8 @@ class OnPolicyLearner(PolicyLearner):
         history = member.transformers.history
         rollout_rows = max(2 * self._fewest_steps, (config.unroll_length or 0) * sources)
         least = rollout_rows + sources * (history + 1)
-        row_bytes = ReplayBuffer.bytes_per_row(self._kept_layout, history, _ROLLOUT_COLUMNS)
+        extras = _ROLLOUT_COLUMNS + self._stream_columns
+        row_bytes = ReplayBuffer.bytes_per_row(self._kept_layout, history, extras)
         rows = choose_capacity(
             config,
             sources,
@@ -56,7 +57,7 @@ class OnPolicyLearner(PolicyLearner):
             member.rows_per_step,
             memory_share,
         )
-        self._buffer = ReplayBuffer(self._kept_layout, rows, history, _ROLLOUT_COLUMNS)
+        self._buffer = ReplayBuffer(self._kept_layout, rows, history, extras)
 
     def _store(self, rows: Rows) -> Iterator[Indices]:
         """Leaves out a person's actions and greedy ones, for which the recorded probabilities do not hold."""

@@ -12,12 +12,14 @@ from alf_async.algorithms.algorithm import Metrics
 from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.layout import Layout, Rows
 from alf_async.core.nest import Nest, map_with_path
+from alf_async.core.steps import StepType
 from alf_async.training.agent.agent import Member
 from alf_async.training.learners.augmentation import RandomShifts
 from alf_async.training.learners.feature_rows import FeatureRows
 from alf_async.training.learners.outliers import OutlierFilter
 from alf_async.training.learners.relabeling import Relabeler
 from alf_async.training.learners.replay import Indices, ReplayBuffer
+from alf_async.transformers.clocks import ClockFinder, Streams
 from alf_async.transformers.moments import settle_ranges
 
 _SETTLING_UPDATES = 1000  # By then the networks rely on a constant to stay 0.
@@ -57,6 +59,8 @@ class PolicyLearner(abc.ABC):
         )
         self._collected = 0  # transitions, including those no longer held
         self._is_settled = False
+        self._clock_finders = [each for each in member.modules() if isinstance(each, ClockFinder)]
+        self._streams, self._stream_columns = Streams(), Streams.COLUMNS if self._clock_finders else ()
 
     @property
     def replay_steps(self) -> int:
@@ -85,7 +89,7 @@ class PolicyLearner(abc.ABC):
             # A policy that is still finding its way must see at once where it has got to, as in a first fall.
             settle_ranges(self._member, "all" if has_head_start else "closed")
         for indices in self._store(self._relabel(self._outliers.of_the_env(rows), "the env", True)):
-            self._update_statistics(self._buffer, indices)
+            self._update_statistics(self._buffer, indices, is_prior=False)
 
     def state_dict(self) -> dict[str, Any]:
         return {"random": self._random.bit_generator.state}
@@ -101,13 +105,22 @@ class PolicyLearner(abc.ABC):
             self._collected += len(indices)
             yield indices
 
-    def _update_statistics(self, buffer: ReplayBuffer, indices: Indices) -> None:
+    def _update_statistics(self, buffer: ReplayBuffer, indices: Indices, is_prior: bool) -> None:
+        if self._clock_finders and len(indices):
+            self._tell_origins(buffer, indices, is_prior)
         if self._transformers.has_statistics and len(indices):
             observation, reward = (
                 buffer.observation(indices),
                 buffer.column("reward", buffer.successor(indices)),
             )
             self._transformers.update_statistics(self._tensors(observation), self._tensors(reward))
+
+    def _tell_origins(self, buffer: ReplayBuffer, indices: Indices, is_prior: bool) -> None:
+        columns = [buffer.column(name, indices).tolist() for name in Streams.COLUMNS]
+        endings = int((buffer.column("step_type", buffer.successor(indices)) == StepType.LAST).sum())
+        origins = self._streams.origins(columns, endings, is_prior)
+        for finder in self._clock_finders:
+            finder.origins = origins
 
     def _make_optimizers(self) -> None:
         """Without this call, a mistake in them might show only at the first checkpoint."""

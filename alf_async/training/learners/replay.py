@@ -151,7 +151,7 @@ class ReplayBuffer:
 def _columns(layout: Layout, extras: Sequence[str]) -> list[str]:
     return [
         path_name(name, path)
-        for name in ("observation", "prev_action", "reward", "discount", *extras)
+        for name in dict.fromkeys(("observation", "prev_action", "reward", "discount", *extras))
         for path, _ in leaves_with_paths(layout.specs.get(name))
     ]
 
