@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -82,11 +83,30 @@ class PlantDescription:
         return found
 
 
+def distinct_intervals(intervals: Iterable[float | None]) -> list[float | None]:
+    """Keeps the first of those that stand for the same rate."""
+    kept: list[float | None] = []
+    for interval in intervals:
+        if not any(is_same_rate(interval, each) for each in kept):
+            kept.append(interval)
+    return kept
+
+
+def is_same_rate(one: float | None, other: float | None) -> bool:
+    return one is other if one is None or other is None else math.isclose(one, other, rel_tol=RATE_TOLERANCE)
+
+
+def tell_of_rates(own: Iterable[float | None], interval: float | None, name: str) -> None:
+    """Does what `tell_of_rate` does for a recording whose launches may differ."""
+    for each in (distinct := distinct_intervals(own)):
+        tell_of_rate(each, interval, f"a part of {name}" if len(distinct) > 1 else name)
+
+
 def tell_of_rate(own: float | None, interval: float | None, name: str) -> None:
     """Logs it if the run or recording `name` had another step interval, `own`, than today's `interval`."""
     if own is None and interval:
         _logger.info("The rate of %s is not known. These steps are taken at %s.", name, _rate(interval))
-    if own is None or interval is None or math.isclose(own, interval, rel_tol=RATE_TOLERANCE):
+    if own is None or interval is None or is_same_rate(own, interval):
         return
     if own and interval:
         _logger.warning(

@@ -1,5 +1,7 @@
 """A run's stored rows, read a little at a time and sorted into episodes."""
 
+import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from alf_async.core.steps import StepType
 from alf_async.core.transitions import NO_ROW, PredecessorFinder
 from alf_async.runs.experience import StoredExperience
 from alf_async.runs.idle_steps import IDLE, UnmarkedCollection, with_idle
+from alf_async.runs.saved_run import SavedRun
 from alf_async.runs.segments import read_segment_and_loss
 
 CHUNK_BYTES = 16_000_000
@@ -42,45 +45,61 @@ class RecordedRun:
             self._split = AgentRows(self.layout, "", own)
             self.layout, self.row_count = self._split.layout, self.row_count * len(agents)  # at most
 
-    def chunks(self, marks_idle: bool = True) -> Iterator[Rows]:
+    @functools.cached_property
+    def step_intervals(self) -> dict[Path, float | None]:
+        """Each file has that of the launch that wrote it, or None if that is not known."""
+        intervals = SavedRun(self.root_dir).step_intervals_of(self.experience)
+        return {path: intervals[path] for path, length in self._lengths.items() if length}
+
+    def chunks(self) -> Iterator[Rows]:
         """Yields read-only rows, oldest first. A changed conf may change the columns, so go by name.
 
-        With `marks_idle` all those of a collection have the column `idle`, at the cost of a copy if need be.
+        All those of a collection have the column `idle`, at the cost of a copy if need be.
         """
+        return (rows for _, rows in self._chunks_of_files(marks_idle=True))
+
+    def _chunks_of_files(self, marks_idle: bool) -> Iterator[tuple[Path, Rows]]:
         unmarked = UnmarkedCollection(self.root_dir, self.layout) if marks_idle else None
         for path, length in self._lengths.items():
             rows = read_segment_and_loss(path)[0][:length]
             size = max(CHUNK_BYTES // rows.itemsize, 1)
-            pieces = (rows[start : start + size] for start in range(0, len(rows), size))
+            pieces: Iterator[Rows] = (rows[start : start + size] for start in range(0, len(rows), size))
             if self._split:
-                yield from filter(len, map(self._split, pieces))
+                pieces = filter(len, map(self._split, pieces))
             elif unmarked and unmarked.is_collection and IDLE not in (rows.dtype.names or ()):
-                is_idle = unmarked.had_no_controller(rows)
-                yield from (with_idle(piece, is_idle) for piece in pieces)
-            else:
-                yield from pieces
+                pieces = map(with_idle, pieces, itertools.repeat(unmarked.had_no_controller(rows)))
+            yield from ((path, piece) for piece in pieces)
 
-    def numbered_chunks(self, marks_idle: bool = True) -> Iterator[tuple[Rows, NDArray[np.int64]]]:
+    def numbered_chunks(self) -> Iterator[tuple[Rows, NDArray[np.int64]]]:
         """Also yields each row's episode, counted from 0 as they begin. A gap begins a new one."""
+        return ((rows, numbers) for _, rows, numbers in self._numbered_chunks(marks_idle=True))
+
+    def _numbered_chunks(self, marks_idle: bool) -> Iterator[tuple[Path, Rows, NDArray[np.int64]]]:
         finder, count = PredecessorFinder(), 0
         newest: dict[int, int] = {}  # of each source
-        for rows in self.chunks(marks_idle):
+        for path, rows in self._chunks_of_files(marks_idle):
             begins = finder.find(rows) == NO_ROW
             numbers = np.where(begins, count + begins.cumsum() - 1, -1)
             count += int(begins.sum())
             for source, places in grouped(rows["source"]):
                 numbers[places] = np.maximum.accumulate(numbers[places]).clip(min=newest.get(source, 0))
                 newest[source] = int(numbers[places[-1]])
-            yield rows, numbers
+            yield path, rows, numbers
 
     def episodes(self) -> NDArray[np.void]:
-        """Returns each one's `steps`, its `return`, and whether it is `whole`, from a reset to its end."""
-        table = np.zeros(0, [("steps", np.int64), ("return", np.float64), ("whole", bool)])
+        """Returns each one's `steps`, its `return`, and whether it is `whole`, from a reset to its end.
+
+        Its `step_interval` is NaN where that is not known.
+        """
+        table = np.zeros(
+            0, [("steps", np.int64), ("return", np.float64), ("whole", bool), ("step_interval", float)]
+        )
         from_reset = np.zeros(0, bool)
-        for rows, numbers in self.numbered_chunks(marks_idle=False):
+        for path, rows, numbers in self._numbered_chunks(marks_idle=False):
             unique, firsts = np.unique(numbers, return_index=True)
             firsts = firsts[unique >= len(table)]
             table = np.append(table, np.zeros(len(firsts), table.dtype))
+            table["step_interval"][numbers[firsts]] = self.step_intervals[path]
             from_reset = np.append(from_reset, rows["step_type"][firsts] == StepType.FIRST)
             is_step = np.ones(len(rows), bool)
             is_step[firsts] = False

@@ -4,6 +4,7 @@ import functools
 import itertools
 import json
 import logging
+import math
 import re
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -27,7 +28,9 @@ from alf_async.unroll.realtime.memory import describe_bytes
 VERSION = 1
 _SEGMENT_NAME = re.compile(r"(\d+)-(\d+)\.npy")  # its number, and the transitions that came before it
 _SPACE_NAMES = ("observation_space", "action_space")
+_INTERVALS = "step_intervals"  # Each is listed under the number of the first file that was taken at it.
 _SEGMENT_BYTES = 64_000_000
+_ROWS_THAT_SHOW_A_RATE = 200
 _SEGMENTS_IN_BUDGET = 16  # at least, so that deleting one takes a small share
 
 _logger = logging.getLogger("alf_async")
@@ -41,10 +44,11 @@ class StoredExperience:
         self.paths = sorted(path for path in self.folder.glob("*.npy") if _SEGMENT_NAME.fullmatch(path.name))
         self.spaces: dict[str, str] | None = None  # as describe_spaces gives them
         self.lacks_manifest = False
+        self.step_intervals: dict[int, float] = {}  # Earlier releases stored none.
         self._told: set[Path] = set()
         if self.paths:
             self._manifest = self._read_manifest()
-            self.spaces = self._manifest["spaces"]
+            self.spaces, self.step_intervals = self._manifest["spaces"], self._manifest[_INTERVALS]
 
     def _read_manifest(self) -> dict[str, Any]:
         path = self.folder / "manifest.json"
@@ -57,11 +61,17 @@ class StoredExperience:
                 "%s cannot be read (%s). The spaces are taken from the checkpoint.", path, error.__cause__
             )
             self.lacks_manifest = True
-            return _manifest(Layout(*decode_spaces(checkpoint)))
+            return _manifest(Layout(*decode_spaces(checkpoint)), {})
 
     def layout(self) -> Layout:
         """Returns the stored spaces, and so the columns that every segment has."""
         return _layout(self._manifest)
+
+    def step_interval(self, path: Path) -> float | None:
+        """Returns that of a file's steps. Where the manifest does not say, paced steps show it themselves."""
+        if firsts := [first for first in self.step_intervals if first <= _numbers(path)[0]]:
+            return self.step_intervals[max(firsts)]
+        return next(map(_time_between_deadlines, self.read(path)), None)
 
     def read(self, path: Path) -> Iterator[Rows]:
         """Yields the file's rows, or nothing. What is wrong with it is told once."""
@@ -158,6 +168,7 @@ class ExperienceWriter:
         layout: Layout,
         budget: float,
         spares: Callable[[Rows], bool] | None = None,
+        step_interval: float | None = None,
     ) -> None:
         """Writes nothing before the first `flush`.
 
@@ -173,6 +184,12 @@ class ExperienceWriter:
         self._unsynced: set[Path] = set()
         self._syncer = BackgroundWriter()
         self._has_deleted, self._needs_manifest = False, stored.lacks_manifest or not stored.paths
+        # A launch that was killed before its first file may have left an entry.
+        self._intervals = {at: each for at, each in stored.step_intervals.items() if at < self._next_number}
+        if step_interval is not None:
+            self._intervals[self._next_number], self._needs_manifest = float(step_interval), True
+        if stored.paths and not stored.lacks_manifest:
+            self._layout = stored.layout()  # The first launch's bounds stay in the manifest.
 
     def add(self, rows: Rows, transitions_before: int) -> None:
         if not self._pending:
@@ -205,8 +222,9 @@ class ExperienceWriter:
         with writing(self._folder):
             self._folder.mkdir(exist_ok=True)
         if self._needs_manifest:
-            manifest, self._needs_manifest = json.dumps(_manifest(self._layout), indent=2), False
+            manifest = json.dumps(_manifest(self._layout, self._intervals), indent=2)
             write_atomically(self._folder / "manifest.json", manifest.encode())
+            self._needs_manifest = False
         path = self._folder / f"{self._next_number:08d}-{self._transitions_before_pending}.npy"
         segment = SegmentWriter(path, self._pending[0].dtype)
         self._next_number += 1
@@ -255,17 +273,32 @@ class ExperienceWriter:
 
 def _checked(manifest: dict[str, Any]) -> dict[str, Any]:
     _ = _layout(manifest).dtype  # This raises for spaces that make no row.
-    return manifest | {"spaces": dict(manifest["spaces"])}
+    intervals = {int(first): float(each) for first, each in manifest.get(_INTERVALS, {}).items()}
+    if not all(0 <= each < math.inf for each in intervals.values()):
+        raise ValueError("a step interval is not a number of seconds")
+    return manifest | {"spaces": dict(manifest["spaces"]), _INTERVALS: intervals}
 
 
 def _layout(manifest: dict[str, Any]) -> Layout:
     return Layout(*(decode_space(manifest[name]) for name in _SPACE_NAMES))
 
 
-def _manifest(layout: Layout) -> dict[str, Any]:
+def _manifest(layout: Layout, step_intervals: dict[int, float]) -> dict[str, Any]:
     spaces = {name: getattr(layout, name) for name in _SPACE_NAMES}
     encoded = {name: encode_space(space) for name, space in spaces.items()}
-    return {"version": VERSION, "spaces": describe_spaces(**spaces), **encoded}
+    return {"version": VERSION, "spaces": describe_spaces(**spaces), **encoded, _INTERVALS: step_intervals}
+
+
+def _time_between_deadlines(segment: Rows) -> float | None:
+    """Only a paced step is ever late. The ticks that one has missed are skipped before the next."""
+    rows = segment[:_ROWS_THAT_SHOW_A_RATE]
+    own = np.flatnonzero(rows["source"] == rows["source"][:1])
+    sequence, step_time, late, missed = (
+        rows[name][own] for name in ("sequence", "step_time", "lateness", "missed_ticks")
+    )
+    is_paced = (np.diff(sequence) == 1) & (step_time[1:] > 0) & (late[1:] > 0) & (late[:-1] > 0)
+    gaps = (step_time[1:] - np.diff(late))[is_paced] / (1 + missed[:-1][is_paced])
+    return float(f"{gap:.5g}") if len(gaps) and 0 < (gap := np.median(gaps)) < math.inf else None
 
 
 def _numbers(path: Path) -> tuple[int, int]:

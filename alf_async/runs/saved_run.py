@@ -14,10 +14,9 @@ from alf_async.config.environment import EnvironmentConfig
 from alf_async.config.loader import LOADER
 from alf_async.config.settings_text import read_settings
 from alf_async.config.trainer_config import TrainerConfig
-from alf_async.core.description import PlantDescription
+from alf_async.core.description import PlantDescription, is_same_rate
 from alf_async.core.errors import ConfError, StorageError
 from alf_async.core.folders import from_start, refuse_links_out
-from alf_async.core.layout import Layout
 from alf_async.runs.checkpoints import BEST, Checkpoints, decode_spaces, read_checkpoint
 from alf_async.runs.counters import Counters
 from alf_async.runs.experience import StoredExperience
@@ -211,12 +210,22 @@ class SavedRun:
             return plant
         return dataclasses.replace(plant, step_interval=self.last_step_interval())
 
-    def plant_of_rows(self, layout: Layout) -> PlantDescription:
-        """Describes the plant that the run's rows, which have this layout, were recorded on."""
-        if (interval := self.last_step_interval()) is None:
+    def step_intervals_of(self, experience: StoredExperience) -> dict[Path, float | None]:
+        """Returns that of each file of the run's experience, or None where it is not known."""
+        own = {path: experience.step_interval(path) for path in experience.paths}
+        if experience.step_intervals or not own:
+            return own
+        # An earlier release wrote them all, and kept only the interval of the last launch.
+        if (last := self.last_step_interval()) is None:
             with contextlib.suppress(ConfError):
-                interval = _interval_in(self.checkpoint)
-        return PlantDescription.of(layout, interval)
+                last = _interval_in(self.checkpoint)
+        if last is None and (rate := as_seconds(self.summary.get("rate_asked"))):
+            last = 1 / rate
+        if not any(own.values()):
+            return dict.fromkeys(own, last)
+        if own[newest := experience.paths[-1]] is None:
+            own[newest] = last
+        return {path: last if is_same_rate(each, last) else each for path, each in own.items()}
 
     def last_step_interval(self) -> float | None:
         """Returns that of the last launch if summary.json or the saved conf spells it out. No code is run."""

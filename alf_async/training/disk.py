@@ -58,7 +58,7 @@ class ExperienceStore:
         if learns and budget == math.inf and not options.is_real_time:
             # The budget exceeds what replay holds by a margin, since whole segments are deleted at a time.
             budget, spares = max(_SIMULATOR_BUDGET_BYTES, 1.1 * capacity * self._row_bytes), is_costly
-        self._writer = ExperienceWriter(stored, layout, budget, spares)
+        self._writer = ExperienceWriter(stored, layout, budget, spares, options.step_interval)
         self.flush, self.close = self._writer.flush, self._writer.close
         self._check_room_at_start(run, budget)
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from alf_async.config.trainer_config import TrainerConfig
-from alf_async.core.description import PlantDescription
+from alf_async.core.description import PlantDescription, distinct_intervals, is_same_rate, tell_of_rate
 from alf_async.core.errors import ConfError, WeightsError
 from alf_async.core.layout import Layout
 from alf_async.core.nest import leaves_with_paths, path_name
@@ -55,6 +55,7 @@ class RunState:
         self._has_head_start: bool = stored.get("has_head_start", False)
         self._transfer = transfer = self._read_transfer(stored)
         self.has_checkpoint = bool(saved.checkpoint)
+        self._step_intervals = saved.step_intervals_of(self.experience)
         self._plant = self._stored_plant()
         self._stored_terms = stored.get("limits"), stored.get("base_fingerprint")
         # Those of `init_from` hold in every launch, although only the first reads that run.
@@ -91,7 +92,9 @@ class RunState:
         if self.has_checkpoint:
             return self._saved.plant
         if self.experience.paths:
-            return self._saved.plant_of_rows(self.experience.layout())
+            return PlantDescription.of(
+                self.experience.layout(), self._step_intervals[self.experience.paths[-1]]
+            )
         return None
 
     def add_to(self, run_conf: RunConf) -> None:
@@ -212,10 +215,16 @@ class RunState:
     def refill_replay(self) -> None:
         """Fills replay with all that it can hold, and counts the episodes since the checkpoint."""
         counters, experience, episodes = self.counters, self.experience, self._checkpointed.episodes
+        intervals = []
         for path, rows in experience.newest_segments(self._learner.capacity):
+            intervals.append(self._step_intervals[path])
             size = max(_RESTORE_CHUNK_BYTES // rows.itemsize, 1)
             for start in range(0, len(rows), size):
                 self._learner.restore(rows[start : start + size], str(path))
+        for interval in distinct_intervals(intervals):
+            # `restore` has told of the last launch's rate.
+            if interval and self._plant and not is_same_rate(interval, self._plant.step_interval):
+                tell_of_rate(interval, self._limits.step_interval, f"an earlier launch of {self._root_dir}")
         if self._agent.residual:
             self._agent.residual.follow_scale()
             if self._agent.residual.has_begun and not self._has_the_same_base():

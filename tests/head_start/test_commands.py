@@ -4,6 +4,7 @@ import json
 import shutil
 import signal
 import sys
+from unittest.mock import ANY
 
 import numpy as np
 import onnxruntime
@@ -53,7 +54,7 @@ def test_from_a_controller_to_demonstrations_to_a_policy_to_another_run(command,
     assert len(collected.commands) >= 60
     assert (collected.commands == 12 + collected.cues).all()
     assert "Nothing was learned" not in collected.output
-    assert RecordedRun(runs.folder / "shown").episodes().tolist() == [(5, 5.0, True)] * 4
+    assert RecordedRun(runs.folder / "shown").episodes().tolist() == [(5, 5.0, True, ANY)] * 4
     assert all(rows["env_info/is_success"][1:6].all() for rows in RecordedRun(runs.folder / "shown").chunks())
 
     settings = {"prior_data": "'shown'", "num_env_steps": 40, "initial_collect_steps": 10}

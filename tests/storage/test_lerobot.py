@@ -248,7 +248,7 @@ def test_the_memory_of_an_export_does_not_grow_with_the_run(tmp_path, monkeypatc
 
 
 def test_a_missing_rate_is_told_before_the_run_is_read_and_after_a_wrong_folder(tmp_path, monkeypatch):
-    monkeypatch.delattr(RecordedRun, "chunks")
+    monkeypatch.delattr(RecordedRun, "episodes")
     run = record(tmp_path / "run", [rows_of(play([(0, "step")] * 5))])
     for folder, words in [(run, "give --fps"), (tmp_path, "holds no experience")]:
         with pytest.raises(ConfError, match=words):

@@ -2,13 +2,16 @@
 
 import contextlib
 import json
+import logging
 import math
 import zipfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from alf_async.core.description import distinct_intervals, is_same_rate
 from alf_async.core.errors import ConfError
 from alf_async.core.layout import Layout, Rows, join_rows
 from alf_async.core.spaces import Array
@@ -16,8 +19,7 @@ from alf_async.runs.datasets.exporting import ChosenEpisodes, Export, open_run, 
 from alf_async.runs.datasets.lerobot_episode import EpisodeWriter, features_of, joined_statistics
 from alf_async.runs.datasets.lerobot_files import FINAL_OBSERVATIONS, INFO, final_key, require_lerobot_extra
 from alf_async.runs.datasets.lerobot_map import leaves_of
-from alf_async.runs.episodes import CHUNK_BYTES, grouped
-from alf_async.runs.folder import read_summary
+from alf_async.runs.episodes import CHUNK_BYTES, RecordedRun, grouped
 
 _PATHS = {
     "data": "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet",
@@ -27,6 +29,9 @@ _FILES_A_CHUNK = 1000
 _DATA_FILE_MB = 100
 # At most this many tables wait to be written. Each column of one takes about a kilobyte, however short it is.
 _TABLES_IN_MEMORY = 256
+_NEEDS_FPS = "was not paced, so give --fps: its steps in a second of the plant, above 0."
+
+_logger = logging.getLogger("alf_async")
 
 
 def export_to_lerobot(
@@ -42,8 +47,8 @@ def export_to_lerobot(
     require_lerobot_extra()
     if folder.exists():
         raise ConfError(f"{folder} exists. Name a new folder.")
-    run, fps = open_run(root_dir, policy), _rate(root_dir, fps)
-    chosen = ChosenEpisodes(run, best, last)
+    run = open_run(root_dir, policy)
+    chosen, fps = _episodes_of_one_rate(run, fps, best, last)
     task = task or root_dir.resolve().name
     with staged(folder) as staging, _DatasetWriter(staging, run.layout, fps, task) as dataset:
         under_way: dict[int, tuple[EpisodeWriter, Rows]] = {}  # each open episode and its newest row
@@ -63,12 +68,47 @@ def export_to_lerobot(
     return chosen.exported_to(folder)
 
 
-def _rate(root_dir: Path, given: float | None) -> float:
-    rate = read_summary(root_dir).get("rate_asked") if given is None else given
-    if not (isinstance(rate, int | float) and 0 < rate < math.inf):
-        raise ConfError(
-            f"{root_dir} was not paced, so give --fps: its steps in a second of the plant, above 0."
-        )
+def _episodes_of_one_rate(
+    run: RecordedRun, fps: float | None, best: int | None, last: int | None
+) -> tuple[ChosenEpisodes, float]:
+    """A dataset has one rate. `fps` picks among a run's several, or takes the place of its only one."""
+    intervals = distinct_intervals(run.step_intervals.values())
+    paced = [each for each in intervals if each]
+    if not (paced if fps is None else 0 < fps < math.inf):
+        raise ConfError(f"{run.root_dir} {_NEEDS_FPS}")
+    if fps is None:
+        chosen = ChosenEpisodes(run, best, last)
+        if len(chosen.step_intervals) > 1:
+            raise _mixed(run, chosen.step_intervals)
+        if not (interval := chosen.step_intervals[0]):
+            raise ConfError(f"That part of {run.root_dir} {_NEEDS_FPS}")
+        return chosen, _rounded(1 / interval)
+    others = [each for each in paced if not is_same_rate(each, 1 / fps)]
+    if len(intervals) == 1:
+        if others:
+            _logger.warning(
+                "The steps were taken %s. As you asked, the dataset says %g.", _rates(others), fps
+            )
+        return ChosenEpisodes(run, best, last), _rounded(fps)
+    if others == intervals:
+        raise _mixed(run, intervals)
+    if others:
+        _logger.warning("The steps that were taken %s are left out.", _rates(others))
+    return ChosenEpisodes(run, best, last, 1 / fps), _rounded(fps)
+
+
+def _mixed(run: RecordedRun, intervals: list[float | None]) -> ConfError:
+    return ConfError(
+        f"The steps of {run.root_dir} were taken {_rates(intervals)}, and a LeRobot dataset has one rate. "
+        "Give one of them as --fps, which leaves out the steps that were paced at another."
+    )
+
+
+def _rates(intervals: Sequence[float | None]) -> str:
+    return " and ".join(f"at {1 / each:.4g} Hz" if each else "at no known rate" for each in intervals)
+
+
+def _rounded(rate: float) -> float:
     return round(rate) if math.isclose(rate, round(rate), rel_tol=1e-3) else round(rate, 3)
 
 

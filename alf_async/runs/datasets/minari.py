@@ -20,10 +20,11 @@ from alf_async.runs.datasets.exporting import ChosenEpisodes, Export, open_run, 
 from alf_async.runs.episodes import CHUNK_BYTES, grouped
 from alf_async.runs.files import reading_foreign
 from alf_async.runs.idle_steps import IDLE, with_idle
-from alf_async.runs.saved_run import SavedRun, as_seconds
+from alf_async.runs.saved_run import as_seconds
 from alf_async.unroll.plant.writer import BadValue, as_numbers, leaf_writer
 
-INTERVAL = "step_interval"  # Our exports add this key to the metadata. Its value is in seconds.
+# Our exports add one of these keys to the metadata: the seconds of a step, or a list if they differ.
+INTERVAL, _INTERVALS = "step_interval", "step_intervals"
 _INFO_COLUMNS = ("time", "intervened", "greedy", IDLE)
 
 
@@ -70,9 +71,10 @@ class RecordedMinari:
                 raise ValueError("its metadata.json does not hold the spaces")
             self._dataset = dataset = MinariDataset(folder)
             self.row_count: int = dataset.total_steps + dataset.total_episodes
-            interval = as_seconds(dataset.storage.metadata.get(INTERVAL))
+            metadata = dataset.storage.metadata
+            self.step_intervals = list(map(as_seconds, metadata.get(_INTERVALS) or [metadata.get(INTERVAL)]))
         self._layout = Layout(dataset.observation_space, dataset.action_space)
-        self.plant = PlantDescription.of(self._layout, interval)
+        self.plant = PlantDescription.of(self._layout)
 
     def _reading(self) -> contextlib.AbstractContextManager[None]:
         return reading_foreign(f"The Minari dataset in {self._folder}")
@@ -151,9 +153,11 @@ def export_run(
         spaces = (run.layout.observation_space, run.layout.action_space)
         storage = MinariStorage.new(staging / "data", *spaces, data_format="hdf5", jpeg_encoding=False)
         description = f"Experience of the alf_async run {root_dir.resolve().name}."
+        intervals = chosen.step_intervals
+        rate = {INTERVAL: intervals[0]} if len(intervals) == 1 else {_INTERVALS: intervals}
         storage.update_metadata(
             {"dataset_id": dataset_id, "minari_version": minari.__version__, "description": description}
-            | ({} if (interval := SavedRun(root_dir).last_step_interval()) is None else {INTERVAL: interval})
+            | ({} if intervals == [None] else rate)
         )
         pieces = _EpisodeBuffers(run.layout, chosen.episodes["steps"])
         for rows, numbers in run.numbered_chunks():
@@ -162,7 +166,7 @@ def export_run(
         # Minari counts only the steps of an episode's last piece.
         storage.update_episode_metadata(
             {"total_steps": steps, "rewards_sum": total, "whole": whole}
-            for steps, total, whole in chosen.episodes[list(pieces.ids)].tolist()
+            for steps, total, whole, _ in chosen.episodes[list(pieces.ids)].tolist()
         )
     return chosen.exported_to(folder)
 

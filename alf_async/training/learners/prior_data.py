@@ -8,7 +8,7 @@ from typing import TypeAlias
 import numpy as np
 
 from alf_async.config.trainer_config import TrainerConfig
-from alf_async.core.description import PlantDescription
+from alf_async.core.description import PlantDescription, tell_of_rates
 from alf_async.core.errors import ConfError, StorageError
 from alf_async.core.folders import from_start
 from alf_async.core.layout import Layout, Rows
@@ -20,7 +20,6 @@ from alf_async.runs.datasets.minari import RecordedMinari, as_minari_stores, dat
 from alf_async.runs.datasets.units import UnitCheck
 from alf_async.runs.episodes import RecordedRun
 from alf_async.runs.idle_steps import idle_steps
-from alf_async.runs.saved_run import SavedRun
 from alf_async.training.learners.outliers import OutlierFilter
 from alf_async.training.learners.relabeling import Relabeler
 from alf_async.training.learners.replay import Indices, ReplayBuffer
@@ -49,9 +48,7 @@ class PriorData:
                 if isinstance(recording, RecordedLeRobot):  # which has no spaces, and is read into the env's
                     recording.require_fit(layout)
                 else:
-                    self._require_fit(
-                        name, recording, PlantDescription.of(layout, config.unroll.step_interval)
-                    )
+                    self._require_fit(name, recording, config.unroll.step_interval)
             if isinstance(recording, RecordedMinari):
                 recording.also_read(layout.env_info if config.reward_function else {})
         with _as_refusal():
@@ -66,13 +63,17 @@ class PriorData:
             _SETTING,
         )
 
-    def _require_fit(self, name: str, recording: RecordedRun | RecordedMinari, env: PlantDescription) -> None:
+    def _require_fit(self, name: str, recording: RecordedRun | RecordedMinari, interval: float) -> None:
+        env = PlantDescription.of(self._layout)
         if isinstance(recording, RecordedRun):
-            plant, kind = SavedRun(recording.root_dir).plant_of_rows(recording.layout), "the run"
+            plant, kind = PlantDescription.of(recording.layout), "the run"
+            intervals = list(recording.step_intervals.values())
         else:
             plant, kind = recording.plant, "the dataset"
             env = as_minari_stores(env) if isinstance(recording, RecordedMinari) else env
+            intervals = recording.step_intervals
         plant.require_fit(env, name, "Use data that was recorded with the same env and wrappers.", kind=kind)
+        tell_of_rates(intervals, interval, name)
         if rescaled := plant.rescaled(env, only_wider=True):  # under narrower bounds, the values show it
             _require_outgrown(rescaled, recording, plant, name)
 
