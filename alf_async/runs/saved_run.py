@@ -154,6 +154,11 @@ class SavedRun:
         return self.checkpoint.get("base_fingerprint")
 
     @property
+    def own_parts(self) -> list[str] | None:
+        """These are the names of the user's classes in the policy. Format 1 does not list them."""
+        return self.checkpoint.get("own_parts")
+
+    @property
     def _plays_base_alone(self) -> bool:
         return float(self.weights.get(_SHARE, 1)) == 0
 

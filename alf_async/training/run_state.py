@@ -22,6 +22,7 @@ from alf_async.runs.saved_run import SavedRun
 from alf_async.runs.trained_limits import TrainedLimits
 from alf_async.runs.trust import Trust
 from alf_async.training.agent.agent import Agent
+from alf_async.training.agent.own_parts import own_parts
 from alf_async.training.agent.saved_policy import TrainedBase, load_weights, policies_of, require_same
 from alf_async.training.agent.transfer import Transfer
 from alf_async.training.algorithm_defaults import is_learning
@@ -285,6 +286,7 @@ class RunState:
             "learner": self._learner.state_dict(),
             "random": _random_state(),
             "policy_conf": self.policy_conf,
+            "own_parts": own_parts(self._agent),
             "trained_base": self.trained_base,
             "base_fingerprint": self._base_fingerprint,
             "limits": dataclasses.asdict(self._limits),

@@ -18,11 +18,13 @@ from internal.saved import (
     encode,
     newest_checkpoint,
     open_run,
+    own_parts,
     text_without_code,
 )
 from playing.export_support import BOX, VECTOR, Dice
 
-from alf_async import ConfError, create_algorithm, export
+from alf_async import ConfError, configurable, create_algorithm, export
+from alf_async.transformers import DataTransformer
 
 SAC = "TrainerConfig.algorithm_ctor = @SacAlgorithm\n"
 LIMITS = {"limits": {"step_interval": 0.0}}
@@ -86,6 +88,28 @@ def test_weights_that_fit_the_own_conf_are_taken_without_running_theirs(tmp_path
     assert not run.mark.exists()
     source = Transfer(run.name, Trust(run.name))
     assert source.fill(create_algorithm(VECTOR, BOX), PlantDescription(VECTOR, BOX)) and run.mark.exists()
+
+
+@configurable
+class Negating(DataTransformer):
+    def transform_observation(self, observation):
+        return -observation
+
+
+@pytest.mark.parametrize("entries", [{"own_parts": ["Negating"]}, {}], ids=["listed", "released"])
+def test_a_transformer_without_weights_is_not_dropped_in_silence(tmp_path, caplog, entries):
+    line = f"import {__name__}\nTrainerConfig.data_transformer_ctor = [@Negating, @RewardClipping]"
+    root = tmp_path / "theirs"
+    assert own_parts(trained(root, "Sac", lines=line)) == ["Negating"]
+    amend(root, policy_conf=None, **LIMITS, **entries)
+    assert started_from(root, "Sac", lines=line)[1]
+    with pytest.raises(ConfError, match=r"(?s)this conf lacks: Negating\. .*same parts.*trusted_runs"):
+        started_from(root, "Sac")
+    assert "lacks" not in caplog.text
+    assert Transfer(str(root), Trust(str(root))).fill(
+        create_algorithm(VECTOR, BOX), PlantDescription(VECTOR, BOX)
+    )
+    assert "this conf lacks: Negating." in caplog.text
 
 
 def test_an_export_does_not_run_the_conf_of_a_base_that_the_checkpoint_holds(tmp_path):

@@ -17,6 +17,7 @@ from alf_async.runs.used_levels import UsedLevels
 from alf_async.tools.export.policy_file import FACTS, export_policy
 from alf_async.tools.play.contestants import RandomPlayer, read_contestant
 from alf_async.tools.trained_run import TrainedRun
+from alf_async.training.agent.own_parts import own_parts
 from alf_async.training.agent.saved_policy import TrainedBase
 from alf_async.training.agent.transfer import Transfer
 from alf_async.training.run_state import RunState

@@ -16,6 +16,7 @@ from alf_async.networks.encoders import NestEncoder
 from alf_async.runs.saved_run import SavedRun
 from alf_async.runs.trust import NO_TRUST, Trust, UntrustedError
 from alf_async.training.agent.agent import Agent
+from alf_async.training.agent.own_parts import missing_parts
 from alf_async.training.agent.saved_policy import build_beside
 from alf_async.transformers.chain import TransformerChain
 from alf_async.unroll.policy.upgrading import upgraded
@@ -67,6 +68,7 @@ class Transfer:
                 if agent.residual
                 else f"{self._name} learned a correction. Set the base_policy that it had."
             )
+        self._require_its_own_parts(agent)
         form = self._agent or agent
         stored, own = upgraded(self.run.weights, form), agent.state_dict()
         offered = {name: stored[key] for key, name in _lasting_names(form, stored).items()}
@@ -105,6 +107,22 @@ class Transfer:
         if not is_whole:
             _logger.warning("Part of the policy is new, so the run warms up as one from scratch does.")
         return is_whole
+
+    def _require_its_own_parts(self, agent: Agent) -> None:
+        """Whoever trusts the run knows its parts, and may mean to leave one out, such as simulated noise."""
+        if not (missing := missing_parts(self.run, agent)):
+            return
+        fault = (
+            f"{self._name} was trained with parts of its own that this conf lacks: "
+            f"{', '.join(missing):.300}. Its policy may act very differently without them."
+        )
+        if self._agent:
+            _logger.warning("%s", fault)
+        else:
+            instead = (
+                f" To go without them, its conf has to be read. {self._distrust}" if self._distrust else ""
+            )
+            raise _refusal(f"{fault} Give this conf the same parts.{instead}")
 
     def _require_the_same_motors(self, plant: PlantDescription) -> None:
         """The policy's outputs have no names, so one entry would get what was learned for another."""
