@@ -10,7 +10,7 @@ from torch import nn
 from alf_async.core.description import PlantDescription
 from alf_async.core.errors import ConfError
 from alf_async.unroll.group import UnrollerGroup
-from alf_async.unroll.options import UnrollOptions
+from alf_async.unroll.options import Internal, UnrollOptions
 from alf_async.unroll.spec import UnrollSpec
 from alf_async.unroll.start import spawn_links
 
@@ -45,9 +45,9 @@ class AsyncUnroller(UnrollerGroup):
         **options: Any,
     ) -> None:
         require_factories(env_factory, policy_factory)
-        self._open(UnrollSpec(env_factory, policy_factory, act, UnrollOptions.from_keywords(options)))
-
-    def _open(self, spec: UnrollSpec) -> None:
+        internal = options.pop("_internal", {})  # Only `from_conf` gives these.
+        spec = UnrollSpec(env_factory, policy_factory, act, UnrollOptions.from_keywords(options))
+        spec = spec.with_options(**internal)
         base = None
         if isinstance(run := spec.options.base_policy, str):
             from alf_async.runs.trust import Trust
@@ -71,6 +71,6 @@ class AsyncUnroller(UnrollerGroup):
         from alf_async.training.from_conf import load_run_conf  # here, as nothing else needs gin
 
         spec = load_run_conf(conf, overrides).spec()
-        unroller = cls.__new__(cls)  # a conf also sets options that `__init__` does not take
-        unroller._open(spec.with_options(explores=spec.options.base_policy is None))
-        return unroller
+        options = vars(spec.options) | {"explores": spec.options.base_policy is None}
+        internal = {field.name: options.pop(field.name) for field in dataclasses.fields(Internal)}
+        return cls(spec.env_factory, spec.policy_factory, _internal=internal, **options)

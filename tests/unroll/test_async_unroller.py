@@ -152,9 +152,14 @@ def test_any_module_transfers():
     np.testing.assert_allclose(steps.action, expected.detach().float())
 
 
-def test_from_a_conf():
+def test_from_a_conf_through_the_constructor_of_a_subclass():
+    class WithOwnQueue(AsyncUnroller):
+        def __init__(self, env_factory, policy_factory, **options):
+            super().__init__(env_factory, policy_factory, **options | {"queue_size": 512})
+
     overrides = ["TrainerConfig.unroll_step_interval=0", "SacAlgorithm.actor_hidden_sizes=(7,)"]
-    with AsyncUnroller.from_conf("sac_pendulum", overrides) as unroller:
+    with WithOwnQueue.from_conf("sac_pendulum", overrides) as unroller:
+        assert unroller.stats().queue_capacity == 512
         algorithm = alf.create_algorithm(unroller.observation_space, unroller.action_space)
         assert any(7 in parameter.shape for parameter in algorithm.policy.parameters())
         unroller.update_parameter(algorithm)
