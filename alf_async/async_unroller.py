@@ -71,6 +71,6 @@ class AsyncUnroller(UnrollerGroup):
         from alf_async.training.from_conf import load_run_conf  # here, as nothing else needs gin
 
         spec = load_run_conf(conf, overrides).spec()
-        options = vars(spec.options) | {"explores": spec.options.base_policy is None}
+        options: dict[str, Any] = vars(spec.options) | {"explores": spec.options.base_policy is None}
         internal = {field.name: options.pop(field.name) for field in dataclasses.fields(Internal)}
         return cls(spec.env_factory, spec.policy_factory, _internal=internal, **options)
