@@ -191,7 +191,7 @@ class Launch:
 
     def _record_failed_start(self, state: RunState) -> None:
         names = ("env_steps", "updates", "mean_return", "missed_ticks", "dropped_steps")
-        summary = {"replay_steps": 0, **read_summary(self._folder.path), **self._ending.status}
         with contextlib.suppress(AlfError):
+            summary = {"replay_steps": 0, **read_summary(self._folder.path), **self._ending.status}
             self._folder.begin()
             self._folder.write_summary(summary | {name: getattr(state.counters, name) for name in names})

@@ -75,6 +75,13 @@ def test_deaths_without_a_summary_are_explained_and_the_rest_go_on(make_runs, tm
     assert "1 of 4 runs done, 2 failed, 1 stopped.\nTo resume" in text
 
 
+def test_a_finished_setting_without_a_score_is_named_under_the_ranking(make_runs, tmp_path):
+    summaries = [{"status": "done", "mean_return": 3.0}, {"status": "done", "mean_return": None}]
+    runs = make_runs(*(f"open('summary.json', 'w').write({json.dumps(each)!r})" for each in summaries))
+    schedule(runs, parallel=1)
+    assert f"no episode without help: #{runs[1].trial.number}\n" in closing_text(runs, tmp_path)
+
+
 def test_the_next_run_waits_for_an_env_that_has_outlived_its_trainer(make_runs):
     orphan = "lock = open('.env_lock', 'w'); fcntl.flock(lock, fcntl.LOCK_SH)\n"
     orphan += "if not os.fork(): time.sleep(0.8); print(now())"

@@ -182,6 +182,9 @@ def _ranking(runs: Sequence[TrialRun], info_key: str | None) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join([*map(str.rjust, row[:-1], widths), row[-1]]) for row in rows]
     measure = f"info[{info_key!r}] at the ends of recent episodes" if info_key else _FIGURES[figure]
+    if left_out := sorted({run.trial.number for run in done} - {each.number for each in ranked}):
+        numbers = ", ".join(f"#{number}" for number in left_out)
+        lines.append(f"Not ranked, since the learned policy ended no episode without help: {numbers}")
     return [f"Settings by {measure}, over the seeds that are done:", *lines]
 
 
