@@ -43,6 +43,7 @@ def names(folder):
     return sorted(path.name for path in folder.iterdir())
 
 
+@pytest.mark.cold
 def test_every_nth_episode_is_kept_and_a_later_launch_counts_on(tmp_path):
     class Early(Screen):
         def act_now(self, action):
