@@ -282,7 +282,8 @@ def test_an_encoder_sees_just_what_the_transformers_give(ctor, transformers):
             assert not isinstance(observation, dict) or list(observation) == list(self.space)
             return torch.ones(len(leaves(observation)[0]), self.output_size)
 
-    config = configured(partial(ctor, encoder_ctor=Strict), TRANSFORMERS[transformers], mini_batch_size=8)
+    settings = {"mini_batch_size": 8, "initial_collect_steps": 10}
+    config = configured(partial(ctor, encoder_ctor=Strict), TRANSFORMERS[transformers], **settings)
     layout = Layout(masked(flags(4)), FOUR)
     agent, rows = build_agent(config, masked(flags(4)), FOUR, 1), layout.empty(20)
     draw(layout.view(rows, "observation"), np.random.default_rng(0))
