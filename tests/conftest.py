@@ -5,12 +5,12 @@ import sys
 import pytest
 import torch
 import warm
+from commands import Runs
 from fakes import PlantLog
 from hypothesis import settings
 from internal.config import load_conf
 from internal.core import seed_global_generators
 from ray_lab import NoNamespaces, only_loopback
-from runs import Runs
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")

@@ -11,7 +11,7 @@ from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from internal.core import leaves, leaves_with_paths, map_nest, pick, space_nest
-from replay.devices import require_device
+from training.learners.devices import require_device
 
 from alf_async import ConfError
 from alf_async.algorithms import DqnAlgorithm, Progress, SacAlgorithm, Td3Algorithm, XqcAlgorithm

@@ -10,7 +10,7 @@ from gymnasium import spaces
 from internal.config import TrainerConfig
 from internal.core import Layout, leaves, map_nest
 from internal.training import with_defaults
-from replay.devices import require_device
+from training.learners.devices import require_device
 from unrollers import Runner
 
 from alf_async import ConfError

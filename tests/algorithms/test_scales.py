@@ -10,10 +10,10 @@ import torch
 from algorithms.off_policy_support import act, build, time_step
 from algorithms.ppo_support import Session
 from gymnasium import spaces
-from head_start import cues
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from training.test_learners import OffPolicySpy
+from training.head_start import cues
+from training.learners.test_learners import OffPolicySpy
 
 from alf_async.algorithms import Batch, Progress, XqcAlgorithm
 from alf_async.algorithms.algorithm import NewSteps

@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from replay.streams import quick
+from training.learners.streams import quick
 
 from alf_async.algorithms.rollouts import vtrace
 

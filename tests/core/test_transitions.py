@@ -1,7 +1,7 @@
 import numpy as np
 from hypothesis import given
 from internal.core import NO_ROW, PredecessorFinder, TransitionPairer
-from replay.streams import LAYOUT, chunked_streams, play, quick, rows_of
+from training.learners.streams import LAYOUT, chunked_streams, play, quick, rows_of
 
 from alf_async import StepType
 

@@ -8,12 +8,12 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 from folders import FIXTURES
-from head_start.cues import build, controller, episodes, layout_of
 from hypothesis import given
 from hypothesis import strategies as st
 from internal.config import STORE, TrainerConfig
 from internal.saved import NO_TRUST, Checkpoints, Counters, RunState, SavedRun, open_run, read_contestant
 from internal.tools import Returns, score_of
+from training.head_start.cues import build, controller, episodes, layout_of
 
 from alf_async import ConfError
 from alf_async.algorithms import Progress, SacAlgorithm

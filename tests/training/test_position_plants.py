@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 import torch
 from arms import HIGH, LOW, SAG, Arm, events, largest_share, sent
+from commands import Runs
 from internal.saved import Checkpoints
-from runs import Runs
 
 from alf_async import AsyncUnroller, ConfError, create_algorithm
 

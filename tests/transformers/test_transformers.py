@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from internal.core import Layout, is_image, leaves, map_nest
 from internal.training import ReplayBuffer, TransformedPolicy, TransformerChain
 from internal.unroll import probe
-from replay.streams import LAYOUT, chunked_streams, quick, rows_of
+from training.learners.streams import LAYOUT, chunked_streams, quick, rows_of
 from unrollers import Runner
 
 from alf_async import AlgStep, ConfError, Policy, StepType
