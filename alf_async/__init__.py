@@ -15,8 +15,7 @@ if TYPE_CHECKING:
     from alf_async.training.from_conf import create_algorithm
     from alf_async.training.observer import Observer
     from alf_async.unroll.policy.policy import Policy
-    from alf_async.unroll.results import UnrollResults
-    from alf_async.unroll.timing import TimingStats
+    from alf_async.unroll.results import TimingStats, UnrollResults
 
 _MODULES = {
     "config": ("config", "configurable", "get_config_value", "import_config", "pre_config"),

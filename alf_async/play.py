@@ -29,8 +29,7 @@ def main(signals: Signals) -> int:
     wishes = command.play_wishes()
 
     with without_collecting():  # The flags come first, since this waits for torch.
-        from alf_async.tools.play.player import PlayRequest, play
-        from alf_async.tools.play.returns import Returns
+        from alf_async.tools.play.player import PlayRequest, Returns, play
         from alf_async.tools.trained_run import TrainedRun
 
     root_dir, episodes = Path(flags.root_dir).expanduser().absolute(), flags.num_episodes or _DEFAULT_EPISODES

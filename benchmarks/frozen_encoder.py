@@ -22,8 +22,8 @@ from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.layout import Layout
 from alf_async.networks import make_encoder
 from alf_async.runs.checkpoints import encode
-from alf_async.training.agent.build import build_agent
-from alf_async.training.learners.choosing import make_learner
+from alf_async.training.agent.agent import build_agent
+from alf_async.training.learners.learner import make_learner
 from alf_async.unroll.policy.weights import WeightsLayout
 
 MODEL = "timm/resnet18.a1_in1k"

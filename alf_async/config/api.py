@@ -10,9 +10,9 @@ import gin
 
 from alf_async.config import registry
 from alf_async.config.errors import located
+from alf_async.config.gin_syntax import supplied
 from alf_async.config.loader import LOADER
 from alf_async.config.store import STORE, Binding, Priority, look_up
-from alf_async.config.values import supplied
 from alf_async.core.errors import ConfError
 
 

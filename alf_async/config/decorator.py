@@ -11,9 +11,9 @@ import gin
 
 from alf_async.config import registry
 from alf_async.config.errors import located
+from alf_async.config.gin_syntax import supplied
 from alf_async.config.store import STORE, Key
-from alf_async.config.values import supplied
-from alf_async.core import signatures
+from alf_async.core import validation
 from alf_async.core.errors import ConfError
 from alf_async.core.validation import checked
 from alf_async.unroll.options import CONF_NAMES, UnrollOptions
@@ -58,7 +58,7 @@ def _with_supplier(function: Callable[..., Any], supplier: "_Supplier") -> Any:
 
     gin's own wrapper would replace the exceptions that pass through it, and it cannot be pickled.
     """
-    parameters = list(signatures.signature(function).parameters.values())
+    parameters = list(validation.signature(function).parameters.values())
     positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     required = [
         p.name

@@ -12,7 +12,7 @@ from typing import Any
 
 from gin import config as gin_config
 
-from alf_async.core import signatures
+from alf_async.core import validation
 from alf_async.core.errors import ConfError
 from alf_async.core.validation import evaluated, field_annotations, nearest
 
@@ -202,7 +202,7 @@ def _signature(function: Callable[..., Any]) -> list[inspect.Parameter]:
     if function is object.__init__:
         return []
     try:
-        return list(signatures.signature(function).parameters.values())
+        return list(validation.signature(function).parameters.values())
     except ValueError:  # Functions written in C may have none.
         return [inspect.Parameter("kwargs", inspect.Parameter.VAR_KEYWORD)]
 

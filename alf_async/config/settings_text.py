@@ -14,7 +14,7 @@ from gin import config_parser
 from alf_async.config import gin_syntax
 from alf_async.config.conf import Conf
 from alf_async.config.errors import TooLarge, value_budget
-from alf_async.config.values import Macro, map_leaves
+from alf_async.config.gin_syntax import Macro, map_leaves
 from alf_async.core.errors import ConfError
 
 SEED = "TrainerConfig.random_seed"

@@ -19,7 +19,7 @@ from alf_async.config.errors import (
     require_shallow,
     value_budget,
 )
-from alf_async.config.values import Call, Macro, Reference, leaves, map_leaves
+from alf_async.config.gin_syntax import Call, Macro, Reference, leaves, map_leaves
 from alf_async.core.errors import ConfError
 from alf_async.core.validation import checked, nearest
 

@@ -1,7 +1,8 @@
-"""The errors whose message tells the user all that is needed, so commands print them without a traceback."""
+"""The errors whose message tells the user all that is needed, and the rules whose breach raises one."""
 
 import copy
-from typing import Self
+from collections.abc import Iterable
+from typing import NamedTuple, Self
 
 
 class AlfError(Exception):
@@ -47,3 +48,18 @@ def joined(first: AlfError | None, then: AlfError) -> AlfError:
     if first is None:
         return then
     return (then if isinstance(first, Stopped) else first).reworded(f"{first}\nThen: {then}")
+
+
+class Rule(NamedTuple):
+    """One row of such a table, for the settings at hand."""
+
+    setting: str  # A command points at the line of the conf that sets it.
+    is_broken: object  # Only its truth matters.
+    message: str  # It names the cause and the fix.
+
+
+def enforce(rules: Iterable[Rule]) -> None:
+    """Raises a ConfError for the first rule that is broken."""
+    for rule in rules:
+        if rule.is_broken:
+            raise ConfError(rule.message, setting=rule.setting)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from alf_async.core.shell import shell_line
-from alf_async.runs.locks import is_locked, take_lock
+from alf_async.runs.folder import is_locked, take_lock
 
 WORDS = ("status", "pause", "resume", "checkpoint", "stop")
 _PREFIX = ".request-"

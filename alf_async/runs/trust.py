@@ -15,8 +15,8 @@ import alf_async.config.wrappers  # noqa: F401  (which registers them)
 from alf_async.config import gin_syntax, registry
 from alf_async.config.conf import Conf
 from alf_async.config.errors import MOST_INCLUDES, Budget, require_shallow
+from alf_async.config.gin_syntax import Macro, Reference, leaves
 from alf_async.config.texts import ConfTexts
-from alf_async.config.values import Macro, Reference, leaves
 from alf_async.core.errors import ConfError
 from alf_async.core.folders import from_start
 from alf_async.core.shell import shell_line

@@ -26,10 +26,9 @@ from alf_async.core.nest import Nest
 from alf_async.core.shell import conf_param
 from alf_async.core.steps import AlgStep, StepType, TimeStep
 from alf_async.core.transitions import NO_ROW, PredecessorFinder
-from alf_async.runs.episodes import RecordedRun, grouped
+from alf_async.runs.episodes import RecordedRun, grouped, with_idle
 from alf_async.runs.experience import StoredExperience
 from alf_async.runs.folder import read_summary
-from alf_async.runs.idle_steps import with_idle
 from alf_async.training.disk import ExperienceStore
 from alf_async.training.ending import REFUSED, Ending
 from alf_async.training.from_conf import load_run_conf

@@ -8,8 +8,7 @@ from alf_async.core.errors import AlfError, ConfError
 from alf_async.core.shell import shell_line
 from alf_async.runs.dead_runs import CAUSE, LIVE_STATES, mark_if_dead
 from alf_async.runs.files import writing
-from alf_async.runs.folder import read_summary
-from alf_async.runs.locks import ENV_LOCK, PLAYER_LOCK, is_locked, sweep_of
+from alf_async.runs.folder import ENV_LOCK, PLAYER_LOCK, is_locked, read_summary, sweep_of
 from alf_async.runs.requests import Request, command_for, requesting
 from alf_async.unroll.plant.outcome import describe, from_summary_names
 

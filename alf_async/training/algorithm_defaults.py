@@ -8,8 +8,7 @@ from typing import Any
 
 from alf_async.algorithms.algorithm import OffPolicyAlgorithm, OnPolicyAlgorithm
 from alf_async.config.trainer_config import TrainerConfig
-from alf_async.core.errors import ConfError
-from alf_async.core.rules import enforce
+from alf_async.core.errors import ConfError, enforce
 from alf_async.core.validation import nearest
 from alf_async.training.requirements import rules_of_the_algorithm
 

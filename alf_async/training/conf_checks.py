@@ -7,10 +7,9 @@ from alf_async.algorithms.algorithm import Algorithm
 from alf_async.config.api import where
 from alf_async.config.environment import EnvironmentConfig
 from alf_async.config.trainer_config import TrainerConfig
-from alf_async.core import signatures
-from alf_async.core.errors import ConfError
+from alf_async.core import validation
+from alf_async.core.errors import ConfError, enforce
 from alf_async.core.imports import require_extra
-from alf_async.core.rules import enforce
 from alf_async.core.seeds import level_pool
 from alf_async.training.algorithm_defaults import is_learning, is_on_policy, with_defaults
 from alf_async.training.learners.prior_data import open_recordings
@@ -37,7 +36,7 @@ def check_environment(environment: EnvironmentConfig) -> None:
         )
     try:
         if environment.env_factory:
-            signatures.signature(environment.env_factory).bind_partial(**environment.env_kwargs or {})
+            validation.signature(environment.env_factory).bind_partial(**environment.env_kwargs or {})
     except TypeError as error:
         setting = "create_environment.env_kwargs"
         raise ConfError(f"{setting} do not fit the env_factory: {error}", setting=setting) from None

@@ -22,8 +22,7 @@ from alf_async.core.nest import Nest
 from alf_async.core.spaces import Space
 from alf_async.runs.trained_limits import TrainedLimits
 from alf_async.runs.trust import Trust
-from alf_async.training.agent.agent import Agent
-from alf_async.training.agent.build import build_agent
+from alf_async.training.agent.agent import Agent, build_agent
 from alf_async.training.agent.saved_policy import TrainedBase
 from alf_async.training.algorithm_defaults import is_on_policy, with_defaults
 from alf_async.training.conf_checks import check_environment, check_trainer, with_place

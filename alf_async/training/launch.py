@@ -17,7 +17,7 @@ from alf_async.runs.folder import RunFolder, new_root_dir, read_summary
 from alf_async.training.conf_checks import with_place
 from alf_async.training.core_split import CoreSplit
 from alf_async.training.from_conf import RunConf, load_run_conf
-from alf_async.training.learners.choosing import make_learner, require_a_fit_device
+from alf_async.training.learners.learner import make_learner, require_a_fit_device
 from alf_async.training.monitor import Monitor
 from alf_async.training.observer import LiveRun, Observer
 from alf_async.training.observers.changes import unroll_settings

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from alf_async.config import configurable, registry
-from alf_async.config.values import leaves, map_leaves
+from alf_async.config.gin_syntax import leaves, map_leaves
 from alf_async.core.errors import ConfError
 from alf_async.runs.trust import BUILT_IN_PARTS
 from alf_async.training.from_conf import RunConf

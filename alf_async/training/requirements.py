@@ -11,7 +11,7 @@ import numpy as np
 
 from alf_async.algorithms.algorithm import OffPolicyAlgorithm, OnPolicyAlgorithm
 from alf_async.config.trainer_config import TrainerConfig
-from alf_async.core.rules import Rule
+from alf_async.core.errors import Rule
 
 _DEFAULTS = {field.name: field.default for field in dataclasses.fields(TrainerConfig)}
 

@@ -15,8 +15,17 @@ from typing import Protocol, Self
 
 from alf_async.core.errors import ConfError
 from alf_async.core.shell import shell_line
-from alf_async.runs.folder import RunFolder, open_holding, read_summary
-from alf_async.runs.locks import ENV_LOCK, PATIENCE_SECONDS, PLAYER_LOCK, is_locked, sweep_of, take_lock
+from alf_async.runs.folder import (
+    ENV_LOCK,
+    PATIENCE_SECONDS,
+    PLAYER_LOCK,
+    RunFolder,
+    is_locked,
+    open_holding,
+    read_summary,
+    sweep_of,
+    take_lock,
+)
 from alf_async.runs.requests import Inbox, Request, wait_for_readers
 from alf_async.training.control import Control, RequestListener
 from alf_async.training.core_split import CoreSplit

@@ -9,15 +9,14 @@ import torch
 from gymnasium import spaces
 from torch import nn
 
-from alf_async.core import signatures
+from alf_async.core import validation
 from alf_async.core.errors import ConfError
 from alf_async.core.nest import Nest, map_nest
 from alf_async.core.spaces import ArraySpec, Space, space_nest, space_specs
 from alf_async.core.steps import AlgStep, StepType, TimeStep
 from alf_async.transformers.transformer import DataTransformer, where
 from alf_async.unroll.policy.masks import MASK, ActionMask, space_beside_legal, with_legal
-from alf_async.unroll.policy.policy import Policy
-from alf_async.unroll.policy.wrapper import PolicyWrapper
+from alf_async.unroll.policy.policy import Policy, PolicyWrapper
 
 _NO_ACTIONS: Space = spaces.Tuple(())
 
@@ -104,7 +103,7 @@ def _takes_action_space(ctor: Any) -> bool:
     while isinstance(ctor, functools.partial):
         ctor = ctor.func
     # A conf's `@scope/Name` is a subclass whose own signature is (*args, **kwargs).
-    return "action_space" in signatures.signature(ctor.__init__ if inspect.isclass(ctor) else ctor).parameters
+    return "action_space" in validation.signature(ctor.__init__ if inspect.isclass(ctor) else ctor).parameters
 
 
 def _with_actions(stage: DataTransformer, observation: Nest, actions: Nest, history: int) -> Nest:

@@ -20,8 +20,7 @@ from alf_async.core.spaces import Features, Space, black_and_white, has_channels
 from alf_async.core.steps import AlgStep, TimeStep
 from alf_async.core.validation import Few, Width
 from alf_async.transformers.transformer import map_space, select_leaves
-from alf_async.unroll.policy.policy import Policy
-from alf_async.unroll.policy.wrapper import PolicyWrapper
+from alf_async.unroll.policy.policy import Policy, PolicyWrapper
 
 SETTING = "TrainerConfig.frozen_encoder"
 OWN_INFO = "own"  # where an EncodedPolicy records what its inner policy does

@@ -23,9 +23,8 @@ from alf_async.unroll.policy.joint import joined_weights
 from alf_async.unroll.queue import RowReceiver
 from alf_async.unroll.realtime.descriptors import Waitable, wait_readable
 from alf_async.unroll.realtime.watchdog import FOR_EVER
-from alf_async.unroll.results import UnrollResults
+from alf_async.unroll.results import RecentTiming, TimingStats, UnrollResults
 from alf_async.unroll.status import Status
-from alf_async.unroll.timing import RecentTiming, TimingStats
 
 _CHECK_SECONDS = 0.05  # how often a wait looks for a child's death or silence
 _FRESH_SECONDS = 0.005  # a call that does not wait trusts a look that is no older than this

@@ -9,8 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from alf_async.core.errors import ConfError
-from alf_async.core.rules import Rule, enforce
+from alf_async.core.errors import ConfError, Rule, enforce
 from alf_async.core.seeds import level_pool
 from alf_async.core.spaces import Space
 from alf_async.core.validation import (

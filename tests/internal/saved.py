@@ -3,11 +3,10 @@
 # ruff: noqa: F401
 from alf_async.runs.checkpoints import Checkpoints, encode, encode_spaces, read_checkpoint
 from alf_async.runs.counters import Counters
-from alf_async.runs.episodes import RecordedRun
+from alf_async.runs.episodes import IDLE, RecordedRun, with_idle
 from alf_async.runs.events import EventFile, event_paths
 from alf_async.runs.experience import ExperienceWriter, StoredExperience
 from alf_async.runs.folder import RunFolder, read_summary
-from alf_async.runs.idle_steps import IDLE, with_idle
 from alf_async.runs.lineage import read_lineage
 from alf_async.runs.requests import Inbox, open_requests, requesting
 from alf_async.runs.saved_run import SavedRun

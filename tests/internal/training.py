@@ -3,13 +3,13 @@
 # ruff: noqa: F401
 from alf_async.networks.normalized import BatchRenorm
 from alf_async.training import core_split
-from alf_async.training.agent.build import build_agent
+from alf_async.training.agent.agent import build_agent
 from alf_async.training.algorithm_defaults import with_defaults
 from alf_async.training.disk import is_costly
 from alf_async.training.from_conf import RunConf, load_run_conf
 from alf_async.training.learners import replay
 from alf_async.training.learners.augmentation import RandomShifts
-from alf_async.training.learners.choosing import make_learner
+from alf_async.training.learners.learner import make_learner
 from alf_async.training.learners.priorities import PrioritizedBuffer, SumTree
 from alf_async.training.learners.replay import ReplayBuffer, follow
 from alf_async.training.observers.self_play import self_play_seating

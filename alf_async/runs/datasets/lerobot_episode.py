@@ -14,8 +14,7 @@ import numpy as np
 from alf_async.core.layout import Rows
 from alf_async.core.spaces import Array, is_image
 from alf_async.runs.datasets.lerobot_map import DONE, IS_IDLE, JOINED, REWARD, TRUNCATED, Leaf
-from alf_async.runs.episodes import CHUNK_BYTES
-from alf_async.runs.idle_steps import idle_steps
+from alf_async.runs.episodes import CHUNK_BYTES, idle_steps
 
 _INTERVENED = "complementary_info.is_intervention"
 _SCALARS = {REWARD: "float32", **dict.fromkeys([DONE, TRUNCATED, _INTERVENED, IS_IDLE], "bool")}

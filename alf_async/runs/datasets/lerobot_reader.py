@@ -28,8 +28,7 @@ from alf_async.runs.datasets.lerobot_map import (
     FeatureMap,
     leaves_of,
 )
-from alf_async.runs.episodes import CHUNK_BYTES
-from alf_async.runs.idle_steps import IDLE, with_idle
+from alf_async.runs.episodes import CHUNK_BYTES, IDLE, with_idle
 from alf_async.unroll.plant.writer import BadValue, as_numbers, leaf_writer
 
 _STAMP_TOLERANCE = 0.1  # It is this wide because a recorder's own clock jitters.

@@ -17,9 +17,8 @@ from alf_async.core.nest import Nest, leaves_with_paths, map_nest, path_name, pi
 from alf_async.core.spaces import space_nest
 from alf_async.core.steps import StepType
 from alf_async.runs.datasets.exporting import ChosenEpisodes, Export, open_run, staged
-from alf_async.runs.episodes import CHUNK_BYTES, grouped
+from alf_async.runs.episodes import CHUNK_BYTES, IDLE, grouped, with_idle
 from alf_async.runs.files import reading_foreign
-from alf_async.runs.idle_steps import IDLE, with_idle
 from alf_async.runs.saved_run import as_seconds
 from alf_async.unroll.plant.writer import BadValue, as_numbers, leaf_writer
 

@@ -7,19 +7,23 @@ import math
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
+from gymnasium.vector import SyncVectorEnv, VectorEnv
 from numpy.lib.recfunctions import repack_fields
 
 from alf_async.config.trainer_config import TrainerConfig
+from alf_async.core.agents import STEPS, agent_names, own_spaces
 from alf_async.core.layout import Rows
+from alf_async.core.nest import Nest
+from alf_async.core.spaces import Space
 from alf_async.core.steps import StepType
 from alf_async.runs.requests import command_for
-from alf_async.tools.check.measurement import COLUMNS, Measurement
-from alf_async.tools.check.report import report
-from alf_async.tools.check.stand_in import on_stand_in
+from alf_async.tools.check.measurement import COLUMNS, Measurement, report
 from alf_async.training.algorithm_defaults import is_on_policy, with_defaults
 from alf_async.training.ending import DONE, FAILED, Ending
 from alf_async.training.from_conf import RunConf, load_run_conf
@@ -27,13 +31,20 @@ from alf_async.training.launch import Launch
 from alf_async.training.observer import Observer
 from alf_async.training.session import Session
 from alf_async.training.terminal.console import say
+from alf_async.training.terminal.process import own_stream
 from alf_async.training.terminal.signals import Signals
-from alf_async.training.terminal.streams import own_stream
 from alf_async.unroll.options import UnrollOptions
+from alf_async.unroll.plant.actions import rest_action
+from alf_async.unroll.plant.drivers import SingleEnvDriver, VectorEnvDriver
+from alf_async.unroll.plant.holding import has_hold_method, require_fitting_places
+from alf_async.unroll.plant.hooks import find_stop_hooks, stop_and_close, stops_every_env
+from alf_async.unroll.plant.joint_env import as_one_env
 from alf_async.unroll.process.output import outlets
 from alf_async.unroll.realtime.watchdog import FOR_EVER
 from alf_async.unroll.spec import UnrollSpec
 
+_EPISODE_STEPS = 1000
+_OBSERVATIONS = 16  # They are drawn beforehand, so that a step costs next to nothing.
 _COUNTDOWN_SECONDS = 5
 _FIRST_UPDATE_SECONDS = 30  # The env is driven no longer than this while the learner has yet to train.
 _POLL_SECONDS = 0.05
@@ -42,6 +53,58 @@ _REPLAY_ROWS = 2000  # This is for each env. The trainer wants room on disk for 
 _BUDGET_GB = 10  # Nothing of a check is kept, so it need not have room for hours of steps.
 
 _logger = logging.getLogger("alf_async")
+
+
+class StandIn(gym.Env[Any, Any]):
+    """Gives random observations and rewards at once, whatever the action."""
+
+    def __init__(
+        self,
+        observation_space: Space,
+        action_space: Space,
+        has_safe_stop: bool = False,
+        has_hold: bool = False,
+    ) -> None:
+        # With these the check can tell how the real env would be stopped.
+        self.safe_stop = (lambda: None) if has_safe_stop else None
+        self.observation_space, self.action_space = observation_space, action_space
+        if has_hold:  # The observations are made up, so the real hold_action could give anything.
+            pose = rest_action(None, next(iter(own_spaces(observation_space, action_space).values()))[1])
+            self.hold_action = lambda observation: pose
+        self._observations = [observation_space.sample() for _ in range(_OBSERVATIONS)]
+        for observation in self._observations if agent_names(observation_space) else []:
+            for name, values in observation[STEPS].items():  # Every agent is present, and learned from.
+                values[:] = {"step_type": StepType.MID, "discount": 1}.get(name, 0)
+        self._steps = 0
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Nest, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._steps = 0
+        return self._observations[0], {}
+
+    def step(self, action: Nest) -> tuple[Nest, float, bool, bool, dict[str, Any]]:
+        self._steps += 1
+        observation = self._observations[self._steps % _OBSERVATIONS]
+        return observation, self.np_random.random(), False, self._steps >= _EPISODE_STEPS, {}
+
+
+def on_stand_in(spec: UnrollSpec) -> UnrollSpec:
+    spec = spec.with_env_opener(open_stand_in, spec.options.hold_action)
+    return spec.with_options(has_own_clock=False, hold_action=None)
+
+
+def open_stand_in(hold_action: Nest, env_factory: Callable[[], Any]) -> Any:
+    """Opens the env for its spaces, and stops and closes it again without a reset or a step."""
+    env = as_one_env(env_factory())
+    try:
+        driver = VectorEnvDriver(env, 1) if isinstance(env, VectorEnv) else SingleEnvDriver(env)
+        has_safe_stop = stops_every_env(env, find_stop_hooks(env))
+        require_fitting_places(hold_action, driver.observation_space, driver.action_space)
+        has_hold = hold_action is not None or has_hold_method(env)
+    finally:
+        stop_and_close(env)
+    make = partial(StandIn, driver.observation_space, driver.action_space, has_safe_stop, has_hold)
+    return SyncVectorEnv([make] * driver.size) if isinstance(env, VectorEnv) else make()
 
 
 def preflight(conf: str, overrides: Sequence[str], seconds: float, stand_in: bool, signals: Signals) -> int:

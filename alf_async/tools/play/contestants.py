@@ -17,7 +17,7 @@ from gymnasium import spaces
 
 from alf_async.algorithms.actions import DiscreteActions, is_discrete
 from alf_async.config.conf import Conf, has_saved_conf
-from alf_async.core import signatures
+from alf_async.core import validation
 from alf_async.core.agents import AGENTS, STEPS
 from alf_async.core.description import PlantDescription
 from alf_async.core.errors import ConfError
@@ -35,9 +35,8 @@ from alf_async.unroll.plant.actions import row_reader
 from alf_async.unroll.plant.gate import nest_writer
 from alf_async.unroll.policy.joint import step_of_players
 from alf_async.unroll.policy.masks import MASK, ActionMask
-from alf_async.unroll.policy.policy import Policy
+from alf_async.unroll.policy.policy import CompositePolicy, Policy
 from alf_async.unroll.policy.reordering import InTrainedOrder
-from alf_async.unroll.policy.wrapper import CompositePolicy
 
 RANDOM = "random"
 _FUNCTION = re.compile(r"[\w.]+:[\w.]+")
@@ -115,7 +114,7 @@ class Scripted:
             raise ConfError(f"The player {self.name} is {found!r:.100}. Name a function or a class.")
         try:
             observation = () if inspect.isclass(found) else (None,)
-            signatures.signature(found).bind(*observation, **_asked_for(found, None, None))
+            validation.signature(found).bind(*observation, **_asked_for(found, None, None))
         except TypeError as error:
             raise ConfError(
                 f"The player {self.name} cannot be called: {error}. A function gets the observation, and it "
@@ -136,7 +135,7 @@ class Scripted:
 
 def _asked_for(function: Callable[..., Any], agent: str | None, action_space: Space | None) -> dict[str, Any]:
     offered = {"agent": agent, "action_space": action_space}
-    return {key: value for key, value in offered.items() if signatures.has_parameter(function, key)}
+    return {key: value for key, value in offered.items() if validation.has_parameter(function, key)}
 
 
 class RandomPlayer:

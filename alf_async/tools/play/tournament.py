@@ -31,7 +31,7 @@ from alf_async.tools.play.contestants import (
     first_run_with_a_conf,
     read_contestant,
 )
-from alf_async.tools.play.returns import AgentTotals
+from alf_async.tools.play.player import AgentTotals
 from alf_async.tools.trained_run import TrainedRun
 from alf_async.training.observer import Every
 from alf_async.training.terminal.console import say

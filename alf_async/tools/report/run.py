@@ -15,8 +15,7 @@ from alf_async.core.folders import refuse_links_out
 from alf_async.core.spaces import Array
 from alf_async.runs.dead_runs import LIVE_STATES
 from alf_async.runs.experience import StoredExperience
-from alf_async.runs.folder import read_summary
-from alf_async.runs.locks import is_locked
+from alf_async.runs.folder import is_locked, read_summary
 from alf_async.tools.report.history import DROPPED, MISSED, RATE_ASKED, RETURN, History
 from alf_async.tools.report.scan import Durations, RowScan, Series
 

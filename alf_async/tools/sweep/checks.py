@@ -13,8 +13,7 @@ from alf_async.config.settings_text import SEED
 from alf_async.config.store import look_up
 from alf_async.core.errors import ConfError
 from alf_async.core.validation import nearest
-from alf_async.tools.sweep.plan import Trial
-from alf_async.tools.sweep.search import bindings
+from alf_async.tools.sweep.plan import Trial, bindings
 from alf_async.tools.sweep.shares import Share
 from alf_async.training.from_conf import RunConf, load_run_conf
 from alf_async.training.observers.recording import EpisodeRecording

@@ -15,7 +15,7 @@ from alf_async.core.shell import shell_line
 from alf_async.core.validation import check_fields
 from alf_async.core.versioned_json import read_versioned_json
 from alf_async.runs.files import write_atomically
-from alf_async.runs.locks import ENV_LOCK, is_locked, take_folder
+from alf_async.runs.folder import ENV_LOCK, is_locked, take_folder
 from alf_async.tools.sweep.plan import SweepPlan, Trial
 
 SWEEP_VERSION = 1

@@ -17,13 +17,19 @@ from alf_async.runs.requests import Inbox
 from alf_async.tools.sweep import folder
 from alf_async.tools.sweep.checks import Needs, check_effect, check_names, check_sharing, check_trial
 from alf_async.tools.sweep.display import SweepDisplay, closing_text, halts, tally
-from alf_async.tools.sweep.halting import note_reported, require_no_unreported_halt
-from alf_async.tools.sweep.plan import SweepPlan, lines_by_name, make_trials
+from alf_async.tools.sweep.plan import (
+    SweepPlan,
+    draw,
+    grid,
+    lines_by_name,
+    make_trials,
+    parse_axes,
+    parse_seeds,
+)
 from alf_async.tools.sweep.population import Population, require_same_kind
 from alf_async.tools.sweep.scheduler import Scheduler
-from alf_async.tools.sweep.search import draw, grid, parse_axes, parse_seeds
 from alf_async.tools.sweep.shares import Share, machine_shares
-from alf_async.tools.sweep.trial_run import TrialRun
+from alf_async.tools.sweep.trial_run import TrialRun, note_reported, require_no_unreported_halt
 from alf_async.training.ending import DONE, FAILED, REFUSED
 from alf_async.training.terminal.console import log_to_console, say
 from alf_async.training.terminal.signals import Signals

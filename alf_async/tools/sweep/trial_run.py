@@ -1,23 +1,28 @@
-"""One trial's run: its process, its state and why it failed."""
+"""One trial's run: its process, its state, why it failed, and whether its ending halts the sweep."""
 
+import contextlib
 import os
 import signal
 import subprocess
 import time
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from alf_async.config.texts import ConfTexts
 from alf_async.core.errors import AlfError, ConfError
+from alf_async.runs.dead_runs import LIVE_STATES
 from alf_async.runs.files import writing
 from alf_async.runs.folder import read_summary
 from alf_async.tools.sweep.checks import Needs
 from alf_async.tools.sweep.folder import CLOSING_SECONDS, is_in_use, still_in_use
-from alf_async.tools.sweep.halting import Halt, forget_reported, halt_after
 from alf_async.tools.sweep.plan import SweepPlan, Trial, lines_by_name
 from alf_async.tools.sweep.shares import Share
+from alf_async.unroll.plant.outcome import Outcome, describe, from_summary_names
 from alf_async.unroll.realtime.machine import confine_to, usable_cores
 
+_REPORTED = ".halt_was_reported"  # in a run's folder, until the run starts again
+_LOOK_FIRST = "See that the plant is safe before you resume."
 State = Literal["running", "failed", "stopped", "waiting", "done"]
 
 # The shell becomes the trainer, after leaving a process behind that waits on a pipe from the sweep. The pipe
@@ -28,6 +33,62 @@ _STOPPED_CODES = {
     code for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) for code in (128 + each, -each)
 }
 _LOG_TAIL_BYTES = 4000
+
+
+class Halt(NamedTuple):
+    reason: str
+    may_be_moving: bool = False
+
+    def describe(self, run_dir: Path) -> str:
+        return f"No run starts after {run_dir.name}. {self.reason}" + f" {_LOOK_FIRST}" * self.may_be_moving
+
+
+def halt_after(summary: Mapping[str, Any], is_real_time: bool, stopped_by: str | None) -> Halt | None:
+    """`summary` is what the run has written, once it has ended.
+
+    An env without a clock waits for each step and needs no stop, so it counts only if it had one that failed.
+    """
+    outcomes = from_summary_names(summary.get("plants"))
+    if Outcome.STOP_FAILED in outcomes:
+        return Halt(describe(outcomes), may_be_moving=True)
+    if not is_real_time:
+        return None
+    if _has_died(summary):
+        return Halt("Its trainer died, so the plant is not known to have been stopped.", may_be_moving=True)
+    may_be_moving = any(each.may_be_moving for each in outcomes)
+    if may_be_moving or Outcome.EMERGENCY_STOPPED in outcomes:
+        return Halt(describe(outcomes), may_be_moving)
+    return Halt(f"It was stopped by {stopped_by}.") if stopped_by else None
+
+
+def require_no_unreported_halt(runs: Iterable[tuple[Path, bool]]) -> None:
+    """Takes each run's folder, and whether it is in real time.
+
+    To launch a sweep again is to say that its plant may move. That holds only if the last launch lived to
+    tell of a stop that failed, so one that was never told of refuses a launch, once.
+    """
+    lines = []
+    for run_dir, is_real_time in runs:
+        summary = read_summary(run_dir)
+        halt = None if _has_died(summary) else halt_after(summary, is_real_time, None)
+        if halt and halt.may_be_moving and not (run_dir / _REPORTED).exists():
+            lines.append(halt.describe(run_dir))
+            note_reported(run_dir)
+    if lines:
+        raise ConfError("\n".join([*lines, "The same command then resumes the sweep."]))
+
+
+def note_reported(run_dir: Path) -> None:
+    with contextlib.suppress(OSError):  # it is then reported again
+        (run_dir / _REPORTED).touch()
+
+
+def forget_reported(run_dir: Path) -> None:
+    (run_dir / _REPORTED).unlink(missing_ok=True)
+
+
+def _has_died(summary: Mapping[str, Any]) -> bool:
+    return summary.get("status") in ("dead", *LIVE_STATES)
 
 
 class TrialRun:

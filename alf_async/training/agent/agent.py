@@ -1,23 +1,26 @@
-"""Everything that learning changes: a member for each policy, and any pool of opponents."""
+"""Everything that learning changes, and how it is built: a member for each policy, and any opponents."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
-from alf_async.algorithms.algorithm import Algorithm, Progress
+from alf_async.algorithms.algorithm import Algorithm, OffPolicyAlgorithm, OnPolicyAlgorithm, Progress, Task
 from alf_async.config.trainer_config import TrainerConfig
-from alf_async.core.agents import PolicyAgents
+from alf_async.core.agents import PolicyAgents, assign_policies
 from alf_async.core.errors import ConfError
 from alf_async.core.nest import Nest, Path, map_nest
-from alf_async.training.agent.residual import PhasedPolicy, Residual
+from alf_async.core.spaces import Space
+from alf_async.training.agent.residual import ChainBesideBase, PhasedPolicy, Residual
 from alf_async.training.agent.stages import Stage, Stages
 from alf_async.training.agent.steps import MARK, SteppingPolicy, Steps
-from alf_async.training.algorithm_defaults import with_defaults
+from alf_async.training.algorithm_defaults import is_learning, with_defaults
 from alf_async.transformers.chain import TransformedPolicy, TransformerChain
 from alf_async.transformers.frozen import EncodedPolicy, FrozenEncoder
+from alf_async.unroll.plant.change_limit import Limits
 from alf_async.unroll.policy.joint import JointPolicy, OpponentPool, SelfPlayPolicy, by_policy
 from alf_async.unroll.policy.policy import Policy
 
@@ -157,3 +160,66 @@ def _refuse_steps_as_positions(agent: Agent, stored: Mapping[str, Any], prefix: 
             "These weights have learned changes of the last command, and this module would send them as "
             "whole positions. Give their run as base_policy, or export it with python -m alf_async.export."
         )
+
+
+def build_agent(
+    config: TrainerConfig,
+    observation_space: Space,
+    action_space: Space,
+    envs_per_unroller: int,
+    steps: Limits | None = None,
+) -> Agent:
+    """Runs in the trainer, and again in each unroller. The spaces are the env's own.
+
+    With `steps`, the algorithm gives changes of the last command up to those sizes.
+    """
+    agents = assign_policies(observation_space, action_space, config.unroll.agent_policies)
+    policies = agents or {UNNAMED: PolicyAgents((), (), observation_space, action_space)}
+    members = {
+        name: _build_member(config, own, envs_per_unroller, _shared_steps(steps or {}, own.agents))
+        for name, own in policies.items()
+    }
+    return Agent(members, agents, config.self_play_pool)
+
+
+def _shared_steps(joint: Limits, agents: Sequence[str]) -> Limits:
+    """Agents that share a policy take steps that each of them may."""
+    if not agents:
+        return joint
+    paths = [path[1:] for path in joint if path[0] == agents[0]]
+    return {path: np.min([joint[agent, *path] for agent in agents], axis=0) for path in paths}
+
+
+def _build_member(config: TrainerConfig, own: PolicyAgents, envs_per_unroller: int, limits: Limits) -> Member:
+    observation_space, action_space = own.observation_space, own.action_space
+    assert config.algorithm_ctor is not None
+    ctors = config.data_transformer_ctor or ()
+    is_residual = config.unroll.base_policy is not None and is_learning(config)
+    residual = Residual(action_space, config.unroll.residual_scale) if is_residual else None
+    steps = Steps(action_space, limits) if limits else None
+    source = config.frozen_encoder
+    if frozen := None if source is None else FrozenEncoder(observation_space, source):
+        observation_space = frozen.feature_space(observation_space)
+    chain = ChainBesideBase if residual else TransformerChain
+    transformers = chain(observation_space, ctors if isinstance(ctors, Sequence) else [ctors], action_space)
+    learned = residual or steps
+    task = Task(
+        transformers.observation_space,
+        learned.action_space if learned else action_space,
+        config.unroll.num_unrollers,
+        envs_per_unroller * (len(own.agents) or 1),
+        config.unroll.step_interval,
+    )
+    algorithm = config.algorithm_ctor(task)
+    name = type(algorithm).__name__
+    if not isinstance(algorithm, OffPolicyAlgorithm | OnPolicyAlgorithm):
+        raise ConfError(
+            f"TrainerConfig.algorithm_ctor gave {name}, which is not an Algorithm that can be trained. "
+            "Subclass OffPolicyAlgorithm or OnPolicyAlgorithm from alf_async.algorithms.",
+            setting="TrainerConfig.algorithm_ctor",
+        )
+    if not isinstance(getattr(algorithm, "policy", None), Policy):
+        raise ConfError(f"{name} has no Policy to act with. Its constructor must set self.policy to one.")
+    if algorithm.obeys_action_mask:
+        transformers.carry_legal_choices()
+    return Member(config, algorithm, transformers, residual, frozen, steps, own.agents)

@@ -14,9 +14,8 @@ from alf_async.core.nest import Nest
 from alf_async.core.spaces import Space
 from alf_async.core.steps import StepType, TimeStep
 from alf_async.transformers.chain import TransformerChain
-from alf_async.unroll.policy.policy import Policy
+from alf_async.unroll.policy.policy import Policy, PolicyWrapper
 from alf_async.unroll.policy.residual import largest_correction
-from alf_async.unroll.policy.wrapper import PolicyWrapper
 
 _logger = logging.getLogger("alf_async")
 

@@ -25,8 +25,7 @@ from alf_async.core.steps import StepType
 from alf_async.runs.saved_run import SavedRun, plant_in
 from alf_async.runs.trained_limits import TrainedLimits
 from alf_async.runs.trust import NO_TRUST, Trust, checked_policy_conf, text_without_code
-from alf_async.training.agent.agent import Agent
-from alf_async.training.agent.build import build_agent
+from alf_async.training.agent.agent import Agent, build_agent
 from alf_async.training.agent.steps import step_size
 from alf_async.unroll.options import UnrollOptions
 from alf_async.unroll.plant.base_actions import Base

@@ -14,8 +14,7 @@ from alf_async.core.spaces import Array, Space, space_nest
 from alf_async.core.steps import TimeStep
 from alf_async.transformers.transformer import map_space
 from alf_async.unroll.plant.change_limit import Limits, range_of
-from alf_async.unroll.policy.policy import Policy
-from alf_async.unroll.policy.wrapper import PolicyWrapper
+from alf_async.unroll.policy.policy import Policy, PolicyWrapper
 
 MARK = "were_learned"  # in the state_dict, so that weights which give steps never pass for whole positions
 # This is in steps. A recording may jump across the range, and the critics' inputs must keep their scale.

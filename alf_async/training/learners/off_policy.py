@@ -14,10 +14,8 @@ from alf_async.core.errors import ConfError
 from alf_async.core.layout import Layout, Rows
 from alf_async.core.nest import map_nest
 from alf_async.training.agent.agent import Member
-from alf_async.training.learners.checks import checked_update
-from alf_async.training.learners.demonstrations import Demonstrations, Draws
-from alf_async.training.learners.policy_learner import PolicyLearner
-from alf_async.training.learners.prior_data import PriorData
+from alf_async.training.learners.policy_learner import PolicyLearner, checked_update
+from alf_async.training.learners.prior_data import Demonstrations, Draws, PriorData
 from alf_async.training.learners.priorities import PrioritizedBuffer
 from alf_async.training.learners.replay import Indices, ReplayBuffer, choose_capacity, follow
 from alf_async.transformers.moments import RewardMoments, settle_ranges

@@ -11,8 +11,7 @@ from alf_async.algorithms.algorithm import Metrics, OnPolicyAlgorithm, Rollout
 from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.layout import Layout, Rows
 from alf_async.training.agent.agent import Member
-from alf_async.training.learners.checks import checked_steps
-from alf_async.training.learners.policy_learner import PolicyLearner
+from alf_async.training.learners.policy_learner import PolicyLearner, checked_steps
 from alf_async.training.learners.replay import Indices, ReplayBuffer, choose_capacity
 
 _WAITING_ROLLOUTS = 8  # bounds the work of an iteration, which would grow without end behind a faster env

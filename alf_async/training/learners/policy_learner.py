@@ -1,28 +1,74 @@
 """The learner of one policy keeps that policy's rows, and turns them into its algorithm's gradient steps."""
 
 import abc
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
 from functools import partial
+from numbers import Real
 from typing import Any
 
 import numpy as np
 import torch
 
-from alf_async.algorithms.algorithm import Metrics
+from alf_async.algorithms.algorithm import Algorithm, Metrics, Update
 from alf_async.config.trainer_config import TrainerConfig
+from alf_async.core.errors import ConfError
 from alf_async.core.layout import Layout, Rows
 from alf_async.core.nest import Nest, map_with_path
 from alf_async.core.steps import StepType
 from alf_async.training.agent.agent import Member
 from alf_async.training.learners.augmentation import RandomShifts
-from alf_async.training.learners.feature_rows import FeatureRows
 from alf_async.training.learners.outliers import OutlierFilter
-from alf_async.training.learners.relabeling import Relabeler
+from alf_async.training.learners.relabeling import FeatureRows, Relabeler
 from alf_async.training.learners.replay import Indices, ReplayBuffer
 from alf_async.transformers.clocks import ClockFinder, Streams
 from alf_async.transformers.moments import settle_ranges
 
 _SETTLING_UPDATES = 1000  # By then the networks rely on a constant to stay 0.
+
+
+def checked_update(algorithm: Algorithm, update: Any) -> Update:
+    """Checks what `update` returned."""
+    method = f"{type(algorithm).__name__}.update"
+    if not isinstance(update, Update):
+        raise ConfError(
+            f"{method} returned {type(update).__name__}. It must return Update(metrics), "
+            "with Update from alf_async.algorithms."
+        )
+    _check_metrics(method, update.metrics)
+    return update
+
+
+def checked_steps(algorithm: Algorithm, steps: Any) -> Iterator[Metrics]:
+    """Checks what `learn` yields."""
+    method = f"{type(algorithm).__name__}.learn"
+    if not isinstance(steps, Iterator):
+        raise ConfError(
+            f"{method} returned {type(steps).__name__}. It must yield its metrics after each gradient step."
+        )
+    for metrics in steps:
+        _check_metrics(method, metrics)
+        yield metrics
+
+
+def _check_metrics(method: str, metrics: Any) -> None:
+    if not isinstance(metrics, Mapping):
+        raise ConfError(
+            f"{method} gave {type(metrics).__name__} as its metrics. "
+            'Give a dict of scalars by name, such as {"loss": loss.detach()}, or {} for none.'
+        )
+    for name, value in metrics.items():
+        shape = getattr(value, "shape", None)  # not the value itself, for which a GPU would have to finish
+        if shape is None and not isinstance(value, Real):
+            raise ConfError(
+                f"{method} gave the metric {name!r} as {type(value).__name__}. "
+                "Give a scalar tensor or a number."
+            )
+        if shape and math.prod(shape) != 1:
+            raise ConfError(
+                f"{method} gave the metric {name!r} with the shape {tuple(shape)}. "
+                "Reduce it to a scalar, for instance with .mean()."
+            )
 
 
 class PolicyLearner(abc.ABC):

@@ -13,7 +13,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
 from alf_async.core.errors import AlfError, ConfError
 from alf_async.core.nest import map_nest
-from alf_async.runs.locks import take_folder
+from alf_async.runs.folder import take_folder
 from alf_async.training.recording.episodes import highest_number
 from alf_async.training.recording.messages import RecordingSettings
 from alf_async.training.recording.recorder import Recorder

@@ -11,7 +11,7 @@ from rich.control import Control
 from rich.live import Live
 from rich.text import Text
 
-from alf_async.training.terminal.streams import own_stream, ration_others_output
+from alf_async.training.terminal.process import own_stream, ration_others_output
 from alf_async.unroll.process.output import keyboard, log_to
 
 _STDIN, _STDERR = 0, 2

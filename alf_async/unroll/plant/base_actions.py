@@ -8,9 +8,9 @@ from typing import Any
 
 from alf_async.core.layout import Layout, Rows
 from alf_async.core.nest import Nest, map_nest
-from alf_async.core.signatures import has_parameter
 from alf_async.core.spaces import space_nest
 from alf_async.core.steps import StepType
+from alf_async.core.validation import has_parameter
 from alf_async.unroll.plant.actions import nest_reader, row_reader
 from alf_async.unroll.plant.calm import Calm
 from alf_async.unroll.plant.gate import nest_writer

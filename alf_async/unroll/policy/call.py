@@ -10,8 +10,7 @@ from alf_async.core.errors import UnrollerError
 from alf_async.core.nest import Nest, Path, leaves_with_paths, map_nest, map_with_path, path_name
 from alf_async.core.spaces import Array, ArraySpec
 from alf_async.core.steps import AlgStep, TimeStep
-from alf_async.unroll.policy.policy import Policy
-from alf_async.unroll.policy.wrapper import checked_step
+from alf_async.unroll.policy.policy import Policy, checked_step
 
 
 class PolicyCall:

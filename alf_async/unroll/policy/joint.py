@@ -11,8 +11,7 @@ from alf_async.core.agents import ABSENT, AGENTS, CURRENT, STEPS, PolicyAgents
 from alf_async.core.errors import ConfError
 from alf_async.core.nest import Nest, leaves, map_nest
 from alf_async.core.steps import AlgStep, StepType, TimeStep
-from alf_async.unroll.policy.policy import Policy
-from alf_async.unroll.policy.wrapper import CompositePolicy, checked_step
+from alf_async.unroll.policy.policy import CompositePolicy, Policy, checked_step
 
 NEWEST_IN_POOL: Final = CURRENT + 1  # the number of that opponent, which the older ones follow
 

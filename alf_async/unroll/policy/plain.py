@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from alf_async.core import signatures
+from alf_async.core import validation
 from alf_async.core.agents import PolicyAgents
 from alf_async.core.errors import ConfError
 from alf_async.core.nest import Nest, map_nest
@@ -23,7 +23,7 @@ class PlainPolicy(Policy):
         super().__init__()
         self.module = module
         self._act = act or _call_module
-        self._takes_committed = signatures.has_parameter(self._act, "committed")
+        self._takes_committed = validation.has_parameter(self._act, "committed")
 
     def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
         is_told = self._takes_committed and "committed" in time_step.env_info
@@ -76,7 +76,7 @@ def build_for_each_policy(
 
 def _call_factory(factory: Callable[..., Any], spaces: tuple[Space, Space], offered: dict[str, Any]) -> Any:
     """Passes the two spaces unless it can do without, and what is `offered` to keyword-only parameters."""
-    signature = signatures.signature(factory)
+    signature = validation.signature(factory)
     asked = [name for name, each in signature.parameters.items() if each.kind == each.KEYWORD_ONLY]
     keywords = {name: offered[name] for name in asked if name in offered}
     for arguments in ((), spaces):

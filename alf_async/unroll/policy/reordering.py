@@ -5,8 +5,7 @@ from alf_async.core.description import PlantDescription
 from alf_async.core.nest import Nest, map_nest
 from alf_async.core.spaces import space_nest
 from alf_async.core.steps import AlgStep, TimeStep
-from alf_async.unroll.policy.policy import Policy
-from alf_async.unroll.policy.wrapper import PolicyWrapper
+from alf_async.unroll.policy.policy import Policy, PolicyWrapper
 
 
 class InTrainedOrder(PolicyWrapper):

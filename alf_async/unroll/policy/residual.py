@@ -10,8 +10,7 @@ from alf_async.core.errors import ConfError, UnrollerError
 from alf_async.core.nest import Nest
 from alf_async.core.spaces import Array, Space, bounds
 from alf_async.core.steps import TimeStep
-from alf_async.unroll.policy.policy import Policy
-from alf_async.unroll.policy.wrapper import PolicyWrapper
+from alf_async.unroll.policy.policy import Policy, PolicyWrapper
 
 _NO_BOUND = 1e9
 

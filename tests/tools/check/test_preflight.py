@@ -17,10 +17,8 @@ from internal.unroll import Pacer
 from training.head_start.cues import episodes, layout_of, store
 from training.learners.streams import LAYOUT
 
-from alf_async.tools.check.measurement import Measurement, missed_share
-from alf_async.tools.check.preflight import brief_settings, preflight
-from alf_async.tools.check.report import advice, report
-from alf_async.tools.check.stand_in import open_stand_in
+from alf_async.tools.check.measurement import Measurement, advice, missed_share, report
+from alf_async.tools.check.preflight import brief_settings, open_stand_in, preflight
 
 MS = 0.001
 CHECK = [sys.executable, "-m", "alf_async.check"]

@@ -16,9 +16,8 @@ from alf_async import ConfError
 from alf_async.tools.report.drawing import as_svg, house_style
 from alf_async.tools.report.outputs import write_report
 from alf_async.tools.report.run_figures import lineage_figure
-from alf_async.tools.sweep.inheritance import inherit
-from alf_async.tools.sweep.population import choose_parents, perturbed
-from alf_async.tools.sweep.search import parse_axes
+from alf_async.tools.sweep.plan import parse_axes
+from alf_async.tools.sweep.population import choose_parents, inherit, perturbed
 
 RATES = "PpoAlgorithm.learning_rate=[1e-4, 1e-3]"
 

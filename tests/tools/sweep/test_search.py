@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 from internal.config import Macro, Reference, gin_syntax
 
 from alf_async import ConfError
-from alf_async.tools.sweep.plan import make_trials
-from alf_async.tools.sweep.search import draw, grid, parse_axes, parse_seeds
+from alf_async.tools.sweep.plan import draw, grid, make_trials, parse_axes, parse_seeds
 
 
 def read_back(text):

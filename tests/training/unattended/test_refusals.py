@@ -12,7 +12,7 @@ from internal.training import build_agent, load_run_conf, with_defaults
 from internal.unroll import probe
 
 from alf_async import ConfError
-from alf_async.training.learners.choosing import require_a_fit_device
+from alf_async.training.learners.learner import require_a_fit_device
 
 BASE = "include 'sac_pendulum'\n"
 MACRO_BOMB = "M0 = 1\n" + "".join(f"M{n + 1} = [%M{n}, %M{n}]\n" for n in range(24))
