@@ -13,7 +13,8 @@ from alf_async.core.validation import nearest
 
 SUFFIXES = (".gin", ".py")
 _PACKAGE = Path(__file__).resolve().parents[1]
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+# The last takes any bytes, so a comment in another encoding does no harm.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
 
 
 @dataclasses.dataclass

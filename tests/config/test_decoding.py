@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from internal.config import decode
@@ -25,3 +26,9 @@ def test_western_text_needs_no_byte_order_mark(words, encoding):
 )
 def test_utf_8_however_short_or_odd_is_itself(text):
     assert decode(text.encode()) == text
+
+
+@pytest.mark.parametrize("encoding", ["shift_jis", "gbk", "cp1251"])
+def test_a_comment_in_another_encoding_leaves_the_settings_whole(encoding):
+    comment = "робот" if encoding == "cp1251" else "速度、制御。"
+    assert decode(f"# {comment}\nA.x = 1\n".encode(encoding)).split("\n")[1:] == ["A.x = 1", ""]

@@ -150,7 +150,6 @@ def test_what_is_no_conf_is_refused(write, refusal, tmp_path):
     for data in (
         b"PK\x03\x04\x00\x00\x08\x08",
         b"Kitchen.guests = 10 \n\x00Kitchen.vegan = True",
-        b"# Gr\xf6\xdfe \x81\nKitchen.guests = 10",
         "Kitchen.dish = 'crème €'".encode("utf-16-le"),
         "Kitchen.guests = 10".encode("utf-16-be"),
     ):
