@@ -5,6 +5,7 @@ import re
 import shutil
 import signal
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -122,10 +123,10 @@ def test_the_docs_recipe_reads_hundreds_of_keys(tmp_path):
 def test_a_kill_during_the_last_close_loses_no_learning(runs, is_async):
     settings = {"num_env_steps": 200, "async_unroll": is_async}
     first = runs.train(env={"fault": "slow@close"}, **settings)
-    first.wait_for(
-        lambda: "close" in first.log.events() and len(Checkpoints(runs.root_dir).paths()) > 1, "a save"
-    )
+    first.wait_for(lambda: "close" in first.log.events(), "the close")
+    first.wait_for(lambda: max(Checkpoints(runs.root_dir).paths()) > 190, "a save of the last steps")
     first.signal(signal.SIGKILL).kill()
+    assert time.monotonic() - first.log.times("close")[0] < 8, "the save waited for the slow close"
     assert newest_checkpoint(runs.root_dir)["counters"]["updates"] > 10
     second = runs.train(**settings).finish()
     assert (second.summary["status"], second.summary["env_steps"]) == ("done", 200)
