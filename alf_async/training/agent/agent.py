@@ -16,7 +16,7 @@ from alf_async.core.nest import Nest, Path, map_nest
 from alf_async.core.spaces import Space
 from alf_async.training.agent.residual import ChainBesideBase, PhasedPolicy, Residual
 from alf_async.training.agent.stages import Stage, Stages
-from alf_async.training.agent.steps import MARK, SteppingPolicy, Steps
+from alf_async.training.agent.steps import SteppingPolicy, Steps, is_mark
 from alf_async.training.algorithm_defaults import is_learning, with_defaults
 from alf_async.transformers.chain import TransformedPolicy, TransformerChain
 from alf_async.transformers.frozen import EncodedPolicy, FrozenEncoder
@@ -154,7 +154,7 @@ def with_policy_name(policy: str, key: str) -> str:
 
 
 def _refuse_steps_as_positions(agent: Agent, stored: Mapping[str, Any], prefix: str, *_: object) -> None:
-    has_steps = any(key.startswith(prefix) and key.endswith(f"steps.{MARK}") for key in stored)
+    has_steps = any(key.startswith(prefix) and is_mark(key) for key in stored)
     if has_steps and not agent.takes_steps:
         raise ConfError(
             "These weights have learned changes of the last command, and this module would send them as "

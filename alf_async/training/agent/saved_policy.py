@@ -26,7 +26,7 @@ from alf_async.runs.saved_run import SavedRun, plant_in
 from alf_async.runs.trained_limits import TrainedLimits
 from alf_async.runs.trust import NO_TRUST, Trust, checked_policy_conf, text_without_code
 from alf_async.training.agent.agent import Agent, build_agent
-from alf_async.training.agent.steps import step_size
+from alf_async.training.agent.steps import is_mark, step_size
 from alf_async.unroll.options import UnrollOptions
 from alf_async.unroll.plant.base_actions import Base
 from alf_async.unroll.plant.change_limit import range_of
@@ -59,6 +59,9 @@ def build_beside(conf: Conf, plant: PlantDescription, limits: TrainedLimits) -> 
 def load_weights(agent: Agent, run: SavedRun, fix: str) -> None:
     """Refuses an agent that is not built as the run's was. `fix` tells the user what to do then."""
     stored, own = upgraded(run.weights, agent), agent.state_dict()
+    if not run.has_learned:  # Such weights serve for steps and for whole positions alike.
+        stored = {key: value for key, value in stored.items() if not is_mark(key)}
+        stored |= {key: value for key, value in own.items() if is_mark(key)}
     old, new = (
         {name: repr(agents) for name, agents in each.items()} for each in (run.policies, policies_of(agent))
     )
@@ -70,7 +73,7 @@ def load_weights(agent: Agent, run: SavedRun, fix: str) -> None:
                 f"The run in {run.folder} had {had} TrainerConfig.{setting}, and the conf has {has}. {fix}"
             )
     require_same("networks", shapes_of(stored), shapes_of(own), run.folder, fix)
-    agent.load_state_dict(run.weights)
+    agent.load_state_dict(stored)
 
 
 def require_same(what: str, stored: dict[str, str], now: dict[str, str], root_dir: Path, fix: str) -> None:

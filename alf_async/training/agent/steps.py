@@ -16,9 +16,14 @@ from alf_async.transformers.transformer import map_space
 from alf_async.unroll.plant.change_limit import Limits, range_of
 from alf_async.unroll.policy.policy import Policy, PolicyWrapper
 
-MARK = "were_learned"  # in the state_dict, so that weights which give steps never pass for whole positions
+_MARK = "were_learned"
 # This is in steps. A recording may jump across the range, and the critics' inputs must keep their scale.
 _FURTHEST = 5.0
+
+
+def is_mark(key: str) -> bool:
+    """This entry of a state_dict keeps weights that give steps from passing for whole positions."""
+    return key.endswith(f"steps.{_MARK}")
 
 
 def step_size(box: spaces.Box, limit: Array) -> Array:
@@ -54,7 +59,7 @@ class Steps(nn.Module):
 
     def __init__(self, action_space: Space, limits: Limits) -> None:
         super().__init__()
-        self.register_buffer(MARK, torch.ones(()))
+        self.register_buffer(_MARK, torch.ones(()))
         self._leaves = space_nest(action_space)
         leaves = dict(leaves_with_paths(self._leaves))
         self._boxes = {path: _BoxSteps(leaves[path], limit) for path, limit in limits.items()}

@@ -22,6 +22,7 @@ NESTED = spaces.Dict(
 )
 FLAT = spaces.Dict([("pose", VECTOR), ("eye", IMAGE), ("gear", spaces.Discrete(3)), ("goal", VECTOR)])
 BOX = spaces.Box(np.float32([-1, 2]), np.float32([3, 9]))
+SMALL_BOX = spaces.Box(BOX.low / 10, BOX.high / 10)  # It needs no safe_action, since it looks like no joint.
 MIXED = spaces.Dict(
     [("move", BOX), ("grip", spaces.Discrete(3, start=-1)), ("lights", spaces.MultiBinary(2))]
 )
@@ -42,7 +43,7 @@ RARE = {
         ALL,
     ),
     "xqc_mixed": ("Xqc", VECTOR, MIXED, ""),
-    "td3": ("Td3", NESTED, BOX, "TrainerConfig.unroll_max_action_change = 0.3"),
+    "td3": ("Td3", NESTED, SMALL_BOX, "TrainerConfig.unroll_max_action_change = 0.03"),
     "td3_scalar": ("Td3", VECTOR, spaces.Box(-1, 1, ()), ""),
     "dqn": ("Dqn", IMAGE, spaces.Discrete(6), "TrainerConfig.data_transformer_ctor = @FrameStacker"),
     "ppo_gru": ("Ppo", spaces.Tuple([VECTOR, spaces.MultiBinary(2)]), BOX, "PpoAlgorithm.recurrent = 'gru'"),
