@@ -20,14 +20,13 @@ if TYPE_CHECKING:
 _MODULES = {
     "config": ("config", "configurable", "get_config_value", "import_config", "pre_config"),
     "core.errors": ("AlfError", "ConfError", "UnrollerError", "WeightsError"),
-    "unroll.results": ("UnrollResults",),
+    "unroll.results": ("TimingStats", "UnrollResults"),
     "core.steps": ("AlgStep", "StepType", "TimeStep", "UnrollResult"),
     "core.transitions": ("Transitions",),
     "training.from_conf": ("create_algorithm",),
     "training.observer": ("Observer",),
     "async_unroller": ("AsyncUnroller",),
     "unroll.policy.policy": ("Policy",),
-    "unroll.timing": ("TimingStats",),
 }
 
 __all__ = [
