@@ -20,7 +20,7 @@ from alf_async.core.folders import from_start, refuse_links_out
 from alf_async.runs.checkpoints import BEST, Checkpoints, decode_spaces, read_checkpoint
 from alf_async.runs.counters import Counters
 from alf_async.runs.experience import StoredExperience
-from alf_async.runs.folder import read_summary
+from alf_async.runs.folder import is_locked, read_summary
 from alf_async.runs.trained_limits import TrainedLimits, as_plain_values
 from alf_async.runs.trust import NO_TRUST, Trust, UntrustedError, checked_policy_conf
 from alf_async.unroll.options import CONF_NAMES
@@ -105,9 +105,11 @@ class SavedRun:
             _logger.warning("%s has no learned correction yet, so its base_policy acts alone.", name)
         elif not self.has_learned:
             if not is_picked:
+                is_live = is_locked(self.folder)
+                fix = "Its plant still has a driver, so" if is_live else "Resume the run, and"
                 raise ConfError(
                     f"{name} holds an untrained policy: its checkpoint was saved before the first update. "
-                    "Resume the run, and let it get past TrainerConfig.initial_collect_steps."
+                    f"{fix} let it get past TrainerConfig.initial_collect_steps."
                 )
             _logger.warning("This checkpoint of %s is untrained: it was saved before the first update.", name)
 

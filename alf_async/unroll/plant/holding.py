@@ -16,7 +16,7 @@ from alf_async.core.agents import ABSENT, AGENTS, agent_column, for_each_agent, 
 from alf_async.core.errors import ConfError
 from alf_async.core.layout import Layout, Rows
 from alf_async.core.nest import Nest, Path, leaves_with_paths, map_nest, path_name
-from alf_async.core.spaces import NO_BOUND, Array, Space, space_nest
+from alf_async.core.spaces import Array, Space, space_nest
 from alf_async.core.steps import StepType
 from alf_async.unroll.plant.actions import row_reader
 from alf_async.unroll.plant.calm import CalmLeaf
@@ -31,6 +31,7 @@ _OUTSIDE_SHARE = 0.03  # of the range; with the usual limit on change that makes
 
 # Bounds up to this size are taken for normalised ones, which say nothing of what an action means.
 _NORMALISED = 1.5
+_GENEROUS = 1e6  # From this size on, a bound only stands for none.
 _ANGLES = (math.pi / 2, math.pi, 2 * math.pi, 90, 180, 360)
 _TURN = 6.3  # a whole turn in radians, rounded up
 _SERVO_COUNTS = 100  # per cent, degrees, an encoder's ticks or a pulse's microseconds
@@ -288,7 +289,7 @@ def _looks_like_joints(path: Path, leaf: Space, observation_space: Space) -> boo
     low, high = leaf.low.ravel().astype(np.float64), leaf.high.ravel().astype(np.float64)
     if path and _POSITION_NAME.search(str(path[-1])):
         return True
-    if not _NORMALISED < np.abs([low, high]).max() < NO_BOUND:
+    if not _NORMALISED < np.abs([low, high]).max() < _GENEROUS:
         return False
     # A motor pushes as hard one way as the other, while joints end wherever their parts meet.
     differ = len({*zip(low, high, strict=True)}) > 1

@@ -369,3 +369,11 @@ def test_arms_and_servos_are_refused_and_no_choice_is_guessed(actions, line):
 def test_a_delay_opens_an_episode_at_the_safe_action_and_not_at_zero(tmp_path):
     drive(lambda: ActionDelay(Arm(tmp_path), 2), 5, safe_action=[70, 20], max_action_change=2)
     assert np.abs(sent(tmp_path, "command")[:3] - [70, 20]).max() <= 2
+
+
+def test_bounds_that_only_stand_for_none_are_not_taken_for_joint_limits():
+    class Counter(gym.Env):
+        observation_space = action_space = spaces.Box(0, 1e6, (1,))
+
+    with SyncUnroller(Counter, torch.nn.Identity, max_action_change=1) as unroller:
+        assert unroller.action_space == Counter.action_space
