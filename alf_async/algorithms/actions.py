@@ -11,12 +11,11 @@ from torch import nn
 
 from alf_async.core.errors import ConfError
 from alf_async.core.nest import Nest, Path, leaves, leaves_with_paths, map_with_path, pick
-from alf_async.core.spaces import Space, bounds, space_nest
+from alf_async.core.spaces import NO_BOUND, Space, bounds, space_nest
 from alf_async.unroll.policy.masks import Legal
 
 _logger = logging.getLogger("alf_async")
 
-_NO_BOUND = 1e9  # envs also write "no limit" as the largest value of their dtype
 _LOWEST_LOG_PROBABILITY = -1e3  # the padding's 0 * -inf would be NaN
 
 
@@ -59,7 +58,7 @@ class BoxActions(nn.Module):
         super().__init__()
         self._space, self._dtype = space, _torch_dtype(space)
         low, high = (bound.ravel().astype(np.float64) for bound in bounds(space))
-        no_low, no_high = low <= -_NO_BOUND, high >= _NO_BOUND
+        no_low, no_high = low <= -NO_BOUND, high >= NO_BOUND
         self._unbounded = bool((no_low | no_high).any())
         low = np.where(no_low, np.maximum(low, np.minimum(high, 0) - unbounded_range), low)
         high = np.where(no_high, np.minimum(high, np.maximum(low, 0) + unbounded_range), high)

@@ -25,6 +25,7 @@ from alf_async.training.observers.idle_settings import IdleSettings
 from alf_async.training.observers.lineup import line_up_observers
 from alf_async.training.observers.storing import SummaryWriter
 from alf_async.training.policy_conf import policy_conf
+from alf_async.training.requirements import has_built_in_algorithm
 from alf_async.training.run_state import RunState
 from alf_async.training.session import Session
 from alf_async.training.terminal.signals import Signals
@@ -137,8 +138,7 @@ class Launch:
 
         The built-in algorithms are known to need one, so the time in which the unroller starts is used.
         """
-        module = getattr(self._run_conf.trainer.algorithm_ctor, "__module__", "")
-        if module.startswith("alf_async.algorithms"):
+        if has_built_in_algorithm(self._run_conf.trainer):
             with without_collecting():
                 torch.optim.SGD([torch.zeros(1)])
 

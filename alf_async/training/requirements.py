@@ -16,12 +16,15 @@ from alf_async.core.errors import Rule
 _DEFAULTS = {field.name: field.default for field in dataclasses.fields(TrainerConfig)}
 
 
+def has_built_in_algorithm(config: TrainerConfig) -> bool:
+    return getattr(config.algorithm_ctor, "__module__", "").startswith("alf_async.algorithms")
+
+
 def rules_among_settings(config: TrainerConfig, is_learning: bool, is_on_policy: bool) -> list[Rule]:
     """A conf that breaks one of these is refused before an env opens."""
     unroll, least_rows = config.unroll, config.mini_batch_length or 0
     has_base, has_chunks = unroll.base_policy is not None, unroll.chunk_length is not None
     is_in_background = unroll.is_in_background and not has_base  # Otherwise it is the base that goes there.
-    is_built_in = config.algorithm_ctor.__module__.startswith("alf_async.algorithms")
     return [
         _rule(
             "unroll_nodes",
@@ -51,7 +54,7 @@ def rules_among_settings(config: TrainerConfig, is_learning: bool, is_on_policy:
         ),
         _rule(
             "unroll_chunk_length",
-            has_chunks and not has_base and is_built_in,
+            has_chunks and not has_base and has_built_in_algorithm(config),
             "needs a base_policy or an algorithm of your own that gives chunks. The built-in ones give one "
             "action, for which there is TrainerConfig.unroll_inference = 'background'",
         ),

@@ -8,11 +8,9 @@ from gymnasium import spaces
 
 from alf_async.core.errors import ConfError, UnrollerError
 from alf_async.core.nest import Nest
-from alf_async.core.spaces import Array, Space, bounds
+from alf_async.core.spaces import NO_BOUND, Array, Space, bounds
 from alf_async.core.steps import TimeStep
 from alf_async.unroll.policy.policy import Policy, PolicyWrapper
-
-_NO_BOUND = 1e9
 
 
 class BaseAlone(PolicyWrapper):
@@ -54,7 +52,7 @@ def on_top_of_base(policy: Policy, action_space: Space, residual_scale: Any) -> 
 def largest_correction(space: Space, residual_scale: Any) -> Array:
     """The result has the action's units and shape."""
     if not (
-        isinstance(space, spaces.Box) and space.dtype.kind == "f" and np.abs(bounds(space)).max() < _NO_BOUND
+        isinstance(space, spaces.Box) and space.dtype.kind == "f" and np.abs(bounds(space)).max() < NO_BOUND
     ):
         raise ConfError(
             f"A correction of base_policy needs actions in a Box of floats with bounds, not {space}. To "
