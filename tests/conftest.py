@@ -34,6 +34,23 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if {"runs", "offline", "lab"} & {*item.fixturenames}:
             item.add_marker("system")
+        if _device_of(item) == "cuda":
+            item.add_marker("cuda")
+
+
+def _device_of(item):
+    return item.callspec.params.get("device") if hasattr(item, "callspec") else None
+
+
+def pytest_runtest_setup(item):
+    """The device "lazy" needs no hardware, yet refuses mixed devices as CUDA does."""
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs CUDA")
+    if _device_of(item) == "lazy":
+        try:
+            torch.zeros(1, device="lazy")
+        except RuntimeError:
+            pytest.importorskip("torch._lazy.ts_backend").init()
 
 
 @pytest.fixture(scope="session", autouse=True)

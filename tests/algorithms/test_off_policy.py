@@ -11,7 +11,6 @@ from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from internal.core import leaves, leaves_with_paths, map_nest, pick, space_nest
-from training.learners.devices import require_device
 
 from alf_async import ConfError
 from alf_async.algorithms import DqnAlgorithm, Progress, SacAlgorithm, Td3Algorithm, XqcAlgorithm
@@ -147,7 +146,6 @@ class TestEachKind:
     @pytest.mark.parametrize("device", ["lazy", "cuda"])
     @pytest.mark.system
     def test_learns_and_acts_on_another_device(self, ctor, space, options, device):
-        require_device(device)
         algorithm = build(ctor, space, CAMERA_AND_MORE, unrollers=(2, 3), **options).to(device)
         batch = random_batch(space, CAMERA_AND_MORE, device=device)
         algorithm.follow_schedule(Progress(1, 1, 0.5))

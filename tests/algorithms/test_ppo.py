@@ -10,7 +10,6 @@ from gymnasium import spaces
 from internal.config import TrainerConfig
 from internal.core import Layout, leaves, map_nest
 from internal.training import with_defaults
-from training.learners.devices import require_device
 from unrollers import Runner
 
 from alf_async import ConfError
@@ -172,7 +171,6 @@ def test_only_a_recurrent_policy_recalls(recurrent, lowest, highest):
     ("device", "recurrent"), [("lazy", None), ("cuda", None), ("cuda", "gru"), ("cuda", "lstm")]
 )
 def test_learns_on_another_device(device, recurrent):
-    require_device(device)
     settings = {"initial_collect_steps": 8, "num_updates_per_train_iter": 1, "mini_batch_length": 2}
     ppo = {"recurrent": recurrent, "entropy_regularization": 0.01}
     session = Session(

@@ -106,7 +106,7 @@ def test_optimizers_and_statistics_survive_and_experience_can_be_switched_off(ru
     assert round(float(count)) == 50
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@pytest.mark.cuda
 def test_a_run_on_the_gpu_resumes_with_its_unroller_there_too(runs):
     sac = "TrainerConfig.algorithm_ctor = @SacAlgorithm"
     first = runs.train(sac, num_env_steps=600).finish()

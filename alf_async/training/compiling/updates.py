@@ -11,7 +11,8 @@ import torch
 from alf_async.algorithms.algorithm import OffPolicyAlgorithm
 from alf_async.core.nest import Nest, leaves, map_nest
 from alf_async.training.compiling.compiler import Compiler, private_cache
-from alf_async.training.compiling.graphs import BuildJob, CpuGraph, CudaGraph, Graph
+from alf_async.training.compiling.cuda_graph import CudaGraph
+from alf_async.training.compiling.graphs import BuildJob, CpuGraph, Graph
 from alf_async.training.compiling.state import NotCompilableError, UpdateState
 
 _MOST_WATCHED_UPDATES = 200  # A method that has not been called by then stays as it is.

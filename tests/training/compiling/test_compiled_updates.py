@@ -18,7 +18,6 @@ from gymnasium import spaces
 from internal.config import TrainerConfig
 from internal.core import map_nest
 from torch import nn
-from training.learners.devices import require_device
 
 from alf_async.algorithms import DqnAlgorithm, Progress, SacAlgorithm, Td3Algorithm, XqcAlgorithm
 from alf_async.training.compiling import updates as updates_module
@@ -146,8 +145,8 @@ def test_machine_code_agrees_with_the_eager_update_and_is_cached(cache, monkeypa
 
 
 @pytest.mark.parametrize("kind", ["xqc", "sac", "td3", "dqn"])
+@pytest.mark.cuda
 def test_a_cuda_graph_agrees_with_the_eager_update(kind):
-    require_device("cuda")
     assert_agrees_with_eager(kind, device="cuda")
 
 

@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from internal.config import TrainerConfig
 from internal.core import ArraySpec, Layout, leaves
 from internal.training import build_agent, learner_for, with_defaults
-from training.learners.devices import require_device
 from training.learners.streams import LAYOUT, chunked_streams, play, quick, rows_of, whole_transitions
 
 from alf_async import AlgStep, ConfError, Policy, StepType
@@ -240,7 +239,6 @@ def test_steps_that_a_slow_learner_cannot_use_give_way_to_newer_ones():
 @pytest.mark.parametrize("device", ["lazy", "cuda"])
 @pytest.mark.parametrize(("ctor", "priority"), [(OffPolicySpy, True), (OnPolicySpy, False)])
 def test_everything_reaches_the_device(device, ctor, priority):
-    require_device(device)
     transformers = [ObservationNormalizer, FrameStacker, RewardNormalizer]
     agent, learner = build(ctor, transformers, device=device, priority_replay=priority, mini_batch_length=3)
     learner.add(rows_of(episode(10)))

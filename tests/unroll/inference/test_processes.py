@@ -126,13 +126,7 @@ class Sums(Noisy):
         return AlgStep(action, {"count": state["count"] + time_step.observation[:, 2]}, info)
 
 
-@pytest.mark.parametrize(
-    "device",
-    [
-        "cpu",
-        pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")),
-    ],
-)
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_the_server_keeps_each_envs_state_and_probabilities_through_batches_and_swaps(device):
     env = lambda: Plant(episode=3 + os.getpid() % 4)  # noqa: E731
     options = {"inference": "server", "num_unrollers": 3, "num_envs": 2, "queue_size": 8, "device": device}
@@ -193,7 +187,7 @@ def test_the_policys_process_acts_on_the_device_that_is_set(inference):
         assert (unroller.gather_transitions(5).action == 3).all()
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@pytest.mark.cuda
 @pytest.mark.parametrize(
     ("options", "action"),
     [

@@ -111,19 +111,10 @@ def test_state_is_carried_recorded_and_reset_with_the_current_weights(backend):
     check_a_recurrent_run(backend=backend)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@pytest.mark.parametrize("device", ["lazy", "cuda"])
 @pytest.mark.parametrize("backend", ["torch", *HOSTED])
-def test_acting_on_cuda(backend):
-    check_a_recurrent_run(device="cuda", backend=backend)
-
-
-@pytest.mark.parametrize("backend", ["torch", *HOSTED])
-def test_acting_on_another_device(backend):
-    try:
-        torch.zeros(1, device="lazy")
-    except RuntimeError:
-        pytest.importorskip("torch._lazy.ts_backend").init()
-    check_a_recurrent_run(device="lazy", backend=backend)
+def test_acting_on_another_device(backend, device):
+    check_a_recurrent_run(device=device, backend=backend)
 
 
 def test_greedy_acts_with_predict_step(backend):

@@ -41,13 +41,6 @@ class Compiled(nn.Module):
 
 @pytest.fixture(params=["lazy", "cuda"])
 def device(request):
-    if request.param == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs CUDA")
-    if request.param == "lazy":
-        try:
-            torch.zeros(1, device="lazy")
-        except RuntimeError:
-            pytest.importorskip("torch._lazy.ts_backend").init()
     return torch.device(request.param)
 
 
