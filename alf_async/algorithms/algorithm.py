@@ -128,7 +128,7 @@ class OffPolicyAlgorithm(Algorithm):
     compiled_methods: ClassVar[tuple[str, ...]] = ()
 
     def observe_new_steps(self, steps: NewSteps) -> None:
-        """Sees each step once, for running statistics."""
+        """Sees each step once, for running statistics. Hindsight adds imagined ones, of negative sources."""
 
     def update(self, batch: Batch) -> Update:
         """Takes one gradient step."""

@@ -84,6 +84,8 @@ class Learning:
     """The exponent of the importance weights. It rises to 1 over the run."""
     priority_replay_initial: Literal["highest", "td_error"] = "highest"
     """A new transition gets the `'highest'` priority so far, or that of its own `'td_error'`, as in Ape-X."""
+    hindsight_share: UnitFloat = 0.8
+    """For an env with goals, the share of each batch that is [learned in hindsight](goals.md)."""
     compile_updates: bool | Literal["auto"] = "auto"
     """True, False or `'auto'`: whether to [compile the updates](algorithms.md#compiled-updates)."""
     prior_data: str | Sequence[str] = ()

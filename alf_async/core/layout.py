@@ -50,6 +50,8 @@ class Layout:
     has_base: bool = field(default=False, kw_only=True)
     # Whether the plant has a hold_action. If so, a FIRST row's prev_action is its pose. This adds no column.
     has_hold: bool = field(default=False, kw_only=True)
+    # The pickled GoalRules of an env with goals. They add no column either, and are never stored.
+    goal_rules: bytes = field(default=b"", kw_only=True, repr=False)
 
     @cached_property
     def specs(self) -> dict[str, Nest]:

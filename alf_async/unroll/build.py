@@ -69,7 +69,9 @@ def build_tick(
     watchdog.begin(activity(options, b"building the policy", "start_timeout", STOP_PATIENCE_SECONDS))
     has_base = options.base_policy is not None
     spaces = plant.observation_space, plant.action_space
-    bare = Layout(*spaces, _info_specs(options), has_base=has_base, has_hold=plant.has_hold)
+    bare = Layout(
+        *spaces, _info_specs(options), has_base=has_base, has_hold=plant.has_hold, goal_rules=plant.goal_rules
+    )
     layout = host.build(bare, plant.size)
     staging = Staging(
         layout, plant.size, spec.index * plant.size, time.time() - clock.now(), options.safe_action

@@ -169,6 +169,7 @@ def _failure(member: Member, config: TrainerConfig, layout: Layout, device: torc
     config = dataclasses.replace(config, initial_collect_steps=1, prior_data=(), unroll_length=len(rows))
     replay_rows = 2 * len(rows) if is_off_policy else None
     config = dataclasses.replace(config, reward_function=None, replay_buffer_length=replay_rows)
+    config = dataclasses.replace(config, hindsight_share=0)
     try:
         with torch.random.fork_rng(devices=[]):
             learner = _class_for(member)(copy.deepcopy(member).to(device), config, layout, 1, device, 0, None)

@@ -14,6 +14,7 @@ from alf_async.core.errors import ConfError
 from alf_async.core.layout import Layout, Rows
 from alf_async.core.nest import map_nest
 from alf_async.training.agent.agent import Member
+from alf_async.training.learners.hindsight import hindsight_for
 from alf_async.training.learners.policy_learner import PolicyLearner, checked_update
 from alf_async.training.learners.prior_data import Demonstrations, Draws, PriorData
 from alf_async.training.learners.priorities import PrioritizedBuffer
@@ -55,6 +56,8 @@ class OffPolicyLearner(PolicyLearner):
         )
         has_prior = bool(config.prior_data and config.prior_data_share)
         self._extras = ("source",) * self._is_observed + ("intervened",) * has_prior + self._stream_columns
+        self._hindsight = hindsight_for(config, layout, self._algorithm, self._random)
+        self._extras += ("source", "env_info") if self._hindsight else ()
 
         history = member.transformers.history
         row_bytes = ReplayBuffer.bytes_per_row(self._kept_layout, history, self._extras)
@@ -93,6 +96,14 @@ class OffPolicyLearner(PolicyLearner):
         return ReplayBuffer(layout, capacity, history, self._extras)
 
     def _update_statistics(self, buffer: ReplayBuffer, indices: Indices, is_prior: bool) -> None:
+        for steps in self._new_steps(buffer, indices, is_prior):
+            self._observe(*steps, is_prior)
+
+    def _new_steps(self, buffer: ReplayBuffer, indices: Indices, is_prior: bool) -> Draws:
+        imagined = self._hindsight.observe(buffer, indices, is_prior) if self._hindsight else []
+        return [(buffer, indices), *imagined]
+
+    def _observe(self, buffer: ReplayBuffer, indices: Indices, is_prior: bool) -> None:
         super()._update_statistics(buffer, indices, is_prior)
         if self._is_observed and len(indices):
             later = buffer.successor(indices)
@@ -106,12 +117,13 @@ class OffPolicyLearner(PolicyLearner):
 
     def restore(self, rows: Rows, file: str) -> None:
         for indices in self._store(self._relabel_stored(self._outliers.of_a_file(rows, file), file, True)):
-            self._recall_rewards(indices)
+            for steps in self._new_steps(self._buffer, indices, is_prior=False):
+                self._recall_rewards(*steps)
 
-    def _recall_rewards(self, indices: Indices) -> None:
+    def _recall_rewards(self, buffer: ReplayBuffer, indices: Indices) -> None:
         if not (len(indices) and (self._is_observed or self._transformers.has_statistics)):
             return
-        buffer, later = self._buffer, self._buffer.successor(indices)
+        later = buffer.successor(indices)
         reward, discount = (self._tensors(buffer.column(name, later)) for name in ("reward", "discount"))
         source = self._tensors(buffer.column("source", later)) if self._is_observed else None
         for part in [*self._transformers, self._algorithm]:
@@ -188,7 +200,7 @@ class OffPolicyLearner(PolicyLearner):
         for _ in range(self._updates):
             if not (draws := self._draw()):
                 return
-            batch = self._joined(draws)
+            batch = self._joined(draws, in_hindsight=True)
             self._make_optimizers()
             update = self._update(batch)
             if self._config.priority_replay:
@@ -220,8 +232,8 @@ class OffPolicyLearner(PolicyLearner):
         assert self._demonstrations
         return self._demonstrations.draw(count, self._random)
 
-    def _joined(self, draws: Draws) -> Batch:
-        batch, *others = (self._batch(buffer, indices) for buffer, indices in draws)
+    def _joined(self, draws: Draws, in_hindsight: bool = False) -> Batch:
+        batch, *others = (self._batch(buffer, indices, in_hindsight) for buffer, indices in draws)
         return (
             Batch(*(map_nest(_join, *each) for each in zip(batch, *others, strict=True))) if others else batch
         )
@@ -250,8 +262,10 @@ class OffPolicyLearner(PolicyLearner):
             buffer.set_errors(indices, errors[: len(indices)])
             errors = errors[len(indices) :]
 
-    def _batch(self, buffer: ReplayBuffer, indices: Indices) -> Batch:
+    def _batch(self, buffer: ReplayBuffer, indices: Indices, in_hindsight: bool = False) -> Batch:
         paths = follow(buffer, indices, self._steps, self._algorithm.gamma)
+        if in_hindsight and self._hindsight:
+            buffer, paths = self._hindsight.relabel(buffer, indices, paths)
         rewards = self._transformers.transform_reward(self._tensors(paths.rewards))
         if isinstance(buffer, PrioritizedBuffer):
             beta = self._config.priority_replay_beta

@@ -92,7 +92,8 @@ class Relabeler:
     def _as_seen(self, rows: Rows, origin: str, is_of_this_run: bool) -> Rows:
         """Rows with the columns of `layout.seen`. Another run's base actions may be another base's."""
         layout = self._layout
-        if not (layout.has_base or self._reward_function):
+        lacks_info = layout.goal_rules and layout.env_info and rows.dtype != layout.dtype  # for hindsight
+        if not (layout.has_base or self._reward_function or lacks_info):
             return rows
         names = rows.dtype.names or ()
         has_base_actions = is_of_this_run and all(

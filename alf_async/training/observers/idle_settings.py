@@ -18,6 +18,7 @@ from alf_async.training.agent.agent import Agent
 from alf_async.training.conf_checks import with_place
 from alf_async.training.ending import Ending
 from alf_async.training.learners.augmentation import shifted_images
+from alf_async.training.learners.hindsight import why_not
 from alf_async.training.observer import LiveRun, Observer
 from alf_async.training.requirements import rules_of_effect
 from alf_async.transformers import DataTransformer
@@ -37,6 +38,7 @@ class IdleSettings(Observer):
             *_unused_classes(self.run.agent),
             *_skipped_frames(self.run),
             *_nothing_to_shift(self.run),
+            *_no_hindsight(self.run),
         ):
             _logger.warning("%s", warning)
         self._absent_keys = set(self.run.unroller.layout.env_info)
@@ -101,6 +103,15 @@ def _nothing_to_shift(run: LiveRun) -> Iterator[str]:
             "has no effect, since the learner sees no image that it would move by a whole pixel. "
             "Images that go to a frozen encoder are not shifted.",
         )
+
+
+def _no_hindsight(run: LiveRun) -> Iterator[str]:
+    """An off-policy learner of an env with goals gives its own reasons."""
+    setting, share = "TrainerConfig.hindsight_share", run.config.hindsight_share
+    if share and not run.unroller.layout.goal_rules and where(setting):
+        yield _placed(setting, "has no effect, since the observation has no achieved_goal and desired_goal.")
+    elif share and run.unroller.layout.goal_rules and run.learner.is_on_policy:
+        yield why_not("the algorithm is on-policy. XqcAlgorithm would.")
 
 
 def _unused_classes(agent: Agent) -> Iterator[str]:

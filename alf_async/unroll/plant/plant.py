@@ -16,6 +16,7 @@ from alf_async.core.spaces import Space, in_order_of, require_same_spaces
 from alf_async.unroll.plant.actions import checked_safe_action
 from alf_async.unroll.plant.calm import Calm
 from alf_async.unroll.plant.drivers import Driver, SingleEnvDriver, VectorEnvDriver
+from alf_async.unroll.plant.goals import pack_goal_rules
 from alf_async.unroll.plant.joint_env import JointEnv, as_one_env
 from alf_async.unroll.plant.outcome import Outcome, records_in
 from alf_async.unroll.plant.stopping import ConnectedEnv, stop_calls
@@ -73,6 +74,7 @@ class Plant(Protocol):
     acts_early: bool  # the envs take their actions by `act_now`
     has_safe_stop: bool  # every env has a safe_stop
     has_hold: bool  # every env has a hold_action
+    goal_rules: bytes  # as `pack_goal_rules` gives them
     notes: list[str]  # for the user, on how commands reach the envs
 
     def open(self, factory: Callable[[], Any], count: int) -> None: ...
@@ -139,6 +141,7 @@ class LocalPlant:
         CLAIMS.reclaim(at_once=True)
         if stops_first:
             self._watchdog.run(self.stop_steps())
+        self.goal_rules = pack_goal_rules(self._envs[0].env)
 
     def attach(self, layout: Layout, rows: SharedBlock, calm: Calm, first_row: int = 0) -> None:
         array = np.frombuffer(rows.memory, layout.dtype)

@@ -34,6 +34,7 @@ class _WorkerHandshake(NamedTuple):
     acts_early: bool
     has_safe_stop: bool
     has_hold: bool
+    goal_rules: bytes
     notes: list[str]
     commands: TokenPipe
     replies: TokenPipe
@@ -68,6 +69,7 @@ class WorkerPlant:
         self.acts_early = any(each.acts_early for each in self._opened)
         self.has_safe_stop = all(each.has_safe_stop for each in self._opened)
         self.has_hold = all(each.has_hold for each in self._opened)
+        self.goal_rules = self._opened[0].goal_rules
         self.notes = [note for each in self._opened for note in each.notes]
         for other in self._opened:
             require_same_spaces(self, other)
@@ -144,7 +146,7 @@ def _serve(settings: PlantSettings, factory: Callable[[], Any], index: int, pare
     watchdog.set_last_resort(activities.last_resort)
     plant.open(factory, 1, may_be_vector=False)
     commands, replies = TokenPipe(), TokenPipe()
-    facts = plant.acts_early, plant.has_safe_stop, plant.has_hold, plant.notes
+    facts = plant.acts_early, plant.has_safe_stop, plant.has_hold, plant.goal_rules, plant.notes
     parent.send(_WorkerHandshake(plant.observation_space, plant.action_space, *facts, commands, replies))
 
     waiting = activities.step._replace(name=b"waiting for a command")
