@@ -40,6 +40,7 @@ class Monitor:
         self._origin = time.monotonic() - counters.seconds
         self._samples: deque[tuple[float, int, int, float]] = deque(maxlen=_RATE_SAMPLES)
         self._sample()
+        self.motors: dict[str, Any] = {}  # MotorWatch and the evaluators fill it in.
         # Since this launch:
         self.own_figures = OwnFigures(RECENT_EPISODES, unroller.policies)
         self.eval_info: dict[str, float] = {}
@@ -140,6 +141,7 @@ class Monitor:
             "envs_per_unroller": self._unroller.num_envs // self._config.unroll.num_unrollers,
             "replay_steps": self._learner.replay_steps,
             **self._learner.figures(),
+            "motors": self.motors,
         }
         if self._unroller.policies:
             figures["policy_returns"] = self.own_figures.policy_returns()

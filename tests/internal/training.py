@@ -12,6 +12,7 @@ from alf_async.training.learners.augmentation import RandomShifts
 from alf_async.training.learners.learner import make_learner
 from alf_async.training.learners.priorities import PrioritizedBuffer, SumTree
 from alf_async.training.learners.replay import ReplayBuffer, follow
+from alf_async.training.motor_work import MotorWork
 from alf_async.training.observers.self_play import self_play_seating
 from alf_async.training.terminal.signals import Signals
 from alf_async.transformers.chain import TransformedPolicy, TransformerChain

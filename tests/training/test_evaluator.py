@@ -4,6 +4,7 @@ from unittest.mock import Mock
 
 from fake_policies import Constant
 from fakes import Plant
+from internal.core import Layout
 from internal.unroll import UnrollSpec, start_sync
 
 from alf_async.training.observers import evaluation
@@ -15,7 +16,11 @@ def evaluate(monkeypatch, episode):
     spec = UnrollSpec(lambda: Plant(episode=episode), Constant)
     evaluator = evaluation.SeparateEvaluator(results.append, spec, seed=0, cores=[0])
     evaluator.run = run = Mock(config=Mock(num_eval_episodes=3), counters=Mock(env_steps=0))
-    run.unroller.policies = {}
+    run.unroller.policies, run.monitor.motors, plant = {}, {}, Plant()
+    run.unroller.layout, run.unroller.options = (
+        Layout(plant.observation_space, plant.action_space),
+        spec.options,
+    )
     run.config.eval_level_seeds = None
     run.control.is_stopping, run.control.signals.received = False, None
     with ExitStack() as opened:
@@ -24,6 +29,7 @@ def evaluate(monkeypatch, episode):
         for action in (1, 2):
             run.agent = SimpleNamespace(policy=Constant(action), acts_by_learning=True)
             evaluator.on_end(Mock(failures=[], interruption=None))
+    assert run.monitor.motors["greedy"]["entries"]["action[0]"]["mean_size"] == 2
     return results[-1]
 
 

@@ -16,6 +16,7 @@ from alf_async.tools.report import run_figures
 from alf_async.tools.report.comparison import INTERVAL, SeedGroup, comparison, ranked_by
 from alf_async.tools.report.drawing import as_svg, counted, number, printable, short_time
 from alf_async.tools.report.history import EVALUATION, POLICY_RETURN, QUEUE_FILL, REWARD
+from alf_async.tools.report.motors import motor_tables
 from alf_async.tools.report.run import ReportedRun
 from alf_async.tools.report.verdict import judge
 from alf_async.training.wording import duration
@@ -148,6 +149,9 @@ def _sections(run: ReportedRun) -> Iterator[Section]:
         yield Section(f"info: {printable(key)}", text, run_figures.info_curves(run, key))
     if more := keys[_MOST_KEYS_DRAWN:]:
         yield Section("More of info", f"TensorBoard also has {printable(', '.join(more))}.")
+
+    tables = [Section(title, text, table=table) for title, text, table in motor_tables(run.summary)]
+    yield from tables or [Section("Motors", "summary.json does not say how hard the motors worked.")]
 
     text = "Each dot and mark sums up a 400th of the run. A reset runs off the clock, and is no missed tick."
     yield Section("Timeline", text, run_figures.timeline(run))

@@ -16,6 +16,7 @@ from alf_async.core.steps import StepType
 from alf_async.training.credit import Episode, EpisodeFollower, episode_at
 from alf_async.training.ending import Ending
 from alf_async.training.monitor import Figures
+from alf_async.training.motor_work import MotorWork
 from alf_async.training.observer import Observer
 from alf_async.training.own_figures import OwnFigures
 from alf_async.unroll.options import Actions, Driving, Faults, Inference
@@ -52,6 +53,7 @@ class Evaluator(Observer, abc.ABC):
         own_figures = OwnFigures(self.run.config.num_eval_episodes, self.run.unroller.policies)
         self._evaluation, self._rested = Evaluation(self.run.counters.env_steps, [], [], own_figures), 0
         self._follower, self._episodes = EpisodeFollower(), list[Episode]()
+        self._motors = MotorWork(self.run.unroller.layout, self.run.unroller.options)
         self._has_learned = self.run.agent.acts_by_learning
         self._start_playing()
 
@@ -64,6 +66,7 @@ class Evaluator(Observer, abc.ABC):
             self.run.counters.eval_return = mean = statistics.fmean(evaluation.returns)
             self.run.counters.own_eval_episodes = self._episodes if self._has_learned else []
             self.run.monitor.eval_info = evaluation.own_figures.at_episode_ends()
+            self.run.monitor.motors["greedy"] = self._motors.in_all()
             self._write(evaluation)
             steps, episodes = f"{evaluation.env_steps:,}", len(evaluation.returns)
             _logger.info("Greedy return at step %s: %.1f over %d episodes", steps, mean, episodes)
@@ -84,6 +87,7 @@ class SameEnvEvaluator(Evaluator):
         evaluation.lengths.extend(ended["episode_length"].tolist())
         evaluation.own_figures.add_steps(rows[rows["greedy"]])
         evaluation.own_figures.add_ends(ended)
+        self._motors.add(rows[rows["greedy"]])
         self._episodes += self._follower.ended(rows, rows["greedy"]).values()
         self._has_begun = self._has_begun or bool(rows["greedy"].any())
         # If the end of a greedy episode was dropped, only the steps of training after it show the end.
@@ -146,6 +150,7 @@ class SeparateEvaluator(Evaluator):
         rows = self._unroller.gather_unroll_results(timeout=timeout).rows
         wanted = self.run.config.num_eval_episodes
         evaluation.own_figures.add_steps(rows)
+        self._motors.add(rows)
         episodes = self._follower.ended(rows)
         for index in np.flatnonzero(rows["step_type"] == StepType.LAST).tolist():
             self._ended[int(rows["source"][index])].append((rows.take([index]), episodes.get(index)))

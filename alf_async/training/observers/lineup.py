@@ -13,6 +13,7 @@ from alf_async.training.observers.display import Display
 from alf_async.training.observers.evaluation import SameEnvEvaluator, SeparateEvaluator
 from alf_async.training.observers.events import EventWriter
 from alf_async.training.observers.levels import LevelGrants
+from alf_async.training.observers.motors import MotorWatch
 from alf_async.training.observers.recording import EpisodeRecording
 from alf_async.training.observers.remote import RemoteControl
 from alf_async.training.observers.self_play import SelfPlay
@@ -35,7 +36,7 @@ def line_up_observers(
     """Experience is stored first, so that no other observer's failure costs a row."""
     config, events = run_conf.trainer, EventWriter()
     observers: list[Observer] = [ExperienceSaver()] if config.save_experience else []
-    observers += [Display(session.console), CameraWatch(), UpdateCompiler()]
+    observers += [Display(session.console), CameraWatch(), MotorWatch(), UpdateCompiler()]
     observers += [SelfPlay(config)] if config.self_play_pool else []
     if config.eval_on_same_env:
         observers.append(SameEnvEvaluator(events.write_evaluation))
