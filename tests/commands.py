@@ -8,7 +8,7 @@ import sys
 
 import warm
 from fakes import PlantLog, is_running, wait_until
-from folders import TESTS
+from folders import TESTS, python_path
 
 SETTINGS = {
     "async_unroll": True,
@@ -22,7 +22,7 @@ SETTINGS = {
 class Run:
     def __init__(self, command, log, output, root_dir):
         self.log, self.root_dir, self._output = log, root_dir, output
-        environment = {**os.environ, "PYTHONPATH": str(TESTS)}
+        environment = {**os.environ, "PYTHONPATH": python_path(TESTS)}
         self.process = warm.Command(command, environment, output.parent, output)
 
     @property

@@ -29,6 +29,8 @@ import threading
 import time
 from pathlib import Path
 
+from folders import python_path
+
 LIBRARIES = (
     *("numpy.random", "numpy.lib.recfunctions", "torch", "torch._dynamo", "gymnasium"),
     *("psutil", "cloudpickle", "gin", "absl.flags", "rich.live", "rich.table"),
@@ -137,7 +139,7 @@ def _start_template():
         subprocess.Popen(
             [sys.executable, "-c", f"__import__('warm')._be_template({theirs.fileno()})"],
             cwd=Path(__file__).parent,
-            env={key: value for key, value in os.environ.items() if key != "PYTHONPATH"},
+            env={**os.environ, "PYTHONPATH": python_path()},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             pass_fds=[theirs.fileno()],

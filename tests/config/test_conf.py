@@ -10,7 +10,7 @@ import cloudpickle
 import gymnasium
 import pytest
 from config.toys import Kitchen
-from folders import ROOT, TESTS
+from folders import ROOT, TESTS, python_path
 from internal.config import Conf, load_conf
 from internal.core import StorageError
 
@@ -44,7 +44,7 @@ MADE = "({'eggs': 3}, 4, 'alf_async.config')"
 
 
 def in_new_process(code, pickled):
-    paths = os.pathsep.join(map(str, [TESTS, ROOT]))
+    paths = python_path(TESTS, ROOT)
     command = [sys.executable, "-c", f"import pickle, sys; sent = pickle.load(sys.stdin.buffer); {code}"]
     done = subprocess.run(
         command, input=pickled, capture_output=True, env={**os.environ, "PYTHONPATH": paths}

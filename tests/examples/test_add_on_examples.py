@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from folders import ROOT
+from folders import ROOT, python_path
 from jupyter_client.manager import start_new_kernel
 
 pytestmark = pytest.mark.system
@@ -36,7 +36,7 @@ def bare_environ(tmp_path):
     """Environment variables under which no process can import gin, absl or tensorboard."""
     for name in ("gin", "absl", "tensorboard"):
         (tmp_path / f"{name}.py").write_text(f"raise ImportError('{name} is not installed')")
-    return {**os.environ, "PYTHONPATH": str(tmp_path)}
+    return {**os.environ, "PYTHONPATH": python_path(tmp_path)}
 
 
 @pytest.mark.parametrize("example", EXAMPLES)

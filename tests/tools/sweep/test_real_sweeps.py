@@ -11,7 +11,7 @@ import sys
 import psutil
 import pytest
 from fakes import is_running, wait_until
-from folders import TESTS
+from folders import TESTS, python_path
 from internal.saved import read_summary
 from internal.unroll import usable_cores
 
@@ -37,7 +37,7 @@ ON_A_TERMINAL = "import os, sys; os.login_tty(0); os.execv(sys.executable, [sys.
 
 @pytest.fixture
 def write_conf(tmp_path, log, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(TESTS))
+    monkeypatch.setenv("PYTHONPATH", python_path(TESTS))
 
     def write(**settings):
         (tmp_path / "plant_conf.py").write_text(CONF.format(log=log.path, settings=settings))
