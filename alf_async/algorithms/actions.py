@@ -11,11 +11,12 @@ from torch import nn
 
 from alf_async.core.errors import ConfError
 from alf_async.core.nest import Nest, Path, leaves, leaves_with_paths, map_with_path, pick
-from alf_async.core.spaces import NO_BOUND, Space, bounds, space_nest
+from alf_async.core.spaces import NO_BOUND, Array, Space, bounds, space_nest
 from alf_async.unroll.policy.masks import Legal
 
 _logger = logging.getLogger("alf_async")
 
+_LARGEST_SMALL_INTEGER = 2**16  # float32 computes up to here within a hundredth
 _LOWEST_LOG_PROBABILITY = -1e3  # the padding's 0 * -inf would be NaN
 
 
@@ -44,6 +45,14 @@ def _torch_dtype(space: Space) -> torch.dtype:
     return torch.from_numpy(np.zeros(0, np.dtype(space.dtype).newbyteorder("="))).dtype
 
 
+def exact_dtype(dtype: torch.dtype, low: Array, high: Array) -> torch.dtype:
+    """Returns the floats in which to compute the actions of a Box: float32 unless they need more."""
+    if dtype.is_floating_point:
+        return torch.float64 if dtype is torch.float64 else torch.float32
+    sizes = np.abs(np.array([low, high], np.float64))
+    return torch.float32 if (sizes <= _LARGEST_SMALL_INTEGER).all() else torch.float64
+
+
 class BoxActions(nn.Module):
     """Maps a Box to float32 [batch, size] in [-1, 1]. Elements with `low == high` are left out."""
 
@@ -66,7 +75,7 @@ class BoxActions(nn.Module):
         self.size = int(varies.sum())
         self._all_vary = bool(varies.all())
 
-        exact = torch.float32 if self._dtype in (torch.float16, torch.float32) else torch.float64
+        exact = exact_dtype(self._dtype, low, high)
         constants = {
             "low": torch.tensor(low, dtype=exact),
             "high": torch.tensor(high, dtype=exact),
@@ -94,7 +103,7 @@ class BoxActions(nn.Module):
             action = action.round()
         if len(self._space.shape) != 1:
             action = action.reshape(-1, *self._space.shape)
-        return action.to(self._dtype)
+        return action if self._dtype is torch.float64 else action.to(self._dtype)  # A device may lack that.
 
     def from_env(self, action: torch.Tensor) -> torch.Tensor:
         offset = action.reshape(len(action), -1).to(self.low.dtype) - self.middle

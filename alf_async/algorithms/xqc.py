@@ -48,6 +48,7 @@ from alf_async.unroll.policy.masks import Legal
 from alf_async.unroll.policy.upgrading import Upgradable
 
 _LARGEST_VALUE = 5.0  # in units of the reward's scale
+_MOST_DENSE_BINS = 256  # beyond these, comparing each value with each bin costs even a GPU too much
 _ENDLESS_DECAY_STEPS = 100_000  # the learning rate of a run without an end falls over these
 _REACH_STEPS, _REACH_FRACTION = 4000, 1 / 3  # the range of actions opens over the shorter of these
 
@@ -280,6 +281,9 @@ def project(values: torch.Tensor, probabilities: torch.Tensor) -> torch.Tensor:
     """Shares the probability of each value between the two nearest bins. All are [batch, bins]."""
     last = values.shape[1] - 1
     position = ((values / _LARGEST_VALUE + 1) * (last / 2)).clamp(0, last)
+    if not values.is_cpu and last < _MOST_DENSE_BINS:  # A GPU's scatter_add sums in no fixed order.
+        distances = (position[:, :, None] - torch.arange(last + 1, device=values.device)).abs()
+        return (probabilities[:, :, None] * (1 - distances).clamp(min=0)).sum(1)
     below = position.long().clamp(0, last - 1)  # also that of a NaN, which then shows in the weights
     above_share = (position - below) * probabilities
     projected = torch.zeros_like(probabilities).scatter_add(1, below, probabilities - above_share)

@@ -34,7 +34,7 @@ from alf_async.training.wording import closing_summary, closing_warnings, pace
 from alf_async.unroll.group import UnrollerGroup
 from alf_async.unroll.inference.slow_base import base_for_stored_rows
 from alf_async.unroll.plant.actions import rest_action
-from alf_async.unroll.policy.devices import find_device
+from alf_async.unroll.policy.devices import find_device, place
 
 _logger = logging.getLogger("alf_async")
 
@@ -147,11 +147,13 @@ class Launch:
         config, counters, layout = self._run_conf.trainer, state.counters, unroller.layout
         device = find_device(config.device, "TrainerConfig.device")
         torch.manual_seed(counters.seed % 2**64)
+        if config.random_seed is not None and not config.async_unroll:
+            torch.backends.cudnn.deterministic = True  # Such a run is meant to repeat exactly.
         envs_per_unroller = unroller.num_envs // config.unroll.num_unrollers
         agent = self._run_conf.build_agent(layout, envs_per_unroller)
         config = agent.with_defaults(config)
         require_a_fit_device(agent, config, layout, device)
-        agent.to(device)
+        place(agent, device)
         base = base_for_stored_rows(unroller.options)
         learner = make_learner(agent, config, layout, unroller.num_envs, device, counters.seed, base)
         state.restore(agent, learner, layout, unroller.options)

@@ -15,6 +15,7 @@ from alf_async.core.nest import Nest, map_nest
 from alf_async.core.spaces import ArraySpec, Space, space_nest, space_specs
 from alf_async.core.steps import AlgStep, StepType, TimeStep
 from alf_async.transformers.transformer import DataTransformer, where
+from alf_async.unroll.policy.devices import dtype_on
 from alf_async.unroll.policy.masks import MASK, ActionMask, space_beside_legal, with_legal
 from alf_async.unroll.policy.policy import Policy, PolicyWrapper
 
@@ -154,11 +155,11 @@ class TransformedPolicy(PolicyWrapper):
         self.traceable = inner.traceable and transformers.traceable
 
     def initial_state(self, batch_size: int) -> Nest:
-        history = self.transformers.history
+        history, device = self.transformers.history, self.iteration.device
 
         def blank(spec: ArraySpec) -> torch.Tensor:
-            dtype = getattr(torch, spec.dtype.name)
-            return torch.zeros(batch_size, history, *spec.shape, dtype=dtype, device=self.iteration.device)
+            dtype = dtype_on(device, getattr(torch, spec.dtype.name))
+            return torch.zeros(batch_size, history, *spec.shape, dtype=dtype, device=device)
 
         frames = map_nest(blank, space_specs(self.transformers.window_space)) if history else ()
         return frames, self.inner.initial_state(batch_size)

@@ -54,7 +54,7 @@ class ClockFinder(nn.Module):
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__()
-        self.register_buffer("_changes", torch.zeros(2, *shape, dtype=torch.float64), persistent=False)
+        self.register_buffer("_changes", torch.zeros(2, *shape, dtype=torch.int64), persistent=False)
         self.register_buffer("_was_clock", torch.zeros(shape, dtype=torch.bool), persistent=False)
         self.origins: Origins | None = None  # The learner sets those of the next batch.
         self._is_ambiguous = False

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from alf_async.transformers.clocks import ClockFinder
+from alf_async.unroll.policy.devices import narrow
 from alf_async.unroll.policy.upgrading import Upgradable
 
 UNBOUNDED = torch.finfo(torch.float32).max  # finite, since weights are checked for that
@@ -20,6 +21,7 @@ _FAR, _COUNTED = 10.0, 4.0  # a value beyond the first many deviations counts as
 _GROWTH, _LEAK = 1.2, 0.998  # of how much a far value counts: with each that differs, and with each step
 _OPENING_STEPS, _OPENING_DEVIATIONS = 1000, 0.3  # in so many steps a range gains its width and that much
 _ROUNDED_ZERO = 1e-13  # a reading below this, and below this share of the largest one, is a rounded 0
+_FINE = 1e-4  # of a reading's size: under such a deviation, float32 would show in its score
 
 # Rewards.
 _STRETCH, _STRETCHES = 25, 3  # a size is believed once it has come in so many stretches of so many steps
@@ -28,7 +30,10 @@ _EVIDENCE_STEPS, _SHRUNK = 200, 20.0  # after these steps, returns so many times
 
 
 class RunningMoments(nn.Module):
-    """Keeps each element's mean and variance in float64, since late steps move them very little."""
+    """Keeps each element's mean and variance in float64, since late steps move them very little.
+
+    On a device that lacks it they have been made float32, so the code goes by their dtype.
+    """
 
     count: torch.Tensor
     mean: torch.Tensor
@@ -42,7 +47,7 @@ class RunningMoments(nn.Module):
 
     def update(self, values: torch.Tensor) -> None:
         """Merges in the moments of a batch (Chan et al. 1979)."""
-        variance, mean = torch.var_mean(values.double(), dim=0, correction=0)
+        variance, mean = torch.var_mean(values.to(self.mean.dtype), dim=0, correction=0)
         self.count += len(values)
         share, shift = len(values) / self.count, mean - self.mean
         self.mean += share * shift
@@ -65,6 +70,8 @@ class ReadingMoments(RunningMoments, Upgradable):
     _last_far: torch.Tensor
     _wanted: torch.Tensor  # [2, ...]: the low and high towards which a settled range opens
     _is_slow: torch.Tensor  # whether each range is one of those
+    _origin: torch.Tensor | None  # Only `fix_in_float32` sets this and the next.
+    _from_origin: torch.Tensor  # [3, ...]: the mean, low and high
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__(shape)
@@ -74,6 +81,7 @@ class ReadingMoments(RunningMoments, Upgradable):
             self.register_buffer(name, torch.zeros_like(self.mean), persistent=False)
         self.register_buffer("_wanted", self.mean.new_zeros(2, *shape), persistent=False)
         self.register_buffer("_is_slow", torch.zeros(shape, dtype=torch.bool), persistent=False)
+        self.register_buffer("_origin", None, persistent=False)
         self._first: list[torch.Tensor] | None = []  # kept, since only later steps can show one to be wild
         self._clocks = ClockFinder(shape)
         self._is_settled = self._is_opening = False
@@ -82,11 +90,25 @@ class ReadingMoments(RunningMoments, Upgradable):
 
     def scores(self, values: torch.Tensor, deviation: torch.Tensor, most: float) -> torch.Tensor:
         """Returns float32. A value outside the range is taken for its edge, so a constant always gives 0."""
-        centre = self.mean.maximum(self.low).minimum(self.high)
+        mean, low, high = self.mean, self.low, self.high
+        if self._origin is not None:
+            is_exact = self._is_too_fine and values.dtype in (torch.float64, torch.int32, torch.int64)
+            values = (values.double() if is_exact else values.float()) - self._origin
+            mean, low, high = self._from_origin.unbind()
+        centre = mean.maximum(low).minimum(high)
         # All but the last line depends on the weights alone, so a fast runner computes it once for each swap.
-        lowest = ((self.low - centre) / deviation).clamp(min=-most)
-        highest = ((self.high - centre) / deviation).clamp(max=most)
-        return ((values.double() - centre) / deviation).maximum(lowest).minimum(highest).float()
+        lowest = ((low - centre) / deviation).clamp(min=-most)
+        highest = ((high - centre) / deviation).clamp(max=most)
+        return ((values.to(centre.dtype) - centre) / deviation).maximum(lowest).minimum(highest).float()
+
+    def fix_in_float32(self) -> None:
+        """From here on it only gives scores. They keep their digits, since they count from near the mean."""
+        self._origin = self.mean.float()
+        from_origin = torch.stack([self.mean, self.low, self.high]) - self._origin
+        self.register_buffer("_from_origin", from_origin, persistent=False)
+        is_fine = self.variance.sqrt() < _FINE * self.mean.abs()
+        self._is_too_fine = bool((is_fine & (self.low < self.high)).any())
+        narrow(self)
 
     def settle(self, which: Ranges) -> None:
         """Once a network relies on a range, it opens only as fast as the network can learn what is new."""
@@ -96,7 +118,7 @@ class ReadingMoments(RunningMoments, Upgradable):
         self._is_slow.copy_(self._is_settled & (self._is_slow | (self.low == self.high) | (which == "all")))
 
     def update(self, values: torch.Tensor) -> None:
-        values = values.to(torch.float64, copy=True)
+        values = values.to(self.mean.dtype, copy=True)
         self._clocks.add(values)
         if self._first is not None:
             self._first.append(values)
@@ -161,7 +183,7 @@ class ReadingMoments(RunningMoments, Upgradable):
         distinct = far.sort(0).values.diff(dim=0).count_nonzero(0)
         (largest, second), places = torch.cat([sizes * is_far, kept[None]]).topk(2, dim=0)
         self._last_far.copy_(far.gather(0, places[:1])[0])
-        grown = kept.maximum(_COUNTED * deviation) * _GROWTH ** distinct.double()
+        grown = kept.maximum(_COUNTED * deviation) * _GROWTH ** distinct.to(kept.dtype)
         # A constant has no deviation to judge by, so it takes a second departure to bear out the first.
         most = torch.where(deviation > 0, grown.minimum(largest), second)
         self._allowance.copy_(torch.where(most > 0, most, largest))

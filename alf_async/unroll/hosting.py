@@ -12,7 +12,7 @@ from alf_async.core.nest import map_nest
 from alf_async.unroll.options import option_name
 from alf_async.unroll.plant.base_actions import BaseActions
 from alf_async.unroll.policy.call import PolicyCall
-from alf_async.unroll.policy.devices import find_device
+from alf_async.unroll.policy.devices import find_device, place
 from alf_async.unroll.policy.plain import build_for_each_policy, build_policy
 from alf_async.unroll.policy.policy import Policy
 from alf_async.unroll.policy.residual import on_top_of_base
@@ -58,7 +58,7 @@ class InlineHost:
         base = BaseActions(options.base_policy, layout, staging.rows, staging.calm)
         weights = WeightsLayout.of(self._module)
         mailbox, time_step = Mailbox(weights.nbytes), layout.seen.time_step(layout.as_seen(staging.rows))
-        policy.to(device).eval().requires_grad_(False)
+        place(policy, device).eval().requires_grad_(False)
         loader = WeightsLoader(self._module, weights, mailbox.slots, device)
 
         def start_runner(greedy: bool) -> tuple[PolicyRunner, str | None]:

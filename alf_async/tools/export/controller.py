@@ -8,6 +8,7 @@ import torch
 from gymnasium import spaces
 from torch import nn
 
+from alf_async.algorithms.actions import exact_dtype
 from alf_async.core.layout import Layout
 from alf_async.core.nest import Nest, leaves, leaves_with_paths, map_nest, map_with_path, path_name, pick
 from alf_async.core.nest import Path as NestPath
@@ -148,17 +149,19 @@ class _Gate(nn.Module):
         self.no_action = _tensor(np.zeros(space.shape or ()), space).unsqueeze(0)
         self._shape, self._dtype = self.no_action.shape, self.no_action.dtype
         self.register_buffer("rest", _tensor(np.full(self._shape, rest), space))
+        self._exact = exact = exact_dtype(self._dtype, *bounds(space)) if self._is_box else torch.float32
         leash = leash_of(space, limit) if has_leash and limit is not None else None
         for name, value in zip(
             ("low", "high", "limit", "leash"), (*bounds(space), limit, leash), strict=True
         ):
-            self.register_buffer(name, None if value is None else torch.tensor(np.array(value, np.float64)))
+            values = None if value is None else torch.tensor(np.array(value, np.float64), dtype=exact)
+            self.register_buffer(name, values)
 
     def bounded(self, action: torch.Tensor) -> torch.Tensor:
         action = action.reshape(self._shape)
         if self._is_box:
-            action = action.double() if self._dtype.is_floating_point else action.double().round()
-            action = action.clamp(self.low, self.high)
+            action = action.to(self._exact)
+            action = (action if self._dtype.is_floating_point else action.round()).clamp(self.low, self.high)
         return action.to(self._dtype)
 
     def forward(
@@ -171,16 +174,16 @@ class _Gate(nn.Module):
         """With a `first_pose`, only the elements that have left it are known to follow the plant."""
         if self.limit is None:
             return self.bounded(action)
-        start, pose = start.double(), pose.double()
+        start, pose = start.to(self._exact), pose.to(self._exact)
         low, high = start - self.limit, start + self.limit
         if self.leash is not None:
             slack = (
                 self.leash
                 if first_pose is None
-                else torch.where(pose == first_pose.double(), torch.inf, self.leash)
+                else torch.where(pose == first_pose.to(self._exact), torch.inf, self.leash)
             )
             low, high = (pose - slack).clamp(low, high), (pose + slack).clamp(low, high)
-        return self.bounded(action.reshape(self._shape).double().clamp(low, high))
+        return self.bounded(action.reshape(self._shape).to(self._exact).clamp(low, high))
 
 
 def named_leaves(**nests: Nest) -> dict[str, Nest]:

@@ -21,8 +21,11 @@ from alf_async.core.spaces import bounds, describe_spaces
 from alf_async.runs.files import write_atomically, writing
 from alf_async.tools.export.controller import Arguments, Controller, GateRules, named_leaves
 from alf_async.tools.trained_run import TrainedRun
+from alf_async.training.agent.residual import Residual
+from alf_async.transformers.moments import ReadingMoments, RunningMoments
 from alf_async.unroll.plant.change_limit import change_limits
 from alf_async.unroll.plant.pose_places import pose_places
+from alf_async.unroll.policy.devices import narrow
 from alf_async.unroll.policy.residual import on_top_of_base
 
 VERSION = 1
@@ -112,10 +115,20 @@ def _of_these_agents(setting: Nest, action_space: Any, agents: Sequence[str]) ->
 @torch.no_grad()
 def _record(module: nn.Module, example: Arguments) -> torch.export.ExportedProgram:
     # A copy, since tracing leaves its marks on a policy that keeps values in plain attributes.
-    program = torch.export.export(copy.deepcopy(module), tuple(example.values()), strict=False)
+    program = torch.export.export(_in_float32(copy.deepcopy(module)), tuple(example.values()), strict=False)
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # paths on this machine
     return program
+
+
+def _in_float32(module: nn.Module) -> nn.Module:
+    """Only learning needs its sums in float64, which Apple's MPS lacks and TensorRT has refused."""
+    for part in module.modules():
+        if isinstance(part, ReadingMoments):
+            part.fix_in_float32()
+        elif isinstance(part, RunningMoments | Residual):
+            narrow(part)
+    return module
 
 
 @contextlib.contextmanager

@@ -21,6 +21,7 @@ from alf_async.training.algorithm_defaults import is_learning, with_defaults
 from alf_async.transformers.chain import TransformedPolicy, TransformerChain
 from alf_async.transformers.frozen import EncodedPolicy, FrozenEncoder
 from alf_async.unroll.plant.change_limit import Limits
+from alf_async.unroll.policy.devices import upload
 from alf_async.unroll.policy.joint import JointPolicy, OpponentPool, SelfPlayPolicy, by_policy
 from alf_async.unroll.policy.policy import Policy
 
@@ -67,7 +68,7 @@ class Member(nn.Module):
         """The calm command is the whole env's, in its units. A correction or a step starts around 0."""
         own = calm_action[self.acts_for[0]] if self.acts_for else calm_action
         device = self.algorithm.policy.iteration.device
-        batch = map_nest(lambda leaf: torch.as_tensor(leaf, device=device)[None], own)
+        batch = map_nest(lambda leaf: upload(np.array(leaf)[None], device), own)
         is_relative = self.residual or self.steps
         self.algorithm.start_around(map_nest(torch.zeros_like, batch) if is_relative else batch)
 

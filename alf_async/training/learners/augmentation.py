@@ -5,6 +5,7 @@ import torch
 
 from alf_async.core.nest import Nest, Path, leaves_with_paths, map_with_path
 from alf_async.core.spaces import Space, has_channels_last, height_and_width, is_image, space_nest
+from alf_async.unroll.policy.devices import signed, upload
 from alf_async.unroll.policy.masks import MASK
 
 
@@ -32,12 +33,17 @@ class RandomShifts:
         if path not in self._images:
             return images
         pixels, down = self._images[path]
-        across, padded = down + 1, _padded(_padded(images, down, pixels), down + 1, pixels)
+        across, padded = down + 1, _padded(_padded(signed(images), down, pixels), down + 1, pixels)
         # Views of every crop, with the corner's two coordinates after the batch.
         steps, shape = padded.stride(), (len(images), 2 * pixels + 1, 2 * pixels + 1, *images.shape[1:])
         crops = padded.as_strided(shape, (steps[0], steps[down], steps[across], *steps[1:]))
-        corners = self._random.integers(2 * pixels + 1, size=(len(images), 2)).tolist()
-        return torch.stack([crops[index, top, left] for index, (top, left) in enumerate(corners)])
+        corners = self._random.integers(2 * pixels + 1, size=(len(images), 2))
+        chosen = np.vstack([np.arange(len(images)), corners.T])
+        if images.is_cpu:  # NumPy copies whole lines of pixels, and is several times faster here.
+            shifted = torch.from_numpy(crops.numpy(force=True)[tuple(chosen)])
+        else:
+            shifted = crops[upload(chosen, images.device).unbind()]
+        return shifted if shifted.dtype is images.dtype else shifted.view(images.dtype)
 
 
 def _padded(images: torch.Tensor, axis: int, pixels: int) -> torch.Tensor:

@@ -19,6 +19,7 @@ from alf_async.training.learners.off_policy import OffPolicyLearner
 from alf_async.training.learners.on_policy import OnPolicyLearner
 from alf_async.training.learners.policy_learner import PolicyLearner
 from alf_async.training.learners.replay import ReplayBuffer
+from alf_async.unroll.policy.devices import place
 
 _SETTING = "TrainerConfig.device"
 _EPISODE_ROWS = 16  # beyond those that one sample needs
@@ -172,7 +173,8 @@ def _failure(member: Member, config: TrainerConfig, layout: Layout, device: torc
     config = dataclasses.replace(config, hindsight_share=0)
     try:
         with torch.random.fork_rng(devices=[]):
-            learner = _class_for(member)(copy.deepcopy(member).to(device), config, layout, 1, device, 0, None)
+            member = place(copy.deepcopy(member), device)
+            learner = _class_for(member)(member, config, layout, 1, device, 0, None)
             learner.add(rows)
             for value in next(learner.train(policy_version=0), {}).values():
                 float(value)  # This waits for the device.

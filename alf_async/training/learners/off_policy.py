@@ -89,11 +89,13 @@ class OffPolicyLearner(PolicyLearner):
 
     def _new_buffer(self, capacity: int) -> ReplayBuffer:
         layout, history = self._kept_layout, self._transformers.history
-        if self._config.priority_replay:
-            return PrioritizedBuffer(
-                layout, capacity, history, self._config.priority_replay_alpha, self._extras
-            )
-        return ReplayBuffer(layout, capacity, history, self._extras)
+        buffer = (
+            PrioritizedBuffer(layout, capacity, history, self._config.priority_replay_alpha, self._extras)
+            if self._config.priority_replay
+            else ReplayBuffer(layout, capacity, history, self._extras)
+        )
+        buffer.keep_on(self._device)
+        return buffer
 
     def _update_statistics(self, buffer: ReplayBuffer, indices: Indices, is_prior: bool) -> None:
         for steps in self._new_steps(buffer, indices, is_prior):

@@ -23,6 +23,7 @@ from alf_async.training.learners.relabeling import FeatureRows, Relabeler
 from alf_async.training.learners.replay import Indices, ReplayBuffer
 from alf_async.transformers.clocks import ClockFinder, Streams
 from alf_async.transformers.moments import settle_ranges
+from alf_async.unroll.policy.devices import upload
 
 _SETTLING_UPDATES = 1000  # By then the networks rely on a constant to stay 0.
 
@@ -174,7 +175,9 @@ class PolicyLearner(abc.ABC):
 
     def _tensors(self, arrays: Nest) -> Nest:
         if isinstance(arrays, np.ndarray):
-            return torch.from_numpy(arrays).to(self._device)
+            return upload(arrays, self._device)
+        if isinstance(arrays, torch.Tensor):  # Replay has kept it on the device.
+            return arrays
         return map_with_path(lambda _, array: self._tensors(array), arrays)
 
     def _observation(self, buffer: ReplayBuffer, indices: Indices) -> Nest:

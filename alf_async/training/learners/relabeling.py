@@ -21,6 +21,7 @@ from alf_async.transformers.frozen import OWN_INFO, SETTING, FrozenEncoder
 from alf_async.unroll.plant.actions import row_reader
 from alf_async.unroll.plant.base_actions import BaseActions, as_base
 from alf_async.unroll.plant.writer import BadValue, as_numbers
+from alf_async.unroll.policy.devices import upload
 
 _FRAMES_AT_ONCE = 16
 _SETTING = "TrainerConfig.reward_function"
@@ -60,7 +61,7 @@ class FeatureRows:
             for start in range(0, len(missing), _FRAMES_AT_ONCE):
                 places = missing[start : start + _FRAMES_AT_ONCE]
                 with torch.no_grad():
-                    frames = torch.from_numpy(rows[name][places]).to(self._device)
+                    frames = upload(rows[name][places], self._device)
                     features[places] = self._encoder(path, frames).cpu().numpy()
         return kept
 

@@ -5,15 +5,17 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.errors import ConfError
 from alf_async.core.layout import Layout, Rows
-from alf_async.core.nest import Nest, leaves_with_paths, map_with_path, path_name
+from alf_async.core.nest import Nest, Path, leaves_with_paths, map_with_path, path_name
 from alf_async.core.spaces import Array
 from alf_async.core.steps import StepType
 from alf_async.core.transitions import NO_ROW, PredecessorFinder
+from alf_async.training.learners.device_columns import DeviceColumns
 from alf_async.unroll.realtime.memory import available_memory, describe_bytes
 
 Indices = NDArray[np.integer]  # positions in a buffer
@@ -47,6 +49,7 @@ class ReplayBuffer:
             name: np.zeros((capacity, *layout.dtype[name].shape), layout.dtype[name].base)
             for name in _columns(layout, extras)
         }
+        self.on_device: DeviceColumns | None = None
         self._is_held = np.zeros(capacity, bool)
         # A row without a successor links to itself, and so does a FIRST row for its predecessor.
         self._successor = np.zeros(capacity, np.int32)
@@ -59,6 +62,11 @@ class ReplayBuffer:
         links = 1 + 4 + (4 if history else 0)
         return links + sum(layout.dtype[name].itemsize for name in _columns(layout, extras))
 
+    def keep_on(self, device: torch.device) -> None:
+        """Call it while the buffer is empty. If they fit, `group` and `observation` then give tensors."""
+        names = [name for name in self._columns if name.partition("/")[0] in ("observation", "prev_action")]
+        self.on_device = DeviceColumns.like({name: self._columns[name] for name in names}, device)
+
     def add(self, rows: Rows) -> Indices:
         """Copies in up to `capacity` rows and returns the transitions that they complete."""
         start = self._finder.count
@@ -68,6 +76,8 @@ class ReplayBuffer:
             self._evict(indices[max(self.capacity - start, 0) :])
         for name, column in self._columns.items():
             column[indices] = rows[name]
+        if self.on_device:
+            self.on_device.write(self._columns, indices)
 
         predecessors = self._finder.find(rows)
         linked = predecessors >= max(oldest, 0)
@@ -116,8 +126,13 @@ class ReplayBuffer:
 
     def group(self, name: str, indices: Indices) -> Nest:
         """Returns the columns of one of the layout's groups, as a nest."""
-        specs = self._layout.specs[name]
-        return map_with_path(lambda path, _: self.column(path_name(name, path), indices), specs)
+        taken = self.on_device.take(name, indices) if self.on_device else {}
+
+        def values(path: Path, _: object) -> Array | torch.Tensor:
+            column = path_name(name, path)
+            return taken[column] if column in taken else self.column(column, indices)
+
+        return map_with_path(values, self._layout.specs[name])
 
     def observation(self, indices: Indices) -> Nest:
         """Leaves are [indices, ...].

@@ -24,7 +24,7 @@ from alf_async.unroll.options import DefaultDevice, option_name
 from alf_async.unroll.plant.plant import GRACE_SECONDS
 from alf_async.unroll.plant.writer import as_numbers
 from alf_async.unroll.policy.call import PolicyCall, to_numpy
-from alf_async.unroll.policy.devices import find_device
+from alf_async.unroll.policy.devices import find_device, place, upload
 from alf_async.unroll.policy.policy import Policy
 from alf_async.unroll.policy.runner import reset_rows
 from alf_async.unroll.policy.trials import probe_until_accepted
@@ -67,7 +67,7 @@ class BatchedPolicy:
     ) -> None:
         """Each seat has `size` envs. The policy's state and info are recorded only for the mode `greedy`."""
         self.probed = probe_until_accepted(policy, layout, size, greedy)
-        policy.to(device).eval().requires_grad_(False)
+        place(policy, device).eval().requires_grad_(False)
         self._layout, self._size, self._device, self._greedy = layout, size, device, greedy
         self._chunk = (chunk_length,) if chunk_length else ()
         time_step = layout.time_step(layout.example(size))
@@ -110,7 +110,7 @@ class BatchedPolicy:
 
     def _step(self, call: PolicyCall, askers: list[Asker]) -> None:
         time_step = map_nest(
-            lambda *arrays: torch.from_numpy(np.concatenate(arrays)).to(self._device),
+            lambda *arrays: upload(np.concatenate(arrays), self._device),
             *(asker.seat.time_step for asker in askers),
         )
         state = map_nest(lambda *tensors: torch.cat(tensors), *(asker.state for asker in askers))
@@ -267,10 +267,10 @@ class PolicyService:
             policy = module = BaseAsPolicy(options.base_policy, layout, size)
         else:
             policy, module = build_acting_policy(spec, layout, size)  # type: ignore[assignment]
+        self._weights = WeightsLayout.of(module)  # in the dtypes that it has on the CPU
         self._policy = BatchedPolicy(
             policy, layout.seen, size, self._device, options.greedy, options.chunk_length
         )
-        self._weights = WeightsLayout.of(module)
         self._mailbox = Mailbox(self._weights.nbytes)
         self._loader = WeightsLoader(module, self._weights, self._mailbox.slots, self._device)
         for greedy in modes:

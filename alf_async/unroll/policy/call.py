@@ -10,6 +10,7 @@ from alf_async.core.errors import UnrollerError
 from alf_async.core.nest import Nest, Path, leaves_with_paths, map_nest, map_with_path, path_name
 from alf_async.core.spaces import Array, ArraySpec
 from alf_async.core.steps import AlgStep, TimeStep
+from alf_async.unroll.policy.devices import upload
 from alf_async.unroll.policy.policy import Policy, checked_step
 
 
@@ -128,7 +129,7 @@ def probe(policy: Policy, time_step: TimeStep, greedy: bool) -> tuple[Nest, Nest
     with torch.no_grad():
         state = call.initial_state()
         recorded_state = call.specs("recorded state", policy.recorded_state(state))
-        step = call.run(map_nest(lambda array: torch.from_numpy(array.copy()).to(device), time_step), state)
+        step = call.run(map_nest(lambda array: upload(array.copy(), device), time_step), state)
         call.check_state(step.state, state)
         return recorded_state, call.specs("info", step.info)
 

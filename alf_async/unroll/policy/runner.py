@@ -5,15 +5,13 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from alf_async.core.nest import Nest, leaves, map_nest
 from alf_async.core.spaces import Array
 from alf_async.core.steps import TimeStep
 from alf_async.unroll.policy.call import PolicyCall, leaf_paths, to_numpy
+from alf_async.unroll.policy.devices import signed, upload
 from alf_async.unroll.policy.weights import WeightsLoader
-
-_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 class Answer(NamedTuple):
@@ -91,7 +89,7 @@ class TorchRunner:
             copy[...] = source
         with self._no_gradients():
             if not self._on_cpu:
-                inputs = map_nest(lambda tensor: tensor.to(call.device), inputs)
+                inputs = map_nest(lambda tensor: upload(tensor.numpy(), call.device), inputs)
             # Copied first, as the step may change its state in place.
             recorded = [to_numpy(leaf).copy() for leaf in call.recorded_state(self._state)]
             step = call.run(inputs, self._state)
@@ -107,9 +105,4 @@ def reset_rows(call: PolicyCall, state: Nest, envs: Array) -> None:
     """Gives these envs the initial state, in place."""
     index, initial = torch.tensor(envs, dtype=torch.int64, device=call.device), call.initial_state()
     for leaf, fresh in zip(call.pick("state", state, leaf_paths(initial)), leaves(initial), strict=True):
-        _signed(leaf)[index] = _signed(fresh.to(leaf.dtype))[index]
-
-
-def _signed(tensor: Tensor) -> Tensor:
-    """Views the same bits, as torch cannot assign by index to unsigned integers wider than a byte."""
-    return tensor.view(_SIGNED[tensor.dtype]) if tensor.dtype in _SIGNED else tensor
+        signed(leaf)[index] = signed(fresh.to(leaf.dtype))[index]

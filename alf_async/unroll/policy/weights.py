@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from alf_async.core.errors import WeightsError
+from alf_async.unroll.policy.devices import dtype_on, has_float64
 
 Slot: TypeAlias = NDArray[np.uint8]
 
@@ -150,7 +151,10 @@ class WeightsLoader:
             for owner, name, position in self._homes:
                 getattr(owner, name).data = views[position]
         else:
-            views = self._layout.views(self._blocks[index].to(self._device))
+            if has_float64(self._device):
+                views = self._layout.views(self._blocks[index].to(self._device))
+            else:
+                views = [view.to(dtype_on(self._device, view.dtype)) for view in views]
             with torch.no_grad():
                 for owner, name, position in self._homes:
                     getattr(owner, name).copy_(views[position])
@@ -237,6 +241,8 @@ def _fitting_tensor(entry: WeightsEntry, named: dict[str, Any]) -> Tensor:
     first = None
     for key in entry.keys:
         tensor = _checked_tensor(key, named[key])
+        if tensor.dtype is not entry.dtype and tensor.dtype is dtype_on(tensor.device, entry.dtype):
+            tensor = tensor.cpu().to(entry.dtype)
         if tensor.shape != entry.shape or tensor.dtype is not entry.dtype:
             raise WeightsError(
                 f"The weight {key!r} has shape {tuple(tensor.shape)} and dtype {tensor.dtype}, but the "

@@ -14,7 +14,7 @@ from tools.export.export_support import ALL, BOX, COMMON, VECTOR, Dice, manuals_
 
 from alf_async import AlfError, export
 
-onnxruntime = pytest.importorskip("onnxruntime")
+onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
 
 FIXTURE = FIXTURES / "policy_1.onnx"
 NARROW = spaces.Dict(count=spaces.Box(-9, 9, (2,), np.int16), touch=spaces.Box(0, 1, (2,), bool))
@@ -57,6 +57,10 @@ def test_the_example_takes_the_unrollers_actions(name, tmp_path, capfd):
     assert capfd.readouterr() == ("", "")
     assert list(tmp_path.glob("a.*")) == [path]
     assert str(ROOT).encode() not in path.read_bytes() and b"site-packages" not in path.read_bytes()
+    graph = onnx.shape_inference.infer_shapes(onnx.load(path)).graph
+    dtypes = {value.type.tensor_type.elem_type for value in graph.value_info}
+    assert onnx.TensorProto.FLOAT in dtypes
+    assert onnx.TensorProto.DOUBLE not in dtypes | {each.data_type for each in graph.initializer}
 
     session, env = onnxruntime.InferenceSession(path), Replay(steps, *env_spaces)
     while len(env.actions) < len(steps):

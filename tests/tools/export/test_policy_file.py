@@ -3,11 +3,14 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 import torch
+from algorithms.off_policy_support import act, sample, time_step
 from folders import FIXTURES, ROOT
+from gymnasium import spaces
 from internal.core import leaves
-from internal.saved import FACTS, export_newest
+from internal.saved import FACTS, export_newest, export_policy, open_run
 from tools.export.export_support import BOX, COMMON, RARE, VECTOR, manuals_code, save_run, unroll
 
 from alf_async import AlfError
@@ -34,6 +37,13 @@ for path in sys.argv[1:]:
 """
 
 
+def has_float64(path):
+    program = torch.export.load(path)
+    values = [node.meta.get("val") for node in program.graph.nodes]
+    values += [*program.state_dict.values(), *program.constants.values()]
+    return any(getattr(value, "dtype", None) is torch.float64 for value in values)
+
+
 @pytest.mark.parametrize("cases", [COMMON, RARE], ids=["common", "rare"])
 def test_torch_alone_gives_the_unrollers_actions(cases, tmp_path, runs):
     expected = {}
@@ -43,6 +53,7 @@ def test_torch_alone_gives_the_unrollers_actions(cases, tmp_path, runs):
         torch.save([step[:2] for step in steps], f"{path}.in")
         expected[str(path)] = [step[2] for step in steps]
         assert str(ROOT).encode() not in path.read_bytes()
+        assert has_float64(path) == (name == "sac_integers"), name  # Only its observation is float64.
     runs.script(ALONE.replace("sys.argv[1:]", repr(list(expected)))).finish()
     for path, actions in expected.items():
         torch.testing.assert_close(torch.load(f"{path}.out"), actions, atol=1e-4, rtol=1e-4)
@@ -55,6 +66,26 @@ def test_a_policy_that_would_act_differently_is_not_written(tmp_path, habit, wor
     with pytest.raises(AlfError, match=words):
         export_newest(tmp_path / "run", tmp_path / "a.pt2")
     assert not list(tmp_path.glob("a.*"))
+
+
+@pytest.mark.parametrize(("dtype", "deviation"), [(np.float32, 2e-3), (np.float64, 1e-5)])
+def test_a_reading_far_from_0_keeps_its_digits(tmp_path, dtype, deviation):
+    """In float32 the mean alone would be off by a share of the deviation that shows in the actions."""
+    mean = 1000.00003
+    space = spaces.Box(dtype(mean - 2 * deviation), dtype(mean + 2 * deviation), (3,), dtype)
+    _, agent = save_run(tmp_path / "run", "Xqc", space, BOX, "")
+    run = open_run(tmp_path / "run")
+    moments = {"mean": mean, "variance": deviation**2, "low": mean - 1, "high": mean + 1}
+    for name, value in moments.items():
+        run.saved.weights[f"algorithm.policy.encoder.moments.0.{name}"].fill_(value)
+    agent.load_state_dict(run.saved.weights)
+    export_policy(run, tmp_path / "a.pt2")
+    program = torch.export.load(tmp_path / "a.pt2")
+    for observation in sample(space, 4):
+        action, _ = program.module()(observation, program.example_inputs[0][1])
+        expected = act(agent.policy.eval().predict_step, time_step(observation[None]))[0]
+        torch.testing.assert_close(action, expected, rtol=0, atol=1e-4)
+    assert has_float64(tmp_path / "a.pt2") == (dtype is np.float64)
 
 
 def test_format_1_still_acts():
