@@ -1,7 +1,7 @@
 """Keeps a copy of replay's observations and actions on a GPU, so that a batch sends it only their places."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 import numpy as np
 import torch
@@ -36,6 +36,12 @@ class DeviceColumns:
                 *(describe_bytes(needed), describe_bytes(spare)),
             )
         return None
+
+    def without(self, names: Container[str]) -> "DeviceColumns":
+        """Returns the others, for a batch in which these columns get new values on the CPU."""
+        return DeviceColumns(
+            {name: own for name, own in self._tensors.items() if name not in names}, self._device
+        )
 
     def write(self, columns: Mapping[str, Array], indices: Array) -> None:
         """Takes the rows that have changed in `columns`."""

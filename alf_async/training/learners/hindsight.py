@@ -232,6 +232,7 @@ class Hindsight:
             return values
 
         view = copy.copy(buffer)
+        view.on_device = buffer.on_device and buffer.on_device.without(columns)
         view.column = column  # type: ignore[method-assign]
         return view
 

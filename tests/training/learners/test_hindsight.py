@@ -111,6 +111,13 @@ def test_rewards_and_endings_are_those_of_the_new_goal(kind, ends_at_goal, miss,
     assert kinds["far goal"] and kinds["fell"] and not caplog.messages
 
 
+def test_the_new_goals_reach_a_batch_from_a_replay_that_is_kept_on_the_device(monkeypatch):
+    monkeypatch.setattr("alf_async.training.learners.device_columns.spare_bytes", lambda device: 10**6)
+    make = functools.partial(Corridor, {}, False, -2, -1)
+    batch = learn(*whole_episodes(make, steps=200), replay_buffer_length=100).algorithm.batch
+    assert assert_true_to_the_env(batch, make())["far goal"]
+
+
 def test_the_step_that_reached_the_real_goal_does_not_end_the_way_to_another():
     """The real goal lies at 1, and the episode ends only on the second visit."""
 
