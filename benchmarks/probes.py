@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import time
+import zlib
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -114,11 +115,16 @@ def train_once(conf: str, root_dir: Path, settings: dict[str, Any]) -> dict[str,
     if not record.exists():
         shutil.rmtree(root_dir, ignore_errors=True)  # resuming would put a hole in the wall time
         root_dir.parent.mkdir(parents=True, exist_ok=True)
-        record.write_text(json.dumps({**train(conf, root_dir, settings), "settings": repr(settings)}))
+        made_by = {"settings": repr(settings), "source": source_checksum()}
+        record.write_text(json.dumps(train(conf, root_dir, settings) | made_by))
     summary = json.loads(record.read_text())
     if summary["settings"] != repr(settings):
         sys.exit(f"{root_dir} holds a run with other settings. Choose another --output.")
     return summary
+
+
+def source_checksum() -> int:
+    return zlib.crc32(b"".join(path.read_bytes() for path in sorted(HERE.parent.glob("alf_async/**/*.py"))))
 
 
 def read_summary(root_dir: Path) -> dict[str, Any]:
