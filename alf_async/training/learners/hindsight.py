@@ -29,6 +29,7 @@ _MOST_STEPS_AHEAD = 200
 # Rounding and noise may put a step on the other side of a threshold, so a few rewards may differ.
 _FEW_MISFITS, _MISFIT_SHARE = 5, 0.1
 _PATIENCE_STEPS = 500  # By then some reward must have depended on the goal.
+_STEPS_AT_ONCE = 32  # New steps wait for each other, since one alone takes as long as many.
 _ROUNDING = 1e-5
 _LEAST_BATCH, _TRIALS = 16, 8
 
@@ -79,11 +80,13 @@ class Hindsight:
         self._terminated = rules.compute_terminated and _Batched(rules.compute_terminated)
         self._is_off = self._prior_is_off = False
         self._prior: ReplayBuffer | None = None
+        self._waiting: Indices = np.zeros(0, np.intp)
         self._steps, self._misfits, self._telling_steps = 0, Counter[bool](), Counter[bool]()  # by is_prior
         # A step's shortfall is how much more it would have earned at its goal, whatever else it cost. These
         # are the largest so far, and the least of the steps that went on and of those that terminated.
         self._largest, self._least_going_on, self._least_ending = 0.0, math.inf, math.inf
         self._going_on_pays = False
+        self._asks_for_endings = False  # Many a compute_terminated is never true, and takes no batch.
 
     @property
     def _depends_on_goal(self) -> bool:
@@ -100,7 +103,13 @@ class Hindsight:
         The running statistics must see those too. Otherwise rewards that have never come and goals that have
         never varied would have no scale.
         """
-        self._prior = buffer if is_prior else self._prior
+        if is_prior:
+            self._prior = buffer
+        else:
+            self._waiting = np.append(self._waiting, indices)
+            if len(self._waiting) < _STEPS_AT_ONCE:
+                return []
+            indices, self._waiting = self._waiting[buffer.holds(self._waiting)], self._waiting[:0]
         if len(indices) and self._serves(buffer):
             with self._giving_up_on_error():
                 self._check(buffer, indices, is_prior)
@@ -115,6 +124,8 @@ class Hindsight:
         goals = [(_DESIRED, later), (_DESIRED, indices), (_ACHIEVED, later)]
         pairs = np.tile(later, 3), np.concatenate([self._goals(buffer, *each) for each in goals])
         computed, by_old_goal, if_reached = self._ask(self._reward, buffer, *pairs).reshape(3, -1)
+        if self._terminated and not self._asks_for_endings:
+            self._asks_for_endings = bool(self._ask(self._terminated, buffer, *pairs).any())
         stored, ended = buffer.column("reward", later), buffer.column("discount", later) == 0
         fits_new, fits_old = np.abs([computed, by_old_goal] - stored) <= _ROUNDING + 1e-3 * np.abs(stored)
         fits, shortfall = fits_new | fits_old, if_reached - np.where(fits_new, computed, by_old_goal)
@@ -192,7 +203,7 @@ class Hindsight:
         """Returns the reward and the discount that the step into each row would have had, with that goal."""
         rewards, nearest = self._ask(self._reward, buffer, rows, goals), self._least_going_on - _ROUNDING
         ends = np.zeros(len(rows), bool)
-        if self._terminated:
+        if self._terminated and self._asks_for_endings:
             ends |= self._ask(self._terminated, buffer, rows, goals) > 0
         # Many envs end at the goal and have no compute_terminated to say so. There, a step ends its episode
         # if it comes nearer than any that went on. Until one has, that is presumed, unless going on pays.
@@ -204,7 +215,7 @@ class Hindsight:
             ended, stored = rows[at], buffer.column("reward", rows[at])
             is_by_goal = self._if_reached(buffer, ended) - stored <= self._least_going_on + _ROUNDING
             is_by_goal &= stored > rewards[at] + _ROUNDING
-            if self._terminated:
+            if self._terminated and self._asks_for_endings:
                 is_by_goal |= (
                     self._ask(self._terminated, buffer, ended, self._goals(buffer, _DESIRED, ended)) > 0
                 )
@@ -307,4 +318,6 @@ class _Batched:
 
 
 def _dicts(info: dict[str, Array], count: int) -> Array:
-    return np.array([{key: info[key][index] for key in info} for index in range(count)])
+    if not info:
+        return np.full(count, {})
+    return np.array([dict(zip(info, values, strict=True)) for values in zip(*info.values(), strict=True)])
