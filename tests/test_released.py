@@ -64,6 +64,8 @@ def test_a_stored_run_plays_exports_and_resumes(name, runs):
 
     conf, steps = runs.root_dir / f"conf_001/{name}.gin", stored["env_steps"] + 40
     more = f"--conf_param=TrainerConfig.num_env_steps={steps}"
-    summary = runs.command(f"--conf={conf}", root_dir, more).finish().summary
+    resumed = runs.command(f"--conf={conf}", root_dir, more).finish()
+    summary = resumed.summary
+    assert ("Updates are compiled" in resumed.output) == (name not in ("ppo", "recall"))
     assert summary["env_steps"] == steps
     assert summary["updates"] > stored["updates"]

@@ -169,7 +169,7 @@ class SacAlgorithm(OffPolicyAlgorithm):
         proposal = self.policy.propose(features, legal)
         with frozen(self.critics):
             values = self._expected_values(self.critics, features, proposal)
-        value = values.mean(0) if self._actor_uses_mean else values.min(0).values
+        value = values.mean(0) if self._actor_uses_mean else values.amin(0)
         temperature, entropy = self.log_temperature.detach().exp(), proposal.entropy.mean()
         actor_loss = -(value.mean() + temperature * entropy)
         temperature_loss = self.log_temperature * (entropy.detach() - self._wanted_entropy(legal))

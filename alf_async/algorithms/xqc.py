@@ -267,7 +267,8 @@ class XqcAlgorithm(OffPolicyAlgorithm):
         return self.choices.actions.sample(proposal.log_probabilities.detach()) if self.choices else None
 
     def _lower_mean(self, logits: torch.Tensor) -> torch.Tensor:
-        return (logits.softmax(-1) * self.bins).sum(-1).min(0).values
+        means = (logits.softmax(-1) * self.bins).sum(-1)
+        return torch.where(means[0] <= means[1], means[0], means[1])
 
 
 def _lower(probabilities: torch.Tensor, bins: torch.Tensor) -> torch.Tensor:

@@ -16,7 +16,6 @@ from alf_async.core.nest import Nest, Path, leaves_with_paths, pick
 from alf_async.core.spaces import Features, Space, bounds, is_image, space_nest
 from alf_async.core.validation import Width
 from alf_async.networks.images import ImageEncoder
-from alf_async.networks.layers import Linear
 
 # From an observation space to an nn.Module that has `output_size: int`.
 EncoderCtor: TypeAlias = Callable[..., Any]
@@ -83,7 +82,7 @@ class FeatureProjection(nn.Sequential):
     """Narrows a frozen encoder's hundreds of features, which would drown the few readings beside them."""
 
     def __init__(self, input_size: int, output_size: int) -> None:
-        super().__init__(Linear(input_size, output_size), nn.LayerNorm(output_size), nn.Tanh())
+        super().__init__(nn.Linear(input_size, output_size), nn.LayerNorm(output_size), nn.Tanh())
         self.output_size = output_size
 
 

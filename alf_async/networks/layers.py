@@ -7,7 +7,6 @@ from typing import Literal, TypeAlias
 import torch
 from torch import nn
 
-from alf_async.networks import onednn
 from alf_async.unroll.realtime.memory import require_memory
 
 _BYTES_PER_WEIGHT = 16  # with its gradient and Adam's two moments
@@ -33,16 +32,8 @@ def mlp(
     sizes = layer_sizes(input_size, hidden_sizes)
     layers: list[nn.Module] = []
     for inputs, outputs in pairwise(sizes):
-        layers += [Linear(inputs, outputs), activation()]
-    return nn.Sequential(*layers, Linear(sizes[-1], output_size))
-
-
-class Linear(nn.Linear):
-    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        # Acting stays with the plain operator, which the unroller can replay in NumPy.
-        if self.training and onednn.suits(inputs, self.weight):
-            return onednn.Affine.apply(inputs, self.weight.T, self.bias)
-        return super().forward(inputs)
+        layers += [nn.Linear(inputs, outputs), activation()]
+    return nn.Sequential(*layers, nn.Linear(sizes[-1], output_size))
 
 
 class StackedLinear(nn.Module):
@@ -55,12 +46,8 @@ class StackedLinear(nn.Module):
         self.bias = nn.Parameter(torch.empty(count, 1, output_size).uniform_(-bound, bound)) if bias else None
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        if self.training and onednn.suits(inputs, self.weight):
-            return onednn.Affine.apply(inputs, self.weight, self.bias)
         if self.bias is None:
             return torch.bmm(inputs, self.weight)
-        if self.weight.shape[2] == 1 and inputs.is_cpu:  # MKL is slow at products with one column
-            return (inputs * self.weight.mT).sum(2, keepdim=True) + self.bias
         return torch.baddbmm(self.bias, inputs, self.weight)
 
 

@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch import nn
 
-from alf_async.networks.layers import Linear, StackedLinear, layer_sizes
+from alf_async.networks.layers import StackedLinear, layer_sizes
 
 _MOMENTUM = 0.01
 _RENORM_MOMENTUM = 0.1  # an encoder that learns moves its features quickly
@@ -103,13 +103,13 @@ class LayerNormActor(nn.Sequential):
         sizes = layer_sizes(input_size, hidden_sizes)
         layers: list[nn.Module] = []
         for inputs, outputs in pairwise(sizes):
-            layers += [Linear(inputs, outputs), nn.LayerNorm(outputs), nn.ReLU()]
-        super().__init__(*layers, Linear(sizes[-1], output_size))
+            layers += [nn.Linear(inputs, outputs), nn.LayerNorm(outputs), nn.ReLU()]
+        super().__init__(*layers, nn.Linear(sizes[-1], output_size))
         self.rescale_weights()
 
     def rescale_weights(self) -> None:
         for layer in list(self)[:-1]:
-            if isinstance(layer, Linear):
+            if isinstance(layer, nn.Linear):
                 _rescale(layer.weight)
 
 

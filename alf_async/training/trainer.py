@@ -13,6 +13,9 @@ from alf_async.training.observer import Every, LiveRun, Observer
 
 _GATHER_SECONDS = 0.1  # After this long a wait for rows, the loop looks at its other duties.
 _STATUS_SECONDS = 0.2
+# A paced env's rows are taken this often while there is learning to do. Taking them and sending weights in
+# return costs as much as an update or two, however few they are.
+_EXCHANGE_SECONDS = 0.05
 _OUTRUN_WARNING = (
     "The env runs free and does not wait for the learner, which may get few updates in. For one update per "
     "step, set TrainerConfig.unroll_length = 1; to pace the env, set .unroll_step_interval."
@@ -32,7 +35,7 @@ class Trainer:
         self._unspent_rows = 0  # These are gathered, and not yet counted towards an iteration.
         self._version = 0
         self._has_unsent_weights = self._may_send_weights = True
-        self._status_time = Every(_STATUS_SECONDS)
+        self._status_time, self._exchange_time = Every(_STATUS_SECONDS), Every(_EXCHANGE_SECONDS)
         # A failure ends the loop. Once the run is ending, it must not keep the last rows from the others.
         self._attempt: Callable[[], AbstractContextManager[None]] = nullcontext
 
@@ -100,7 +103,8 @@ class Trainer:
         must_wait = missing > 0 if self._rows_per_iteration else not self._can_learn()
         timeout = _GATHER_SECONDS if must_wait else None
         if self._takes_all:
-            self._take(timeout=timeout)
+            if must_wait or self._exchange_time.is_due():
+                self._take(timeout=timeout)
         elif not self._rows_per_iteration:
             self._take(most=self._run.config.max_unroll_length * self._run.unroller.num_envs, timeout=timeout)
         elif must_wait:

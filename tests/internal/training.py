@@ -5,6 +5,7 @@ from alf_async.networks.normalized import BatchRenorm
 from alf_async.training import core_split
 from alf_async.training.agent.agent import build_agent
 from alf_async.training.algorithm_defaults import with_defaults
+from alf_async.training.compiling.updates import CompiledUpdates
 from alf_async.training.disk import is_costly
 from alf_async.training.from_conf import RunConf, load_run_conf
 from alf_async.training.learners import replay

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from alf_async.networks import StackedMlp, mlp, onednn
+from alf_async.networks import StackedMlp, mlp
 
 
 def test_an_mlp_without_hidden_layers_is_linear():
@@ -30,23 +30,3 @@ def test_dropout_acts_only_while_training():
     assert not torch.equal(stack(inputs), stack(inputs))
     stack.eval()
     assert torch.equal(stack(inputs), stack(inputs))
-
-
-@pytest.mark.skipif(not onednn.is_available(), reason="needs oneDNN")
-@pytest.mark.parametrize(
-    "build",
-    [lambda: mlp(130, (260, 150), 240, nn.Tanh), lambda: StackedMlp(2, 130, (260,), 160)],
-    ids=["alone", "stacked"],
-)
-def test_onednn_agrees_with_torch_to_the_second_derivative(build, monkeypatch):
-    torch.manual_seed(0)
-    network, inputs = build(), torch.randn(129, 130, requires_grad=True)
-    results = []
-    for use_onednn in (False, True):
-        monkeypatch.setattr(onednn, "_is_faster_here", lambda answer=use_onednn: answer)
-        outputs = network(inputs)
-        assert ("Affine" in outputs.grad_fn.name()) == use_onednn
-        [slope] = torch.autograd.grad(outputs.sum(), inputs, create_graph=True)
-        loss = outputs.square().mean() + slope.square().mean()
-        results.append([outputs, *torch.autograd.grad(loss, [inputs, *network.parameters()])])
-    torch.testing.assert_close(*results)

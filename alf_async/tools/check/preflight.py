@@ -149,7 +149,6 @@ def brief_settings(given: TrainerConfig, options: UnrollOptions, seconds: float)
     changes |= {"evaluate": False, "eval_on_same_env": False, "observers": ()}
     if given.unroll.base_policy is not None:  # The base drives, so the policy's start does not matter.
         changes["pretrain_updates"] = 0
-    changes["compile_updates"] = False  # The check would be over before the compiler is.
     if given.save_experience:
         changes["experience_budget_gb"] = given.experience_budget_gb or _BUDGET_GB
     if options.is_real_time:

@@ -1,6 +1,8 @@
 """Finds what an update reads and writes besides its arguments: tensors, learning rates and plain values."""
 
 import contextlib
+import pickle
+import random
 from collections import deque
 from collections.abc import Iterator, Mapping
 from numbers import Number
@@ -31,10 +33,11 @@ class UpdateState:
             torch.tensor(rate, device=group["params"][0].device)
             for rate, group in zip(self._rate_values, self._groups, strict=True)
         ]
-        self.tensors = self._find_tensors()
         self._built_in = self._describe()
+        self.note_optimizer_state()
 
-    def _find_tensors(self) -> list[torch.Tensor]:
+    @property
+    def tensors(self) -> list[torch.Tensor]:
         algorithm = self.algorithm
         found: list[Any] = [*algorithm.parameters(), *algorithm.buffers(), *self._rates]
         found += [value for module in algorithm.modules() for value in vars(module).values()]
@@ -54,12 +57,29 @@ class UpdateState:
                 facts[place, f"{type(module).__name__}.{name}"] = _fingerprint(members[name])
         for name, optimizer in self.algorithm.optimizers.items():
             options = [{**group, "lr": None} for group in optimizer.param_groups]
-            facts["", f"the optimizer {name!r}"] = _fingerprint([options, list(optimizer.state.values())])
+            facts["", f"the optimizer {name!r}"] = _fingerprint(options)
         return facts
+
+    def _describe_optimizer_state(self) -> dict[tuple[str, str], Any]:
+        return {
+            (str(id(weight)), f"the state of the optimizer {name!r}"): _fingerprint(state)
+            for name, optimizer in self.algorithm.optimizers.items()
+            for weight, state in optimizer.state.items()
+            if state
+        }
+
+    def note_optimizer_state(self) -> None:
+        """An optimizer makes its state at its first step. What it has made by now must stay where it is."""
+        self._optimizer_state = self._describe_optimizer_state()
 
     def require_unchanged(self) -> None:
         """It takes about a millisecond."""
         _require_same(self._built_in, self._describe())
+        self._require_kept(self._optimizer_state)
+
+    def _require_kept(self, optimizer_state: dict[tuple[str, str], Any]) -> None:
+        now = self._describe_optimizer_state()
+        _require_same(optimizer_state, {key: now.get(key) for key in optimizer_state})
 
     def read_rates(self) -> None:
         """Copies the optimizers' learning rates, which schedules set as floats, into their tensors."""
@@ -70,20 +90,51 @@ class UpdateState:
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        """In here the optimizers take their rates from tensors, so that a graph can follow a schedule."""
-        counters = [module for module in self.algorithm.modules() if isinstance(module, UpdateCounter)]
-        counts = [counter.count for counter in counters]
-        facts, before = self._describe(), [group.copy() for group in self._groups]
+        """In here the optimizers take their rates from tensors, so that a graph can follow a schedule.
+
+        After a failure each module has the attributes that it had before.
+        """
+        modules = list(self.algorithm.modules())
+        counts = {module: module.count for module in modules if isinstance(module, UpdateCounter)}
+        facts, optimizer_state = self._describe(), self._describe_optimizer_state()
+        generators = _python_generators()
+        tables: list[dict[str, Any]] = [
+            *self._groups,
+            *map(vars, modules),
+            *(each._buffers for each in modules),
+        ]
+        before = [table.copy() for table in tables]
         for group, rate in zip(self._groups, self._rates, strict=True):
             group.update(lr=rate, capturable=rate.is_cuda)
+            # On the CPU, only the fused Adam keeps its count of steps away from Python.
+            if rate.is_cpu and {"fused", "betas"} <= group.keys():
+                group.update(fused=True, foreach=False)
         try:
             yield
-        finally:
-            for group, original in zip(self._groups, before, strict=True):
-                group.update(original)
-        _require_same(facts, self._describe())
-        if counts != [counter.count for counter in counters]:
-            raise NotCompilableError("a compiled method counts updates. Count them in the one that calls it")
+            _restore(self._groups, before)
+            _require_same(facts, self._describe())
+            self._require_kept(optimizer_state)
+            if any(counter.count != count for counter, count in counts.items()):
+                raise NotCompilableError(
+                    "a compiled method counts updates. Count them in the one that calls it"
+                )
+            if _python_generators() != generators:
+                raise NotCompilableError(
+                    "the update draws random numbers outside torch. Draw them with torch"
+                )
+        except BaseException:
+            _restore(tables, before)
+            raise
+
+
+def _restore(tables: list[dict[str, Any]], contents: list[dict[str, Any]]) -> None:
+    for table, content in zip(tables, contents, strict=False):
+        table.clear()
+        table.update(content)
+
+
+def _python_generators() -> Any:
+    return random.getstate(), pickle.dumps(np.random.get_state())
 
 
 def _require_same(before: dict[tuple[str, str], Any], now: dict[tuple[str, str], Any]) -> None:

@@ -1,165 +1,148 @@
-"""Decides whether to compile an algorithm's update, and puts the graphs in place of its methods."""
+"""Puts graphs in place of an algorithm's compiled methods: machine code on the CPU, CUDA graphs on a GPU."""
 
+import copy
 import logging
-import math
+from collections.abc import Callable
 from functools import partial
 from time import monotonic
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
-from alf_async.algorithms.algorithm import OffPolicyAlgorithm
-from alf_async.core.nest import Nest, leaves, map_nest
-from alf_async.training.compiling.compiler import Compiler, private_cache
+from alf_async.algorithms.algorithm import Batch, OffPolicyAlgorithm
+from alf_async.algorithms.optimization import UpdateCounter
+from alf_async.core.nest import Nest, leaves
+from alf_async.training.compiling.cpu.graph import CpuGraph, NeedsEagerCallError
 from alf_async.training.compiling.cuda_graph import CudaGraph
-from alf_async.training.compiling.graphs import BuildJob, CpuGraph, Graph
 from alf_async.training.compiling.state import NotCompilableError, UpdateState
 
-_MOST_WATCHED_UPDATES = 200  # A method that has not been called by then stays as it is.
 _CHECK_SECONDS = 0.25  # This often, what the graphs have built in is checked for changes.
 
-# With 'auto', the seconds of eager updates that are still to come must pay for the compiler. Building takes
-# the learner's core for about 40 s, and looking in the cache for about 6 s.
-_MEASURING_SECONDS = 2.0
-_SECONDS_THAT_PAY_FOR_A_BUILD = 120.0
-_SECONDS_THAT_PAY_FOR_A_LOOK = 30.0
-_LONGEST_UPDATE_THAT_GAINS = 0.1  # A longer one is all large kernels, which compiling leaves as they are.
+# It takes the leaves of a method's arguments, and returns the method's result.
+Graph: TypeAlias = Callable[[list[torch.Tensor]], Nest]
 
 _logger = logging.getLogger("alf_async")
 
 
 class CompiledUpdates:
-    """Call `advance` after each update. Until the graphs are ready, and if they fail, updates run eagerly."""
+    """A method is compiled by `prepare`, or else when it is first called. If that fails, all run eagerly."""
 
-    def __init__(self, algorithm: OffPolicyAlgorithm, is_forced: bool, gives_way: bool) -> None:
-        """With `gives_way` the compiler has the lowest priority, for when this process holds the clock."""
-        self._algorithm, self._is_forced, self._gives_way = algorithm, is_forced, gives_way
-        self._arguments: dict[str, Nest] = {}
-        self._compiler: Compiler | None = None
-        self._updates, self._whole_updates, self._busy_seconds = 0, 0, 0.0
-        self._began: tuple[float, float] | None = None  # It holds the first update's time and fraction.
-        self._step = self._watch
-        self._check_at = 0.0
-        self.is_compiled = False
-        for method in algorithm.compiled_methods:
-            setattr(algorithm, method, partial(self._call_eagerly, method))
+    def __init__(self, algorithm: OffPolicyAlgorithm, label: str = "Updates") -> None:
+        """`label` begins each message."""
+        self._algorithm, self._label = algorithm, label
+        self._state: UpdateState | None = None
+        self._graphs: dict[str, tuple[Graph, list[Any]]] = {}  # each with the form of its arguments
+        self._have_run_eagerly: set[str] = set()
+        self._may_start_over, self._is_announced = True, False
+        self._check_at = self._seconds = 0.0
+        self._install()
 
-    @property
-    def is_building(self) -> bool:
-        return self._compiler is not None
-
-    def advance(self, fraction: float, was_whole: bool = True) -> None:
-        """`fraction` is how much of the run is done; it stays 0 in a run without an end."""
-        self._whole_updates += was_whole  # A part of one does not show which methods there are.
+    def prepare(self, example: Batch) -> None:
+        """Compiles what an update calls. A copy of the algorithm shows with which arguments."""
+        if not example.reward.is_cpu:
+            return  # A CUDA graph takes a few milliseconds, once the method has run.
+        calls: dict[str, Nest] = {}
+        self.close()
         try:
-            self._step(fraction)
-        except (NotCompilableError, OSError) as error:
+            _ = self._algorithm.optimizers
+            with torch.random.fork_rng(devices=[]):
+                _watched_copy(self._algorithm, calls).update(example)
+        except Exception as error:  # The real batches will show whether it is the example's fault.
+            _logger.debug("%s are compiled later, since an example failed: %r", self._label, error)
+        self._install()
+        try:
+            for method, arguments in calls.items():
+                self._build(method, arguments)
+        except NotCompilableError as error:
             self._give_up(error)
 
     def close(self) -> None:
-        self._step, self.is_compiled = _do_nothing, False
-        self._restore_methods()
-        self._end_compiler()
-
-    def _watch(self, fraction: float) -> None:
-        self._updates += 1
-        self._began = self._began or (monotonic(), fraction)
-        methods = self._algorithm.compiled_methods
-        if len(self._arguments) < len(methods) and self._whole_updates < _MOST_WATCHED_UPDATES:
-            return
-        if not self._arguments:
-            if self._is_forced:
-                name = type(self._algorithm).__name__
-                raise NotCompilableError(f"{name}.compiled_methods names no method that its update calls")
-            self.close()
-            return
-        seconds = math.inf if self._is_forced else self._seconds_of_updates_to_come(fraction)
-        if seconds >= _SECONDS_THAT_PAY_FOR_A_LOOK:
-            self._start(only_cached=seconds < _SECONDS_THAT_PAY_FOR_A_BUILD)
-
-    def _seconds_of_updates_to_come(self, fraction: float) -> float:
-        assert self._began
-        began_at, first_fraction = self._began
-        is_too_early = monotonic() - began_at < _MEASURING_SECONDS
-        if is_too_early or self._busy_seconds > self._updates * _LONGEST_UPDATE_THAT_GAINS:
-            return 0.0
-        if fraction == first_fraction:
-            return 0.0 if fraction else math.inf
-        return self._busy_seconds * (1 - fraction) / (fraction - first_fraction)
-
-    def _start(self, only_cached: bool) -> None:
-        self._restore_methods()
-        if not all(map(torch.is_tensor, leaves(self._arguments))):
-            raise NotCompilableError("a method in compiled_methods is given something other than tensors")
-        self._arguments = map_nest(lambda leaf: leaf.detach().contiguous().clone(), self._arguments)
-        self._state = state = UpdateState(self._algorithm)
-        device = state.tensors[0].device.type
-        if device == "cuda":
-            self._install({name: CudaGraph(state, name, given) for name, given in self._arguments.items()})
-        elif device == "cpu":
-            job = BuildJob(
-                state, self._arguments, torch.get_num_threads(), private_cache("updates"), only_cached
-            )
-            self._compiler, self._step = Compiler(job, self._gives_way), self._poll
-        else:
-            raise NotCompilableError(f"the device {device} is neither the CPU nor CUDA")
-
-    def _poll(self, fraction: float) -> None:
-        assert self._compiler
-        if (built := self._compiler.poll()) is not None:
-            self._end_compiler()
-            self._install({method: CpuGraph(self._state, each) for method, each in built.items()})
-
-    def _install(self, graphs: dict[str, Graph]) -> None:
-        self._state.require_unchanged()
-        for method, graph in graphs.items():
-            setattr(
-                self._algorithm,
-                method,
-                partial(self._call, method, graph, _form(leaves(self._arguments[method]))),
-            )
-        self._step, self.is_compiled = _do_nothing, bool(graphs)
-        if graphs:
-            _logger.info("Updates are compiled from here on.")
-
-    def _call_eagerly(self, method: str, *arguments: Any) -> Any:
-        began = monotonic()
-        result = getattr(type(self._algorithm), method)(self._algorithm, *arguments)
-        self._busy_seconds += monotonic() - began
-        self._arguments[method] = arguments
-        return result
-
-    def _call(self, method: str, graph: Graph, form: list[Any], *arguments: Any) -> Any:
-        tensors = leaves(arguments)
-        try:
-            if monotonic() >= self._check_at:
-                self._check_at = monotonic() + _CHECK_SECONDS
-                self._state.require_unchanged()
-            if _form(tensors) != form:  # Machine code would read past the end of a smaller batch.
-                raise NotCompilableError(f"the arguments of {method} change their shapes")
-        except NotCompilableError as error:
-            self._give_up(error)
-            return getattr(self._algorithm, method)(*arguments)
-        self._state.read_rates()
-        return graph(tensors)
-
-    def _give_up(self, error: Exception) -> None:
-        self.close()
-        _logger.warning("Updates are not compiled, because %s. Learning goes on, only slower.", error)
-
-    def _restore_methods(self) -> None:
         for method in self._algorithm.compiled_methods:
             vars(self._algorithm).pop(method, None)
 
-    def _end_compiler(self) -> None:
-        if self._compiler:
-            self._compiler.close()
-        self._compiler = None
+    def _install(self) -> None:
+        for method in self._algorithm.compiled_methods:
+            setattr(self._algorithm, method, partial(self._call, method))
+
+    def _call(self, method: str, *arguments: Any, **keywords: Any) -> Any:
+        tensors = leaves(arguments)
+        try:
+            if keywords:
+                raise NotCompilableError(f"{method} is given keyword arguments. Pass them by position")
+            self._require_fit(method, tensors)
+            if method not in self._graphs:
+                self._build(method, arguments)
+        except NotCompilableError as error:
+            self._give_up(error)
+        if self._state and method in self._graphs:
+            self._state.read_rates()
+            return self._graphs[method][0](tensors)
+        self._have_run_eagerly.add(method)
+        return getattr(type(self._algorithm), method)(self._algorithm, *arguments, **keywords)
+
+    def _require_fit(self, method: str, tensors: list[Any]) -> None:
+        """Drops the graphs at the first change that they cannot follow, and raises at the second."""
+        try:
+            if self._state and monotonic() >= self._check_at:
+                self._check_at = monotonic() + _CHECK_SECONDS
+                self._state.require_unchanged()
+            if method in self._graphs and _form(tensors) != self._graphs[method][1]:
+                raise NotCompilableError(f"the arguments of {method} change their shapes")
+        except NotCompilableError:
+            if not self._may_start_over:
+                raise
+            self._may_start_over, self._state, self._graphs, self._check_at = False, None, {}, 0.0
+            self._have_run_eagerly.clear()
+
+    def _build(self, method: str, arguments: Nest) -> None:
+        """It does nothing if the method must first run eagerly."""
+        if not all(torch.is_tensor(leaf) and not leaf.requires_grad for leaf in leaves(arguments)):
+            raise NotCompilableError(f"{method} is given something other than tensors without gradients")
+        began, device = monotonic(), next(self._algorithm.parameters()).device.type
+        if device not in ("cpu", "cuda"):
+            raise NotCompilableError(f"the device {device} is neither the CPU nor CUDA")
+        if device == "cuda" and method not in self._have_run_eagerly:
+            return
+        self._state = self._state or UpdateState(self._algorithm)
+        self.close()  # One compiled method may call another.
+        try:
+            graph = (CpuGraph if device == "cpu" else CudaGraph)(self._state, method, arguments)
+        except NeedsEagerCallError:
+            return
+        except NotCompilableError:
+            raise
+        except Exception as error:  # If it is the method's own, the eager call raises it again.
+            raise NotCompilableError(f"recording {method} raised {error!r:.300}") from error
+        finally:
+            self._install()
+        self._state.note_optimizer_state()
+        self._graphs[method] = graph, _form(leaves(arguments))
+        self._seconds += monotonic() - began
+        if len(self._graphs) == len(self._algorithm.compiled_methods) and not self._is_announced:
+            self._is_announced = True
+            _logger.info("%s are compiled, which took %.1f s.", self._label, self._seconds)
+
+    def _give_up(self, error: Exception) -> None:
+        self.close()
+        self._graphs = {}
+        _logger.warning("%s are not compiled, because %s. Learning goes on, only slower.", self._label, error)
 
 
-def _form(tensors: list[torch.Tensor]) -> list[Any]:
-    return [(tensor.shape, tensor.dtype) for tensor in tensors]
+def _watched_copy(algorithm: OffPolicyAlgorithm, calls: dict[str, Nest]) -> OffPolicyAlgorithm:
+    """The copy is at its first update, which calls every method, and puts their arguments into `calls`."""
+
+    def call(name: str, method: Callable[..., Any], *arguments: Any) -> Any:
+        calls[name] = arguments
+        return method(*arguments)
+
+    watched = copy.deepcopy(algorithm)
+    for module in watched.modules():
+        if isinstance(module, UpdateCounter):
+            module.count = 0
+    for name in watched.compiled_methods:
+        setattr(watched, name, partial(call, name, getattr(watched, name)))
+    return watched
 
 
-def _do_nothing(fraction: float) -> None:
-    pass
+def _form(tensors: list[Any]) -> list[Any]:
+    return [torch.is_tensor(tensor) and (tensor.shape, tensor.dtype) for tensor in tensors]

@@ -2,27 +2,24 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Set
 from typing import Any
 
-import numpy as np
 import torch
 
-from alf_async.algorithms.algorithm import Metrics, OffPolicyAlgorithm, OnPolicyAlgorithm
+from alf_async.algorithms.algorithm import Batch, Metrics, OffPolicyAlgorithm, OnPolicyAlgorithm
 from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.agents import AgentRows
 from alf_async.core.errors import ConfError
 from alf_async.core.layout import Layout, Rows
-from alf_async.core.steps import StepType
 from alf_async.training.agent.agent import UNNAMED, Agent, Member, with_policy_name
 from alf_async.training.learners.off_policy import OffPolicyLearner
 from alf_async.training.learners.on_policy import OnPolicyLearner
 from alf_async.training.learners.policy_learner import PolicyLearner
-from alf_async.training.learners.replay import ReplayBuffer
+from alf_async.training.learners.replay import ReplayBuffer, made_up_episode
 from alf_async.unroll.policy.devices import place
 
 _SETTING = "TrainerConfig.device"
-_EPISODE_ROWS = 16  # beyond those that one sample needs
 
 
 class Learner:
@@ -41,8 +38,7 @@ class Learner:
         # A resume can use this many stored rows.
         self.capacity = max(learner.capacity for learner in learners.values())
         self.is_on_policy = all(learner.is_on_policy for learner in learners.values())
-        # For each policy that the last update changed, this says whether it was the algorithm's whole update.
-        self.last_update: dict[str, bool] = {}
+        self._last_updated: Set[str] = set()  # the policies that the last update changed
 
     @property
     def replay_steps(self) -> int:
@@ -79,16 +75,22 @@ class Learner:
         """
         due = {name: each.train(policy_version) for name, each in self._learners.items() if each.ready}
         for metrics in self._in_turns(due):
-            for name in self.last_update.keys() & self._agent.own_updates:
+            for name in self._last_updated & self._agent.own_updates.keys():
                 self._agent.own_updates[name] += 1
             yield metrics
 
     def _in_turns(self, updates: Mapping[str, Iterator[Metrics]]) -> Iterator[Metrics]:
         newest: dict[str, Metrics] = {}
         while made := {name: own for name, each in updates.items() if (own := next(each, None)) is not None}:
-            self.last_update = {name: self._learners[name].made_whole_update for name in made}
+            self._last_updated = made.keys()
             newest |= made
             yield {with_policy_name(name, key): own[key] for name, own in newest.items() for key in own}
+
+    def example_batch(self, policy: str) -> Batch:
+        """Returns a made-up batch, with the shapes of those that this off-policy learner will draw."""
+        learner = self._learners[policy]
+        assert isinstance(learner, OffPolicyLearner)
+        return learner.example_batch()
 
     def figures(self) -> dict[str, Any]:
         """Returns what summary.json and the display show, which is the same for all policies."""
@@ -163,9 +165,7 @@ def require_a_fit_device(agent: Agent, config: TrainerConfig, layout: Layout, de
 
 def _failure(member: Member, config: TrainerConfig, layout: Layout, device: torch.device) -> str | None:
     """Updates a copy once, on a made-up episode, and returns what went wrong."""
-    rows = layout.example(_EPISODE_ROWS + member.transformers.history + (config.mini_batch_length or 0))
-    rows["sequence"], rows["discount"] = np.arange(len(rows)), 1
-    rows["step_type"] = np.where(rows["sequence"], StepType.MID, StepType.FIRST)
+    rows = made_up_episode(layout, member.transformers.history + (config.mini_batch_length or 0))
     is_off_policy = isinstance(member.algorithm, OffPolicyAlgorithm)
     config = dataclasses.replace(config, initial_collect_steps=1, prior_data=(), unroll_length=len(rows))
     replay_rows = 2 * len(rows) if is_off_policy else None

@@ -18,7 +18,7 @@ from alf_async.training.learners.hindsight import hindsight_for
 from alf_async.training.learners.policy_learner import PolicyLearner, checked_update
 from alf_async.training.learners.prior_data import Demonstrations, Draws, PriorData
 from alf_async.training.learners.priorities import PrioritizedBuffer
-from alf_async.training.learners.replay import Indices, ReplayBuffer, choose_capacity, follow
+from alf_async.training.learners.replay import Indices, ReplayBuffer, choose_capacity, follow, made_up_episode
 from alf_async.transformers.moments import RewardMoments, settle_ranges
 from alf_async.transformers.transformer import DataTransformer
 from alf_async.unroll.realtime.memory import require_memory
@@ -27,6 +27,7 @@ _REPLAY_ROWS = 1_000_000
 _FRAME_BYTES = 9_000_000_000  # of stored frames, which the disk must have room for
 _BYTES_PER_PATH_STEP = 16
 _IMITATION_RATE = 1e-3
+_MOST_BATCHES, _DRAWN_BYTES = 32, 2_000_000  # at one draw
 
 
 class OffPolicyLearner(PolicyLearner):
@@ -66,6 +67,10 @@ class OffPolicyLearner(PolicyLearner):
         setting = "TrainerConfig.mini_batch_size"
         batch_bytes = self._batch_size * (2 * row_bytes * (history + 1) + _BYTES_PER_PATH_STEP * self._steps)
         require_memory(batch_bytes, f"A batch of {self._batch_size:,}", f"Lower {setting}.", setting)
+        self._drawn: list[Batch] = []  # for the next updates
+        self._updates_on_these_rows = self._updates_on_earlier_rows = 0
+        # Each update changes the priorities by which the next batch is drawn.
+        self._most_batches = 1 if config.priority_replay else min(_DRAWN_BYTES // batch_bytes, _MOST_BATCHES)
         # The prior data is loaded first, so that replay is sized by the memory that is left.
         prior = self._load_prior(layout, row_bytes) if has_prior else None
         least = sources * (history + config.mini_batch_length)
@@ -136,6 +141,8 @@ class OffPolicyLearner(PolicyLearner):
                 reward = part.transform_reward(reward)
 
     def add(self, rows: Rows) -> None:
+        self._drawn = []
+        self._updates_on_earlier_rows, self._updates_on_these_rows = self._updates_on_these_rows, 0
         super().add(rows)
         self._show_prior(len(rows))  # no faster than the plant's steps, so that learning keeps up
 
@@ -200,35 +207,45 @@ class OffPolicyLearner(PolicyLearner):
 
     def train(self, policy_version: int) -> Iterator[Metrics]:
         for _ in range(self._updates):
-            if not (draws := self._draw()):
-                return
-            batch = self._joined(draws, in_hindsight=True)
-            self._make_optimizers()
-            update = self._update(batch)
+            if not self._drawn:
+                if not (draws := self._draw(count := self._batches_to_draw())):
+                    return
+                self._drawn = _dealt(self._joined(draws, in_hindsight=True), count)
+                self._make_optimizers()
+            self._updates_on_these_rows += 1
+            update = self._update(self._drawn.pop())
             if self._config.priority_replay:
                 self._set_priorities(draws, update.td_error)
             yield update.metrics
 
+    def _batches_to_draw(self) -> int:
+        """Many cost little more than one. They are dropped when rows come, so none is out of date."""
+        return max(min(self._updates_on_earlier_rows, self._most_batches), 1)
+
     def _update(self, batch: Batch) -> Update:
-        algorithm, self.made_whole_update = self._algorithm, False
+        algorithm = self._algorithm
         if (share := self._stages.imitation_share) and self._random.random() < share:
             return self._imitate(batch, self._shown_batch())
         if self._stages.actor_rests:
             return checked_update(algorithm, algorithm.update_critics(batch))
-        self.made_whole_update = True
         return checked_update(algorithm, algorithm.update(batch))
+
+    def example_batch(self) -> Batch:
+        rows = made_up_episode(self._kept_layout, self._transformers.history + self._steps)
+        buffer = self._new_buffer(len(rows))
+        return self._batch(buffer, np.resize(buffer.add(rows), self._batch_size))
 
     def _shown_batch(self) -> Batch:
         assert self._demonstrations
         return self._joined(self._demonstrations.draw_shown(self._batch_size, self._random))
 
-    def _draw(self) -> Draws:
+    def _draw(self, batches: int) -> Draws:
         size, share, buffer = self._batch_size, self._config.prior_data_share, self._buffer
         if not self._demonstrations:
-            return [(buffer, buffer.draw(size, self._random))] if buffer.held else []
+            return [(buffer, buffer.draw(batches * size, self._random))] if buffer.held else []
         shown = size if share == 1 or not buffer.held else max(min(round(share * size), size - 1), 1)
-        own = [(buffer, buffer.draw(size - shown, self._random))] if shown < size else []
-        return [*own, *self._draw_demonstrations(shown)]
+        own = [(buffer, buffer.draw(batches * (size - shown), self._random))] if shown < size else []
+        return [*own, *self._draw_demonstrations(batches * shown)]
 
     def _draw_demonstrations(self, count: int) -> Draws:
         assert self._demonstrations
@@ -289,6 +306,14 @@ class OffPolicyLearner(PolicyLearner):
             next_observation=self._shift(self._observation(buffer, paths.last)),
             weight=self._tensors(weight),
         )
+
+
+def _dealt(batch: Batch, count: int) -> list[Batch]:
+    """Deals the rows out like cards, so that each batch has the same share of every source."""
+    if count == 1:
+        return [batch]
+    hands = map_nest(lambda leaf: list(leaf.unflatten(0, (-1, count)).transpose(0, 1).contiguous()), batch)
+    return [map_nest(list.pop, hands) for _ in range(count)]
 
 
 def _join(*parts: torch.Tensor) -> torch.Tensor:

@@ -77,7 +77,6 @@ class PolicyLearner(abc.ABC):
 
     capacity: int
     is_on_policy = False
-    made_whole_update = True  # It is false if the last update was only a part of the algorithm's.
     _buffer: ReplayBuffer
 
     def __init__(

@@ -171,6 +171,13 @@ def _columns(layout: Layout, extras: Sequence[str]) -> list[str]:
     ]
 
 
+def made_up_episode(layout: Layout, least_rows: int) -> Rows:
+    rows = layout.example(least_rows + 16)
+    rows["sequence"], rows["discount"] = np.arange(len(rows)), 1
+    rows["step_type"] = np.where(rows["sequence"], StepType.MID, StepType.FIRST)
+    return rows
+
+
 def choose_capacity(
     config: TrainerConfig,
     num_sources: int,

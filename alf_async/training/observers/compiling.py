@@ -3,55 +3,65 @@
 import logging
 from itertools import takewhile
 
-from alf_async.algorithms.algorithm import Algorithm, Metrics, OffPolicyAlgorithm
-from alf_async.config.trainer_config import TrainerConfig
+from alf_async.algorithms.algorithm import OffPolicyAlgorithm
+from alf_async.core.layout import Rows
+from alf_async.training.agent.agent import UNNAMED
 from alf_async.training.compiling.updates import CompiledUpdates
 from alf_async.training.ending import Ending
 from alf_async.training.observer import Observer
+
+_AMPLE_QUEUE_SECONDS = 10.0  # A policy takes about one to compile.
 
 _logger = logging.getLogger("alf_async")
 
 
 class UpdateCompiler(Observer):
-    def on_start(self) -> None:
-        run, is_real_time = self.run, self.run.unroller.options.is_real_time
-        self._updates = {
-            name: updates
-            for name, member in run.agent.members.items()
-            if (updates := compiled_updates(run.config, member.algorithm, is_real_time))
-        }
+    """Compiles during the warm-up if that can cost no row and no tick, and else before the plant moves."""
 
-    def on_update(self, metrics: Metrics) -> None:
-        for name, was_whole in self.run.learner.last_update.items():
-            if name in self._updates:
-                self._updates[name].advance(self.run.agent.members[name].stages.progress.fraction, was_whole)
+    def on_start(self) -> None:
+        run, self._updates = self.run, {}
+        for name, member in run.agent.members.items() if run.config.compile_updates else ():
+            label = "Updates" if name == UNNAMED else f"The updates of {name!r}"
+            is_forced = run.config.compile_updates is True
+            if not isinstance(algorithm := member.algorithm, OffPolicyAlgorithm):
+                if is_forced:
+                    _logger.warning("%s are not compiled, because only off-policy ones can be.", label)
+            elif reason := _reason_not_to(type(algorithm), is_forced):
+                _logger.info("%s are not compiled, because %s.", label, reason)
+            else:
+                self._updates[name] = CompiledUpdates(algorithm, label)
+        self._unprepared = list(self._updates)
+        if not self._has_an_idle_warm_up():
+            self._prepare()
+
+    def _has_an_idle_warm_up(self) -> bool:
+        run, interval = self.run, self.run.unroller.options.step_interval
+        if not run.config.async_unroll or run.learner.ready or run.config.pretrain_updates:
+            return False
+        ticks = run.monitor.figures()["queue_capacity"] / run.unroller.num_envs
+        return ticks * interval >= _AMPLE_QUEUE_SECONDS * len(self._updates)
+
+    def on_rows(self, rows: Rows) -> None:
+        self._prepare()
+
+    def _prepare(self) -> None:
+        while self._unprepared and not self.run.control.is_stopping:
+            name = self._unprepared.pop(0)
+            self._updates[name].prepare(self.run.learner.example_batch(name))
 
     def on_end(self, ending: Ending) -> None:
         for updates in self._updates.values():
             updates.close()
 
 
-def compiled_updates(
-    config: TrainerConfig, algorithm: Algorithm, is_real_time: bool
-) -> CompiledUpdates | None:
-    mode = config.compile_updates
-    # The moment of the switch depends on timing and changes the rounding, and such a run repeats exactly.
-    is_repeatable = config.random_seed is not None and not config.async_unroll
-    if mode is False or (mode == "auto" and (is_repeatable or _has_unvouched_code(type(algorithm)))):
-        return None
-    if isinstance(algorithm, OffPolicyAlgorithm) and algorithm.compiled_methods:
-        return CompiledUpdates(
-            algorithm, is_forced=mode is True, gives_way=is_real_time and not config.async_unroll
-        )
-    if mode is True:
-        name = type(algorithm).__name__
-        _logger.warning("Updates are not compiled, because %s has no compiled_methods.", name)
-    return None
-
-
-def _has_unvouched_code(kind: type) -> bool:
-    """Says whether a subclass adds methods without declaring `compiled_methods` itself."""
+def _reason_not_to(kind: type[OffPolicyAlgorithm], is_forced: bool) -> str | None:
+    if not kind.compiled_methods:
+        return f"{kind.__name__} has no compiled_methods"
     subclasses = takewhile(lambda each: "compiled_methods" not in vars(each), kind.__mro__)
-    return any(
-        callable(member) and name != "__init__" for each in subclasses for name, member in vars(each).items()
-    )
+    members = [(name, member) for each in subclasses for name, member in vars(each).items()]
+    if not is_forced and any(callable(member) and name != "__init__" for name, member in members):
+        return (
+            f"{kind.__name__} has methods of its own and does not declare compiled_methods. "
+            "Declare them, or set TrainerConfig.compile_updates = True"
+        )
+    return None

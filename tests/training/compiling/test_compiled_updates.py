@@ -1,153 +1,134 @@
-"""Real compilers are slow, so most graphs here are only traced, and run as they were recorded."""
+"""A compiled update learns what the eager one does, and one that cannot be compiled goes on eagerly."""
 
-import contextlib
 import copy
 import logging
-import os
 import random
 import threading
-import time
 
 import numpy as np
-import psutil
 import pytest
 import torch
 from algorithms.off_policy_support import VECTOR, build, random_batch
-from fakes import is_running, wait_until
 from gymnasium import spaces
-from internal.config import TrainerConfig
 from internal.core import map_nest
+from internal.training import CompiledUpdates
 from torch import nn
 
-from alf_async.algorithms import DqnAlgorithm, Progress, SacAlgorithm, Td3Algorithm, XqcAlgorithm
-from alf_async.training.compiling import updates as updates_module
-from alf_async.training.compiling.build import trace
-from alf_async.training.compiling.graphs import Built
-from alf_async.training.compiling.state import NotCompilableError
-from alf_async.training.compiling.updates import CompiledUpdates
-from alf_async.training.observers.compiling import compiled_updates
-
-pytestmark = pytest.mark.system
+from alf_async.algorithms import DqnAlgorithm, Progress, SacAlgorithm, Td3Algorithm, Update, XqcAlgorithm
 
 BOX = spaces.Box(10, 14, (2,))
 CHOICES = spaces.MultiDiscrete([2, 3])
-CAMERA = spaces.Dict(camera=spaces.Box(0, 255, (8, 8, 3), np.uint8), joints=VECTOR)
+CAMERA = spaces.Dict(camera=spaces.Box(0, 255, (8, 8, 3), np.uint8), gear=spaces.Discrete(3), joints=VECTOR)
+MASKED = spaces.Dict(action_mask=spaces.MultiBinary(5), joints=VECTOR)
+DROQ = {"num_critics": 3, "critic_dropout": 0.1, "critic_layer_norm": True}
 KINDS = {
-    "xqc": (XqcAlgorithm, BOX, {}),
-    "mixed-xqc": (XqcAlgorithm, spaces.Tuple([BOX, CHOICES]), {}),
-    "sac": (SacAlgorithm, BOX, {"actor_update_period": 2}),
-    "redq-droq": (SacAlgorithm, BOX, {"num_critics": 3, "critic_dropout": 0.1, "critic_layer_norm": True}),
-    "discrete-sac": (SacAlgorithm, CHOICES, {}),
-    "td3": (Td3Algorithm, BOX, {}),
-    "dqn": (DqnAlgorithm, CHOICES, {"target_update_period": 2}),
+    "xqc": (XqcAlgorithm, BOX, VECTOR, {}),
+    "xqc_with_a_camera": (XqcAlgorithm, BOX, CAMERA, {}),
+    "masked_mixed_xqc": (XqcAlgorithm, spaces.Tuple([BOX, CHOICES]), MASKED, {}),
+    "sac": (SacAlgorithm, BOX, VECTOR, {"actor_update_period": 2}),
+    "redq_droq": (SacAlgorithm, BOX, VECTOR, DROQ),
+    "masked_discrete_sac": (SacAlgorithm, CHOICES, MASKED, {}),
+    "td3_with_a_camera": (Td3Algorithm, BOX, CAMERA, {}),
+    "dqn": (DqnAlgorithm, CHOICES, VECTOR, {"target_update_period": 2}),
+    "masked_huber_dqn": (DqnAlgorithm, CHOICES, MASKED, {"huber_delta": 1.0}),
 }
 
 
-class TracingCompiler:
-    """Traces a copy, as the real one does, and builds nothing."""
-
-    def __init__(self, job, gives_way):
-        self.job = job
-
-    def poll(self):
-        state, arguments = copy.deepcopy((self.job.state, self.job.arguments))
-        return {method: Built(*trace(state, method, given)) for method, given in arguments.items()}
-
-    def close(self):
-        pass
+@pytest.fixture(autouse=True)
+def all_messages(caplog):
+    caplog.set_level(logging.INFO, "alf_async")
 
 
-def interpreted(state, built):
-    @torch.no_grad()
-    def run(tensors):
-        outputs = iter(built.path(*tensors, *(state.tensors[index] for index in built.used)))
-        return map_nest(lambda is_tensor: next(outputs) if is_tensor else None, built.result)
-
-    return run
-
-
-@pytest.fixture
-def only_traced(monkeypatch):
-    monkeypatch.setattr(updates_module, "Compiler", TracingCompiler)
-    monkeypatch.setattr(updates_module, "CpuGraph", interpreted)
+def make(kind, ctor=None, device="cpu", **more):
+    usual_ctor, space, observation_space, options = KINDS[kind]
+    algorithm = build(
+        ctor or usual_ctor, space, observation_space, final_learning_rate=1e-5, **options, **more
+    )
+    for optimizer in algorithm.to(device).optimizers.values():
+        # A bias before a batch norm has a gradient of 0 but for rounding, which Adam would turn into steps.
+        optimizer.param_groups[0]["eps"] = 1e-4
+    return algorithm, random_batch(space, observation_space, size=19, device=device)
 
 
-@pytest.fixture
-def cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    return tmp_path / "alf_async/updates"
-
-
-def make(kind, observation_space=VECTOR, device="cpu", **more):
-    ctor, space, options = KINDS[kind]
-    algorithm = build(ctor, space, observation_space, final_learning_rate=1e-5, **options, **more).to(device)
-    return algorithm, random_batch(space, observation_space, size=16, device=device)
-
-
-def compile_now(algorithm, batch):
-    updates = CompiledUpdates(algorithm, is_forced=True, gives_way=False)
-    algorithm.update(batch)
-    updates.advance(0)
-    while updates.is_building:
-        time.sleep(0.05)
-        updates.advance(0)
-    return updates
-
-
-def learned(algorithm):
-    return [algorithm.state_dict(), [each.state_dict() for each in algorithm.optimizers.values()]]
-
-
-def assert_agrees_with_eager(kind, observation_space=VECTOR, device="cpu"):
-    (eager, batch), (compiled, _) = (make(kind, observation_space, device) for _ in range(2))
-    if kind == "xqc" and observation_space is CAMERA:
-        # A bias before batch renorm has a gradient of 0 but for rounding, which Adam would turn into steps.
-        compiled.optimizers["critic"].param_groups[0]["eps"] = 1e-5
-    assert compile_now(compiled, batch).is_compiled
-    for part, source in zip(*([each, *each.optimizers.values()] for each in (eager, compiled)), strict=True):
-        part.load_state_dict(copy.deepcopy(source.state_dict()))
-    before = copy.deepcopy(learned(compiled)[0])
-    for step in range(6):
+def update_both(algorithms, batch, steps):
+    for step in steps:
         results = []
-        for algorithm in (eager, compiled):
+        for algorithm in algorithms:
             torch.manual_seed(step)
-            algorithm.follow_schedule(Progress(1, 1, step / 6))
-            results.append(algorithm.update(batch._replace(reward=batch.reward + step)))
+            algorithm.follow_schedule(Progress(1, 1, step / 100))
+            results.append(algorithm.update(batch._replace(reward=batch.reward + step % 3)))
         torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
-    torch.testing.assert_close(learned(compiled), learned(eager), rtol=1e-3, atol=2e-5)
+
+
+def assert_learned_the_same(one, other, start):
+    torch.testing.assert_close(one.state_dict(), other.state_dict(), rtol=1e-3, atol=2e-5)
     with pytest.raises(AssertionError):  # so the tolerance is well below what these updates changed
-        torch.testing.assert_close(learned(compiled)[0], before, rtol=1e-2, atol=2e-4)
+        torch.testing.assert_close(one.state_dict(), start, rtol=1e-2, atol=2e-4)
+
+
+def messages(caplog):
+    return [record.getMessage() for record in caplog.records if "compiled" in record.getMessage()]
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_traced_update_agrees_with_the_eager_one(only_traced, kind):
-    assert_agrees_with_eager(kind, CAMERA if kind in ("xqc", "td3") else VECTOR)
+def test_gradients_and_a_hundred_updates_agree_with_eager_ones(caplog, kind):
+    (eager, batch), (compiled, _) = make(kind), make(kind)
+    start, generator = copy.deepcopy(compiled.state_dict()), torch.get_rng_state()
+    CompiledUpdates(compiled).prepare(map_nest(lambda leaf: leaf.flip(0), batch))
+    torch.testing.assert_close(compiled.state_dict(), start, rtol=0, atol=0)
+    assert torch.get_rng_state().equal(generator)
+
+    update_both([eager, compiled], batch, [0])
+    # After one step, Adam's first moment is a tenth of the gradient.
+    moments = [[each.state_dict()["state"] for each in own.optimizers.values()] for own in (eager, compiled)]
+    torch.testing.assert_close(*moments, rtol=1e-4, atol=1e-6)
+    update_both([eager, compiled], batch, range(1, 100))
+    assert_learned_the_same(compiled, eager, start)
+    [message] = messages(caplog)
+    assert message.startswith("Updates are compiled")
 
 
-@pytest.mark.parametrize("kind", ["discrete-sac", "mixed-xqc", "dqn"])
-def test_a_traced_update_under_an_action_mask_agrees_with_the_eager_one(only_traced, kind):
-    assert_agrees_with_eager(kind, spaces.Dict(action_mask=spaces.MultiBinary(5), joints=VECTOR))
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("kind", ["xqc", "sac", "dqn"])
+def test_a_method_that_was_not_prepared_is_compiled_as_it_is_called(caplog, kind, device):
+    (eager, batch), (compiled, _) = make(kind, device=device), make(kind, device=device)
+    start = copy.deepcopy(compiled.state_dict())
+    compiled.lock = threading.Lock()  # so that there can be no copy to prepare with
+    CompiledUpdates(compiled).prepare(batch)
+    assert not messages(caplog)
+    update_both([eager, compiled], batch, range(6))
+    assert_learned_the_same(compiled, eager, start)
+    assert [message[:20] for message in messages(caplog)] == ["Updates are compiled"]
 
 
-@pytest.mark.timeout(400)
-@pytest.mark.parametrize("kind", ["xqc", "redq-droq", "td3", "dqn"])
-def test_machine_code_agrees_with_the_eager_update_and_is_cached(cache, monkeypatch, kind):
-    assert_agrees_with_eager(kind)
-    if kind != "dqn":
-        return
-    monkeypatch.setenv("CXX", "no-such-compiler")
-    assert compile_now(*make(kind, learning_rate=0.1)).is_compiled
-    assert not compile_now(*make(kind, huber_delta=1.0)).is_compiled
-    [file] = cache.iterdir()
-    file.write_bytes(file.read_bytes()[:1000])
-    assert not compile_now(*make(kind)).is_compiled
-    assert not file.exists()
+@pytest.mark.parametrize(
+    "make_optimizer",
+    [
+        lambda weights: torch.optim.Adam(weights, 1e-3),
+        lambda weights: torch.optim.AdamW(weights, 1e-3, weight_decay=0.1, amsgrad=True),
+        lambda weights: torch.optim.RMSprop(weights, 1e-3, momentum=0.5),
+    ],
+    ids=["adam", "adamw", "rmsprop"],
+)
+def test_other_optimizers_and_clipped_gradients_agree_too(caplog, make_optimizer):
+    class Own(DqnAlgorithm):
+        def make_optimizers(self):
+            return {"q": make_optimizer(self.policy.parameters())}
 
+        def _update_network(self, batch):
+            loss = (self._value(batch) - self._value_target(batch)).square().mean()
+            loss.backward()
+            nn.utils.clip_grad_norm_(self.policy.parameters(), 0.1)
+            self.optimizers["q"].step()
+            self.optimizers["q"].zero_grad(set_to_none=False)
+            return Update({"loss": loss.detach()})
 
-@pytest.mark.parametrize("kind", ["xqc", "sac", "td3", "dqn"])
-@pytest.mark.cuda
-def test_a_cuda_graph_agrees_with_the_eager_update(kind):
-    assert_agrees_with_eager(kind, device="cuda")
+    (eager, batch), (compiled, _) = make("dqn", Own), make("dqn", Own)
+    start = copy.deepcopy(compiled.state_dict())
+    CompiledUpdates(compiled).prepare(batch)
+    update_both([eager, compiled], batch, range(6))
+    assert_learned_the_same(compiled, eager, start)
+    assert len(messages(caplog)) == 1
 
 
 class Habit(nn.Module):
@@ -170,11 +151,26 @@ class Habit(nn.Module):
                 self.mean = self.mean * 0.9 + observation.mean(0)
             case "branches":
                 return observation if observation.sum() > 0 else -observation
+            case "selects":
+                return observation - observation[observation > 0].mean()
+            case "uses_numpy":
+                return torch.from_numpy(np.sin(observation.numpy()))
             case "flips":
                 return observation if random.random() < 2 else -observation
             case "jitters":
                 return observation + torch.from_numpy(self.generator.random(3, np.float32))
+            case "overwrites":
+                return observation.clamp_(-0.5, 0.5)
         return observation
+
+
+def assert_goes_on_eagerly(algorithm, batches, caplog, reason):
+    for batch in batches:
+        before = copy.deepcopy(list(algorithm.policy.parameters()))
+        algorithm.update(batch)
+        assert not all(map(torch.equal, before, algorithm.policy.parameters()))
+    [warning] = [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]
+    assert warning.startswith("Updates are not compiled, because") and reason in warning
 
 
 @pytest.mark.parametrize(
@@ -183,148 +179,85 @@ class Habit(nn.Module):
         ("counts", "Habit.calls is changed"),
         ("remembers", "Habit.seen is changed"),
         ("rebinds", "Habit.mean is changed"),
+        ("branches", "reads the value of a tensor"),
+        ("selects", "is not fixed"),
+        ("uses_numpy", "numpy()"),
         ("flips", "random numbers outside torch"),
         ("jitters", "same constants"),
+        ("overwrites", "changes its arguments in place"),
     ],
 )
-def test_what_a_graph_would_leave_out_keeps_the_update_eager(only_traced, caplog, habit, reason):
+def test_what_a_graph_would_leave_out_keeps_the_update_eager(caplog, habit, reason):
     algorithm, batch = make("dqn", encoder_ctor=lambda _: Habit(habit))
-    assert_goes_on_eagerly(compile_now(algorithm, batch), algorithm, batch, caplog, reason)
+    start = copy.deepcopy(algorithm.state_dict())
+    CompiledUpdates(algorithm).prepare(batch)
+    torch.testing.assert_close(algorithm.state_dict(), start, rtol=0, atol=0)
+    assert not algorithm.optimizers["q"].state
+    assert_goes_on_eagerly(algorithm, [batch] * 3, caplog, reason)
 
 
-def assert_goes_on_eagerly(updates, algorithm, batch, caplog, reason):
-    for _ in range(3):
-        before = copy.deepcopy(list(algorithm.policy.parameters()))
-        algorithm.update(batch)
-        updates.advance(0)
-        assert not all(map(torch.equal, before, algorithm.policy.parameters()))
-    assert not updates.is_compiled
-    [warning] = [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]
-    assert warning.startswith("Updates are not compiled, because") and reason in warning
+class Counting(DqnAlgorithm):
+    compiled_methods = ("update",)
 
 
-@pytest.mark.parametrize(
-    ("change", "reason"),
-    [
-        (lambda algorithm: setattr(algorithm, "_double", False), "_double"),
-        (lambda algorithm: algorithm.eval(), "training"),
-        (lambda algorithm: next(algorithm.parameters()).requires_grad_(False), "Linear.weight"),
-        (lambda algorithm: algorithm.optimizers["q"].param_groups[0].update(eps=0.1), "optimizer 'q'"),
-        (lambda algorithm: algorithm.optimizers["q"].state.clear(), "optimizer 'q'"),
-        (
-            lambda algorithm: setattr(algorithm.target, "network", copy.deepcopy(algorithm.policy.network)),
-            "is changed",
-        ),
-        (lambda algorithm: setattr(algorithm.policy.epsilon, "data", torch.tensor(0.5)), "epsilon"),
-        (lambda algorithm: algorithm.notes["gains"].fill(2), "notes"),
-        (None, "shapes"),
-    ],
-)
-def test_a_later_change_ends_the_use_of_a_graph(only_traced, caplog, change, reason):
+class InTwoHalves(DqnAlgorithm):
+    compiled_methods = ("_find_gradients", "_step")
+
+    def update(self, batch):
+        self._find_gradients(batch)
+        self._step()
+        return Update({})
+
+    def _find_gradients(self, batch):
+        self.optimizers["q"].zero_grad()
+        self._value(batch).square().mean().backward()
+
+    def _step(self):
+        self.optimizers["q"].step()
+
+
+@pytest.mark.parametrize(("ctor", "reason"), [(Counting, "counts updates"), (InTwoHalves, "uses gradients")])
+def test_a_method_that_cannot_stand_alone_is_refused(caplog, ctor, reason):
+    algorithm, batch = make("dqn", ctor)
+    CompiledUpdates(algorithm).prepare(batch)
+    assert algorithm.updates.count == 0
+    assert_goes_on_eagerly(algorithm, [batch] * 3, caplog, reason)
+
+
+CHANGES = [
+    (lambda algorithm: setattr(algorithm, "_double", not algorithm._double), "_double"),
+    (lambda algorithm: algorithm.train(not algorithm.training), "training"),
+    (lambda algorithm: (own := next(algorithm.parameters())).requires_grad_(not own.requires_grad), "weight"),
+    (lambda algorithm: (own := algorithm.optimizers["q"].param_groups[0]).update(eps=own["eps"] * 30), "'q'"),
+    (lambda algorithm: algorithm.optimizers["q"].state.clear(), "optimizer 'q'"),
+    (
+        lambda algorithm: setattr(algorithm.target, "network", copy.deepcopy(algorithm.policy.network)),
+        "changed",
+    ),
+    (lambda algorithm: setattr(algorithm.policy.epsilon, "data", torch.tensor(0.5)), "epsilon"),
+    (lambda algorithm: algorithm.notes["gains"].__iadd__(1), "notes"),
+]
+
+
+@pytest.mark.parametrize(("change", "reason"), CHANGES)
+def test_one_change_is_followed_and_a_second_ends_compiling(caplog, monkeypatch, change, reason):
+    monkeypatch.setattr(f"{CompiledUpdates.__module__}.monotonic", iter(range(1000)).__next__)
+    (eager, batch), (compiled, _) = make("dqn"), make("dqn")
+    start, eager.notes, compiled.notes = (
+        copy.deepcopy(eager.state_dict()),
+        *({"gains": np.ones(2)} for _ in "ab"),
+    )
+    CompiledUpdates(compiled).prepare(batch)
+    for warnings in (0, 0, 1):
+        update_both([eager, compiled], batch, range(2))
+        assert len(messages(caplog)) == 1 + warnings
+        change(eager), change(compiled)
+    assert_learned_the_same(compiled, eager, start)
+    assert_goes_on_eagerly(compiled, [batch], caplog, reason)
+
+
+def test_batches_of_changing_sizes_are_learned_from_eagerly(caplog):
     algorithm, batch = make("dqn")
-    algorithm.notes = {"gains": np.ones(2)}
-    updates = compile_now(algorithm, batch)
-    assert updates.is_compiled
-    if change:
-        change(algorithm)
-    else:
-        batch = map_nest(lambda leaf: leaf[:5], batch)
-    assert_goes_on_eagerly(updates, algorithm, batch, caplog, reason)
-
-
-@pytest.mark.parametrize(
-    ("fault", "reason"),
-    [("no compiler", "Install no-such-compiler"), ("branches", "RuntimeError"), ("lock", "cannot be copied")],
-)
-def test_a_compiler_that_fails_says_why_once(cache, monkeypatch, caplog, request, fault, reason):
-    monkeypatch.setenv("CXX", "no-such-compiler")
-    monkeypatch.syspath_prepend(request.config.rootpath)
-    algorithm, batch = make("dqn", encoder_ctor=lambda _: Habit(fault))
-    if fault == "lock":
-        algorithm.lock = threading.Lock()
-    assert_goes_on_eagerly(compile_now(algorithm, batch), algorithm, batch, caplog, reason)
-
-
-@pytest.mark.parametrize(
-    ("update_seconds", "idle_seconds", "run_seconds", "expected"),
-    [
-        (0.01, 0, 20, None),
-        (0.01, 0, 60, "look"),
-        (0.01, 0, 600, "build"),
-        (0.01, 0, None, "build"),
-        (0.01, 0.5, 600, None),  # the learner rests most of the time
-        (0.5, 0, 6000, None),
-    ],
-)
-def test_auto_compiles_where_it_pays(
-    only_traced, monkeypatch, update_seconds, idle_seconds, run_seconds, expected
-):
-    now, jobs = [0.0], []
-
-    class Timed(DqnAlgorithm):
-        def _update_network(self, batch):
-            now[0] += update_seconds
-
-    monkeypatch.setattr(updates_module, "monotonic", lambda: now[0])
-    monkeypatch.setattr(updates_module, "Compiler", lambda job, gives_way: jobs.append(job))
-    algorithm = build(Timed, CHOICES)
-    updates = CompiledUpdates(algorithm, is_forced=False, gives_way=False)
-    while now[0] < 10 and not jobs:
-        algorithm._update_network(torch.zeros(1))
-        now[0] += idle_seconds
-        updates.advance(now[0] / run_seconds if run_seconds else 0)
-    assert [("look" if job.only_cached else "build") for job in jobs] == ([expected] if expected else [])
-
-
-def test_a_seeded_sync_run_stays_eager_unless_it_asks():
-    def compiles(**settings):
-        return compiled_updates(TrainerConfig(**settings), make("dqn")[0], False) is not None
-
-    assert compiles() and compiles(random_seed=1, async_unroll=True)
-    assert compiles(random_seed=1, compile_updates=True)
-    assert not compiles(random_seed=1) and not compiles(compile_updates=False)
-
-
-def test_a_subclass_with_code_of_its_own_stays_eager_unless_it_asks():
-    class Scheduled(DqnAlgorithm):
-        def follow_schedule(self, progress):
-            pass
-
-    class Vouched(Scheduled):
-        compiled_methods = DqnAlgorithm.compiled_methods
-
-    assert compiled_updates(TrainerConfig(), build(Scheduled, CHOICES), False) is None
-    assert compiled_updates(TrainerConfig(), build(Vouched, CHOICES), False)
-    assert compiled_updates(TrainerConfig(compile_updates=True), build(Scheduled, CHOICES), False)
-
-
-def test_an_algorithm_without_compiled_methods_is_told_so(runs):
-    run = runs.train(compile_updates=True, num_env_steps=30).finish()
-    assert run.output.count("CountingAlgorithm has no compiled_methods") == 1
-
-
-@pytest.mark.parametrize("number", [2, 9], ids=["SIGINT", "SIGKILL"])
-def test_no_stop_waits_for_the_compiler_and_none_leaves_it_running(runs, cache, number):
-    run = runs.train("TrainerConfig.algorithm_ctor = @XqcAlgorithm", compile_updates=True)
-
-    def compilers():
-        """Of the trainer's spawned processes, only the compiler discards its output."""
-        found = []
-        for child in psutil.Process(run.process.pid).children():
-            with contextlib.suppress(psutil.Error, OSError):  # some may end
-                if os.getsid(child.pid) == child.pid and os.readlink(f"/proc/{child.pid}/fd/2") == os.devnull:
-                    found.append(child.pid)
-        return found
-
-    [compiler] = run.wait_for(compilers, "the compiler started") and compilers()
-    run.wait_for_steps(run.steps + 50).signal(number).finish(130 if number == 2 else -9)
-    wait_until(lambda: not is_running(compiler), "the compiler ended")
-    wait_until(lambda: "safe_stop" in run.log.events(), "the plant stopped")
-    assert not list(cache.glob("*"))
-
-
-def test_a_method_that_counts_updates_is_refused():
-    algorithm, batch = make("dqn")
-    algorithm.update(batch)
-    with pytest.raises(NotCompilableError, match="counts updates"):
-        trace(updates_module.UpdateState(algorithm), "update", (batch,))
+    CompiledUpdates(algorithm).prepare(batch)
+    batches = [map_nest(lambda leaf, size=size: leaf[:size], batch) for size in (5, 5, 7, 19)]
+    assert_goes_on_eagerly(algorithm, batches, caplog, "change their shapes")

@@ -196,7 +196,7 @@ def test_another_runs_actor_rests_until_the_critics_have_learned_this_plant():
     for updates, whole in [(0, 0), (999, 0), (1000, 1)]:
         agent.set_progress(0, Progress(10, updates, 0.0))
         list(learner.train(1))
-        assert len(agent.algorithm.seen) == learner.last_update[""] == whole
+        assert len(agent.algorithm.seen) == whole
     assert len(agent.algorithm.critic_batches) == 2
 
 

@@ -8,9 +8,6 @@ import sys
 import pytest
 from internal.core import private_folder
 
-from alf_async.training.compiling.compiler import private_cache
-from alf_async.training.compiling.state import NotCompilableError
-
 
 def shared(path, mode=0o777):
     path.mkdir()
@@ -36,13 +33,6 @@ def test_a_folder_of_another_user_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "geteuid", lambda: other)
     with pytest.raises(PermissionError, match="is not a folder of yours"):
         private_folder(tmp_path)
-
-
-def test_updates_are_not_compiled_into_a_shared_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(shared(tmp_path / "open")))
-    with pytest.raises(NotCompilableError, match="Set XDG_CACHE_HOME"):
-        private_cache("updates")
-    assert not any((tmp_path / "open").iterdir())
 
 
 ADDING = """

@@ -1,0 +1,1 @@
+"""Turns the operators that a method runs into machine code for this processor, through llvmlite."""
