@@ -8,7 +8,7 @@ import threading
 import numpy as np
 import pytest
 import torch
-from algorithms.off_policy_support import VECTOR, build, random_batch
+from algorithms.off_policy_support import VECTOR, build, random_batch, weights
 from gymnasium import spaces
 from internal.core import map_nest
 from internal.training import CompiledUpdates
@@ -50,14 +50,14 @@ def make(kind, ctor=None, device="cpu", **more):
     return algorithm, random_batch(space, observation_space, size=19, device=device)
 
 
-def update_both(algorithms, batch, steps):
+def update_both(algorithms, batch, steps, atol=1e-4):
     for step in steps:
         results = []
         for algorithm in algorithms:
             torch.manual_seed(step)
             algorithm.follow_schedule(Progress(1, 1, step / 100))
             results.append(algorithm.update(batch._replace(reward=batch.reward + step % 3)))
-        torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
+        torch.testing.assert_close(*results, rtol=1e-3, atol=atol)
 
 
 def assert_learned_the_same(one, other, start):
@@ -74,6 +74,7 @@ def messages(caplog):
 def test_gradients_and_a_hundred_updates_agree_with_eager_ones(caplog, kind):
     (eager, batch), (compiled, _) = make(kind), make(kind)
     start, generator = copy.deepcopy(compiled.state_dict()), torch.get_rng_state()
+    first_weights = weights(eager)
     CompiledUpdates(compiled).prepare(map_nest(lambda leaf: leaf.flip(0), batch))
     torch.testing.assert_close(compiled.state_dict(), start, rtol=0, atol=0)
     assert torch.get_rng_state().equal(generator)
@@ -82,8 +83,11 @@ def test_gradients_and_a_hundred_updates_agree_with_eager_ones(caplog, kind):
     # After one step, Adam's first moment is a tenth of the gradient.
     moments = [[each.state_dict()["state"] for each in own.optimizers.values()] for own in (eager, compiled)]
     torch.testing.assert_close(*moments, rtol=1e-4, atol=1e-6)
-    update_both([eager, compiled], batch, range(1, 100))
+    update_both([eager, compiled], batch, range(1, 6))
     assert_learned_the_same(compiled, eager, start)
+    # Sooner or later rounding puts one unit on the other side of its ReLU, so this bound is of the whole.
+    update_both([eager, compiled], batch, range(6, 100), atol=0.05)
+    assert (weights(compiled) - weights(eager)).norm() < 0.02 * (weights(eager) - first_weights).norm()
     [message] = messages(caplog)
     assert message.startswith("Updates are compiled")
 
@@ -104,9 +108,9 @@ def test_a_method_that_was_not_prepared_is_compiled_as_it_is_called(caplog, kind
 @pytest.mark.parametrize(
     "make_optimizer",
     [
-        lambda weights: torch.optim.Adam(weights, 1e-3),
-        lambda weights: torch.optim.AdamW(weights, 1e-3, weight_decay=0.1, amsgrad=True),
-        lambda weights: torch.optim.RMSprop(weights, 1e-3, momentum=0.5),
+        lambda own: torch.optim.Adam(own, 1e-3),
+        lambda own: torch.optim.AdamW(own, 1e-3, weight_decay=0.1, amsgrad=True),
+        lambda own: torch.optim.RMSprop(own, 1e-3, momentum=0.5),
     ],
     ids=["adam", "adamw", "rmsprop"],
 )

@@ -138,19 +138,10 @@ def test_functions_keep_their_precision_and_their_nans_at_the_extremes(caplog):
 
     def functions(x):
         one = torch.ones_like(x)
-        smooth = (
-            x.exp(),
-            x.tanh(),
-            x.sigmoid(),
-            functional.softplus(x),
-            x.log(),
-            x.sqrt(),
-            x.rsqrt(),
-            x**3,
-            one.lerp(x.tanh(), 1),
-        )
+        smooth = x.exp(), x.tanh(), x.sigmoid(), functional.softplus(x), x.log(), x.sqrt(), x.rsqrt(), x**3
         kinked = x.relu(), x.clamp(-1, 2), x.maximum(one), one.minimum(x), functional.softshrink(x), x.abs()
-        return *smooth, *kinked, x.amax(), x[:-1].amin(), x[:-1].softmax(0), torch.where(x > 0, x, 0)
+        reduced = x.amax(), x[:-1].amin(), x[:-1].softmax(0)
+        return *smooth, *kinked, *reduced, one.lerp(x.tanh(), 1), torch.where(x > 0, x, 0)
 
     assert_same_when_compiled(caplog, functions, lambda: [values], rtol=2e-6, atol=1e-37)
 
