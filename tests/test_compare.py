@@ -35,6 +35,8 @@ def update_rates(folder, ours, sb3):
         (case, trial.contender): [steady] for trial in updates.TRIALS for case in trial.cases if "hz" in case
     }
     rates = {("sac", "ours"): ours, ("sac", "sb3"): sb3, ("sac_64", "ours"): [5], ("sac_64", "sb3"): [1]}
+    rates |= {(case, "rltools"): [1] for case in ("sac", "sac_64")}
+    rates |= {("xqc", contender): [1] for contender in ("ours", "products", "compiled_products")}
     runs |= {key: [{"updates_per_second": x} for x in each] for key, each in rates.items()}
     return results_of(updates.TARGET, folder, runs)
 

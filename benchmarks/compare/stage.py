@@ -114,7 +114,8 @@ class Stage:
         return figures | self.start_up() | {"cpu_percent": 100 * (cpu_at_end - cpu_at_start) / (end - start)}
 
     def start_up(self) -> Figures:
-        return {"first_step_seconds": float(self.times("steps")[0] - self.began)}
+        kinds = ["step", "update"] if self.count("updates") else ["step"]
+        return {f"first_{kind}_seconds": float(self.times(f"{kind}s")[0] - self.began) for kind in kinds}
 
     def resident_bytes(self) -> int:
         """Of the contender's first process and those that step. What they share counts in each."""

@@ -11,6 +11,8 @@ NAMES = {
     "rltools": "RLtools",
     "sample_factory": "Sample Factory",
     "plain_loop": "Plain torch loop",
+    "products": "Its products alone, in torch",
+    "compiled_products": "Its products alone, in our kernels",
     "bare_env": "The env alone",
     "empty_loop": "Empty loop",
     "busy_empty_loop": "Empty loop, other cores busy",

@@ -1,8 +1,14 @@
-"""Our SAC, noting the time of each update."""
+"""Ways to note the time of each of our updates."""
 
 import alf_async as alf
 from alf_async.algorithms import SacAlgorithm, Update
 from compare.stamps import own_stamps
+
+
+@alf.configurable
+class UpdateStamps(alf.Observer):
+    def on_update(self, metrics):
+        own_stamps("updates").add_now()
 
 
 @alf.configurable

@@ -1,7 +1,6 @@
 """alf_async, through the train command, with its checks, saved experience and summaries on as by default.
 
-Beyond what a case is about, the warm-up is shortened, and updates stay eager so that no compiler starts in
-the middle of a measurement.
+Beyond what a case is about, the warm-up is shortened, and updates stay eager, as the peers' are.
 """
 
 import contextlib
@@ -15,6 +14,7 @@ from compare.stage import Stage, TrialFailed
 
 SAC = Path(__file__).with_name("sac.gin")
 SAC_WITHOUT_GRADIENTS = Path(__file__).with_name("sac_without_gradients.gin")
+XQC = Path(__file__).with_name("xqc.gin")
 NO_LEARNER = {"initial_collect_steps": 10**12}
 
 

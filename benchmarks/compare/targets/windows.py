@@ -1,6 +1,5 @@
 """The kind of trial that most targets use: start a contender on one env, let it warm up, and watch it."""
 
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -8,12 +7,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from compare.contenders import OURS, empty_loop, ours, peer_command
-from compare.figures import Figures
-from compare.stage import Stage
+from compare.figures import Figures, steadiness
+from compare.stage import Stage, TrialFailed
 from compare.stamps import shared_interval
 from compare.target import Trial
-
-_COMPILER_START_SECONDS = 3  # its imports
 
 
 @dataclass(frozen=True)
@@ -57,14 +54,15 @@ def _measure_ours(
     [window] = (windows[case] for case in cases)
     settings = {"unroll_step_interval": window.interval, **window.our_settings}
     settings |= {"compile_updates": window.updates != "eager"} | ({} if window.learns else ours.NO_LEARNER)
-    empty_cache = {"XDG_CACHE_HOME": str(stage.folder)} if window.updates == "compiling" else {}
-    with ours.training(stage, window.our_conf, window.env, settings, empty_cache):
+    with ours.training(stage, window.our_conf, window.env, settings):
         stage.warm_up(window.learns)
-        if window.updates == "compiled":
-            stage.wait_for(lambda: "Updates are compiled" in stage.output, "compiled updates", 0.5, 120)
-        elif window.updates == "compiling":
-            time.sleep(_COMPILER_START_SECONDS)
-        figures = stage.watch(window.seconds, window.interval)
+        if window.updates != "eager" and "Updates are compiled" not in stage.output:
+            raise TrialFailed("did not compile its updates")
+        if window.updates == "compiling":  # It compiles between its first step and its first updates.
+            steps = stage.times("steps")
+            figures = steadiness(steps[steps < stage.times("updates")[1]], window.interval)
+        else:
+            figures = stage.watch(window.seconds, window.interval)
     yield figures
 
 

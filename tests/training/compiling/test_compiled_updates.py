@@ -74,7 +74,6 @@ def messages(caplog):
 def test_gradients_and_a_hundred_updates_agree_with_eager_ones(caplog, kind):
     (eager, batch), (compiled, _) = make(kind), make(kind)
     start, generator = copy.deepcopy(compiled.state_dict()), torch.get_rng_state()
-    first_weights = weights(eager)
     CompiledUpdates(compiled).prepare(map_nest(lambda leaf: leaf.flip(0), batch))
     torch.testing.assert_close(compiled.state_dict(), start, rtol=0, atol=0)
     assert torch.get_rng_state().equal(generator)
@@ -85,9 +84,17 @@ def test_gradients_and_a_hundred_updates_agree_with_eager_ones(caplog, kind):
     torch.testing.assert_close(*moments, rtol=1e-4, atol=1e-6)
     update_both([eager, compiled], batch, range(1, 6))
     assert_learned_the_same(compiled, eager, start)
-    # Sooner or later rounding puts one unit on the other side of its ReLU, so this bound is of the whole.
-    update_both([eager, compiled], batch, range(6, 100), atol=0.05)
-    assert (weights(compiled) - weights(eager)).norm() < 0.02 * (weights(eager) - first_weights).norm()
+    # Sooner or later rounding puts a unit on the other side of its ReLU, and two eager twins would part too.
+    errors = []
+    for step in range(6, 100):
+        for part, source in zip(
+            *([each, *each.optimizers.values()] for each in (eager, compiled)), strict=True
+        ):
+            part.load_state_dict(copy.deepcopy(source.state_dict()))
+        before = weights(eager)
+        update_both([eager, compiled], batch, [step], atol=1e-2)
+        errors.append(float((weights(compiled) - weights(eager)).norm() / (weights(eager) - before).norm()))
+    assert max(errors) < 0.2 and np.median(errors) < 1e-3
     [message] = messages(caplog)
     assert message.startswith("Updates are compiled")
 
