@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-quick lint docs
+.PHONY: run test test-quick test-gpu lint docs
 
 run: .venv/installed
 	$(BIN)/python -m alf_async.train --conf xqc_pendulum --conf_param create_environment.safe_action=0 \
@@ -12,6 +12,13 @@ test: .venv/installed-dev
 
 test-quick: .venv/installed-dev
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow and not system"
+
+# It takes the first Python that has the dependencies, and installs them only if neither has.
+test-gpu:
+	@for python in $(PYTHON) $(BIN)/python; do \
+		if $$python -c "import pytest, alf_async.training.launch" 2>/dev/null; then exec $$python tests/gpu/run.py; fi; \
+	done; \
+	$(MAKE) .venv/installed && $(BIN)/python -m pip install -c constraints.txt pytest && $(BIN)/python tests/gpu/run.py
 
 docs: .venv/installed
 	$(BIN)/python docs/option_tables.py

@@ -35,7 +35,7 @@ class TheRun:
     """Each env gets its own seed from this one, anew at each resume. Without it, one is drawn and written to
     summary.json."""
     device: str = "auto"
-    """Where the learner runs. `'auto'` is CUDA if there is a GPU, and otherwise the CPU."""
+    """Where the learner runs. `'auto'` is [a GPU](../guides/gpu.md) if there is one, or else the CPU."""
     learner_threads: Few | None = None
     """The number of torch's threads in the trainer. The default is one for each of its cores, up to 8."""
     observers: Sequence[Callable[[], Any]] = ()

@@ -37,9 +37,8 @@ def device(request, monkeypatch):
 
 class PlainAdamSac(SacAlgorithm):
     def make_optimizers(self):
-        fused = self.log_temperature.is_cpu or None  # The CPU has no other Adam that a graph could hold.
         return {
-            name: torch.optim.Adam(own.param_groups[0]["params"], 1e-3, fused=fused)
+            name: torch.optim.Adam(own.param_groups[0]["params"], 1e-3)
             for name, own in super().make_optimizers().items()
         }
 

@@ -142,7 +142,9 @@ def test_a_device_without_float64_learns_acts_and_shares_weights_with_the_cpu(
         learner = learner_for(devices.place(learning, device), config, layout, device=device, base=base)
         learning.start_around(np.zeros(1))
         learner.add(random_rows(layout, 21))
-        assert all(value.cpu().isfinite() for value in next(learner.train(1)).values())
+        metrics = next(learner.train(1))
+        torch._lazy.mark_step()  # Otherwise each read would make the update again, with other draws.
+        assert all(value.cpu().isfinite() for value in metrics.values())
         if base:
             learning.residual.share.fill_(1)
         WeightsPacker(weights).pack(learning.policy, slot)
@@ -153,6 +155,6 @@ def test_a_device_without_float64_learns_acts_and_shares_weights_with_the_cpu(
     inputs = map_nest(torch.tensor, time_step)
     expected = on_cpu.policy.eval().predict_step(inputs, on_cpu.policy.initial_state(1)).output
     assert expected.abs() > 1e-4
-    torch.testing.assert_close(action.cpu(), expected.float(), rtol=1e-3, atol=1e-6)
+    torch.testing.assert_close(action.cpu(), expected.float(), rtol=1e-4, atol=1e-6)
     means = on_cpu.transformers.stages[1].state_dict()["moments.0.mean"]
     assert means.dtype is torch.float64 and (means - 5).abs().max() < 0.6

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from alf_async.core.nest import Nest, leaves, map_nest
 from alf_async.training.compiling.state import NotCompilableError, UpdateState
 
+_MODE = "thread_local"  # Other threads may go on using the GPU during a capture.
 # After a broken capture, the allocator of torch's pinned memory may go on referring to its graph.
 _BROKEN_GRAPHS: list[Any] = []
 
@@ -149,50 +150,46 @@ class _HostNumbers(TorchDispatchMode):
         if isinstance(value, list | tuple):
             return [self._numbers(part) for part in value]
         if torch.is_tensor(value):
-            return value.tolist() if value.is_cpu and value.device != self._device else None
+            # Integers are left out, since attention passes its seeds that way unless it is being captured.
+            is_built_in = value.device != self._device and value.is_floating_point()
+            return value.tolist() if is_built_in else None
         return value if isinstance(value, Number) else None
 
 
 def _capture(run: Callable[[], Nest], device: torch.device) -> tuple[Any, Nest]:
-    graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
-    try:
-        with _capturing(graph, pool):
-            return graph, run()
-    except Exception:
-        _recover(graph, pool, device)
-        raise
-
-
-@contextlib.contextmanager
-def _capturing(graph: Any, pool: Any = None) -> Iterator[None]:
     """torch's own context stays on its stream after a failure, and hides the first error behind its own."""
-    was_collecting = gc.isenabled()
+    graph, pool, was_collecting = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle(), gc.isenabled()
     gc.disable()  # Freeing an older graph would break the capture.
     try:
-        # Other threads may go on using the GPU.
-        graph.capture_begin(pool, capture_error_mode="thread_local")
+        graph.capture_begin(pool, capture_error_mode=_MODE)
         try:
-            yield
+            result = run()
         except BaseException:
             with contextlib.suppress(RuntimeError), warnings.catch_warnings(action="ignore"):
-                graph.capture_end()
+                _end_capture(graph, pool, device)
             raise
-        graph.capture_end()
+        _end_capture(graph, pool, device)
     finally:
         if was_collecting:
             gc.enable()
+    return graph, result
 
 
-def _recover(graph: Any, pool: Any, device: torch.device) -> None:
+def _end_capture(graph: Any, pool: Any, device: torch.device) -> None:
     """Before torch 2.13, a broken capture never tells the allocator or the generator that it is over."""
-    _BROKEN_GRAPHS.append(graph)
-    for name in ("_cuda_endAllocateToPool", "_cuda_endAllocateCurrentStreamToPool"):  # It was renamed.
-        with contextlib.suppress(AttributeError, RuntimeError):  # torch may have ended it after all.
-            getattr(torch._C, name)(device.index, pool)
-    # The generator refuses every draw until a capture has ended well.
-    scratch = torch.zeros(1, device=device)
-    with _capturing(torch.cuda.CUDAGraph()):
+    try:
+        graph.capture_end()
+    except RuntimeError:
+        _BROKEN_GRAPHS.append(graph)
+        for name in ("_cuda_endAllocateToPool", "_cuda_endAllocateCurrentStreamToPool"):  # It was renamed.
+            with contextlib.suppress(AttributeError, RuntimeError):  # torch may have ended it after all.
+                getattr(torch._C, name)(device.index, pool)
+        # The generator refuses every draw until a capture has ended well.
+        scratch, trivial = torch.zeros(1, device=device), torch.cuda.CUDAGraph()
+        trivial.capture_begin(None, capture_error_mode=_MODE)
         scratch.add_(1)
+        trivial.capture_end()
+        raise
 
 
 def _cause(method: str, error: Exception) -> str:

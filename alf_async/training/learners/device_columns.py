@@ -16,7 +16,7 @@ def spare_bytes(device: torch.device) -> int:
     if device.type != "cuda":
         return 0
     free, total = torch.cuda.mem_get_info(device)
-    return max(free - total // 2, 0)
+    return max(free - total // 2, free // 50)  # Even a busy one has room for a small replay.
 
 
 class DeviceColumns:
@@ -39,9 +39,8 @@ class DeviceColumns:
 
     def without(self, names: Container[str]) -> "DeviceColumns":
         """Returns the others, for a batch in which these columns get new values on the CPU."""
-        return DeviceColumns(
-            {name: own for name, own in self._tensors.items() if name not in names}, self._device
-        )
+        others = {name: own for name, own in self._tensors.items() if name not in names}
+        return DeviceColumns(others, self._device)
 
     def write(self, columns: Mapping[str, Array], indices: Array) -> None:
         """Takes the rows that have changed in `columns`."""

@@ -202,7 +202,8 @@ def test_an_exported_policy_holds_the_network(tmp_path):
     torch.testing.assert_close(action, steps[0][2], atol=1e-4, rtol=1e-4)
 
 
-def test_a_run_encodes_each_frame_once_stores_it_raw_and_resumes_only_with_that_encoder(runs):
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_run_encodes_each_frame_once_stores_it_raw_and_resumes_only_with_that_encoder(runs, device):
     log = runs.folder / "frames"
 
     def train(steps, *lines):
@@ -215,9 +216,11 @@ def test_a_run_encodes_each_frame_once_stores_it_raw_and_resumes_only_with_that_
             f"counted.log = {os.fspath(log)!r}",
             *lines,
             num_env_steps=steps,
+            device=device,
         )
 
-    assert train(50).finish().summary["updates"] > 0
+    first = train(50).finish()
+    assert first.summary["updates"] > 0 and "not compiled" not in first.output
     assert log.stat().st_size == 2 * 55
     assert not [key for key in newest_checkpoint(runs.root_dir)["agent"] if key.endswith("gain")]
     assert "another TrainerConfig.frozen_encoder" in train(60, "counted.gain = 2.0").finish(2).output
