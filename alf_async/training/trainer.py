@@ -33,6 +33,7 @@ class Trainer:
         least_length = 0 if config.async_unroll else 1
         self._rows_per_iteration = max(config.unroll_length or 0, least_length) * run.unroller.num_envs
         self._unspent_rows = 0  # These are gathered, and not yet counted towards an iteration.
+        self._has_taken_all = False
         self._version = 0
         self._has_unsent_weights = self._may_send_weights = True
         self._status_time, self._exchange_time = Every(_STATUS_SECONDS), Every(_EXCHANGE_SECONDS)
@@ -55,13 +56,14 @@ class Trainer:
         if run.agent.learns and not (self._takes_all or self._rows_per_iteration):
             logging.getLogger("alf_async").warning(_OUTRUN_WARNING)
         self._pretrain()
-        while not (run.control.is_stopping or run.unroller.finished or self._iterations_are_done()):
+        while not (run.control.is_stopping or self._has_taken_all or self._iterations_are_done()):
             self._send_weights_if_due()
             self._gather()
             if self._unspent_rows >= self._rows_per_iteration:
                 self._unspent_rows -= self._rows_per_iteration
                 self._iterate()
             self._attend_to_status()
+        self._follow_schedule()
 
     def finish(self, ending: Ending) -> None:
         """Stops the plant, takes its last rows and ends the observers. `ending` collects what fails."""
@@ -121,6 +123,7 @@ class Trainer:
                     observer.on_rows(rows)
             with self._attempt():
                 run.learner.add(rows)
+        self._has_taken_all = run.unroller.finished
 
     def _iterate(self) -> None:
         run = self._run
@@ -129,7 +132,8 @@ class Trainer:
         elif not self._rows_per_iteration or run.learner.is_on_policy:
             return  # Only a whole unroll of the warm-up counts without learning, as in ALF.
         run.counters.iterations += 1
-        self._follow_schedule()
+        if self._may_send_weights or not self._takes_all:  # In between, a schedule has little to follow.
+            self._follow_schedule()
         self._has_unsent_weights |= run.counters.iterations % run.config.unroll_parameter_update_period == 0
         self._send_weights_if_due()
         for observer in self._observers:

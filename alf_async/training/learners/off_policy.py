@@ -12,7 +12,7 @@ from alf_async.algorithms.optimization import adam, descend
 from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.errors import ConfError
 from alf_async.core.layout import Layout, Rows
-from alf_async.core.nest import map_nest
+from alf_async.core.nest import Nest, map_nest
 from alf_async.training.agent.agent import Member
 from alf_async.training.learners.hindsight import hindsight_for
 from alf_async.training.learners.policy_learner import PolicyLearner, checked_update
@@ -308,12 +308,16 @@ class OffPolicyLearner(PolicyLearner):
         )
 
 
-def _dealt(batch: Batch, count: int) -> list[Batch]:
-    """Deals the rows out like cards, so that each batch has the same share of every source."""
-    if count == 1:
-        return [batch]
-    hands = map_nest(lambda leaf: list(leaf.unflatten(0, (-1, count)).transpose(0, 1).contiguous()), batch)
-    return [map_nest(list.pop, hands) for _ in range(count)]
+def _dealt(nest: Nest, count: int) -> list[Any]:
+    """Deals a batch's rows out like cards, so that each of `count` gets the same share of every source."""
+    if count == 1 or (isinstance(nest, tuple | dict) and not nest):
+        return [nest] * count
+    if torch.is_tensor(nest):
+        return list(nest.unflatten(0, (len(nest) // count, count)).transpose(0, 1).contiguous().unbind())
+    if isinstance(nest, dict):
+        return [dict(zip(nest, hand, strict=True)) for hand in _dealt(tuple(nest.values()), count)]
+    hands = zip(*(_dealt(part, count) for part in nest), strict=True)
+    return list(map(getattr(nest, "_make", tuple), hands))
 
 
 def _join(*parts: torch.Tensor) -> torch.Tensor:

@@ -46,7 +46,9 @@ class UpdateCompiler(Observer):
 
     def _prepare(self) -> None:
         while self._unprepared and not self.run.control.is_stopping:
-            name = self._unprepared.pop(0)
+            name, count = self._unprepared.pop(0), len(self._updates)
+            place = f" of policy {count - len(self._unprepared)} of {count}" if count > 1 else ""
+            _logger.info("Compiling the updates%s.", place)
             self._updates[name].prepare(self.run.learner.example_batch(name))
 
     def on_end(self, ending: Ending) -> None:

@@ -85,11 +85,10 @@ def test_gradients_and_a_hundred_updates_agree_with_eager_ones(caplog, kind):
     update_both([eager, compiled], batch, range(1, 6))
     assert_learned_the_same(compiled, eager, start)
     # Sooner or later rounding puts a unit on the other side of its ReLU, and two eager twins would part too.
+    parts = list(zip(*([each, *each.optimizers.values()] for each in (eager, compiled)), strict=True))
     errors = []
     for step in range(6, 100):
-        for part, source in zip(
-            *([each, *each.optimizers.values()] for each in (eager, compiled)), strict=True
-        ):
+        for part, source in parts:
             part.load_state_dict(copy.deepcopy(source.state_dict()))
         before = weights(eager)
         update_both([eager, compiled], batch, [step], atol=1e-2)

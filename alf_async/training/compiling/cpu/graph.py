@@ -1,7 +1,7 @@
 """Records a method of an algorithm, and builds the program that then stands in for it."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -40,13 +40,26 @@ class CpuGraph:
             results = dict.fromkeys(view.buffer for view in views)
             self._program = Program(fuse(recorder.operations, results), results)
             self._program.run()  # A fault shows here, where the update can still go on eagerly.
-        self._result = map_nest(lambda leaf: None if leaf is None else views.pop(0).tensor(), result)
+        self._copy_of_result = _copier(
+            map_nest(lambda leaf: leaf if leaf is None else views.pop(0).tensor(), result)
+        )
 
     def __call__(self, tensors: list[torch.Tensor]) -> Nest:
         for fixed, tensor in zip(self._inputs, tensors, strict=True):
             fixed.copy_(tensor)
         self._program.run()
-        return map_nest(lambda leaf: None if leaf is None else leaf.clone(), self._result)
+        return self._copy_of_result()
+
+
+def _copier(nest: Nest) -> Callable[[], Nest]:
+    """Walks the nest once. With small networks, a walk in each update would show in the rate."""
+    if isinstance(nest, dict):
+        by_key = {key: _copier(part) for key, part in nest.items()}.items()
+        return lambda: {key: copy() for key, copy in by_key}
+    if isinstance(nest, tuple):
+        make, parts = getattr(nest, "_make", tuple), [_copier(part) for part in nest]
+        return lambda: make([copy() for copy in parts])
+    return (lambda: None) if nest is None else nest.clone
 
 
 class NeedsEagerCallError(Exception):
