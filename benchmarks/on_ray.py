@@ -134,7 +134,7 @@ def cost(folder: Path, lab: Lab, count: int, interval: float) -> None:
     root_dir = folder / f"cost-{count}-{interval}"
     settings = {**ON_THE_ROBOT, "num_unrollers": count, "unroll_step_interval": interval, "num_env_steps": 0}
     settings |= {"initial_collect_steps": 100, "unroll_queue_size": 3000}
-    settings["compile_updates"] = False  # the compiler is a child too, and would count as the gateway
+    settings["compile_updates"] = False
 
     def sample() -> np.ndarray:
         """Just after summary.json was rewritten, so that its counters are of this moment."""

@@ -124,7 +124,7 @@ def test_writing_again_replaces_the_tables_and_keeps_the_prose(tmp_path):
     update_rates(tmp_path, [150, 130, 140], [100])
     report.write_page(TARGETS, tmp_path, page)
     text = page.read_text()
-    assert "| Width 256, batch 256 | alf_async | 140 (130 to 150) | 3 |" in text
+    assert "| SAC, width 256, batch 256 | alf_async | 140 (130 to 150) | 3 |" in text
     assert text.startswith("Before\n") and "\nAfter\n" in text and "stale" not in text
     report.write_page(TARGETS, tmp_path, page)
     assert page.read_text() == text

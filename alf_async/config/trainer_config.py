@@ -165,8 +165,9 @@ class Keeping:
 class Evaluating:
     evaluate: bool = False
     """Plays the greedy policy now and then, and at the end, unpaced on a second env. It is for simulators."""
-    eval_interval: PositiveInt = 1000
-    """Iterations from the end of one evaluation to the start of the next."""
+    eval_interval: PositiveInt | None = None
+    """Iterations from the end of one evaluation to the start of the next. The default is 1,000, and with
+    `eval_on_same_env` as many more as leave four fifths of the steps to training."""
     num_eval_episodes: Size = 10
     """Episodes in each evaluation. An episode that reaches 100,000 steps ends it, with a warning."""
     eval_level_seeds: Any = None

@@ -150,6 +150,12 @@ def test_evaluation_on_the_same_env_opens_no_other(runs):
     assert summary["eval_return"] == 20 * run.log.actions()[60]
 
 
+def test_by_default_evaluation_takes_at_most_a_fifth_of_the_same_envs_steps(runs):
+    settings = {"evaluate": True, "eval_on_same_env": True, "num_eval_episodes": 5, "env": {"episode": 100}}
+    run = runs.train(async_unroll=False, unroll_step_interval=0, num_env_steps=3300, **settings).finish()
+    assert run.output.count("Greedy return") == 1  # By iterations alone, a second would end at step 3,200.
+
+
 def test_enter_pauses_the_plant_while_the_learner_goes_on(runs):
     keyboard, terminal = pty.openpty()
     # A session leader that opens a terminal gets it as its controlling one.

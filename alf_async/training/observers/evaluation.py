@@ -22,6 +22,8 @@ from alf_async.training.own_figures import OwnFigures
 from alf_async.unroll.options import Actions, Driving, Faults, Inference
 from alf_async.unroll.spec import UnrollSpec
 
+_ITERATIONS = 1000  # between evaluations
+_TRAINING_STEPS = 4  # for each step that the same env has spent on an evaluation
 _NICE = 10
 _LONGEST_EPISODE = 100_000  # steps
 _QUEUE_ROWS = 2048
@@ -43,10 +45,14 @@ class Evaluator(Observer, abc.ABC):
         self._write = write
         self._evaluation: Evaluation | None = None  # It is set while one is under way.
         self._rested = 0  # This many iterations have passed since the last one ended.
+        self._due_at = 0  # in env steps; it holds unless the conf gives an interval
 
     def on_iteration(self) -> None:
         self._rested = 0 if self._evaluation else self._rested + 1
-        if self._rested >= self.run.config.eval_interval:
+        interval = self.run.config.eval_interval
+        if self._rested >= (interval or _ITERATIONS) and (
+            interval or self.run.counters.env_steps >= self._due_at
+        ):
             self._begin()
 
     def _begin(self) -> None:
@@ -93,6 +99,7 @@ class SameEnvEvaluator(Evaluator):
         # If the end of a greedy episode was dropped, only the steps of training after it show the end.
         went_on = self._has_begun and not rows["greedy"][-1]
         if went_on or len(evaluation.returns) == self.run.config.num_eval_episodes:
+            self._due_at = self.run.counters.env_steps + _TRAINING_STEPS * sum(evaluation.lengths)
             self._conclude(evaluation)
 
 

@@ -28,6 +28,7 @@ from alf_async.unroll.realtime.watchdog import Activity, Heartbeat
 # How long past its own limit a child may stay silent. Its watchdog acts sooner, unless the process is
 # frozen or native code holds the interpreter lock.
 _SILENCE_SECONDS = 3.0
+_DESCENDANTS_GRACE_SECONDS = 0.5
 
 
 class Child:
@@ -40,16 +41,15 @@ class Child:
         start: Activity,
         shared: Any = None,
         capture_output: bool = True,
-        descendants_grace: float = 0.5,
     ) -> None:
         """`main` is sent with cloudpickle, and must begin within the limit of `start`.
 
         `shared`, which may hold SharedBlocks, reaches it as `parent.shared`. If it dies or is killed, the
-        processes that it has started get `descendants_grace` seconds between SIGTERM and SIGKILL.
+        processes that it has started get half a second between SIGTERM and SIGKILL.
         """
         child_main.exit_if_main_is_being_imported()
         pickled_main = pickled_for_a_child(main)
-        self.name, self._descendants_grace = name, descendants_grace
+        self.name = name
         self.error: AlfError | None = None  # Later errors are appended to the message of the first.
         self.ended = False
         self.exit_code: int | None = None  # It stays None for a process that we have killed.
@@ -183,7 +183,7 @@ class Child:
         """Ends the processes that it started, which it could not do itself."""
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGTERM)
-            time.sleep(self._descendants_grace)
+            time.sleep(_DESCENDANTS_GRACE_SECONDS)
             os.killpg(self.pid, signal.SIGKILL)
 
     def _last_words(self) -> str:

@@ -6,13 +6,12 @@ serves networks of any width, and a process compiles it once however many polici
 
 import contextlib
 import functools
+import importlib
 import itertools
 import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
-
-from llvmlite import binding
+from typing import Any, NamedTuple
 
 
 class Call(NamedTuple):
@@ -100,10 +99,15 @@ class Kernel:
         self._block = f"{name}.end"
 
 
+def _binding() -> Any:
+    """LLVM is large, so only a run that compiles loads it."""
+    return importlib.import_module("llvmlite.binding")
+
+
 @functools.cache
 def lanes() -> int:
     """Returns how many float32 one register holds."""
-    features = binding.get_host_cpu_features()
+    features = _binding().get_host_cpu_features()
     return 16 if features.get("avx512f") else 8 if features.get("avx") else 4
 
 
@@ -111,6 +115,7 @@ class Machine:
     """Holds the kernels of this process."""
 
     def __init__(self) -> None:
+        binding = _binding()
         binding.check_jit_execution()
         binding.initialize_native_target()
         binding.initialize_native_asmprinter()
@@ -126,7 +131,7 @@ class Machine:
         names = {code: f"kernel{number}" for number, code in enumerate(missing, len(self._addresses))}
         if names:
             functions = [f"define void @{names[code]}(ptr %words) nounwind {{\n{code}\n}}" for code in names]
-            module = binding.parse_assembly("\n".join(functions))
+            module = _binding().parse_assembly("\n".join(functions))
             module.verify()  # The code generator would end the process.
             self._engine.add_module(module)
             self._engine.finalize_object()
