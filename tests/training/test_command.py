@@ -152,6 +152,7 @@ def test_evaluation_on_the_same_env_opens_no_other(runs):
 
 def test_by_default_evaluation_takes_at_most_a_fifth_of_the_same_envs_steps(runs):
     settings = {"evaluate": True, "eval_on_same_env": True, "num_eval_episodes": 5, "env": {"episode": 100}}
+    settings |= {"initial_collect_steps": 10**6, "save_experience": False}  # These make it quick.
     run = runs.train(async_unroll=False, unroll_step_interval=0, num_env_steps=3300, **settings).finish()
     assert run.output.count("Greedy return") == 1  # By iterations alone, a second would end at step 3,200.
 
