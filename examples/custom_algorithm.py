@@ -36,6 +36,8 @@ class SoftmaxPolicy(alf.Policy):
 class ExpectedSarsa(OffPolicyAlgorithm):
     """The learning half. It sees batches from replay, never the env."""
 
+    compiled_methods = ("update",)  # optional: it then runs as machine code
+
     def __init__(self, task, learning_rate: float = 1e-3, final_temperature: float = 0.1):
         super().__init__()
         if not isinstance(task.action_space, spaces.Discrete) or task.action_space.start != 0:

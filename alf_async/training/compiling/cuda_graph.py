@@ -11,6 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from alf_async.core.nest import Nest, leaves, map_nest
+from alf_async.training.compiling.gradients import require_whole_steps
 from alf_async.training.compiling.state import NotCompilableError, UpdateState
 
 _MODE = "thread_local"  # Other threads may go on using the GPU during a capture.
@@ -37,7 +38,8 @@ class CudaGraph:
         try:
             with _all_on(device, state), _on_a_stream_of_its_own(device):
                 with self._undone(state, device):
-                    _rehearse(run, method, device)
+                    for call in (lambda: _rehearse(run, method, device), run):
+                        require_whole_steps(state.algorithm, method, call)
                 torch.cuda.empty_cache()  # The graph has its own memory, and cannot use what is cached.
                 self._graph, result = _capture(run, device)
         except Exception as error:

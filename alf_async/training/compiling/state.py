@@ -56,7 +56,8 @@ class UpdateState:
             for name in members.keys() - self.algorithm.compiled_methods:
                 facts[place, f"{type(module).__name__}.{name}"] = _fingerprint(members[name])
         for name, optimizer in self.algorithm.optimizers.items():
-            options = [{**group, "lr": None} for group in optimizer.param_groups]
+            # The rate may change. It is read from these very groups, which load_state_dict replaces.
+            options = [{**group, "lr": id(group)} for group in optimizer.param_groups]
             facts["", f"the optimizer {name!r}"] = _fingerprint(options)
         return facts
 
@@ -92,7 +93,7 @@ class UpdateState:
     def recording(self) -> Iterator[None]:
         """In here the optimizers take their rates from tensors, so that a graph can follow a schedule.
 
-        After a failure each module has the attributes that it had before.
+        After a failure each module has the attributes that it had before, and each tensor its memory.
         """
         modules = list(self.algorithm.modules())
         counts = {module: module.count for module in modules if isinstance(module, UpdateCounter)}
@@ -104,13 +105,20 @@ class UpdateState:
             *(each._buffers for each in modules),
         ]
         before = [table.copy() for table in tables]
+        memories = [(tensor, tensor.data) for tensor in self.tensors]
         for group, rate in zip(self._groups, self._rates, strict=True):
             group.update(lr=rate, capturable=rate.is_cuda)
-            # On the CPU, only the fused Adam keeps its count of steps away from Python.
-            if rate.is_cpu and {"fused", "betas"} <= group.keys():
+            # On the CPU, only the fused optimizers keep their rate and count of steps away from Python.
+            if rate.is_cpu and "fused" in group:
                 group.update(fused=True, foreach=False)
+        options = self._describe_options()
         try:
-            yield
+            with _unchecked_distributions():
+                yield
+            if self._describe_options() != options:
+                raise NotCompilableError(
+                    "a compiled method sets an optimizer's rate or options. Set them in the one that calls it"
+                )
             _restore(self._groups, before)
             _require_same(facts, self._describe())
             self._require_kept(optimizer_state)
@@ -124,7 +132,24 @@ class UpdateState:
                 )
         except BaseException:
             _restore(tables, before)
+            for tensor, memory in memories:
+                tensor.data = memory
             raise
+
+    def _describe_options(self) -> Any:
+        return _fingerprint(self._groups), [rate._version for rate in self._rates]
+
+
+@contextlib.contextmanager
+def _unchecked_distributions() -> Iterator[None]:
+    """By default a distribution checks its arguments in Python, which a graph cannot."""
+    kind = torch.distributions.Distribution
+    was_checking = kind._validate_args
+    kind.set_default_validate_args(False)
+    try:
+        yield
+    finally:
+        kind.set_default_validate_args(was_checking)
 
 
 def _restore(tables: list[dict[str, Any]], contents: list[dict[str, Any]]) -> None:

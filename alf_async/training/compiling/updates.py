@@ -14,6 +14,7 @@ from alf_async.algorithms.optimization import UpdateCounter
 from alf_async.core.nest import Nest, leaves
 from alf_async.training.compiling.cpu.graph import CpuGraph, NeedsEagerCallError
 from alf_async.training.compiling.cuda_graph import CudaGraph
+from alf_async.training.compiling.gradients import require_whole_steps
 from alf_async.training.compiling.state import NotCompilableError, UpdateState
 
 _CHECK_SECONDS = 0.25  # This often, what the graphs have built in is checked for changes.
@@ -33,6 +34,7 @@ class CompiledUpdates:
         self._state: UpdateState | None = None
         self._graphs: dict[str, tuple[Graph, list[Any]]] = {}  # each with the form of its arguments
         self._have_run_eagerly: set[str] = set()
+        self._have_been_checked: set[str] = set()
         self._may_start_over, self._is_announced = True, False
         self._check_at = self._seconds = 0.0
         self._install()
@@ -49,6 +51,7 @@ class CompiledUpdates:
                 _watched_copy(self._algorithm, calls).update(example)
         except Exception as error:  # The real batches will show whether it is the example's fault.
             _logger.debug("%s are compiled later, since an example failed: %r", self._label, error)
+            calls.clear()
         self._install()
         try:
             for method, arguments in calls.items():
@@ -83,7 +86,9 @@ class CompiledUpdates:
     def _require_fit(self, method: str, tensors: list[Any]) -> None:
         """Drops the graphs at the first change that they cannot follow, and raises at the second."""
         try:
-            if self._state and monotonic() >= self._check_at:
+            # The caller may set the modules up for one method, as with eval(), so each first call is checked.
+            if self._state and (method not in self._have_been_checked or monotonic() >= self._check_at):
+                self._have_been_checked.add(method)
                 self._check_at = monotonic() + _CHECK_SECONDS
                 self._state.require_unchanged()
             if method in self._graphs and _form(tensors) != self._graphs[method][1]:
@@ -91,7 +96,8 @@ class CompiledUpdates:
         except NotCompilableError:
             if not self._may_start_over:
                 raise
-            self._may_start_over, self._state, self._graphs, self._check_at = False, None, {}, 0.0
+            self._may_start_over, self._state, self._graphs = False, None, {}
+            self._have_been_checked.clear()
             self._have_run_eagerly.clear()
 
     def _build(self, method: str, arguments: Nest) -> None:
@@ -129,11 +135,16 @@ class CompiledUpdates:
 
 
 def _watched_copy(algorithm: OffPolicyAlgorithm, calls: dict[str, Nest]) -> OffPolicyAlgorithm:
-    """The copy is at its first update, which calls every method, and puts their arguments into `calls`."""
+    """The copy is at its first update, which calls every method, and puts their arguments into `calls`.
+
+    It fails at a method that changes Python's objects, where the made-up batch would stay for good, and at
+    one that is given gradients, which only its caller can show.
+    """
 
     def call(name: str, method: Callable[..., Any], *arguments: Any) -> Any:
         calls[name] = arguments
-        return method(*arguments)
+        with UpdateState(watched).recording():
+            return require_whole_steps(watched, name, partial(method, *arguments))
 
     watched = copy.deepcopy(algorithm)
     for module in watched.modules():

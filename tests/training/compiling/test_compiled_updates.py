@@ -4,6 +4,7 @@ import copy
 import logging
 import random
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -116,9 +117,9 @@ def test_a_method_that_was_not_prepared_is_compiled_as_it_is_called(caplog, kind
     [
         lambda own: torch.optim.Adam(own, 1e-3),
         lambda own: torch.optim.AdamW(own, 1e-3, weight_decay=0.1, amsgrad=True),
-        lambda own: torch.optim.RMSprop(own, 1e-3, momentum=0.5),
+        lambda own: torch.optim.SGD(own, 0.1, momentum=0.5),
     ],
-    ids=["adam", "adamw", "rmsprop"],
+    ids=["adam", "adamw", "sgd"],
 )
 def test_other_optimizers_and_clipped_gradients_agree_too(caplog, make_optimizer):
     class Own(DqnAlgorithm):
@@ -138,7 +139,7 @@ def test_other_optimizers_and_clipped_gradients_agree_too(caplog, make_optimizer
     CompiledUpdates(compiled).prepare(batch)
     update_both([eager, compiled], batch, range(6))
     assert_learned_the_same(compiled, eager, start)
-    assert len(messages(caplog)) == 1
+    assert [message[:20] for message in messages(caplog)] == ["Updates are compiled"]
 
 
 class Habit(nn.Module):
@@ -150,6 +151,7 @@ class Habit(nn.Module):
         super().__init__()
         self.habit, self.calls, self.seen, self.generator = habit, 0, [], np.random.default_rng(0)
         self.register_buffer("mean", torch.zeros(3))
+        self.others = types.SimpleNamespace(mean=0)
 
     def forward(self, observation):
         match self.habit:
@@ -159,6 +161,18 @@ class Habit(nn.Module):
                 self.seen.append(1)
             case "rebinds":
                 self.mean = self.mean * 0.9 + observation.mean(0)
+            case "rebinds_its_data":
+                self.mean.data = self.mean * 0.9 + observation.mean(0)
+            case "rebinds_elsewhere":
+                self.others.mean = self.others.mean + observation.mean(0)
+            case "gathers_values":
+                return observation * torch.tensor([observation.mean()])
+            case "converts_values":
+                return observation * torch.Tensor([observation.mean()])
+            case "lists_indices":
+                return observation[:, [observation[0].argmax(), 1, 2]]
+            case "conjugates":
+                return torch.complex(observation, observation).conj().clone().imag
             case "branches":
                 return observation if observation.sum() > 0 else -observation
             case "selects":
@@ -189,7 +203,13 @@ def assert_goes_on_eagerly(algorithm, batches, caplog, reason):
         ("counts", "Habit.calls is changed"),
         ("remembers", "Habit.seen is changed"),
         ("rebinds", "Habit.mean is changed"),
-        ("branches", "reads the value of a tensor"),
+        ("rebinds_its_data", "Habit.mean is changed"),
+        ("rebinds_elsewhere", "Habit.others is changed"),
+        ("gathers_values", "a list of tensors"),
+        ("converts_values", "__float__()"),
+        ("lists_indices", "a list of tensors"),
+        ("conjugates", "complex numbers"),
+        ("branches", "test_compiled_updates.py:"),
         ("selects", "is not fixed"),
         ("uses_numpy", "numpy()"),
         ("flips", "random numbers outside torch"),
@@ -202,36 +222,85 @@ def test_what_a_graph_would_leave_out_keeps_the_update_eager(caplog, habit, reas
     start = copy.deepcopy(algorithm.state_dict())
     CompiledUpdates(algorithm).prepare(batch)
     torch.testing.assert_close(algorithm.state_dict(), start, rtol=0, atol=0)
-    assert not algorithm.optimizers["q"].state
+    assert not algorithm.optimizers["q"].state and algorithm.policy.network.encoder.others.mean == 0
     assert_goes_on_eagerly(algorithm, [batch] * 3, caplog, reason)
+    eager, _ = make("dqn", encoder_ctor=lambda _: Habit(habit))
+    for _ in range(3):
+        eager.update(batch)
+    torch.testing.assert_close(*(each.policy.network.encoder.mean for each in (algorithm, eager)))
 
 
-class Counting(DqnAlgorithm):
-    compiled_methods = ("update",)
-
-
-class InTwoHalves(DqnAlgorithm):
-    compiled_methods = ("_find_gradients", "_step")
-
+class InParts(DqnAlgorithm):
     def update(self, batch):
-        self._find_gradients(batch)
-        self._step()
+        self.optimizers["q"].zero_grad()
+        self._descend(batch)
+        self._slow_down()
         return Update({})
 
+    def _descend(self, batch):
+        self._find_gradients(batch)
+        self._step()
+
     def _find_gradients(self, batch):
-        self.optimizers["q"].zero_grad()
-        self._value(batch).square().mean().backward()
+        self._loss(batch).backward()
+
+    def _loss(self, batch):
+        return self._value(batch).square().mean()
 
     def _step(self):
         self.optimizers["q"].step()
 
+    def _slow_down(self):
+        self.optimizers["q"].param_groups[0]["lr"] *= 0.9
 
-@pytest.mark.parametrize(("ctor", "reason"), [(Counting, "counts updates"), (InTwoHalves, "uses gradients")])
-def test_a_method_that_cannot_stand_alone_is_refused(caplog, ctor, reason):
-    algorithm, batch = make("dqn", ctor)
+
+class WithAnotherLoss(InParts):
+    def update(self, batch):
+        self._value(batch).mean().backward()
+        self._descend(batch)
+        return Update({})
+
+    def _step(self):
+        super()._step()
+        self.optimizers["q"].zero_grad()
+
+
+@pytest.mark.parametrize(
+    ("ctor", "method", "reason"),
+    [
+        (DqnAlgorithm, "update", "counts updates"),
+        (InParts, "_descend", "Call zero_grad() in it"),
+        (WithAnotherLoss, "_descend", "Call zero_grad() in it"),
+        (InParts, "_find_gradients", "does not step"),
+        (InParts, "_loss", "needs gradients"),
+        (InParts, "_step", "uses gradients"),
+        (InParts, "_slow_down", "sets an optimizer's rate"),
+    ],
+)
+def test_a_method_that_cannot_stand_alone_is_refused(caplog, ctor, method, reason):
+    (eager, batch), (algorithm, _) = make("dqn", ctor), make("dqn", ctor)
+    algorithm.compiled_methods = (method,)
     CompiledUpdates(algorithm).prepare(batch)
     assert algorithm.updates.count == 0
     assert_goes_on_eagerly(algorithm, [batch] * 3, caplog, reason)
+    for _ in range(3):
+        eager.update(batch)
+    torch.testing.assert_close(algorithm.state_dict(), eager.state_dict())
+
+
+def test_what_the_caller_sets_up_for_one_method_holds_from_the_first_update(monkeypatch):
+    class WithoutDropout(SacAlgorithm):
+        def update(self, batch):
+            _, *arguments = self._update_critics(batch)
+            self.eval()
+            metrics = self._update_actor(*arguments)
+            self.train()
+            return Update(metrics)
+
+    monkeypatch.setattr(f"{CompiledUpdates.__module__}.monotonic", lambda: 0)
+    (eager, batch), (compiled, _) = make("redq_droq", WithoutDropout), make("redq_droq", WithoutDropout)
+    CompiledUpdates(compiled).prepare(batch)
+    update_both([eager, compiled], batch, range(3))
 
 
 CHANGES = [
@@ -240,6 +309,7 @@ CHANGES = [
     (lambda algorithm: (own := next(algorithm.parameters())).requires_grad_(not own.requires_grad), "weight"),
     (lambda algorithm: (own := algorithm.optimizers["q"].param_groups[0]).update(eps=own["eps"] * 30), "'q'"),
     (lambda algorithm: algorithm.optimizers["q"].state.clear(), "optimizer 'q'"),
+    (lambda algorithm: (own := algorithm.optimizers["q"]).load_state_dict(own.state_dict()), "optimizer 'q'"),
     (
         lambda algorithm: setattr(algorithm.target, "network", copy.deepcopy(algorithm.policy.network)),
         "changed",

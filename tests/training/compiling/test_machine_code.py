@@ -181,9 +181,25 @@ def test_other_dtypes_are_promoted_and_wrap_as_in_torch(caplog, dtype):
 
 
 def test_a_layer_that_torch_runs_keeps_its_running_statistics(caplog):
-    (eager, compiled), batches = (Formula(nn.BatchNorm1d(3)) for _ in range(2)), torch.randn(3, 8, 3)
+    (eager, compiled), batches = (
+        (Formula(nn.BatchNorm1d(3, affine=False)) for _ in range(2)),
+        torch.randn(3, 8, 3),
+    )
     CompiledUpdates(compiled)
     for batch in batches:
         torch.testing.assert_close(compiled.compute(batch), eager.compute(batch))
     torch.testing.assert_close(compiled.state_dict(), eager.state_dict())
     assert not [record for record in caplog.records if record.levelno == logging.WARNING]
+
+
+def test_distributions_one_hots_and_a_recurrent_target_compile(caplog):
+    memory = nn.LSTM(4, 4)
+
+    @torch.no_grad()
+    def usual(x):
+        normal, choices = torch.distributions.Normal(x, x.exp()), torch.distributions.Categorical(logits=x)
+        return normal.log_prob(normal.rsample()), functional.one_hot(choices.sample(), 4), memory(x)[0]
+
+    assert_same_when_compiled(caplog, usual, lambda: [torch.randn(3, 2, 4)])
+    with pytest.raises(ValueError, match="scale"):  # Elsewhere the arguments are still checked.
+        torch.distributions.Normal(0, -1)

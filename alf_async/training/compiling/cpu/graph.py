@@ -9,6 +9,7 @@ from alf_async.core.nest import Nest, leaves, map_nest
 from alf_async.training.compiling.cpu.fusion import fuse
 from alf_async.training.compiling.cpu.program import Program
 from alf_async.training.compiling.cpu.recorder import Recorder, Watcher
+from alf_async.training.compiling.gradients import require_whole_steps
 from alf_async.training.compiling.state import NotCompilableError, UpdateState
 
 
@@ -25,7 +26,8 @@ class CpuGraph:
                 with state.recording(), watcher.watching():
                     return getattr(state.algorithm, method)(*fixed)
 
-            result = watch(Watcher())  # This run makes what is made only once.
+            for _ in range(2):  # The first run also makes what is made only once.
+                result = require_whole_steps(state.algorithm, method, lambda: watch(Watcher()))
             if not all(leaf is None or torch.is_tensor(leaf) for leaf in leaves(result)):
                 raise NotCompilableError(f"{method} returns something other than tensors")
             watch(one := Watcher())

@@ -103,7 +103,9 @@ def _bound(call: TorchCall) -> Callable[[], Any]:
     function = partial(call.function, *args, **kwargs)
 
     def run_and_copy() -> None:
-        for target, result in zip(targets, found_in(function(), torch.Tensor), strict=True):
+        # An LSTM that was recorded under no_grad gives its workspace here as well.
+        results = itertools.islice(found_in(function(), torch.Tensor), len(targets))
+        for target, result in zip(targets, results, strict=True):
             if target is not None:
                 target.copy_(result)
 

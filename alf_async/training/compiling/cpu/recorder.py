@@ -1,8 +1,9 @@
 """Runs a method, notes the operations that it comes down to, and then takes back all that it changed."""
 
 import contextlib
+import traceback
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tag, Tensor
@@ -28,7 +29,9 @@ _FILLS |= {"scalar_tensor", "zero_", "fill_"}
 _COPIES = {"clone": 0, "_to_copy": 0, "copy_": 1, "fill_": 1}  # Each has the place of its source.
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _PRODUCTS = {"mm", "bmm", "addmm", "baddbmm"}
-_READS_A_VALUE = "Python reads the value of a tensor, with {}. Keep it a tensor, and choose with torch.where"
+_READERS = {"numpy", "tolist", "__array__", "__dlpack__", "__float__", "__index__"}
+_READERS_OF_LISTS = {"tensor", "new_tensor", "as_tensor", "asarray", "new"}
+_RESIZERS = {"resize_", "set_", "_pack_padded_sequence"}
 
 
 class Watcher(TorchDispatchMode):
@@ -70,6 +73,8 @@ class Watcher(TorchDispatchMode):
         return repr(replaced(replaced(self._calls, View, numbered), torch.Generator, type))
 
     def view(self, tensor: Tensor, is_new: bool = False) -> View:
+        if tensor.is_complex():  # A View cannot say that it is to be conjugated.
+            raise NotCompilableError("the update has complex numbers")
         storage = tensor.untyped_storage()
         if (buffer := self._buffers.get(storage.data_ptr())) is None:
             if not tensor.is_cpu or (tensor.numel() and not storage.data_ptr()):
@@ -185,20 +190,48 @@ def _spelled_out(operator: Any, name: str, args: Any, kwargs: Any) -> Any:
 def _require_fixed_shapes(operator: Any, args: Any) -> None:
     name, tags = operator.overloadpacket.__name__, operator.tags
     if Tag.data_dependent_output in tags:
-        raise NotCompilableError(_READS_A_VALUE.format("`if`, float() or item()"))
+        _refuse_reading("`if`, float() or item()")
     if name == "index" and all(index.dtype.itemsize > 1 for index in found_in(args[1], Tensor)):
         return  # It has the tag because an index may be a mask.
-    if Tag.dynamic_output_shape in tags or name in ("resize_", "set_"):
+    if Tag.dynamic_output_shape in tags or name in _RESIZERS:
         raise NotCompilableError(f"the shape that {operator} gives is not fixed. Choose with torch.where")
 
 
 class _NoReadingOfValues(TorchFunctionMode):
-    """These methods go to a tensor's memory without an operator."""
+    """Sees the functions that go to a tensor's memory without showing an operator."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(function, "__name__", "") in ("numpy", "tolist", "__array__", "__dlpack__"):
-            raise NotCompilableError(_READS_A_VALUE.format(f"{function.__name__}()"))
-        return function(*args, **kwargs or {})
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        if name in _READERS or (name == "tensor_split" and list(found_in([args[1:], kwargs], Tensor))):
+            _refuse_reading(f"{name}()")
+        lists = [*args, *kwargs.values()] if name in _READERS_OF_LISTS else []
+        if name in ("__getitem__", "__setitem__"):
+            lists = list(args[1]) if isinstance(args[1], tuple) else [args[1]]
+        if any(list(found_in(each, Tensor)) for each in lists if not isinstance(each, Tensor)):
+            _refuse_reading("a list of tensors in place of torch.stack")
+        if function is torch.nn.functional.one_hot:
+            return _one_hot(*args, **kwargs)
+        return function(*args, **kwargs)
+
+
+def _one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
+    """torch's own reads the values to check their range, which scatter_ checks too."""
+    if num_classes < 0:
+        _refuse_reading("one_hot() without num_classes")
+    return input.new_zeros(*input.shape, num_classes).scatter_(-1, input[..., None], 1)
+
+
+def _refuse_reading(means: str) -> NoReturn:
+    """It names the line, which may be in a library, such as that of an optimizer."""
+    frame, line = next(
+        (frame, line)
+        for frame, line in traceback.walk_stack(None)
+        if not frame.f_globals.get("__name__", "").startswith((__name__, "torch._", "torch.overrides"))
+    )
+    raise NotCompilableError(
+        f"{frame.f_code.co_filename}:{line} reads the value of a tensor, with {means}. Keep it a tensor, and "
+        "choose with torch.where"
+    )
 
 
 def _have_same_content(*storages: torch.UntypedStorage) -> bool:
