@@ -17,7 +17,7 @@ from alf_async.unroll.policy.numpy_replay.values import (
     apply,
     cast,
     example_of,
-    values_in,
+    instances_in,
 )
 
 _MOST_ELEMENTS = 10_000  # per step; beyond it, NumPy's vector instructions outweigh the cost of its calls
@@ -87,7 +87,7 @@ class CompiledProgram:
 
     def _lower(self, value: Value) -> Array:
         function, args, (method, method_args) = value.function, value.args, value.method_call
-        is_fixed = all(each.dependency is Dependency.CONSTANT for each in values_in(args[1:]))
+        is_fixed = all(each.dependency is Dependency.CONSTANT for each in instances_in(Value, args[1:]))
         assert function is not None
         if method in _MOVING_METHODS or (function is operator.getitem and is_fixed):
             return np.asarray(function(self._find(args[0]), *example_of(args[1:])))

@@ -24,7 +24,7 @@ from alf_async.unroll.policy.numpy_replay.values import (
     apply,
     cast,
     elementwise,
-    values_in,
+    instances_in,
 )
 
 Translation = Callable[..., Any]
@@ -62,7 +62,7 @@ def require(condition: object, otherwise: str) -> None:
 
 
 def require_fixed(*arguments: Any) -> None:
-    require(not list(values_in(arguments)), "a size or bound is given as a tensor")
+    require(not list(instances_in(Value, arguments)), "a size or bound is given as a tensor")
 
 
 # Arithmetic
@@ -250,7 +250,7 @@ def along(x: Value, dim: int, index: Any) -> Value:
 def _getitem(out: ArraySpec, x: Value, index: Any) -> Value:
     parts = index if isinstance(index, tuple) else (index,)
     parts = tuple(cast(part, np.array(part).dtype) if isinstance(part, list) else part for part in parts)
-    arrays = list(values_in(parts))
+    arrays = list(instances_in(Value, parts))
     require(all(array.dtype.kind == "i" for array in arrays), "a mask makes a shape depend on the data")
     scalars = [part for part in parts if isinstance(part, int | np.integer | Value) and not np.shape(part)]
     require(

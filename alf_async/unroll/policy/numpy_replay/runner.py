@@ -1,7 +1,7 @@
 """Records a policy's torch calls, and replays them in NumPy, where a small call costs a fraction."""
 
 import contextvars
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from alf_async.unroll.policy.numpy_replay.values import (
     UntraceableError,
     Value,
     cast,
-    values_in,
+    instances_in,
 )
 from alf_async.unroll.policy.runner import Answer, RunnerParts
 
@@ -137,11 +137,13 @@ class _Tracer(TorchFunctionMode):
         except UntraceableError as error:
             self.failure = str(error)
             return func(*args, **kwargs)
-        versions = [(tensor, _version(tensor)) for tensor in _tensors_in([args, list(kwargs.values())])]
+        versions = [
+            (tensor, _version(tensor)) for tensor in instances_in(Tensor, [args, list(kwargs.values())])
+        ]
         random_state = torch.get_rng_state()
         result = func(*args, **kwargs)
         try:
-            results = list(_tensors_in(result))
+            results = list(instances_in(Tensor, result))
             for tensor, version in versions:
                 if _version(tensor) != version:
                     self._forget_views_of(tensor)
@@ -160,7 +162,9 @@ class _Tracer(TorchFunctionMode):
         if isinstance(argument, tuple | list):
             parts = [self._as_values(part) for part in argument]
             return parts if isinstance(argument, list) else tuple(parts)
-        if isinstance(argument, slice) and list(_tensors_in([argument.start, argument.stop, argument.step])):
+        if isinstance(argument, slice) and list(
+            instances_in(Tensor, [argument.start, argument.stop, argument.step])
+        ):
             raise UntraceableError("a slice is bounded by a tensor")
         return self.value_of(argument) if isinstance(argument, Tensor) else argument
 
@@ -179,7 +183,7 @@ class _Tracer(TorchFunctionMode):
 def _is_constant(func: Any, operands: tuple[Any, ...], named: dict[str, Any]) -> bool:
     arguments = [operands[1:] if func in _TAKE_ONLY_THE_SHAPE else operands, list(named.values())]
     return func.__name__ != "__set__" and all(
-        value.dependency is Dependency.CONSTANT for value in values_in(arguments)
+        value.dependency is Dependency.CONSTANT for value in instances_in(Value, arguments)
     )
 
 
@@ -189,7 +193,7 @@ def _translate(
     if func not in _TRANSLATIONS or not results:
         raise UntraceableError("there is no translation to NumPy")
     specs = [ArraySpec(tuple(result.shape), _as_array(result).dtype) for result in results]
-    values = list(values_in(_TRANSLATIONS[func](specs[0], *operands, **named)))
+    values = list(instances_in(Value, _TRANSLATIONS[func](specs[0], *operands, **named)))
     if [value.shape for value in values] != [spec.shape for spec in specs]:
         raise UntraceableError("NumPy gives another shape")
     return [cast(value, spec.dtype) for value, spec in zip(values, specs, strict=True)]
@@ -197,14 +201,6 @@ def _translate(
 
 def _as_array(tensor: Tensor) -> Array:
     return tensor.numpy(force=True).copy()
-
-
-def _tensors_in(argument: Any) -> Iterator[Tensor]:
-    if isinstance(argument, Tensor):
-        yield argument
-    elif isinstance(argument, tuple | list):
-        for part in argument:
-            yield from _tensors_in(part)
 
 
 def _memory(tensor: Tensor) -> int:

@@ -6,13 +6,15 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from alf_async.core.spaces import Array
 
 _NOISE_BLOCK = 256  # numbers drawn at once: enough to spread the cost of a call, too few to make a tick late
+
+Found = TypeVar("Found")
 
 
 class UntraceableError(Exception):
@@ -70,18 +72,19 @@ class Value:
         return elementwise(np.divide, self.dtype, self, other)
 
 
-def values_in(argument: Any) -> Iterator[Value]:
-    if isinstance(argument, Value):
+def instances_in(kind: type[Found], argument: Any) -> Iterator[Found]:
+    """Finds them in the argument of a call, which may hold lists and tuples to any depth."""
+    if isinstance(argument, kind):
         yield argument
     elif isinstance(argument, tuple | list):
         for part in argument:
-            yield from values_in(part)
+            yield from instances_in(kind, part)
 
 
 def apply(function: Callable[..., Any], *args: Any) -> Value:
     """Records a call of `function`, which must not change its arguments, since values share memory."""
     example = np.asarray(function(*map(example_of, args)))
-    dependency = max((value.dependency for value in values_in(args)), default=Dependency.CONSTANT)
+    dependency = max((value.dependency for value in instances_in(Value, args)), default=Dependency.CONSTANT)
     return (
         Value(example, dependency)
         if dependency is Dependency.CONSTANT
@@ -223,5 +226,5 @@ def _needed(results: tuple[Value, ...]) -> dict[Value, None]:
         value = pending.pop()
         if value not in found:
             found.add(value)
-            pending.extend(values_in(value.args))
+            pending.extend(instances_in(Value, value.args))
     return dict.fromkeys(sorted(found, key=lambda value: value.number))
