@@ -50,16 +50,15 @@ class AsyncUnroller(UnrollerGroup):
         spec = spec.with_options(**internal)
         base = None
         if isinstance(run := spec.options.base_policy, str):
+            from alf_async.runs.trained_limits import keep_limits
             from alf_async.runs.trust import Trust
             from alf_async.training.agent.saved_policy import (
                 TrainedBase,  # here, as only a trained run needs gin
             )
 
             base = TrainedBase.read(run, Trust(spec.options.trusted_runs))
-            base.require_filter(spec.options)
-            spec = dataclasses.replace(spec, options=base.kept_in(spec.options)).with_options(
-                base_policy=base
-            )
+            limited = keep_limits(spec.options, [base.kept_limits])
+            spec = dataclasses.replace(spec, options=base.as_base_in(limited))
         super().__init__(spec.options, spawn_links(spec))
         self.wait_until_open()
         if base:  # the unroller has refused any that does not fit

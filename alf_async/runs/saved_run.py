@@ -21,7 +21,7 @@ from alf_async.runs.checkpoints import BEST, Checkpoints, decode_spaces, read_ch
 from alf_async.runs.counters import Counters
 from alf_async.runs.experience import StoredExperience
 from alf_async.runs.folder import is_locked, read_summary
-from alf_async.runs.trained_limits import TrainedLimits, as_plain_values
+from alf_async.runs.trained_limits import KeptLimits, TrainedLimits, as_plain_values
 from alf_async.runs.trust import NO_TRUST, Trust, UntrustedError, checked_policy_conf
 from alf_async.unroll.options import CONF_NAMES
 
@@ -36,13 +36,16 @@ class SavedRun:
     """A run's folder and one of its checkpoints, in any format that a release has written.
 
     Whoever acts with the policy opens the run with `chosen` or `named`, which refuse an untrained one, and
-    builds it from `policy_conf`, `plant` and `limits`. Each part is read when it is first asked for.
+    builds it from `policy_conf`, `plant` and `limits`. Its `kept_limits` go to `keep_limits`. Each part is
+    read when it is first asked for.
     """
 
     def __init__(
         self, folder: Path, trust: Trust = NO_TRUST, checkpoint: dict[str, Any] | None = None
     ) -> None:
         self.folder, self._trust = folder, trust
+        self._name = str(folder)
+        self._setting: str | None = None
         if checkpoint is not None:
             self.checkpoint = checkpoint
 
@@ -75,6 +78,7 @@ class SavedRun:
         """
         try:
             run = cls.at(name, trust)
+            run._name, run._setting = name, setting
             if not setting:
                 run._require_playable(name, is_picked=from_start(name).is_file())
             elif not run.has_learned:
@@ -259,6 +263,11 @@ class SavedRun:
             newest.checkpoint.get(key) == self.checkpoint.get(key) for key in ("limits", "policy_conf")
         )
         return own.joined(own if is_same else newest._limits_when_saved(), self.plant.action_space)
+
+    @property
+    def kept_limits(self) -> KeptLimits:
+        """How strictly they hold follows from how the run was opened: to be played, or to be built on."""
+        return KeptLimits(self.limits, self._name, self.plant.action_space, self._setting)
 
     def _limits_when_saved(self) -> TrainedLimits:
         """A checkpoint of format 1 has none, so they come from the settings, as text or else by running."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -80,25 +81,44 @@ class TrainedLimits:
         """Returns the largest steps of a policy that takes steps, and nothing for any other."""
         return change_limits(action_space, self.max_action_change) if self.takes_steps else {}
 
-    def kept_in(self, options: UnrollOptions, name: str) -> UnrollOptions:
-        """Adds these limits of the run `name` to `options`. A limit on change that is set there wins."""
-        own = options.max_action_change
-        return dataclasses.replace(
-            options,
-            max_action_change=self.change_at(options.step_interval) if own is None else own,
-            needs_hold=name if self.has_hold else options.needs_hold,
-            takes_steps=options.takes_steps or self.takes_steps,
-        )
 
-    def require_filter(self, options: UnrollOptions, name: str, setting: str) -> None:
-        """A filter is code, which is not taken from another run."""
-        if self.has_filter and options.action_filter is None:
+@dataclasses.dataclass(frozen=True)
+class KeptLimits:
+    """The limits that a saved policy brings to whatever drives a plant with it."""
+
+    trained: TrainedLimits
+    run: str  # It is named as the user named it.
+    action_space: Space
+    setting: str | None = None  # A new run builds on the policy through this. Without one, it is played.
+
+
+def keep_limits(
+    options: UnrollOptions, policies: Sequence[KeptLimits], needs_filter: bool = True
+) -> UnrollOptions:
+    """Adds the limits of all these policies to `options`, and refuses options that lack a filter.
+
+    The tightest limit on change holds, unless the conf of a new run sets its own. A filter is code, which
+    is never taken from another run.
+    """
+    has_own_limit = options.max_action_change is not None
+    for policy in policies:
+        trained, limit = policy.trained, options.max_action_change
+        if needs_filter and trained.has_filter and options.action_filter is None:
             raise ConfError(
-                f"{name} was trained under an action_filter, so its policy may count on that. Set "
+                f"{policy.run} was trained under an action_filter, so its policy may count on that. Set "
                 f"{option_name('action_filter')} to the same filter. To do without, give one that returns "
                 "the action as it is.",
-                setting=setting,
+                setting=policy.setting or "action_filter",
             )
+        if not (has_own_limit and policy.setting):
+            limit = trained.tighter(limit, options.step_interval, policies[0].action_space)
+        options = dataclasses.replace(
+            options,
+            max_action_change=limit,
+            needs_hold=policy.run if trained.has_hold else options.needs_hold,
+            takes_steps=options.takes_steps or trained.takes_steps,
+        )
+    return options
 
 
 def as_plain_values(nest: Nest) -> Nest:

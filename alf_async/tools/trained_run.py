@@ -13,7 +13,6 @@ from alf_async.core.description import PlantDescription
 from alf_async.core.layout import Layout
 from alf_async.core.spaces import Space
 from alf_async.runs.saved_run import SavedRun
-from alf_async.runs.trained_limits import TrainedLimits
 from alf_async.runs.trust import Trust
 from alf_async.training.agent.agent import Agent
 from alf_async.training.agent.saved_policy import load_weights
@@ -50,14 +49,14 @@ class TrainedRun:
         self._has_other_base = any("base_policy" in override for override in overrides)
 
     def _keep_limits(self, overrides: Sequence[str]) -> None:
-        """The conf is the newest launch's, and a policy_conf the checkpoint's. The limits of both hold."""
-        run_conf, limits = self.run_conf, self.saved.limits
-        run_conf.takes_steps = limits.takes_steps
-        run_conf.kept_limits[str(self.root_dir)] = TrainedLimits(has_hold=limits.has_hold)
-        if not any("unroll_max_action_change" in override for override in overrides):
-            given, space = run_conf.trainer.unroll, self.saved.plant.action_space
-            limit = limits.tighter(given.max_action_change, given.step_interval, space)
-            run_conf.trainer = dataclasses.replace(run_conf.trainer, unroll_max_action_change=limit)  # type: ignore[call-arg]
+        """Only an override loosens the limit on change. The filter is the conf's, and no export has one."""
+        run_conf, kept = self.run_conf, self.saved.kept_limits
+        if any("unroll_max_action_change" in override for override in overrides):
+            kept = dataclasses.replace(
+                kept, trained=dataclasses.replace(kept.trained, max_action_change=None)
+            )
+        run_conf.kept_limits, run_conf.needs_filter = [kept], False
+        run_conf.takes_steps = kept.trained.takes_steps
 
     def stored_layout(self) -> Layout:
         """Returns the spaces without opening the env."""

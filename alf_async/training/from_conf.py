@@ -20,7 +20,7 @@ from alf_async.core.folders import StartFolder, from_start
 from alf_async.core.layout import Layout, Rows
 from alf_async.core.nest import Nest
 from alf_async.core.spaces import Space
-from alf_async.runs.trained_limits import TrainedLimits
+from alf_async.runs.trained_limits import KeptLimits, keep_limits
 from alf_async.runs.trust import Trust
 from alf_async.training.agent.agent import Agent, build_agent
 from alf_async.training.agent.saved_policy import TrainedBase
@@ -78,7 +78,8 @@ class RunConf:
         self.trainer, self.environment = TrainerConfig(), EnvironmentConfig()
         # What other runs and checkpoints add to the conf. Only the process that reads them knows it.
         self.trained_base: TrainedBase | None = None
-        self.kept_limits: dict[str, TrainedLimits] = {}  # by the run that the policy comes from
+        self.kept_limits: list[KeptLimits] = []  # of the runs that the policy comes from
+        self.needs_filter = True  # if one of those runs, or the base, was trained under one
         self.stored_plant: PlantDescription | None = None  # of the policy, if that was trained before
         self.takes_steps = False  # if the plant has a hold_action
 
@@ -122,19 +123,15 @@ class RunConf:
         methods["hold_action"] = self._hold
         options.update({name: call for name, call in methods.items() if callable(options[name])})
         base = options["base_policy"]
-        options["base_policy"] = _ConfBase(self) if callable(base) else self.trained_base or base
+        options["base_policy"] = _ConfBase(self) if callable(base) else base
         # Evaluation and `play` may step at another rate, and must keep the limit that the policy knows.
         options["default_change_share"] = default_share(options["step_interval"])
         options["stored_plant"] = self.stored_plant
         result = UnrollOptions(**options, takes_steps=self.takes_steps, builds_joint_policy=True)
-        result = self.trained_base.kept_in(result) if self.trained_base else result
-        for name, limits in self.kept_limits.items():
-            if self.trained_base and options["max_action_change"] is None:  # the limits of both runs hold
-                space = self.trained_base.plant.action_space
-                limit = limits.tighter(result.max_action_change, result.step_interval, space)
-                result = replace(result, max_action_change=limit)
-            result = limits.kept_in(result, name)
-        return result
+        if not (trained := self.trained_base):
+            return keep_limits(result, self.kept_limits, self.needs_filter)
+        kept = [trained.kept_limits, *self.kept_limits]
+        return trained.as_base_in(keep_limits(result, kept, self.needs_filter))
 
     def read_trained_base(self, kept: dict[str, Any] | None, trust: Trust) -> None:
         """Reads a base_policy that is a run. What a checkpoint has `kept` wins, since that run may go on."""

@@ -19,7 +19,7 @@ from alf_async.core.spaces import describe_spaces
 from alf_async.runs.checkpoints import Checkpoints, encode_spaces
 from alf_async.runs.counters import Counters
 from alf_async.runs.saved_run import SavedRun
-from alf_async.runs.trained_limits import TrainedLimits
+from alf_async.runs.trained_limits import KeptLimits, TrainedLimits
 from alf_async.runs.trust import Trust
 from alf_async.training.agent.agent import Agent
 from alf_async.training.agent.own_parts import own_parts
@@ -35,6 +35,7 @@ from alf_async.training.learners.relabeling import Relabeler
 from alf_async.unroll.inference.slow_base import base_for_stored_rows
 from alf_async.unroll.options import UnrollOptions
 
+_INIT_FROM = "TrainerConfig.init_from"
 _UNWRITTEN_ROWS = 64
 _RESUME_FIX = "Use the conf that is saved there, or a new root_dir."
 _RESTORE_CHUNK_BYTES = 16_000_000
@@ -83,7 +84,7 @@ class RunState:
             raise ConfError(
                 f"{root_dir} holds a run that did not begin from {config.init_from}. Use a new root_dir, or "
                 "unset TrainerConfig.init_from to resume that run.",
-                setting="TrainerConfig.init_from",
+                setting=_INIT_FROM,
             )
         self._began_from = config.init_from
         self._saved.checkpoint = {}  # If it has one, that never moved the plant.
@@ -103,17 +104,15 @@ class RunState:
         run_conf.read_trained_base(self.trained_base, Trust(self._config.unroll.trusted_runs))
         trained, given = run_conf.trained_base, self._config.unroll
         self.trained_base = trained.stored if trained else None
-        if trained:
-            trained.require_filter(run_conf.options())
-        run_conf.stored_plant = self._transfer.plant if self._transfer else self._plant
+        run_conf.stored_plant = plant = self._transfer.plant if self._transfer else self._plant
         if given.base_policy is not None and is_learning(self._config):
             self._base_fingerprint = base_fingerprint(run_conf)
         if self._transfer:
-            self._transfer.limits.require_filter(
-                run_conf.options(), self._began_from, "TrainerConfig.init_from"
+            run_conf.kept_limits.append(self._transfer.run.kept_limits)
+        elif self._init_from_limits and plant:
+            run_conf.kept_limits.append(
+                KeptLimits(self._init_from_limits, self._began_from, plant.action_space, _INIT_FROM)
             )
-        if self._init_from_limits:
-            run_conf.kept_limits[self._began_from] = self._init_from_limits
         if given.max_action_change is None and (limit := run_conf.options().max_action_change) is not None:
             _logger.info("The policy keeps the limit on change that it was trained under, %.200s.", limit)
         # A policy that has learned something goes on giving what it gave, be that positions or steps.
@@ -122,7 +121,8 @@ class RunState:
         elif self.has_checkpoint and (self.counters.updates or self._has_head_start):
             run_conf.takes_steps = self._saved.checkpoint.get("limits", {}).get("takes_steps", False)
             if run_conf.takes_steps:
-                run_conf.kept_limits[str(self._root_dir)] = TrainedLimits(has_hold=True)
+                hold, space = TrainedLimits(has_hold=True), self._saved.plant.action_space
+                run_conf.kept_limits.append(KeptLimits(hold, str(self._root_dir), space))
         else:
             # An imitation starts out trained, and whole positions correct its errors where steps add them up.
             gives_whole_actions = given.chunk_length or self._config.pretrain_updates

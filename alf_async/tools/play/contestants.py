@@ -27,10 +27,9 @@ from alf_async.core.nest import Nest, leaves, map_nest
 from alf_async.core.spaces import Space, space_nest
 from alf_async.core.steps import AlgStep, StepType, TimeStep
 from alf_async.runs.saved_run import SavedRun
-from alf_async.runs.trained_limits import TrainedLimits
+from alf_async.runs.trained_limits import KeptLimits
 from alf_async.runs.trust import NO_TRUST, Trust
 from alf_async.training.agent.saved_policy import build_beside
-from alf_async.unroll.options import UnrollOptions
 from alf_async.unroll.plant.actions import row_reader
 from alf_async.unroll.plant.gate import nest_writer
 from alf_async.unroll.policy.joint import step_of_players
@@ -56,7 +55,7 @@ def read_contestant(name: str, trust: Trust = NO_TRUST) -> Contestant:
     run = SavedRun.named(name, trust)
     if not run.policies:
         raise ConfError(f"{name} was not trained on a PettingZoo env, so it has nobody to play against.")
-    return Trained(name, run.folder, run.limits, run.policy_conf, run.plant, run.weights)
+    return Trained(name, run.folder, run.kept_limits, run.policy_conf, run.plant, run.weights)
 
 
 def first_run_with_a_conf(names: Sequence[str]) -> Path:
@@ -75,17 +74,10 @@ def _is_scripted(name: str) -> bool:
 class Trained:
     name: str
     folder: Path
-    limits: TrainedLimits
+    kept_limits: KeptLimits
     conf: Conf
     plant: PlantDescription
     weights: dict[str, Any]
-
-    def kept_in(self, options: UnrollOptions) -> UnrollOptions:
-        """All players drive one plant, so the tightest of their limits holds for each."""
-        limits, space = self.limits, self.plant.action_space
-        limits.require_filter(options, self.name, "action_filter")
-        limit = limits.tighter(options.max_action_change, options.step_interval, space)
-        return limits.kept_in(dataclasses.replace(options, max_action_change=limit), self.name)
 
     def require_fit(self, plant: PlantDescription) -> None:
         self.plant.require_fit(plant, f"the player {self.name}", "It was trained on another env.")
@@ -93,7 +85,7 @@ class Trained:
     def policy(self, observation_space: Any, action_space: Any) -> Policy:
         if self.plant.misfits(plant := PlantDescription(observation_space, action_space)):
             self.require_fit(plant)
-        agent = build_beside(self.conf, self.plant, self.limits)
+        agent = build_beside(self.conf, self.plant, self.kept_limits.trained)
         agent.load_state_dict(self.weights)
         return InTrainedOrder(agent.current, self.plant)
 

@@ -115,7 +115,8 @@ class Player:
             if spec.options.has_own_clock:
                 raise ConfError("This env has its own clock, which sets the rate. Leave --rate out.")
             spec = spec.with_options(step_interval=1 / request.rate if request.rate else 0.0)
-            if trained.max_action_change is not None and spec.options.step_interval < trained.step_interval:
+            is_faster = spec.options.step_interval < trained.step_interval
+            if is_faster and spec.options.max_action_change is not None:
                 _logger.warning(
                     "TrainerConfig.unroll_max_action_change is a limit for each step, so above the trained "
                     "%s Hz the action may change faster than it could in training.",

@@ -23,6 +23,7 @@ from alf_async.core.layout import Rows
 from alf_async.core.shell import conf_param
 from alf_async.core.spaces import Array
 from alf_async.core.steps import StepType
+from alf_async.runs.trained_limits import keep_limits
 from alf_async.runs.trust import Trust
 from alf_async.tools.play.contestants import (
     MatchPolicy,
@@ -131,10 +132,10 @@ class Tournament:
 
     def adapt_spec(self, spec: UnrollSpec) -> UnrollSpec:
         seating = partial(_in_turns, self.run.run_conf.trainer.agent_sides, self._orders)
-        spec = dataclasses.replace(spec, policy_factory=partial(MatchPolicy, self._contestants))
-        for each in self._contestants:
-            if isinstance(each, Trained):
-                spec = dataclasses.replace(spec, options=each.kept_in(spec.options))
+        # All players drive one plant, so the tightest of their limits holds for each.
+        kept = [each.kept_limits for each in self._contestants if isinstance(each, Trained)]
+        make_policy, options = partial(MatchPolicy, self._contestants), keep_limits(spec.options, kept)
+        spec = dataclasses.replace(spec, policy_factory=make_policy, options=options)
         return spec.with_env_opener(open_seated, seating).with_options(device="cpu", inference="inline")
 
     def begin(self, unroller: UnrollerGroup, manner: str) -> Any:

@@ -23,7 +23,7 @@ from alf_async.core.nest import Nest, map_nest
 from alf_async.core.spaces import differences
 from alf_async.core.steps import StepType
 from alf_async.runs.saved_run import SavedRun, plant_in
-from alf_async.runs.trained_limits import TrainedLimits
+from alf_async.runs.trained_limits import KeptLimits, TrainedLimits
 from alf_async.runs.trust import NO_TRUST, Trust, checked_policy_conf, text_without_code
 from alf_async.training.agent.agent import Agent, build_agent
 from alf_async.training.agent.steps import is_mark, step_size
@@ -141,12 +141,13 @@ class TrainedBase(Base):
         fix = "Use the wrappers that it was trained with."
         self.plant.require_fit(plant, f"the base_policy {self.stored['name']}", fix, "base_policy")
 
-    def require_filter(self, options: UnrollOptions) -> None:
-        self.limits.require_filter(options, self.stored["name"], "base_policy")
+    @property
+    def kept_limits(self) -> KeptLimits:
+        return KeptLimits(self.limits, self.stored["name"], self.plant.action_space, "base_policy")
 
-    def kept_in(self, options: UnrollOptions) -> UnrollOptions:
-        """Adds its limits to `options`. Corrections of a step add up, so they get a share of a step."""
-        options, space = self.limits.kept_in(options, self.stored["name"]), self.plant.action_space
+    def as_base_in(self, options: UnrollOptions) -> UnrollOptions:
+        """Corrections of a step add up, so they get a share of a step."""
+        options, space = dataclasses.replace(options, base_policy=self), self.plant.action_space
         if not (self.limits.takes_steps and isinstance(space, spaces.Box) and np.any(options.residual_scale)):
             return options
         step, half = step_size(space, self.limits.steps(space)[()]), np.maximum(range_of(space) / 2, 1e-30)
