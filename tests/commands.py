@@ -1,14 +1,21 @@
-"""Starts real commands and scripts on a Plant."""
+"""Starts real commands and scripts on a Plant, and calls the commands that drive none."""
 
 import contextlib
-import json
+import importlib
+import io
 import os
+import re
 import signal
+import subprocess
 import sys
+from pathlib import Path
+from unittest import mock
 
 import warm
 from fakes import PlantLog, is_running, wait_until
 from folders import TESTS, python_path
+from internal.core import StartFolder
+from run_files import summary_of
 
 SETTINGS = {
     "async_unroll": True,
@@ -19,11 +26,59 @@ SETTINGS = {
 }
 
 
+def call(name, *words, **flags):
+    """Runs `export`, `report` or `control` in this process, and returns what it prints.
+
+    What the command would exit on is raised. A flag of None is left out.
+    """
+    with command_line(name, *words, **flags) as main, contextlib.redirect_stdout(io.StringIO()) as printed:
+        main()
+    return printed.getvalue()
+
+
+@contextlib.contextmanager
+def command_line(name, *words, **flags):
+    """Gives the command's `main`, which finds these arguments. A list repeats its flag."""
+    lists = {flag: value if isinstance(value, list) else [value] for flag, value in flags.items()}
+    spelt = [f"--{flag}={each}" for flag, values in lists.items() for each in values if each is not None]
+    with (
+        mock.patch("sys.argv", [name, *map(str, words), *spelt]),
+        mock.patch.object(StartFolder, "path", None),
+    ):
+        yield importlib.import_module(f"alf_async.{name}").main
+
+
+def export_policy(root_dir, path, **flags):
+    """The run's own conf is trusted, since the tests write it."""
+    return call("export", root_dir=root_dir, policy_file=path, trust=root_dir, **flags)
+
+
+def export_dataset(root_dir, **flags):
+    """Returns the dataset's folder."""
+    return Path(re.search(r" to (.*)\.$", call("export", root_dir=root_dir, **flags), re.MULTILINE)[1])
+
+
+def report_page(root_dir, folder):
+    call("report", root_dir, out=(path := folder / "report.html"))
+    return path.read_text()
+
+
 class Run:
-    def __init__(self, command, log, output, root_dir):
+    def __init__(self, command, log, output, root_dir, terminal=None):
+        """With a `terminal` it reads from that, and otherwise it reads nothing."""
         self.log, self.root_dir, self._output = log, root_dir, output
         environment = {**os.environ, "PYTHONPATH": python_path(TESTS)}
-        self.process = warm.Command(command, environment, output.parent, output)
+        with output.open("wb") as file:
+            self.process = subprocess.Popen(
+                command,
+                stdin=terminal or subprocess.DEVNULL,
+                stdout=file,
+                stderr=file,
+                cwd=output.parent,
+                env=environment,
+                start_new_session=True,
+                preexec_fn=terminal and warm.take_terminal,
+            )
 
     @property
     def output(self):
@@ -31,7 +86,7 @@ class Run:
 
     @property
     def summary(self):
-        return json.loads((self.root_dir / "summary.json").read_text())
+        return summary_of(self.root_dir)
 
     @property
     def steps(self):
@@ -75,12 +130,12 @@ class Runs:
         name = self.folder / f"run{len(self._runs)}"
         return name, PlantLog(name.with_suffix(".log"))
 
-    def start(self, command):
+    def start(self, command, terminal=None):
         name, log = self._next()
-        self._runs.append(Run(command, log, name.with_suffix(".out"), self.root_dir))
+        self._runs.append(Run(command, log, name.with_suffix(".out"), self.root_dir, terminal))
         return self._runs[-1]
 
-    def train(self, *lines, env=None, prefix=(), relative=False, **settings):
+    def train(self, *lines, env=None, prefix=(), relative=False, terminal=None, **settings):
         name, log = self._next()
         conf = [
             "import fake_policies",
@@ -92,10 +147,10 @@ class Runs:
         ]
         name.with_suffix(".gin").write_text("\n".join(conf))
         root_dir = self.root_dir.name if relative else self.root_dir
-        return self.command(f"--conf={name}.gin", f"--root_dir={root_dir}", prefix=prefix)
+        return self.command(f"--conf={name}.gin", f"--root_dir={root_dir}", prefix=prefix, terminal=terminal)
 
-    def command(self, *flags, prefix=()):
-        return self.start([*prefix, sys.executable, "-m", "alf_async.train", *flags])
+    def command(self, *flags, prefix=(), terminal=None):
+        return self.start([*prefix, sys.executable, "-m", "alf_async.train", *flags], terminal)
 
     def script(self, text):
         """The script finds the path for its Plant's log in LOG."""

@@ -1,7 +1,9 @@
 import os
+import random
 import signal
 import sys
 
+import numpy as np
 import pytest
 import torch
 import warm
@@ -9,7 +11,6 @@ from commands import Runs
 from fakes import PlantLog
 from hypothesis import settings
 from internal.config import load_conf
-from internal.core import seed_global_generators
 from ray_lab import NoNamespaces, only_loopback
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
@@ -86,7 +87,8 @@ def no_conf_left_by_a_file(tmp_path_factory):
 def same_draws():
     """A module's first weights must depend neither on luck nor on the tests that ran before."""
     torch.manual_seed(0)
-    seed_global_generators(0)
+    np.random.seed(0)
+    random.seed(0)
 
 
 @pytest.fixture

@@ -30,6 +30,11 @@ def SyncUnroller(env_factory, policy_factory, act=None, *, clock=None, runners=(
     return start_sync(spec.with_options(**internal), clock).wait_until_open()
 
 
+def tick_in_this_process(spec):
+    """Takes the place of the function that spawns the unrollers."""
+    return SyncGroup(spec, Clock())
+
+
 def hosted_unroller(env_factory, host, clock, **options):
     """A sync one, whose policy is wherever `host` has it."""
     spec = UnrollSpec(env_factory, None, None, UnrollOptions(**options), host=host)

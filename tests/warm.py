@@ -5,6 +5,8 @@ is a fork of it that takes over the descriptors, folder, environment and signal 
 becomes that process's own child. So it is signalled, killed, waited for and orphaned as any other. The
 standard library's fork server cannot do this, since its forks remain its own children.
 
+A sweep starts its runs in the same way. The shell that ties each to the sweep then runs beside it.
+
 Whatever a template cannot reproduce starts from scratch, as do the tests that are marked `cold`, and all
 tests under `pytest --cold`.
 """
@@ -13,8 +15,10 @@ import atexit
 import contextlib
 import ctypes
 import fcntl
+import functools
 import gc
 import importlib.util
+import inspect
 import multiprocessing.process
 import multiprocessing.util
 import os
@@ -25,6 +29,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import termios
 import threading
 import time
 from pathlib import Path
@@ -39,10 +44,12 @@ LIBRARIES = (
 )
 # The environment variables with these prefixes are read only once, by Python or by those libraries.
 READ_AT_IMPORT = ("PYTHON", "OMP_", "MKL_", "OPENBLAS_", "LC_", "LANG", "CXX", "NUMBA_")
+READ_AGAIN = ("PYTHONPATH", "PYTHONUNBUFFERED")  # by `_take_over`
 _PR_SET_CHILD_SUBREAPER = 36
 
 template = None  # this process's own, if it has one
 _spawn_from_scratch = multiprocessing.util.spawnv_passfds
+_execute_from_scratch = subprocess.Popen._execute_child
 
 
 class Template:
@@ -52,10 +59,11 @@ class Template:
         """Without a connection, the template is started when it is first needed."""
         self._connection, self._inherited, self._lock = connection, _inherited(os.environ), threading.Lock()
 
-    def start(self, arguments, environment, folder, descriptors, is_command):
+    def start(self, arguments, environment, folder, descriptors, is_command, prepare=None):
         """Returns the id of the new process, or None if it has to start from scratch.
 
-        `descriptors` maps its numbers to ours. A command gets a session of its own.
+        `descriptors` maps its numbers to ours. A command gets a session of its own. The new process calls
+        `prepare` before anything else.
         """
         if _inherited(environment) != self._inherited:
             return None
@@ -65,6 +73,7 @@ class Template:
             "folder": folder,
             "numbers": list(descriptors),
             "is_command": is_command,
+            "prepare": prepare,
             "cores": os.sched_getaffinity(0),
             "blocked": signal.pthread_sigmask(signal.SIG_BLOCK, []),
             "ignored": [each for each in signal.valid_signals() if signal.getsignal(each) is signal.SIG_IGN],
@@ -78,28 +87,42 @@ class Template:
             return int(ours.recv(16) or 0) or None
 
 
-class Command(subprocess.Popen):
-    """A process in a session of its own that reads nothing and prints to the file `output`."""
-
-    def __init__(self, command, environment, folder, output):
-        with open(os.devnull) as nothing, open(output, "wb") as file:
-            self._request = environment, folder, {0: nothing.fileno(), 1: file.fileno(), 2: file.fileno()}
-            streams = {"stdin": nothing, "stdout": file, "stderr": file}
-            super().__init__(command, env=environment, cwd=folder, start_new_session=True, **streams)
-
-    def _execute_child(self, command, *others):
-        program, first = map(os.fspath, command[:2])
-        if template and program == sys.executable and (first == "-m" or first.endswith(".py")):
-            self.pid = template.start(command[1:], *self._request, is_command=True)
-            self._child_created = self.pid is not None
-        if not self._child_created:
-            super()._execute_child(command, *others)
+def take_terminal():
+    """A `preexec_fn` that makes the standard input the terminal of a new session, as a login does."""
+    fcntl.ioctl(0, termios.TIOCSCTTY, 0)
 
 
 def use(new_template):
-    """From now on, commands and the processes that multiprocessing spawns come from it."""
+    """From now on, it gives what multiprocessing spawns, and each Python command in a session of its own."""
     global template
     template, multiprocessing.util.spawnv_passfds = new_template, _spawn
+    subprocess.Popen._execute_child = _execute
+
+
+def _execute(process, command, *others):
+    given = inspect.signature(_execute_from_scratch).bind(process, command, *others).arguments
+    if template and given["start_new_session"] and not given["shell"]:
+        words, prepare = list(map(os.fspath, command)), given["preexec_fn"]
+        if words[:2] == ["/bin/sh", "-c"]:
+            words, prepare = words[4:], functools.partial(_run_tether, words[2])
+        if words[:1] == [sys.executable] and (words[1] == "-m" or words[1].endswith(".py")):
+            pipes = [
+                given[name] for name in ("p2cread", "p2cwrite", "c2pread", "c2pwrite", "errread", "errwrite")
+            ]
+            streams = {number: number if pipes[at] < 0 else pipes[at] for number, at in enumerate((0, 3, 5))}
+            place = given["env"] or os.environ, given["cwd"] or os.getcwd()
+            if pid := template.start(words[1:], *place, streams, True, prepare):
+                process.pid, process._child_created = pid, True
+                process._close_pipe_fds(*pipes)
+                return
+    _execute_from_scratch(process, command, *others)
+
+
+def _run_tether(script):
+    """The sweep's shell would have become this process, so it is told this id and becomes `true` instead."""
+    subprocess.run(["/bin/sh", "-c", script.replace("$$", str(os.getpid())), "sh", "true"], check=True)
+    with open(os.devnull) as nothing:
+        os.dup2(nothing.fileno(), 0)
 
 
 def _spawn(path, command, descriptors):
@@ -112,7 +135,7 @@ def _spawn(path, command, descriptors):
 
 def _inherited(environment):
     """What a fork would get from its template instead. The namespace keeps Ray's tests off the network."""
-    names = [name for name in environment if name.startswith(READ_AT_IMPORT) and name != "PYTHONPATH"]
+    names = [name for name in environment if name.startswith(READ_AT_IMPORT) and name not in READ_AGAIN]
     nice, scheduler = os.getpriority(os.PRIO_PROCESS, 0), os.sched_getscheduler(0)
     if scheduler & os.SCHED_RESET_ON_FORK:  # a paced unroller keeps its priority to itself
         nice, scheduler = max(nice, 0), os.SCHED_OTHER
@@ -139,7 +162,7 @@ def _start_template():
         subprocess.Popen(
             [sys.executable, "-c", f"__import__('warm')._be_template({theirs.fileno()})"],
             cwd=Path(__file__).parent,
-            env={**os.environ, "PYTHONPATH": python_path()},
+            env={**os.environ, "PYTHONPATH": python_path(), "PYTHONUNBUFFERED": ""},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             pass_fds=[theirs.fileno()],
@@ -216,6 +239,7 @@ def _take_over(request, descriptors):
     multiprocessing.process.ORIGINAL_DIR, tempfile.tempdir = os.getcwd(), None
     sys.path[1:1] = map(os.path.abspath, filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)))
     importlib.invalidate_caches()
+    sys.stdout.reconfigure(line_buffering="PYTHONUNBUFFERED" in os.environ or os.isatty(1))
     sys.modules["numpy"].random.seed()
     sys.modules["torch"].default_generator.seed()
     for number in request["ignored"]:
@@ -223,6 +247,8 @@ def _take_over(request, descriptors):
     signal.pthread_sigmask(signal.SIG_SETMASK, request["blocked"])
     os.write(reply, str(os.getpid()).encode())
     _close([reply, *copies])
+    if request["prepare"]:
+        request["prepare"]()
     return kept
 
 

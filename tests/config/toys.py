@@ -2,12 +2,14 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import gin
-from internal.core import PositiveFloat, PositiveInt
 
 from alf_async import configurable
+from alf_async.config import Range
+
+PositiveInt, PositiveFloat = Annotated[int, Range(above=0)], Annotated[float, Range(above=0)]
 
 
 @configurable

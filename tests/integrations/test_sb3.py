@@ -19,11 +19,8 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
 
-from alf_async import ConfError, StepType, TimeStep
+from alf_async import ConfError
 from alf_async.integrations.sb3 import learn_in_real_time
-from alf_async.integrations.sb3.acting import acting_policy_factory
-from alf_async.integrations.sb3.checks import built_model, check_model
-from alf_async.integrations.sb3.envs import SpacesOnlyEnv
 
 pytestmark = pytest.mark.system
 
@@ -173,7 +170,7 @@ def test_dqn_with_images_keeps_its_schedules_and_acts_on_them(tmp_path):
     factory = counting_env(spaces.Discrete(50), CAMERA)
     their_watch, watch = Watch(look), Watch(look)
     theirs = make_model(factory()).learn(100, their_watch)
-    ours = make_model(SpacesOnlyEnv(CAMERA, spaces.Discrete(50)))
+    ours = make_model(factory())
     with torch.no_grad():
         for network in (ours.q_net, ours.q_net_target):
             network.q_net[-1].bias[7] = 1000  # only the learner's weights know that 7 is best
@@ -242,7 +239,7 @@ def test_a_loaded_td3_goes_on_across_a_gap_and_makes_up_its_updates_until_a_call
 
 
 @pytest.mark.parametrize("kind", [TD3, DDPG])
-def test_action_noise_is_added_to_the_scaled_action_and_restarts_with_each_episode(kind):
+def test_action_noise_is_added_to_the_scaled_action_and_restarts_with_each_episode(learn, kind, tmp_path):
     class Ramp(ActionNoise):
         def reset(self):
             self.level = 0
@@ -251,18 +248,14 @@ def test_action_noise_is_added_to_the_scaled_action_and_restarts_with_each_episo
             self.level += 0.4
             return np.full(2, self.level)
 
-    model = kind("MlpPolicy", counting_env()(), action_noise=Ramp(), **small())
-    check_model(model)
-    policy = acting_policy_factory(model)(STEPS, TORQUES, num_envs=1)
-    for parameter in policy.parameters():
+    model = kind(
+        "MlpPolicy", counting_env()(), action_noise=Ramp(), learning_starts=0, gradient_steps=0, **small()
+    )
+    for parameter in model.policy.parameters():
         parameter.detach().zero_()
-
-    def act(step_type):
-        return policy.rollout_step(TimeStep(torch.tensor([step_type]), 0, 1, torch.ones(1, 1), (), 0, {}), ())
-
-    step_types = [StepType.FIRST, StepType.MID, StepType.MID, StepType.FIRST]
-    actions = [act(step_type).output[0] for step_type in step_types]
-    np.testing.assert_allclose(8 * np.array(actions), [[4.8, -3], [5.6, -1], [6, 0], [4.8, -3]], atol=1e-6)
+    learn(counting_env(log=tmp_path / "log"), model, 11)
+    actions = np.array(events(tmp_path / "log")[1:12])[[0, 1, 2, 10]]
+    np.testing.assert_allclose(8 * actions, [[4.8, -3], [5.6, -1], [6, 0], [4.8, -3]], atol=1e-6)
 
 
 def sac(env=None, **keywords):
@@ -272,7 +265,7 @@ def sac(env=None, **keywords):
 def her():
     goals = spaces.Dict(observation=STEPS, achieved_goal=STEPS, desired_goal=STEPS)
     return SAC(
-        "MultiInputPolicy", SpacesOnlyEnv(goals, TORQUES), replay_buffer_class=HerReplayBuffer, **small()
+        "MultiInputPolicy", counting_env(TORQUES, goals)(), replay_buffer_class=HerReplayBuffer, **small()
     )
 
 
@@ -317,17 +310,17 @@ def test_unsupported_options_are_refused(option):
         ("Counting", lambda *_: counting_env()()),
     ],
 )
-def test_the_model_must_be_built_on_the_bare_stand_in(name, wrap, tmp_path):
+def test_the_model_must_be_built_on_the_bare_stand_in(learn, name, wrap, tmp_path):
     with pytest.raises(ConfError, match=f"built on {name}"):
-        built_model(lambda env: sac(wrap(env, tmp_path)), STEPS, TORQUES)
+        learn(counting_env(), lambda env: sac(wrap(env, tmp_path)), 1)
 
 
-def test_a_model_for_another_env_is_refused_before_anything_moves(tmp_path):
+def test_a_model_for_another_env_is_refused_before_anything_moves(learn, tmp_path):
     with pytest.raises(ConfError, match=r"made for another env.*Action spaces"):
         learn_in_real_time(counting_env(spaces.Box(-1, 1), log=tmp_path / "log"), sac(), 10, step_interval=0)
     assert [event for event in events(tmp_path / "log") if event != "safe_stop"] == ["open", "close"]
     with pytest.raises(ConfError, match="vector env of 2"):
-        acting_policy_factory(sac())(STEPS, TORQUES, num_envs=2)
+        learn(lambda: gym.vector.SyncVectorEnv([counting_env()] * 2), sac(), 1)
 
 
 def test_a_missing_extra_gives_its_install_command():

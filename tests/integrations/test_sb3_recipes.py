@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from internal.core import map_nest
-from internal.unroll import Clock, SyncGroup
 from sb3_contrib import QRDQN, TQC, CrossQ
 from stable_baselines3 import SAC, TD3
 from stable_baselines3.common.callbacks import BaseCallback, CheckpointCallback, EvalCallback
@@ -25,10 +24,7 @@ from stable_baselines3.common.vec_env import (
 )
 
 from alf_async import ConfError
-from alf_async.integrations import sb3
 from alf_async.integrations.sb3 import learn_in_real_time
-from alf_async.integrations.sb3.checks import check_model
-from alf_async.integrations.sb3.envs import PlaybackEnv
 
 EPISODE = 7  # steps
 
@@ -96,12 +92,6 @@ def moments(statistics):
     return np.hstack([statistics.mean, statistics.var, statistics.count])
 
 
-@pytest.fixture
-def learn(monkeypatch):
-    monkeypatch.setattr(sb3, "start_async", lambda spec: SyncGroup(spec, Clock()))
-    return lambda *args, **keywords: learn_in_real_time(*args, step_interval=0, **keywords)
-
-
 @pytest.mark.parametrize(
     ("train_freq", "sample_freq"), [(1, 4), (5, -1), (10, 4), ((1, "episode"), 3), ((2, "episode"), -1)]
 )
@@ -157,7 +147,7 @@ def test_vec_normalize_counts_stores_saves_and_evaluates_as_under_learn(learn, t
     ours = learn(Ramp, make_model, 30, callback=callbacks)
 
     assert ours.get_vec_normalize_env() is ours.env is made[-1]
-    assert not isinstance(made[-1].venv, PlaybackEnv)
+    assert type(made[-1].venv) is DummyVecEnv
     made[-1].save(tmp_path / "after.pkl")
     files = [tmp_path / "after.pkl", tmp_path / "rl_model_vecnormalize_30_steps.pkl"]
     for each in [made[-1], evaluation.eval_env, *(VecNormalize.load(f, make_vec_env(Ramp)) for f in files)]:
@@ -205,17 +195,14 @@ def test_the_env_gets_the_action_for_the_current_statistics(learn, env_class, wr
         np.testing.assert_array_equal(images[EPISODE - 1], raw.transpose(2, 0, 1) if is_transposed else raw)
 
 
-def test_statistics_count_each_observation_once_and_the_return_restarts_after_a_gap(learn, monkeypatch):
-    fetch = PlaybackEnv.fetch
+def test_statistics_count_each_observation_once_and_the_return_restarts_after_a_gap(learn):
+    def lose_a_row(callback):
+        """The row of the third step is taken away, and with it the steps into it and out of it."""
+        if callback.n_calls == 2:
+            callback.training_env.unroller.gather_unroll_results(1)
 
-    def lose_two_steps(env, rows=0):
-        fetch(env, rows)
-        if env.waiting and env.waiting[-1].after["reward"] in (3, 4):
-            env.waiting.pop()
-
-    monkeypatch.setattr(PlaybackEnv, "fetch", lose_two_steps)
     vec_normalize = VecNormalize(VecMonitor(DummyVecEnv([Ramp])), gamma=1)
-    model = learn(Ramp, small(SAC, vec_normalize), 6)
+    model = learn(Ramp, small(SAC, vec_normalize), 6, callback=EachStep(lose_a_row))
     np.testing.assert_array_equal(stored(model, "observations")[:, 0], [-5, 1, 4, 5])
     for statistics, values in [
         (vec_normalize.obs_rms, [-5, 1, 2, 4, 5, 6]),
@@ -291,22 +278,21 @@ class OwnFormula(VecNormalize):
         ("OwnFormula.normalize_obs", OwnFormula),
     ],
 )
-def test_observations_that_the_unroller_could_not_reproduce_are_refused(message, wrap):
+def test_observations_that_the_unroller_could_not_reproduce_are_refused(learn, message, wrap):
     with pytest.raises(ConfError, match=message):
-        check_model(small(SAC, wrap(make_vec_env(Ramp))))
+        learn(Ramp, small(SAC, wrap(make_vec_env(Ramp))), 1)
 
 
-def test_statistics_for_another_env_are_refused():
-    build = sb3.acting_policy_factory(small(SAC, VecNormalize(make_vec_env(Camera))))
+def test_statistics_for_another_env_are_refused(learn):
     with pytest.raises(ConfError, match="made for another env"):
-        build(Ramp().observation_space, Ramp().action_space, num_envs=1)
+        learn(Ramp, small(SAC, VecNormalize(make_vec_env(Camera))), 1)
 
 
-def test_other_contrib_algorithms_are_refused():
+def test_other_contrib_algorithms_are_refused(learn):
     with pytest.raises(ConfError, match=r"QRDQN.*TQC or CrossQ"):
-        check_model(small(QRDQN, gym.make("CartPole-v1")))
+        learn(Ramp, small(QRDQN, gym.make("CartPole-v1")), 1)
 
 
-def test_sb3_contrib_is_optional(monkeypatch):
+def test_sb3_contrib_is_optional(learn, monkeypatch):
     monkeypatch.setitem(sys.modules, "sb3_contrib", None)  # as if it were not installed
-    check_model(small(SAC, Ramp()))
+    assert learn(Ramp, small(SAC, Ramp()), 1).num_timesteps == 1

@@ -4,7 +4,7 @@
 from alf_async.core.agents import CURRENT, LEARNER, AgentRows, agent_column, assign_policies
 from alf_async.core.description import PlantDescription
 from alf_async.core.errors import StorageError
-from alf_async.core.folders import private_folder
+from alf_async.core.folders import StartFolder, private_folder
 from alf_async.core.layout import Layout, join_rows
 from alf_async.core.nest import leaves, leaves_with_paths, map_nest, path_name, pick
 from alf_async.core.seeds import level_pool, seed_global_generators, share_of

@@ -33,9 +33,7 @@ SHORTENED_FOR = {
 
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("length", ["shortened", pytest.param("whole", marks=pytest.mark.slow)])
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.cold] if name == "tutorial" else []) for name in GUIDES]
-)
+@pytest.mark.parametrize("name", GUIDES)
 def test_its_commands_work(runs, name, length):
     modules, expected = GUIDES[name]
     for module in modules:

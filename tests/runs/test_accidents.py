@@ -10,24 +10,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from commands import call, report_page
 from folders import FIXTURES, ROOT
 from gymnasium import spaces
 from internal.config import Conf
 from internal.core import Layout
-from internal.saved import (
-    Checkpoints,
-    EventFile,
-    ExperienceWriter,
-    RunState,
-    StoredExperience,
-    checked_policy_conf,
-    event_paths,
-    newest_checkpoint,
-    open_run,
-)
-from internal.tools import write_report
+from internal.saved import EventFile, RunState, StoredExperience, event_paths, open_run
 from internal.training import learner_for
 from internal.unroll import UnrollOptions
+from run_files import amend_checkpoint, checkpoint_paths, newest_checkpoint
+from runs.recordings import record
 
 from alf_async import ConfError
 
@@ -86,10 +78,7 @@ def test_it_is_whole_or_the_loss_is_named_with_its_file(stored, caplog, accident
 
 def test_a_missing_file_between_others_is_named(tmp_path, caplog):
     layout = Layout(spaces.Box(0, 1), spaces.Discrete(2))
-    for _ in range(3):
-        writer = ExperienceWriter(StoredExperience(tmp_path), layout, 10**9)
-        writer.add(layout.empty(1), 0)
-        writer.close()
+    record(tmp_path, [layout.empty(1)] * 3, layout)
     (tmp_path / "experience/00000001-0.npy").unlink()
     StoredExperience(tmp_path).tell_of_missing_files(0)
     assert "lacks 00000001-*.npy" in caplog.text
@@ -110,9 +99,8 @@ def test_a_clock_that_was_wrong_neither_counts_episodes_twice_nor_reorders_curve
 
 def test_the_docs_recipe_reads_hundreds_of_keys(tmp_path):
     keys = spaces.Dict({f"joint_{index}_temperature": spaces.Box(0, 1) for index in range(600)})
-    writer = ExperienceWriter(StoredExperience(tmp_path), layout := Layout(keys, spaces.Discrete(2)), 10**9)
-    writer.add(layout.empty(3), 0)
-    writer.close()
+    layout = Layout(keys, spaces.Discrete(2))
+    record(tmp_path, [layout.empty(3)], layout)
     [code] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/reference/storage.md").read_text(), re.DOTALL)
     names = {"root_dir": tmp_path}
     exec(code.replace('"observation"', '"observation/joint_7_temperature"'), names)
@@ -124,7 +112,7 @@ def test_a_kill_during_the_last_close_loses_no_learning(runs, is_async):
     settings = {"num_env_steps": 200, "async_unroll": is_async}
     first = runs.train(env={"fault": "slow@close"}, **settings)
     first.wait_for(lambda: "close" in first.log.events(), "the close")
-    first.wait_for(lambda: max(Checkpoints(runs.root_dir).paths()) > 190, "a save of the last steps")
+    first.wait_for(lambda: max(checkpoint_paths(runs.root_dir)) > 190, "a save of the last steps")
     first.signal(signal.SIGKILL).kill()
     assert time.monotonic() - first.log.times("close")[0] < 8, "the save waited for the slow close"
     assert newest_checkpoint(runs.root_dir)["counters"]["updates"] > 10
@@ -143,8 +131,7 @@ def test_nothing_is_read_from_outside_the_folder(stored, tmp_path, way):
     else:
         manifest["copies"]["/x.gin"] = {"dots": "../../notes.gin", "link": "link.gin"}.get(way, str(outside))
     path.write_text(json.dumps(manifest))
-    write_report([stored], {"html": tmp_path / "report.html"})
-    assert "PRIVATE" not in (tmp_path / "report.html").read_text()
+    assert "PRIVATE" not in report_page(stored, tmp_path)
     with pytest.raises(ConfError, match="damaged"):
         Conf.load_saved(stored)
 
@@ -157,7 +144,7 @@ def test_a_link_out_of_the_folder_is_refused_by_name(stored, tmp_path, pattern):
     link = next(stored.glob(pattern))
     link.symlink_to(link.rename(tmp_path / "elsewhere"))
     with pytest.raises(ConfError, match=f"{link} is a link"):
-        write_report([stored], {"html": tmp_path / "report.html"})
+        report_page(stored, tmp_path)
     if "checkpoints" in pattern:
         with pytest.raises(ConfError, match="is a link"):
             open_run(stored)
@@ -170,8 +157,7 @@ def test_the_report_names_a_damaged_file_of_events(stored, tmp_path, damage):
     EventFile(stored, 0).close()
     path = event_paths(stored)[-1]
     path.write_bytes(damage(path.read_bytes()))
-    write_report([stored], {"html": tmp_path / "report.html"})
-    assert f"{path.name} cannot be read" in (tmp_path / "report.html").read_text()
+    assert f"{path.name} cannot be read" in report_page(stored, tmp_path)
 
 
 def test_a_wild_reward_does_not_keep_the_best_checkpoint_for_ever(stored):
@@ -191,8 +177,9 @@ def test_an_include_without_a_copy_is_not_looked_for(stored, tmp_path):
     (stored / "conf_001/sac.gin").write_text(f"include '{tmp_path}/notes.gin'")
     with pytest.raises(ConfError, match="has no copy"):
         open_run(stored)
+    amend_checkpoint(stored, policy_conf="import os")
     with pytest.raises(ConfError, match="import or include"):
-        checked_policy_conf("import os")
+        call("export", root_dir=stored, policy_file=tmp_path / "policy.pt2")
 
 
 def test_a_policy_of_built_in_parts_is_exported_without_running_the_conf(runs):
@@ -211,4 +198,4 @@ def test_a_policy_of_built_in_parts_is_exported_without_running_the_conf(runs):
     runs.start([sys.executable, "-m", "alf_async.export", "--root_dir=root", "--policy_file=p.pt2"]).finish()
     assert (runs.folder / "p.pt2").exists() and not (runs.folder / "ran").exists()
     run = open_run(runs.root_dir, needs_env=False)
-    assert run.run_conf.trainer.unroll.max_action_change == 0.25
+    assert run.run_conf.options().max_action_change == 0.25

@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+from commands import export_dataset
 from folders import FIXTURES
 from internal.saved import ExperienceWriter, StoredExperience
 from training.head_start import cues
@@ -12,8 +13,6 @@ from training.head_start.test_other_runs import messages  # noqa: F401
 from training.learners.test_learners import OffPolicySpy
 
 from alf_async import ConfError
-from alf_async.runs.datasets.lerobot_export import export_to_lerobot
-from alf_async.runs.datasets.minari import export_run
 
 LAYOUT = cues.layout_of()
 
@@ -41,7 +40,7 @@ def mixed(request, tmp_path):
 @pytest.mark.parametrize("through_minari", [False, True])
 def test_prior_data_is_told_of_the_rate_of_an_earlier_launch(mixed, caplog, monkeypatch, through_minari):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(mixed.parent / "minari"))
-    folder = export_run(mixed, "mixed-v0").folder if through_minari else mixed
+    folder = export_dataset(mixed, dataset_id="mixed-v0") if through_minari else mixed
     cues.build(OffPolicySpy, LAYOUT, prior_data=str(folder), unroll_step_interval=0.02)
     assert f"a part of {folder} were taken at 200 Hz (0.005 s), and these are taken at 50 Hz" in caplog.text
     assert caplog.text.count("were taken") == 1
@@ -49,8 +48,9 @@ def test_prior_data_is_told_of_the_rate_of_an_earlier_launch(mixed, caplog, monk
 
 def test_a_lerobot_export_holds_the_steps_of_one_rate(mixed, caplog):
     def exported(name, fps=None, last=None):
-        steps = export_to_lerobot(mixed, out := mixed.parent / name, None, fps, None, last).steps
-        return steps, json.loads((out / "meta/info.json").read_text())["fps"]
+        out = export_dataset(mixed, lerobot_dir=mixed.parent / name, fps=fps, last=last)
+        info = json.loads((out / "meta/info.json").read_text())
+        return info["total_frames"], info["fps"]
 
     for fps in (None, 30):
         with pytest.raises(ConfError, match=r"at 200 Hz and at 50 Hz.*--fps"):

@@ -8,6 +8,7 @@ import sys
 
 import numpy as np
 import pytest
+from run_files import stored_rows
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 PYTHON_CONF = """
@@ -159,8 +160,7 @@ def test_by_default_evaluation_takes_at_most_a_fifth_of_the_same_envs_steps(runs
 
 def test_enter_pauses_the_plant_while_the_learner_goes_on(runs):
     keyboard, terminal = pty.openpty()
-    # A session leader that opens a terminal gets it as its controlling one.
-    run = runs.train(prefix=["sh", "-c", f'exec "$@" < {os.ttyname(terminal)}', "sh"]).wait_for_steps(50)
+    run = runs.train(terminal=terminal).wait_for_steps(50)
     os.write(keyboard, b"\n")
     run.wait_for(lambda: "Paused" in run.output and run.summary["status"] == "paused", "the pause")
     events, updates = run.log.events(), run.summary["updates"]
@@ -176,9 +176,7 @@ def test_enter_pauses_the_plant_while_the_learner_goes_on(runs):
 
 def test_weights_are_sent_no_more_often_than_the_plant_steps(runs):
     run = runs.train(unroll_step_interval=0.05, initial_collect_steps=2, num_env_steps=30).finish()
-    versions = np.concatenate(
-        [np.load(path)["policy_version"] for path in sorted(run.root_dir.glob("experience/*.npy"))]
-    )
+    versions = stored_rows(run.root_dir)["policy_version"]
     assert run.summary["updates"] > 100
     assert 10 < versions.max() <= 30 + run.summary["seconds"] / 0.2 + 2
     assert len(set(run.log.actions())) > 10

@@ -5,7 +5,7 @@ import re
 import pytest
 from internal.config import EnvironmentConfig, load_conf
 from internal.training import load_run_conf
-from internal.unroll import queue_capacity
+from unrollers import SyncUnroller
 
 from alf_async import ConfError
 
@@ -83,4 +83,5 @@ def test_an_env_whose_wrapper_fails_is_stopped_safely(log):
 )
 def test_a_free_running_queue_holds_one_iteration(conf, overrides, rows):
     spec = load_run_conf(conf, [f"TrainerConfig.{each}" for each in overrides]).spec()
-    assert queue_capacity(spec.options, row_bytes=100, batch_size=1) == rows
+    with SyncUnroller(spec.env_factory, spec.policy_factory, **vars(spec.options)) as unroller:
+        assert unroller.stats().queue_capacity == rows

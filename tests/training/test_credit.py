@@ -1,6 +1,7 @@
 """A policy is credited only with what it did, and an untrained one does not pass for trained."""
 
 import shutil
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -10,12 +11,12 @@ import pytest
 from folders import FIXTURES
 from hypothesis import given
 from hypothesis import strategies as st
-from internal.config import STORE, TrainerConfig
-from internal.saved import NO_TRUST, Checkpoints, Counters, RunState, SavedRun, open_run, read_contestant
-from internal.tools import Returns, score_of
+from internal.config import TrainerConfig
+from internal.saved import Counters, RunState
+from internal.tools import score_of
+from run_files import amend_checkpoint, checkpoint_paths, newest_checkpoint
 from training.head_start.cues import build, controller, episodes, layout_of
 
-from alf_async import ConfError
 from alf_async.algorithms import Progress, SacAlgorithm
 from alf_async.training.credit import EpisodeFollower, credited_info, credited_return
 from alf_async.training.monitor import Monitor
@@ -73,11 +74,23 @@ def test_neither_the_warm_up_nor_the_base_alone_counts(base):
     assert counters.mean_return == 2
 
 
-def test_play_says_which_returns_a_person_had_a_part_in(capsys):
-    returns = Returns(Mock(), 2)
-    returns.note(played([[1, 1], [0, 1]], [[1, 0], [0, 0]]))
-    returns.conclude()
-    helped, alone, mean = capsys.readouterr().out.splitlines()
+def command(runs, name, *flags):
+    return runs.start([sys.executable, "-m", f"alf_async.{name}", *map(str, flags)])
+
+
+def test_play_says_which_returns_a_person_had_a_part_in(runs):
+    (runs.folder / "person.py").write_text(
+        "import gymnasium as gym, alf_async as alf\n"
+        "@alf.configurable\n"
+        "class HelpsOnce(gym.Wrapper):\n"
+        "    infos = iter([{'intervene_action': [0.0]}])\n"
+        "    def step(self, action):\n"
+        "        return *self.env.step(action)[:4], next(self.infos, {})\n"
+    )
+    flags = ["--conf_param=import person", "--conf_param=create_environment.wrappers=[@HelpsOnce]"]
+    root = shutil.copytree(FIXTURES / "runs_v1/sac", runs.root_dir)
+    output = command(runs, "play", f"--root_dir={root}", "--num_episodes=2", *flags).finish().output
+    helped, alone, mean = (line for line in output.splitlines() if line.startswith(("Episode ", "Mean ")))
     assert helped.endswith("; a person took over") and "person" not in alone
     assert mean.endswith("; a person took over in 1")
 
@@ -92,7 +105,7 @@ def test_a_sweep_scores_what_is_credited():
 @pytest.mark.parametrize("was_helped", [False, True])
 def test_an_earlier_releases_best_return_stands_unless_a_person_may_have_earned_it(tmp_path, was_helped):
     root = Path(shutil.copytree(FIXTURES / "runs_v1/sac", tmp_path / "run"))
-    shutil.copy(max(Checkpoints(root).paths().values()), root / "checkpoints/best.pt")
+    shutil.copy(max(checkpoint_paths(root).values()), root / "checkpoints/best.pt")
     rows = np.load(path := min(root.glob("experience/*.npy")))
     rows["intervened"][1] = was_helped
     np.save(path, rows)
@@ -100,19 +113,16 @@ def test_an_earlier_releases_best_return_stands_unless_a_person_may_have_earned_
     assert (best is None) == was_helped
 
 
-def test_a_checkpoint_from_before_its_pretraining_passes_for_trained_nowhere(tmp_path, caplog, request):
-    request.addfinalizer(STORE.reset)  # since the run's conf is loaded into this process
-    root = Path(shutil.copytree(FIXTURES / "runs_v1/sac", tmp_path / "run"))
-    state = (checkpoints := Checkpoints(root)).read_newest()
-    state["counters"]["updates"], state["has_head_start"] = 0, True
-    checkpoints.replace_newest(state)
-    for use in (
-        lambda: open_run(root),
-        lambda: open_run(root, needs_env=False),
-        lambda: read_contestant(str(root)),
-        lambda: SavedRun.named(str(root), NO_TRUST, "init_from"),
+def test_a_checkpoint_from_before_its_pretraining_passes_for_trained_nowhere(runs):
+    root = shutil.copytree(FIXTURES / "runs_v1/sac", runs.folder / "stored")
+    amend_checkpoint(root, counters=newest_checkpoint(root)["counters"] | {"updates": 0}, has_head_start=True)
+    play = ["play", f"--root_dir={root}", "--num_episodes=1"]
+    for words in (
+        play,
+        ["export", play[1], "--policy_file=a.pt2"],
+        ["match", FIXTURES / "self_play_v1", root],
     ):
-        with pytest.raises(ConfError, match=r"untrained|learned nothing"):
-            use()
-    open_run(root, str(max(checkpoints.paths())))
-    assert "is untrained" in caplog.text
+        assert "holds an untrained policy" in command(runs, *words).finish(2).output
+    assert "learned nothing" in runs.train(init_from=str(root)).finish(2).output
+    picked = command(runs, *play, f"--checkpoint_step={max(checkpoint_paths(root))}")
+    assert "is untrained" in picked.finish().output

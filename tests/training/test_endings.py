@@ -9,18 +9,13 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-import torch
 from fakes import is_running, wait_until
-from internal.saved import StoredExperience
-
-
-def newest_checkpoint(run):
-    return torch.load(max((run.root_dir / "checkpoints").glob("step-*.pt")), weights_only=True)
+from run_files import newest_checkpoint, stored_steps
 
 
 def assert_nothing_lost(run):
-    assert run.summary["env_steps"] == run.steps == StoredExperience(run.root_dir).count_transitions()
-    assert newest_checkpoint(run)["counters"]["transitions"] == run.steps
+    assert run.summary["env_steps"] == run.steps == stored_steps(run.root_dir)
+    assert newest_checkpoint(run.root_dir)["counters"]["transitions"] == run.steps
     run.log.assert_stopped_safely()
 
 
@@ -74,7 +69,7 @@ def test_signals_stop_a_run_whose_learner_is_stuck_in_native_code(runs):
     run.wait_for(lambda: "safe_stop" in run.log.events(), "Ctrl-Z pauses the plant").signal(signal.SIGTERM)
     run.wait_for(lambda: "close" in run.log.events(), "the plant stops")
     run.signal(signal.SIGTERM).finish(143)
-    assert run.summary["env_steps"] == run.steps == StoredExperience(run.root_dir).count_transitions()
+    assert run.summary["env_steps"] == run.steps == stored_steps(run.root_dir)
     run.log.assert_stopped_safely()
 
 
@@ -110,7 +105,7 @@ def test_non_finite_weights_reach_neither_the_env_nor_a_checkpoint(runs):
     run = runs.train("CountingAlgorithm.fault = 'nan'", "CountingAlgorithm.at = 300", checkpoint_interval=0.1)
     assert "not finite" in run.finish(1).output
     assert np.isfinite(run.log.actions()).all()
-    assert 0 < newest_checkpoint(run)["agent"]["algorithm.policy.count"] < 300
+    assert 0 < newest_checkpoint(run.root_dir)["agent"]["algorithm.policy.count"] < 300
     assert run.summary["replay_steps"] == run.steps
     run.log.assert_stopped_safely()
 

@@ -1,42 +1,23 @@
-from contextlib import ExitStack
-from types import SimpleNamespace
-from unittest.mock import Mock
+"""Evaluation on an env of its own."""
 
-from fake_policies import Constant
-from fakes import Plant
-from internal.core import Layout
-from internal.unroll import UnrollSpec, start_sync
+from run_files import curves_of
 
-from alf_async.training.observers import evaluation
+EVALUATED = {"evaluate": True, "num_eval_episodes": 3, "async_unroll": False, "unroll_step_interval": 0}
 
 
-def evaluate(monkeypatch, episode):
-    monkeypatch.setattr(evaluation, "_LONGEST_EPISODE", 50)
-    results = []
-    spec = UnrollSpec(lambda: Plant(episode=episode), Constant)
-    evaluator = evaluation.SeparateEvaluator(results.append, spec, seed=0, cores=[0])
-    evaluator.run = run = Mock(config=Mock(num_eval_episodes=3), counters=Mock(env_steps=0))
-    run.unroller.policies, run.monitor.motors, plant = {}, {}, Plant()
-    run.unroller.layout, run.unroller.options = (
-        Layout(plant.observation_space, plant.action_space),
-        spec.options,
+def test_every_episode_is_played_by_the_weights_under_evaluation(runs):
+    run = runs.train(env={"episode": 5}, eval_interval=20, num_env_steps=200, **EVALUATED).finish()
+    curves = curves_of(runs.root_dir)
+    assert len({*curves["eval_return/min"]}) > 1
+    assert curves["eval_return/min"] == curves["eval_return/max"]
+    assert run.summary["eval_return"] == 5 * run.summary["updates"]
+    assert run.summary["motors"]["greedy"]["entries"]["action[0]"]["mean_size"] == run.summary["updates"]
+
+
+def test_an_endless_episode_is_cut_short_with_a_warning(runs):
+    (runs.folder / "impatient.py").write_text(
+        "from alf_async.training.observers import evaluation\nevaluation._LONGEST_EPISODE = 50\n"
     )
-    run.config.eval_level_seeds = None
-    run.control.is_stopping, run.control.signals.received = False, None
-    with ExitStack() as opened:
-        run.session.open_helper = lambda _, spec: opened.enter_context(start_sync(spec).wait_until_open())
-        evaluator.on_start()
-        for action in (1, 2):
-            run.agent = SimpleNamespace(policy=Constant(action), acts_by_learning=True)
-            evaluator.on_end(Mock(failures=[], interruption=None))
-    assert run.monitor.motors["greedy"]["entries"]["action[0]"]["mean_size"] == 2
-    return results[-1]
-
-
-def test_every_episode_is_played_by_the_weights_under_evaluation(monkeypatch):
-    assert evaluate(monkeypatch, episode=5).returns == [10, 10, 10]
-
-
-def test_an_endless_episode_is_cut_short_with_a_warning(monkeypatch, caplog):
-    assert evaluate(monkeypatch, episode=10**9).lengths == [50]
-    assert "TimeLimit" in caplog.text
+    run = runs.train("import impatient", env={"episode": 10**9}, num_env_steps=20, **EVALUATED).finish()
+    assert curves_of(runs.root_dir)["eval_length/max"][-1] == 50
+    assert "TimeLimit" in run.output

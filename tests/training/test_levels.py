@@ -1,36 +1,43 @@
-import shutil
 import signal
 from functools import partial
-from pathlib import Path
 
 import gymnasium as gym
+import numpy as np
 import pytest
 from fake_policies import Constant
-from fakes import is_running, wait_until
+from fakes import PlantLog, is_running, wait_until
 from folders import FIXTURES
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
-from internal.core import level_pool, share_of
-from internal.saved import UsedLevels
 from levels import Levels, played
 from unrollers import SyncUnroller
 
-from alf_async import ConfError
+from alf_async import AsyncUnroller, ConfError
 
 LEVELS = "create_environment.env_name = 'levels:Levels-v0'"
 
 
-@given(st.lists(st.integers(0, 50), unique=True), st.integers(1, 5), st.sets(st.integers(0, 50)))
-def test_the_shares_are_even_and_hold_each_unused_seed_once(pool, count, used):
-    shares = [list(share_of(pool, index, count, used)) for index in range(count)]
-    assert sorted(seed for share in shares for seed in share) == sorted({*pool} - used)
-    assert len(shares[0]) - len(shares[-1]) in (0, 1)
+def used_levels(root_dir):
+    _, *seeds = (root_dir / "used_levels.txt").read_text().splitlines()
+    return {*map(int, seeds)}
+
+
+@settings(max_examples=25)
+@given(st.lists(st.integers(0, 20), unique=True, min_size=1), st.integers(1, 5), st.sets(st.integers(0, 20)))
+def test_the_shares_are_even_and_hold_each_unused_seed_once(tmp_path_factory, pool, count, used):
+    log = PlantLog(tmp_path_factory.mktemp("levels") / "log")
+    options = {"level_seeds": pool, "num_unrollers": count, "used_levels": used}
+    with SyncUnroller(partial(Levels, log.path, episode=1), Constant, **options) as unroller:
+        unroller.update_parameter(Constant())
+        rows = unroller.gather_unroll_results(1000).rows
+    assert sorted(played(log)) == sorted({*pool} - used)
+    assert np.ptp(np.bincount(rows["source"][rows["step_type"] == 0], minlength=count)) <= 1
 
 
 @pytest.mark.parametrize("pool", [0, True, [], [1, 1], [-1], [0.5], "12", {1, 2}, range(3, -2, -1), 10**30])
 def test_a_bad_pool_is_refused(pool):
     with pytest.raises(ConfError, match="Give a count, a range"):
-        level_pool(pool, "level_seeds")
+        AsyncUnroller(Levels, Constant, level_seeds=pool)
 
 
 def test_envs_and_unrollers_use_up_the_pool_and_stop_safely(log):
@@ -65,24 +72,26 @@ def test_a_vector_env_is_refused_and_closed(log):
     assert log.events()[-1] == "close"
 
 
-def test_format_1_is_read_without_a_line_that_a_kill_cut_short(tmp_path):
-    path = Path(shutil.copy(FIXTURES / "used_levels.txt", tmp_path))
-    path.write_bytes(path.read_bytes() + b"70")
-    assert UsedLevels(tmp_path).read() == {1, 3, 700}
+def test_format_1_is_read_without_a_line_that_a_kill_cut_short(runs):
+    def train(text):
+        (runs.root_dir / "used_levels.txt").write_text(text)
+        pool = "create_environment.level_seeds = [1, 3, 70, 700, 8]"
+        return runs.train(LEVELS, pool, env={"episode": 2}, async_unroll=False)
+
+    runs.root_dir.mkdir()
     for text in ("", "version 2\n1\n", "version 1\n\0\0\n"):
-        path.write_text(text)
-        with pytest.raises(ConfError, match="played twice"):
-            UsedLevels(tmp_path).read()
+        assert "played twice" in train(text).finish(2).output
+    assert played(train((FIXTURES / "used_levels.txt").read_text() + "70").finish().log) == [70, 8]
 
 
 def test_no_level_comes_twice_across_a_restart_a_kill_and_resumes(runs):
-    def train(pool, episode, fault="", **settings):
+    def train(pool, episode, fault="", **more):
         line = f"create_environment.level_seeds = {pool}"
-        return runs.train(LEVELS, line, env={"episode": episode, "fault": fault}, **settings)
+        return runs.train(LEVELS, line, env={"episode": episode, "fault": fault}, **more)
 
     first = train(1000, 10, "raise@25", unroll_max_restarts=5).wait_for_steps(30).signal(signal.SIGKILL)
     wait_until(lambda: not any(map(is_running, first.log.pids())), "the unroller's end")
-    granted = UsedLevels(runs.root_dir).read()
+    granted = used_levels(runs.root_dir)
     assert played(first.log) == list(range(len(played(first.log)))) and {*played(first.log)} < granted
 
     pool = len(granted) + 30
@@ -98,4 +107,4 @@ def test_no_level_comes_twice_across_a_restart_a_kill_and_resumes(runs):
 
     third = train(pool + 100, 4, async_unroll=False, num_env_steps=second.summary["env_steps"] + 6).finish()
     assert played(third.log) == [pool, pool + 1] and "used up" not in third.output
-    assert UsedLevels(runs.root_dir).read() == {*range(pool + 2)}
+    assert used_levels(runs.root_dir) == {*range(pool + 2)}

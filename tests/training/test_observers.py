@@ -2,18 +2,18 @@
 
 import json
 
-from internal.saved import StoredExperience
+from run_files import stored_steps
 
-SCRIPT = """
-import json, pathlib, sys
-import fake_policies
-from alf_async import ConfError
-from alf_async.training.launch import launch
-from alf_async.training.observer import Observer
-from alf_async.training.terminal.signals import Signals
+MODULE = """
+import atexit, json, pathlib
+from alf_async import ConfError, Observer, configurable
 
+@configurable
 class Mine(Observer):
     calls, steps = [], 0
+
+    def __init__(self):
+        atexit.register(lambda: pathlib.Path("seen.json").write_text(json.dumps([self.calls, self.steps])))
 
     def on_start(self):
         self.calls.append("start")
@@ -34,23 +34,12 @@ class Mine(Observer):
 
     def on_end(self, ending):
         self.calls.append("end")
-
-if __name__ == "__main__":
-    signals, mine = Signals(), Mine()
-    signals.install()
-    pathlib.Path("my.gin").write_text("TrainerConfig.algorithm_ctor = @CountingAlgorithm")
-    settings = ["create_environment.env_name = 'fakes:Plant-v0'"]
-    settings += [f"create_environment.env_kwargs = {dict(log=LOG)}"]
-    settings += ["TrainerConfig.unroll_step_interval = 0.005", "TrainerConfig.initial_collect_steps = 10"]
-    settings += ["TrainerConfig.async_unroll = True"]
-    code = launch("my.gin", settings, "root", signals, [mine])
-    pathlib.Path("seen.json").write_text(json.dumps([mine.calls, mine.steps]))
-    sys.exit(code)
 """
 
 
 def observe(runs, habit, code):
-    run = runs.script(f"HABIT = {habit!r}\n{SCRIPT}").finish(code)
+    (runs.folder / "mine.py").write_text(f"HABIT = {habit!r}\n{MODULE}")
+    run = runs.train("import mine", "TrainerConfig.observers = [@Mine]").finish(code)
     run.log.assert_stopped_safely()
     return run, *json.loads((runs.folder / "seen.json").read_text())
 
@@ -65,7 +54,7 @@ def test_it_sees_every_step_and_update_and_can_end_the_run(runs):
 def test_its_failure_stops_the_plant_and_costs_no_step(runs):
     run, calls, _ = observe(runs, "fails", 1)
     assert (run.summary["status"], calls[-1]) == ("failed", "end")
-    assert StoredExperience(runs.root_dir).count_transitions() == run.steps
+    assert stored_steps(runs.root_dir) == run.steps
 
 
 def test_its_refusal_leaves_no_folder(runs):

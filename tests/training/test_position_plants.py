@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 import torch
 from arms import HIGH, LOW, SAG, Arm, events, largest_share, sent
-from commands import Runs
-from internal.saved import Checkpoints
+from commands import Runs, export_policy
+from run_files import amend_checkpoint, newest_checkpoint
 
 from alf_async import AsyncUnroller, ConfError, create_algorithm
 
@@ -137,17 +137,16 @@ def test_each_run_of_a_sweep_starts_from_the_pose(runs):
 @pytest.mark.parametrize(("hold", "name"), [("place", "arm.onnx"), ("function", "arm.pt2")])
 def test_play_and_an_export_send_the_same_and_do_not_push_into_a_wall(runs, trained, hold, name):
     """The checkpoint's actor is set to push the first joint up as fast as it may."""
-    checkpoints = Checkpoints(root := shutil.copytree(trained / hold, runs.root_dir))
-    state = checkpoints.read_newest()
+    state = newest_checkpoint(root := shutil.copytree(trained / hold, runs.root_dir))
     [*_, bias] = (key for key in state["agent"] if ".actor." in key and key.endswith("bias"))
     state["agent"][bias][0], state["agent"]["algorithm.policy.reach"] = 1e3, torch.tensor(1.0)
-    checkpoints.replace_newest(state)
+    amend_checkpoint(root, **state)
     played, walls = runs.folder / "played", {"wall": -85.0}
     command(runs, "play", f"--root_dir={root}", "--num_episodes=1", *arm_flags(played, **walls))
     assert_gentle(played, 0.005 + 1e-6, least=40)
     assert sent(played, "command")[-1, 0] == pytest.approx(-85 + 0.04 * 200)
 
-    output = command(runs, "export", f"--root_dir={root}", f"--policy_file={runs.folder / name}").output
+    output = export_policy(root, runs.folder / name)
     assert ("give its action as hold_action" in output) == (hold == "function")
     arm, act = Arm(runs.folder / "exported", **walls), exported(runs.folder / name)
     observation, _ = arm.reset()
@@ -180,7 +179,7 @@ def exported(path):
 
 
 def test_weights_that_give_steps_do_not_load_into_a_module_that_gives_positions(trained):
-    stored = torch.load(max((trained / "place" / "checkpoints").glob("step-*.pt")), weights_only=True)
+    stored = newest_checkpoint(trained / "place")
     with AsyncUnroller.from_conf(
         trained / "place.gin", [arm_flags(trained / "own")[0].partition("=")[2]]
     ) as own:

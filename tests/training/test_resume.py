@@ -1,9 +1,8 @@
 import signal
 
-import numpy as np
 import pytest
 import torch
-from internal.saved import StoredExperience
+from run_files import LAST, stored_rows, stored_steps
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 
@@ -19,17 +18,13 @@ def test_the_same_command_carries_on(runs):
     assert second.log.actions()[0] == updates > 0
     assert second.summary["updates"] > updates
     assert "us since the resume" in second.output and "since the resume" not in first.output
-    returns = np.concatenate(
-        [
-            rows["episode_return"][rows["step_type"] == 2]
-            for rows in StoredExperience(runs.root_dir).segments()
-        ]
-    )
+    rows = stored_rows(runs.root_dir)
+    returns = rows["episode_return"][rows["step_type"] == LAST]
     assert second.summary["mean_return"] == pytest.approx(returns.mean())
     steps = [event.step for event in EventAccumulator(str(runs.root_dir)).Reload().Scalars("return/mean")]
     assert steps == sorted(steps)
     assert {120, 200} <= set(steps)
-    noise = np.concatenate([rows["observation"][:, 2] for rows in StoredExperience(runs.root_dir).segments()])
+    noise = rows["observation"][:, 2]
     assert len(set(noise)) == len(noise)  # the env's seed was a new one
 
     third = runs.train(num_env_steps=200).finish()
@@ -44,14 +39,14 @@ def test_after_a_kill_of_everything_and_a_damaged_checkpoint(runs):
     data = bytearray(newest.read_bytes())
     data[len(data) // 2] ^= 1
     newest.write_bytes(data)
-    stored = StoredExperience(runs.root_dir).count_transitions()
+    stored = stored_steps(runs.root_dir)
     assert stored >= first.steps - 100
 
     second = runs.train(num_env_steps=stored + 30).finish()
     assert f"{newest.name} is damaged" in second.output
     assert (second.steps, second.summary["replay_steps"]) == (30, stored + 30)
     assert second.log.actions()[0] > 0
-    ends = sum((rows["step_type"] == 2).sum() for rows in StoredExperience(runs.root_dir).segments())
+    ends = (stored_rows(runs.root_dir)["step_type"] == LAST).sum()
     assert second.summary["episodes"] == ends
 
 

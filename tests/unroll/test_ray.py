@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import sys
 import tempfile
@@ -16,6 +17,7 @@ import gymnasium as gym
 import numpy as np
 import psutil
 import pytest
+import warm
 from fake_policies import Constant
 from fakes import Plant, PlantLog, wait_until
 from folders import TESTS
@@ -28,22 +30,30 @@ from alf_async import AsyncUnroller, ConfError, UnrollerError
 from alf_async.unroll.ray.link import RayGroup
 
 
-def open_lab(path=(TESTS,)):
+def open_lab(path, template):
     try:
         with (
-            Lab(here={"desk": 1}, there={"robot_a": 1}, path=path) as lab,
+            Lab(here={"desk": 1}, there={"robot_a": 1}, path=[path, TESTS]) as lab,
             pytest.MonkeyPatch.context() as patch,
         ):
             for name, value in lab.environment.items():
                 patch.setenv(name, value)
+            patch.setattr(warm, "template", template)
             yield lab
     except NoNamespaces as reason:
         pytest.skip(str(reason))
 
 
 @pytest.fixture(scope="module")
-def lab():
-    yield from open_lab()
+def nodes_path(tmp_path_factory):
+    """The nodes find modules here first."""
+    return tmp_path_factory.mktemp("nodes")
+
+
+@pytest.fixture(scope="module")
+def lab(nodes_path):
+    """It has a template of its own, since no other may start processes in its namespace."""
+    yield from open_lab(nodes_path, warm.template and warm.Template())
 
 
 def on_the_robot(factory, **options):
@@ -216,9 +226,10 @@ def test_a_cluster_of_our_own_leaves_no_files(offline, monkeypatch):
         assert not list(Path(folder).glob("ray/session_2*"))
 
 
-def test_xqc_trains_on_a_node_and_acts_through_numpy(offline, runs):
+def test_xqc_trains_on_a_node_and_acts_through_numpy(lab, runs):
     settings = [
         "unroll_nodes='robot_a'",
+        f"unroll_ray_address={lab.address!r}",
         "unroll_step_interval=0.01",
         "num_env_steps=150",
         "initial_collect_steps=50",
@@ -264,7 +275,7 @@ def test_the_plant_stops_when_the_trainer_is_signalled(lab, runs, number):
 class TestInALabOfItsOwn:
     @pytest.fixture
     def lab(self, tmp_path):
-        yield from open_lab([tmp_path, TESTS])
+        yield from open_lab(tmp_path, None)
 
     def test_a_dead_node_is_named_and_its_plant_stops(self, lab, log):
         with on_the_robot(
@@ -277,13 +288,15 @@ class TestInALabOfItsOwn:
                 gather_until(unroller, lambda: unroller.finished)
         log.assert_stopped_safely()
 
-    def test_another_version_is_refused(self, lab, tmp_path, monkeypatch):
-        (tmp_path / "alf_async").mkdir()
-        (tmp_path / "alf_async/__init__.py").touch()
-        monkeypatch.syspath_prepend(Path(alf_async.__file__).parents[1])
-        monkeypatch.chdir(tmp_path)
-        with pytest.raises(ConfError, match=r"'robot_a' has alf_async .*source e3b0c442.*Install the same"):
-            on_the_robot(Plant)
+
+def test_another_version_is_refused(lab, nodes_path, monkeypatch, request):
+    (other := nodes_path / "alf_async").mkdir()
+    request.addfinalizer(partial(shutil.rmtree, other))
+    (other / "__init__.py").touch()
+    monkeypatch.syspath_prepend(Path(alf_async.__file__).parents[1])
+    monkeypatch.chdir(nodes_path)
+    with pytest.raises(ConfError, match=r"'robot_a' has alf_async .*source e3b0c442.*Install the same"):
+        on_the_robot(Plant)
 
 
 @pytest.mark.parametrize(
@@ -295,9 +308,9 @@ class TestInALabOfItsOwn:
         ({"nodes": "a", "link_timeout": 0.01}, "link_timeout"),
     ],
 )
-def test_settings_that_cannot_work(options, message):
+def test_settings_that_cannot_work(offline, options, message):
     with pytest.raises(ConfError, match=message):
-        UnrollOptions(**options)
+        AsyncUnroller(Plant, Constant, **options)
 
 
 def test_several_agents_act_on_a_node(lab, tmp_path):

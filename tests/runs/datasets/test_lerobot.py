@@ -13,6 +13,7 @@ import tracemalloc
 import numpy as np
 import pyarrow.parquet
 import pytest
+from commands import export_dataset
 from folders import FIXTURES
 from gymnasium import spaces
 from hypothesis import given, settings
@@ -26,9 +27,7 @@ from training.learners.test_learners import OffPolicySpy, build
 from alf_async import ConfError, StepType
 from alf_async.runs import episodes
 from alf_async.runs.datasets import lerobot_episode, lerobot_export, lerobot_reader
-from alf_async.runs.datasets.lerobot_export import export_to_lerobot
 from alf_async.runs.datasets.lerobot_reader import RecordedLeRobot
-from alf_async.runs.datasets.minari import export_run
 
 FIXTURE = FIXTURES / "lerobot_v3"
 STATE, FRONT = spaces.Box(-9, 9, (2,)), spaces.Box(0, 255, (32, 48, 3), np.uint8)
@@ -173,7 +172,7 @@ def test_a_damaged_or_missing_file_is_refused(tmp_path, pattern, kept):
 @given(chunked_streams(max_chunk=20))
 def test_every_step_of_several_envs_is_exported_once(tmp_path_factory, chunks):
     folder, starts = tmp_path_factory.mktemp("run"), whole_transitions([s for chunk in chunks for s in chunk])
-    export_to_lerobot(record(folder / "run", map(rows_of, chunks)), folder / "out", None, 10, None, None)
+    export_dataset(record(folder / "run", map(rows_of, chunks)), lerobot_dir=folder / "out", fps=10)
     table = pyarrow.parquet.read_table(folder / "out/data").to_pydict()
     frames = zip(*(table[name] for name in ("observation.state", "action", "next.reward")), strict=True)
     assert sorted(frames) == sorted((step.name, -step.after.name, step.after.reward) for step in starts)
@@ -210,7 +209,9 @@ def test_an_export_of_cameras_and_mixed_actions_comes_back_without_a_map(tmp_pat
         name for name in rows.dtype.names if name.startswith(("observation/", "prev_"))
     ):
         rows[name].T[...] = (count + index) % 2 * (60 if rows.dtype[name].base == np.uint8 else 1)
-    export_to_lerobot(record(tmp_path / "run", [rows], layout), tmp_path / "out", "Pick.", 29.97, None, None)
+    export_dataset(
+        record(tmp_path / "run", [rows], layout), lerobot_dir=tmp_path / "out", task="Pick.", fps=29.97
+    )
     back = rows_in(tmp_path / "out", layout)
     for name in rows.dtype.names:
         if name.startswith(("observation/", "prev_action")):
@@ -239,9 +240,9 @@ def test_the_memory_of_an_export_does_not_grow_with_the_run(tmp_path, monkeypatc
         if count > 8:
             tracemalloc.start()
         if kind == "minari":
-            export_run(run, f"of{count}-v0")
+            export_dataset(run, dataset_id=f"of{count}-v0")
         else:
-            export_to_lerobot(run, tmp_path / f"out{count}", None, 10, None, None)
+            export_dataset(run, lerobot_dir=tmp_path / f"out{count}", fps=10)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] - peaks[1] < rows.nbytes / 8
@@ -252,7 +253,7 @@ def test_a_missing_rate_is_told_before_the_run_is_read_and_after_a_wrong_folder(
     run = record(tmp_path / "run", [rows_of(play([(0, "step")] * 5))])
     for folder, words in [(run, "give --fps"), (tmp_path, "holds no experience")]:
         with pytest.raises(ConfError, match=words):
-            export_to_lerobot(folder, tmp_path / "out", None, None, None, None)
+            export_dataset(folder, lerobot_dir=tmp_path / "out")
 
 
 def test_the_command_exports_and_refuses(runs):

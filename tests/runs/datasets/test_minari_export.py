@@ -7,6 +7,7 @@ import tracemalloc
 import minari
 import numpy as np
 import pytest
+from commands import export_dataset
 from gymnasium import spaces
 from hypothesis import given, settings
 from internal.core import (
@@ -27,7 +28,7 @@ from runs.recordings import record
 from training.learners.streams import chunked_streams, play, rows_of, whole_transitions
 
 from alf_async import ConfError, StepType
-from alf_async.runs.datasets.minari import RecordedMinari, as_minari_stores, export_run
+from alf_async.runs.datasets.minari import RecordedMinari, as_minari_stores
 
 CAMERA = spaces.Box(0, 255, (64, 64, 3), np.uint8)
 NESTED = spaces.Dict(
@@ -51,7 +52,7 @@ def datasets(tmp_path_factory):
 
 
 def exported(run, **options):
-    export_run(run, dataset_id := next(IDS), **options)
+    export_dataset(run, dataset_id=(dataset_id := next(IDS)), **options)
     return minari.load_dataset(dataset_id)
 
 
@@ -177,7 +178,7 @@ def test_what_cannot_be_exported_is_refused(tmp_path, scored_run):
     slashed = Layout(spaces.Dict({"arm/q": spaces.Discrete(2)}), spaces.Discrete(2))
     whole = one_episode(slashed, 3)
     whole["step_type"][-1] = StepType.LAST
-    export_run(scored_run, "taken-v0")
+    export_dataset(scored_run, dataset_id="taken-v0")
     for run, dataset_id, words in [
         (scored_run, "taken-v0", "exists"),
         (scored_run, "no_version", "not a Minari id"),
@@ -187,7 +188,7 @@ def test_what_cannot_be_exported_is_refused(tmp_path, scored_run):
         (record(tmp_path / "keys", [whole], slashed), "new-v0", "the key 'arm/q'"),
     ]:
         with pytest.raises(ConfError, match=words):
-            export_run(run, dataset_id, best=1)
+            export_dataset(run, dataset_id=dataset_id, best=1)
 
 
 def test_a_failed_export_leaves_nothing(scored_run, datasets, monkeypatch):
@@ -196,7 +197,7 @@ def test_a_failed_export_leaves_nothing(scored_run, datasets, monkeypatch):
 
     monkeypatch.setattr("minari.dataset._storages.hdf5_storage.HDF5Storage.update_episodes", fail)
     with pytest.raises(StorageError, match="No space left"):
-        export_run(scored_run, "failed/data-v0")
+        export_dataset(scored_run, dataset_id="failed/data-v0")
     assert not list((datasets / "failed").iterdir())
 
 

@@ -1,7 +1,6 @@
 import os
 import pty
 import signal
-import subprocess
 import sys
 from dataclasses import replace
 
@@ -12,13 +11,13 @@ from gymnasium.vector import SyncVectorEnv
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from internal.config import TrainerConfig, load_conf
-from internal.training import Signals, load_run_conf
+from internal.training import load_run_conf
 from internal.unroll import Pacer
 from training.head_start.cues import episodes, layout_of, store
 from training.learners.streams import LAYOUT
 
 from alf_async.tools.check.measurement import Measurement, advice, missed_share, report
-from alf_async.tools.check.preflight import brief_settings, open_stand_in, preflight
+from alf_async.tools.check.preflight import brief_settings, open_stand_in
 
 MS = 0.001
 CHECK = [sys.executable, "-m", "alf_async.check"]
@@ -192,22 +191,17 @@ def test_it_says_that_it_pretrains(runs):
     run.wait_for(lambda: words in run.output, words).signal(signal.SIGTERM).finish(143)
 
 
-def test_a_terminal_gets_time_to_call_it_off(tmp_path, log):
+def test_a_terminal_gets_time_to_call_it_off(runs, log):
     flags = ["--conf=sac_pendulum", "--conf_param=create_environment.env_name='fakes:Plant-v0'"]
     flags.append(f"--conf_param=create_environment.env_kwargs={ {'log': log.path} }")
     ours, theirs = pty.openpty()
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-    with subprocess.Popen(CHECK + flags, stdin=theirs, stderr=subprocess.PIPE, env=environment) as process:
-        assert any(b"Press Ctrl-C" in line for line in process.stderr)
-        process.send_signal(signal.SIGINT)
-        assert process.wait() == 130
+    run = runs.start(CHECK + flags, terminal=theirs)
+    run.wait_for(lambda: "Press Ctrl-C" in run.output, "the warning").signal(signal.SIGINT).finish(130)
     os.close(ours)
     os.close(theirs)
     assert log.events() == []
 
 
-def test_bad_flags_and_confs_exit_with_2(runs, monkeypatch, caplog):
+def test_bad_flags_and_confs_exit_with_2(runs):
     assert "positive" in runs.start([*CHECK, "--conf=sac_pendulum", "--seconds=nan"]).finish(2).output
-    monkeypatch.setattr("alf_async.training.session.log_to_console", lambda: None)
-    assert preflight("absent.gin", [], 1, False, Signals()) == 2
-    assert "absent.gin" in caplog.text
+    assert "absent.gin" in runs.start([*CHECK, "--conf=absent.gin"]).finish(2).output

@@ -10,12 +10,14 @@ from folders import ROOT
 from gymnasium import spaces
 from internal.config import load_conf
 from internal.core import describe_spaces, map_nest
-from internal.saved import Checkpoints, encode_spaces
+from internal.saved import encode_spaces
 from internal.training import RunConf
+from run_files import write_checkpoint
 from unrollers import SyncUnroller
 
 from alf_async import AlgStep, StepType, configurable, create_algorithm
 
+FACTS = "alf_async.json"  # the name under which an exported file describes itself
 VECTOR, IMAGE = spaces.Box(-5, 5, (3,)), spaces.Box(0, 255, (12, 10, 3), np.uint8)
 NESTED = spaces.Dict(
     [("pose", VECTOR), ("eye", IMAGE), ("gear", spaces.Tuple([spaces.Discrete(3, start=1)]))]
@@ -84,8 +86,8 @@ def save_run(root, algorithm, observation_space, action_space, settings):
             tensor.normal_(0, 1.5 / tensor[0].numel() ** 0.5)
     state = {"agent": agent.state_dict(), "counters": {"transitions": 5, "dropped_steps": 0, "updates": 1}}
     state |= {"spaces": describe_spaces(observation_space, action_space)}
-    (checkpoints := Checkpoints(root)).save(state | encode_spaces(observation_space, action_space), 5, False)
-    checkpoints.wait()
+    state |= encode_spaces(observation_space, action_space)
+    write_checkpoint(root / "checkpoints/step-000000000005.pt", state)
     return RunConf(conf), agent
 
 

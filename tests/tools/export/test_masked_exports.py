@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 import torch
+from commands import export_policy
 from gymnasium import spaces
-from internal.saved import export_newest
 from tools.export.export_support import ALL, BOX, VECTOR, save_run
 
 CARDS = spaces.Discrete(5, start=1)
@@ -53,7 +53,7 @@ def test_every_move_is_legal(tmp_path, suffix, algorithm, actions, dtype, settin
         pytest.importorskip("onnxruntime")
     space = spaces.Dict({"action_mask": spaces.Box(0, 1, (5,), dtype), "board": VECTOR}, seed=0)
     save_run(tmp_path / "run", algorithm, space, actions, settings)
-    export_newest(tmp_path / "run", path := tmp_path / f"policy.{suffix}")
+    export_policy(tmp_path / "run", path := tmp_path / f"policy.{suffix}")
     act = (in_onnx if suffix == "onnx" else in_torch)(path)
     for bits in range(32):
         mask = (bits >> np.arange(5) & 1).astype(dtype)

@@ -6,13 +6,14 @@ import sys
 
 import numpy as np
 import pytest
+from commands import export_policy
 from folders import FIXTURES, ROOT
 from gymnasium import spaces
 from internal.core import leaves, map_nest
-from internal.saved import FACTS, export_newest, export_policy, open_run
-from tools.export.export_support import ALL, BOX, COMMON, VECTOR, Dice, manuals_code, save_run, unroll
+from run_files import amend_checkpoint, newest_checkpoint
+from tools.export.export_support import ALL, BOX, COMMON, FACTS, VECTOR, Dice, manuals_code, save_run, unroll
 
-from alf_async import AlfError, export
+from alf_async import AlfError
 
 onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
 
@@ -23,11 +24,6 @@ CASES = {
     "ppo_lstm": COMMON["ppo_lstm"],
     "narrow_integers": ("Sac", NARROW, spaces.Box(-900, 900, (2,), np.int16), ALL),
 }
-
-
-def run_command(monkeypatch, *flags):
-    monkeypatch.setattr(sys, "argv", ["export", *flags])
-    export.main()
 
 
 class Replay(Dice):
@@ -53,7 +49,7 @@ def test_the_example_takes_the_unrollers_actions(name, tmp_path, capfd):
     env_spaces = CASES[name][1:3]
     steps = unroll(*save_run(tmp_path / "run", *CASES[name]), *env_spaces)
     capfd.readouterr()
-    export_newest(tmp_path / "run", path := tmp_path / "a.onnx")
+    export_policy(tmp_path / "run", path := tmp_path / "a.onnx")
     assert capfd.readouterr() == ("", "")
     assert list(tmp_path.glob("a.*")) == [path]
     assert str(ROOT).encode() not in path.read_bytes() and b"site-packages" not in path.read_bytes()
@@ -71,10 +67,9 @@ def test_the_example_takes_the_unrollers_actions(name, tmp_path, capfd):
     assert len({str(action) for action in env.actions}) > 2
 
 
-def test_a_policy_without_state_has_no_state_input(tmp_path, monkeypatch, capsys):
+def test_a_policy_without_state_has_no_state_input(tmp_path):
     save_run(tmp_path / "run", "Td3", VECTOR, BOX, "")
-    run_command(monkeypatch, f"--root_dir={tmp_path}/run", f"--policy_file={tmp_path}/a.onnx")
-    assert "has no state" in capsys.readouterr().out
+    assert "has no state" in export_policy(tmp_path / "run", tmp_path / "a.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "a.onnx")
     ends = [*session.get_inputs(), *session.get_overridable_initializers(), *session.get_outputs()]
     assert [(end.name, end.shape) for end in ends] == [("observation", [3]), ("action", [2])]
@@ -84,11 +79,12 @@ def test_readings_that_never_changed_give_finite_actions(tmp_path):
     size = 10_000  # too many for the exporter to add the epsilon to their variances beforehand
     settings = "TrainerConfig.data_transformer_ctor = @ObservationNormalizer"
     save_run(tmp_path / "run", "Td3", spaces.Box(-5, 5, (size,)), BOX, settings)
-    run = open_run(tmp_path / "run")
-    for name, tensor in run.saved.weights.items():
+    weights = newest_checkpoint(tmp_path / "run")["agent"]
+    for name, tensor in weights.items():
         if name.endswith(("mean", "variance")):
             tensor.zero_()
-    export_policy(run, tmp_path / "a.onnx")
+    amend_checkpoint(tmp_path / "run", agent=weights)
+    export_policy(tmp_path / "run", tmp_path / "a.onnx")
     [action] = onnxruntime.InferenceSession(tmp_path / "a.onnx").run(
         None, {"observation": np.zeros(size, "f")}
     )
@@ -99,14 +95,14 @@ def test_readings_that_never_changed_give_finite_actions(tmp_path):
 def test_a_policy_that_would_not_act_alike_is_not_written(tmp_path, habit, words):
     save_run(tmp_path / "run", "Unexportable", VECTOR, BOX, f"UnexportableAlgorithm.habit = {habit!r}")
     with pytest.raises(AlfError, match=words):
-        export_newest(tmp_path / "run", tmp_path / "a.onnx")
+        export_policy(tmp_path / "run", tmp_path / "a.onnx")
     assert not list(tmp_path.glob("a.*"))
 
 
 def test_a_missing_extra_is_named_before_the_run_is_read(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     with pytest.raises(AlfError, match=r'pip install ".\[onnx\]"'):
-        run_command(monkeypatch, "--root_dir=nowhere", f"--policy_file={tmp_path}/a.onnx")
+        export_policy("nowhere", tmp_path / "a.onnx")
 
 
 def test_format_1_still_acts_as_the_printed_usage_says():

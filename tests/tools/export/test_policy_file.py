@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 import torch
 from algorithms.off_policy_support import act, sample, time_step
+from commands import export_policy
 from folders import FIXTURES, ROOT
 from gymnasium import spaces
 from internal.core import leaves
-from internal.saved import FACTS, export_newest, export_policy, open_run
-from tools.export.export_support import BOX, COMMON, RARE, VECTOR, manuals_code, save_run, unroll
+from run_files import amend_checkpoint, newest_checkpoint
+from tools.export.export_support import BOX, COMMON, FACTS, RARE, VECTOR, manuals_code, save_run, unroll
 
 from alf_async import AlfError
 
@@ -49,7 +50,7 @@ def test_torch_alone_gives_the_unrollers_actions(cases, tmp_path, runs):
     expected = {}
     for name, case in cases.items():
         steps = unroll(*save_run(tmp_path / name, *case), *case[1:3])
-        export_newest(tmp_path / name, path := tmp_path / f"{name}.pt2")
+        export_policy(tmp_path / name, path := tmp_path / f"{name}.pt2")
         torch.save([step[:2] for step in steps], f"{path}.in")
         expected[str(path)] = [step[2] for step in steps]
         assert str(ROOT).encode() not in path.read_bytes()
@@ -64,7 +65,7 @@ def test_torch_alone_gives_the_unrollers_actions(cases, tmp_path, runs):
 def test_a_policy_that_would_act_differently_is_not_written(tmp_path, habit, words):
     save_run(tmp_path / "run", "Unexportable", VECTOR, BOX, f"UnexportableAlgorithm.habit = {habit!r}")
     with pytest.raises(AlfError, match=words):
-        export_newest(tmp_path / "run", tmp_path / "a.pt2")
+        export_policy(tmp_path / "run", tmp_path / "a.pt2")
     assert not list(tmp_path.glob("a.*"))
 
 
@@ -74,12 +75,13 @@ def test_a_reading_far_from_0_keeps_its_digits(tmp_path, dtype, deviation):
     mean = 1000.00003
     space = spaces.Box(dtype(mean - 2 * deviation), dtype(mean + 2 * deviation), (3,), dtype)
     _, agent = save_run(tmp_path / "run", "Xqc", space, BOX, "")
-    run = open_run(tmp_path / "run")
+    weights = newest_checkpoint(tmp_path / "run")["agent"]
     moments = {"mean": mean, "variance": deviation**2, "low": mean - 1, "high": mean + 1}
     for name, value in moments.items():
-        run.saved.weights[f"algorithm.policy.encoder.moments.0.{name}"].fill_(value)
-    agent.load_state_dict(run.saved.weights)
-    export_policy(run, tmp_path / "a.pt2")
+        weights[f"algorithm.policy.encoder.moments.0.{name}"].fill_(value)
+    agent.load_state_dict(weights)
+    amend_checkpoint(tmp_path / "run", agent=weights)
+    export_policy(tmp_path / "run", tmp_path / "a.pt2")
     program = torch.export.load(tmp_path / "a.pt2")
     for observation in sample(space, 4):
         action, _ = program.module()(observation, program.example_inputs[0][1])

@@ -14,10 +14,10 @@ import torch
 from commands import Runs
 from fakes import Plant, PlantLog
 from films import ages, decode, read_episode
-from internal.saved import Checkpoints, RunFolder, open_run, sole_use_of
+from internal.saved import open_run, sole_use_of
+from run_files import checkpoint_paths, held
 
 from alf_async import ConfError
-from alf_async.tools.sweep.folder import locked
 
 pytestmark = pytest.mark.system
 
@@ -155,8 +155,7 @@ def test_the_export_command_gives_the_actions_that_were_played(root, played, run
 
 def test_ctrl_z_pauses_and_ctrl_c_stops_with_a_playable_clip(root, played, runs):
     run = play(runs, root, "--sample", "--rate=200", "--record_file=a.gif", episode=10**6).wait_for_steps(10)
-    with pytest.raises(ConfError, match="Another trainer"):
-        RunFolder(root)
+    assert "Another trainer" in runs.command("--conf=sac_pendulum", f"--root_dir={root}").finish(2).output
     run.signal(signal.SIGTSTP).wait_for(lambda: "Suspended" in run.output, "the pause")
     assert run.log.events()[-1] == "safe_stop"
     run.wait_for(lambda: run.signal(signal.SIGCONT).log.events().count("reset") == 2, "a new episode")
@@ -184,20 +183,17 @@ def test_it_plays_and_records_on_a_ray_node(root, played, offline, runs):
     assert ages(decode(runs.folder / "a.mp4")[1]).count(8) == 3
 
 
-def test_the_plant_of_a_live_run_is_not_opened(root):
-    folder = RunFolder(root)
-    with pytest.raises(ConfError, match="only one driver"), sole_use_of([root], False):
-        pass
-    folder.close()
-    with sole_use_of([root], False):
-        pass
+def test_the_plant_of_a_live_run_is_not_opened(root, runs):
+    with held(root):
+        run = play(runs, root).finish(2)
+    assert "only one driver" in run.output and not run.log.events()
 
 
 def test_a_finished_run_is_not_played_while_its_sweep_drives_the_plant(root, runs):
     sweep = runs.folder / "sweep"
     shutil.copytree(root, finished := sweep / "001-seed=1")
     (sweep / "sweep.json").write_text("{}")
-    with locked(sweep):
+    with held(sweep):
         run = play(runs, finished, "--rate=0", "--conf_param=TrainerConfig.unroll_max_action_change=1.0")
         assert "A sweep or a player is using" in run.finish(2).output
         assert not (runs.folder / "played.log").exists()
@@ -207,7 +203,7 @@ def test_a_finished_run_is_not_played_while_its_sweep_drives_the_plant(root, run
         with sole_use_of([finished], is_real_time=False):
             pass
     assert "above the trained 100 Hz the action may change faster" in run.output
-    with sole_use_of([finished, finished], True), pytest.raises(ConfError), locked(sweep):
+    with sole_use_of([finished, finished], True), pytest.raises(BlockingIOError), held(sweep):
         pass
     with pytest.raises(ConfError, match="one of the runs in it"):
         open_run(sweep)
@@ -218,7 +214,7 @@ def test_checkpoints_are_chosen_by_step_and_bad_choices_list_them(root, tmp_path
     assert [open_run(copy, step).env_steps for step in (None, "0", "00080")] == [80, 0, 80]
     with pytest.raises(ConfError, match="Choose from: 0, 80, best"):
         open_run(copy, "7")
-    os.truncate(Checkpoints(copy).paths()[80], 100)
+    os.truncate(checkpoint_paths(copy)[80], 100)
     with pytest.raises(ConfError, match="damaged"):
         open_run(copy, "80")
     with pytest.raises(ConfError, match="untrained"):  # It falls back to the checkpoint of step 0.

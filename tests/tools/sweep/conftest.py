@@ -1,9 +1,8 @@
 import logging
 
 import pytest
+from commands import command_line
 from internal.training import Signals
-
-from alf_async.tools.sweep.launch import SweepFlags, launch
 
 
 @pytest.fixture
@@ -14,7 +13,8 @@ def sweep(capfd, monkeypatch):
     monkeypatch.setattr(Signals, "defer_suspension", lambda *_: None)  # it would install handlers for good
 
     def run(conf, root_dir, **flags):
-        code = launch(SweepFlags(str(conf), root_dir=str(root_dir), **flags), Signals())
+        with command_line("sweep", conf=conf, root_dir=root_dir, **flags) as main:
+            code = main(Signals())
         printed = capfd.readouterr()
         return code, printed.err + printed.out
 

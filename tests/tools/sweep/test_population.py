@@ -1,26 +1,27 @@
+import html
 import json
 import random
+import re
 import shutil
 import signal
 import sys
 
 import pytest
 import torch
+from commands import report_page
 from fakes import wait_until
 from folders import FIXTURES
 from hypothesis import given
 from hypothesis import strategies as st
-from internal.saved import Checkpoints, newest_checkpoint, read_lineage
+from run_files import amend_checkpoint, newest_checkpoint
 
 from alf_async import ConfError
-from alf_async.tools.report.drawing import as_svg, house_style
-from alf_async.tools.report.outputs import write_report
-from alf_async.tools.report.run_figures import lineage_figure
 from alf_async.tools.sweep.plan import parse_axes
 from alf_async.tools.sweep.population import choose_parents, inherit, perturbed
 
 RATES = "PpoAlgorithm.learning_rate=[1e-4, 1e-3]"
 
+GAMMAS = "SacAlgorithm.gamma=[0.9, 0.98]"  # the search of the stored sweep
 # The env's reward is shaped by a searched setting, which leads away from the true measure.
 CONF = """
 import gymnasium as gym
@@ -107,7 +108,7 @@ def test_a_member_takes_networks_and_optimizers_and_keeps_its_own_count(tmp_path
     parent["agent"]["algorithm.log_temperature"] += 1
     parent["optimizers"]["actor"]["state"][0]["exp_avg"] += 1
     parent["counters"] |= {"transitions": 10**6, "recent_returns": [1e6], "recent_lengths": [5]}
-    Checkpoints(shutil.copytree(member, tmp_path / "parent")).replace_newest(parent)
+    amend_checkpoint(shutil.copytree(member, tmp_path / "parent"), **parent)
     inherit(member, tmp_path / "parent")
     after = newest_checkpoint(member)
     torch.testing.assert_close(after["agent"], parent["agent"])
@@ -118,16 +119,18 @@ def test_a_member_takes_networks_and_optimizers_and_keeps_its_own_count(tmp_path
         inherit(member, FIXTURES / "runs_v1/td3")
 
 
-def test_format_1_is_read_and_drawn(tmp_path):
-    lineage = read_lineage(FIXTURES / "lineage_v1")
-    assert [lineage.setting("b", rounds)["X.rate"] for rounds in (0, 1, None)] == ["0.1", "0.1", "0.064"]
-    with house_style():
-        assert "'pink'" in as_svg(lineage_figure(lineage, 300))
+def test_format_1_is_read_and_drawn(sweep, tmp_path):
+    root = shutil.copytree(FIXTURES / "sweep_v1", tmp_path / "sweep")
     text = (FIXTURES / "lineage_v1/lineage.json").read_text()
+    (root / "lineage.json").write_text(text)
+    page = html.unescape(report_page(root, tmp_path))
+    assert "X.rate = 0.064" in page and re.search(r"<text[^>]*>'pink'</text>", page)
     for damaged in (text[:99], text.replace('{"a": "b"}', '{"a": "../c"}'), text.replace("1.0", '"1"')):
-        (tmp_path / "lineage.json").write_text(damaged)
-        with pytest.raises(ConfError, match="damaged"):
-            read_lineage(tmp_path)
+        (root / "lineage.json").write_text(damaged)
+        code, output = sweep(
+            root / "small.gin", root, search=[GAMMAS], seeds="2", pbt_interval=100, dry_run=True
+        )
+        assert (code, "lineage.json is damaged" in output) == (2, True)
 
 
 def test_a_refusal_at_an_exchange_is_a_failure_since_the_members_have_moved(sweep, tmp_path, monkeypatch):
@@ -152,12 +155,13 @@ def test_a_population_on_one_slot_is_ranked_by_info_and_survives_a_kill(runs, sw
     first.signal(signal.SIGKILL).finish(-signal.SIGKILL)
     assert "by info['measure']" in runs.start(command).finish().output
 
-    [exchange], (better, worse) = read_lineage(runs.root_dir).rounds, sorted(runs.root_dir.glob("00*"))
-    assert (exchange.scores, exchange.parents) == ({better.name: 9, worse.name: 4}, {worse.name: better.name})
+    [exchange] = json.loads((runs.root_dir / "lineage.json").read_text())["rounds"]
+    better, worse = sorted(runs.root_dir.glob("00*"))
+    assert exchange["scores"] == {better.name: 9, worse.name: 4}
+    assert exchange["parents"] == {worse.name: better.name}
     summaries = [json.loads((each / "summary.json").read_text()) for each in (better, worse)]
     assert [(each["env_steps"], each["info"]["measure"]) for each in summaries] == [(40, 9), (40, 8.5)]
-    write_report([runs.root_dir], {"html": runs.folder / "report.html"})
-    assert "make_plant.shaping = 1.5" in (runs.folder / "report.html").read_text()
+    assert "make_plant.shaping = 1.5" in report_page(runs.root_dir, runs.folder)
     for changed in ({}, {"pbt_interval": 10}):
         code, output = sweep(conf, runs.root_dir, search=["make_plant.shaping=[1.0, 6.0]"], **changed)
         assert code == 2 and "--pbt_interval 20" in output

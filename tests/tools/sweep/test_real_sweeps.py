@@ -1,4 +1,4 @@
-"""Sweeps of real trainers on Plants. Each test is one story, since every process waits for torch."""
+"""Sweeps of real trainers on Plants."""
 
 import contextlib
 import json
@@ -10,10 +10,11 @@ import sys
 
 import psutil
 import pytest
+import warm
 from fakes import is_running, wait_until
 from folders import TESTS, python_path
-from internal.saved import read_summary
 from internal.unroll import usable_cores
+from run_files import summary_of
 
 pytestmark = pytest.mark.system
 
@@ -31,8 +32,6 @@ alf.config("create_environment", env_factory=make_plant)
 alf.config("TrainerConfig", algorithm_ctor=fake_policies.CountingAlgorithm, initial_collect_steps=5)
 alf.config("TrainerConfig", mini_batch_size=4, **{settings})
 """
-# Python, with the terminal on its standard input as its own, as a shell would start it.
-ON_A_TERMINAL = "import os, sys; os.login_tty(0); os.execv(sys.executable, [sys.executable, *sys.argv[1:]])"
 
 
 @pytest.fixture
@@ -51,8 +50,15 @@ class Terminal:
 
     def __init__(self, flags):
         self.screen, self.descriptor, theirs = b"", *os.openpty()
-        command = [sys.executable, "-c", ON_A_TERMINAL, "-m", "alf_async.sweep", *flags]
-        self.process = subprocess.Popen(command, stdin=theirs, env={**os.environ, "TERM": "xterm"})
+        self.process = subprocess.Popen(
+            [sys.executable, "-m", "alf_async.sweep", *flags],
+            stdin=theirs,
+            stdout=theirs,
+            stderr=theirs,
+            env={**os.environ, "TERM": "xterm"},
+            start_new_session=True,
+            preexec_fn=warm.take_terminal,
+        )
         os.close(theirs)
 
     def wait_for(self, text):
@@ -95,7 +101,7 @@ def test_runs_get_their_values_cores_and_gpus_and_only_the_failed_one_is_resumed
     assert code == 1, output
     assert f"OSError: the gripper is too hot\n  {bad}/output.log\n" in output
     assert "\x1b" not in output
-    assert [read_summary(run)["random_seed"] for run in (good, bad)] == [8, 8]
+    assert [summary_of(run)["random_seed"] for run in (good, bad)] == [8, 8]
 
     logs = [(run / "output.log").read_text() for run in (good, bad)]
     first, second = (eval(text.split("SEEN ")[1].split("\n")[0]) for text in logs)
@@ -111,6 +117,7 @@ def test_runs_get_their_values_cores_and_gpus_and_only_the_failed_one_is_resumed
     assert output.count("1 of 1") == 2
 
 
+@pytest.mark.cold
 def test_however_the_sweep_ends_its_run_stops_safely_and_saves(sweep, write_conf, terminal, tmp_path, log):
     conf, root = write_conf(num_env_steps=10**6, unroll_step_interval=0.05), tmp_path / "root"
     flags = [f"--conf={conf}", f"--root_dir={root}", "--seeds=2"]
@@ -125,7 +132,7 @@ def test_however_the_sweep_ends_its_run_stops_safely_and_saves(sweep, write_conf
     def assert_stopped(cause, processes):
         wait_until(lambda: not any(is_running(process.pid) for process in processes), "all processes end")
         log.assert_stopped_safely()
-        summary, steps = read_summary(run_dir), len(log.times())
+        summary, steps = summary_of(run_dir), len(log.times())
         assert (summary["status"], summary["cause"], summary["env_steps"]) == ("stopped", cause, steps)
         assert (run_dir / f"checkpoints/step-{steps:012}.pt").exists()
         assert not (root / "001-seed=2").exists()
@@ -163,6 +170,6 @@ def test_parallel_async_runs_all_stop_safely(write_conf, terminal, tmp_path, log
     started.wait_for("0 of 3 runs done, 2 stopped, 1 waiting.\r\nTo resume")
     assert started.process.wait(60) == 128 + signal.Signals[cause]
     log.assert_stopped_safely()
-    summaries = [read_summary(run) for run in root.glob("0*")]
+    summaries = [summary_of(run) for run in root.glob("0*")]
     assert [(each["status"], each["cause"]) for each in summaries] == [("stopped", cause)] * 2
     assert sum(each["env_steps"] for each in summaries) == len(log.times())

@@ -8,14 +8,13 @@ import sys
 import numpy as np
 import pytest
 import torch
-from commands import Runs
+from commands import Runs, call, export_policy, report_page
 from folders import FIXTURES
-from internal.datasets import export_run
-from internal.saved import Checkpoints, export_policy, newest_checkpoint, open_run
-from internal.tools import History, Standings, _in_turns, wilson_interval
+from run_files import amend_checkpoint, curves_of, newest_checkpoint
 from teams import noted
 
 from alf_async import ConfError
+from alf_async.tools.play.tournament import Standings, _in_turns, wilson_interval
 
 pytestmark = pytest.mark.system
 
@@ -58,13 +57,12 @@ def test_each_policy_learns_from_its_own_agents_and_has_curves(trained, runs):
     assert re.search(r"Policies red \S+, blue \S+", trained.output)
     learner = newest_checkpoint(trained.root_dir)["learner"]
     assert learner["red"]["updates"] == trained.summary["updates"] > learner["blue"]["updates"] > 0
-    history = History(trained.root_dir)
+    curves = curves_of(trained.root_dir)
     for name, mean in trained.summary["policy_returns"].items():
-        assert history.last(f"policy_return/{name}") == pytest.approx(mean)
-        assert history.last(f"eval_policy_return/{name}") is not None
+        assert curves[f"policy_return/{name}"][-1] == pytest.approx(mean)
+        assert curves[f"eval_policy_return/{name}"]
     assert len(list((trained.root_dir / "episodes").glob("*/*.mp4"))) == 3
-    command(runs, "report", trained.root_dir, "--out=page.html").finish()
-    assert "Return of each policy" in (runs.folder / "page.html").read_text()
+    assert "Return of each policy" in report_page(trained.root_dir, runs.folder)
 
 
 def test_collect_says_that_it_is_not_for_several_agents(runs):
@@ -84,21 +82,20 @@ def test_an_exported_policy_acts_as_play_does(trained, runs):
         sum(bids), 1e-4
     )
 
-    flags = [f"--root_dir={trained.root_dir}", "--policy_file=blue.pt2"]
-    command(runs, "export", *flags, "--policy=blue").finish()
+    export_policy(trained.root_dir, runs.folder / "blue.pt2", policy="blue")
     program = torch.export.load(runs.folder / "blue.pt2")
     state = program.example_inputs[0][1]
     for step, bid in enumerate(bids):
         action, state = program.module()(torch.tensor([step, 2.0, 7.0]), state)
         assert action[0].item() == pytest.approx(bid, abs=1e-3)
     with pytest.raises(ConfError, match="--policy which of the run's policies to export: red, blue"):
-        export_policy(open_run(trained.root_dir, needs_env=False), runs.folder / "any.pt2")
+        export_policy(trained.root_dir, runs.folder / "any.pt2")
 
 
 def test_a_dataset_holds_the_episodes_of_one_policys_agents(trained, tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
-    export = export_run(trained.root_dir, "red-v0", policy="red")
-    assert (export.episodes, export.cut_episodes, export.steps) == (20 * 3, 0, 20 * 10)
+    printed = call("export", root_dir=trained.root_dir, dataset_id="red-v0", policy="red")
+    assert f"Wrote {20 * 3} episodes (0 cut short) with {20 * 10} steps" in printed
 
 
 def test_another_run_gives_prior_data_and_a_start(trained, runs):
@@ -171,8 +168,7 @@ def test_a_match_swaps_sides_and_counts_for_each_pair(runs):
 
 
 def test_a_match_keeps_the_limit_of_its_second_player(runs):
-    limited = Checkpoints(shutil.copytree(STORED, runs.folder / "limited"))
-    limited.replace_newest(limited.read_newest() | {"limits": {"max_action_change": 0.25}})
+    amend_checkpoint(shutil.copytree(STORED, runs.folder / "limited"), limits={"max_action_change": 0.25})
     first, log = shutil.copytree(STORED, runs.root_dir), runs.folder / "log"
     logged = f"--conf_param=create_environment.env_kwargs={ {'log': str(log)} }"
     command(runs, "match", first, runs.folder / "limited", "--num_episodes=2", logged).finish()

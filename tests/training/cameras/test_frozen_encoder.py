@@ -6,12 +6,14 @@ import numpy as np
 import pytest
 import torch
 from algorithms.off_policy_support import act, sample, time_step
+from commands import export_policy
 from folders import FIXTURES
 from gymnasium import spaces
 from internal.config import LOADER, TrainerConfig
 from internal.core import PlantDescription
-from internal.saved import Checkpoints, StoredExperience, Transfer, export_newest, newest_checkpoint
+from internal.saved import Transfer
 from internal.training import FrozenEncoder, build_agent, learner_for
+from run_files import amend_checkpoint, newest_checkpoint, stored_rows
 from runs.recordings import record
 from tools.export.export_support import save_run, unroll
 from torch import nn
@@ -105,9 +107,7 @@ def test_init_from_keeps_the_actions_of_a_camera_policy_that_gains_a_reading(tmp
     conf, wider = "TrainerConfig.algorithm_ctor = @XqcAlgorithm", spaces.Dict({**SEEN, "a": SEEN["joints"]})
     with LOADER.set_aside():
         _, old = save_run(tmp_path / "run", "Xqc", SEEN, HAND, "")
-    checkpoints = Checkpoints(tmp_path / "run")
-    checkpoints.save(checkpoints.read_newest() | {"counters": {"updates": 1}, "policy_conf": conf}, 6, False)
-    checkpoints.wait()
+    amend_checkpoint(tmp_path / "run", counters={"updates": 1}, policy_conf=conf)
     new = build_agent(TrainerConfig(algorithm_ctor=XqcAlgorithm), wider, HAND, 1)
     assert Transfer(str(tmp_path / "run")).fill(new, PlantDescription(wider, HAND))
     step = time_step(sample(wider, 5))
@@ -124,7 +124,7 @@ def test_an_unroller_with_other_weights_is_refused_before_it_moves():
 def test_a_stored_checkpoint_and_stored_features_still_belong_to_their_encoder():
     agent, _ = agent_of(ramp, SMALL_XQC)
     agent.load_state_dict(newest_checkpoint(FIXTURE)["agent"])
-    [rows], encoder = StoredExperience(FIXTURE).segments(), agent.frozen_encoder
+    rows, encoder = stored_rows(FIXTURE), agent.frozen_encoder
     for index, camera in enumerate(["front", "wrist"]):
         features = encoder((camera,), torch.from_numpy(rows[f"observation/{camera}"].copy()))
         np.testing.assert_allclose(rows[f"policy_info/{encoder.key}/{index}"], features, rtol=1e-4)
@@ -196,7 +196,7 @@ def test_a_timm_model_loads_from_a_folder_and_gets_its_own_normalisation(tmp_pat
 def test_an_exported_policy_holds_the_network(tmp_path):
     conf = "import training.cameras.eyes\nTrainerConfig.frozen_encoder = @counted"
     steps = unroll(*save_run(tmp_path / "run", "Xqc", SEEN, HAND, conf), SEEN, HAND)
-    export_newest(tmp_path / "run", tmp_path / "policy.pt2")
+    export_policy(tmp_path / "run", tmp_path / "policy.pt2")
     program = torch.export.load(tmp_path / "policy.pt2")
     action, _ = program.module()(steps[0][1], program.example_inputs[0][1])
     torch.testing.assert_close(action, steps[0][2], atol=1e-4, rtol=1e-4)
@@ -226,5 +226,5 @@ def test_a_run_encodes_each_frame_once_stores_it_raw_and_resumes_only_with_that_
     assert "another TrainerConfig.frozen_encoder" in train(60, "counted.gain = 2.0").finish(2).output
     assert train(60).finish().summary["replay_steps"] == 60
     assert log.stat().st_size == 2 * (55 + 5 + 11)  # the resume encodes only the stored episodes' ends
-    rows = np.concatenate([np.load(path) for path in sorted(runs.root_dir.glob("experience/*.npy"))])
+    rows = stored_rows(runs.root_dir)
     assert rows["observation/front"].shape == (66, 16, 24, 3) and rows["observation/front"].std() > 50

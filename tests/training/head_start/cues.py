@@ -8,6 +8,7 @@ from gymnasium import spaces
 from internal.config import TrainerConfig
 from internal.core import ArraySpec, Layout
 from internal.training import build_agent, learner_for
+from runs.recordings import record
 
 import alf_async as alf
 from alf_async import StepType
@@ -82,13 +83,7 @@ def episodes(layout, count, act=lambda cue: 12 + cue, length=5, source=0):
 
 
 def store(folder, layout, rows):
-    from alf_async.runs.experience import ExperienceWriter, StoredExperience
-
-    folder.mkdir()
-    writer = ExperienceWriter(StoredExperience(folder), layout, 10**9)
-    writer.add(rows, 0)
-    writer.close()
-    return str(folder)
+    return str(record(folder, [rows], layout))
 
 
 def build(ctor, layout, **settings):

@@ -4,14 +4,13 @@ import json
 import shutil
 import signal
 import sys
-from unittest.mock import ANY
 
 import numpy as np
 import onnxruntime
 import pytest
 import torch
 from folders import FIXTURES
-from internal.saved import Checkpoints, RecordedRun, newest_checkpoint, read_checkpoint
+from run_files import LAST, checkpoint_paths, newest_checkpoint, stored_rows, stored_steps
 from training.head_start.cues import episodes, layout_of, store
 
 CONF = """
@@ -54,8 +53,9 @@ def test_from_a_controller_to_demonstrations_to_a_policy_to_another_run(command,
     assert len(collected.commands) >= 60
     assert (collected.commands == 12 + collected.cues).all()
     assert "Nothing was learned" not in collected.output
-    assert RecordedRun(runs.folder / "shown").episodes().tolist() == [(5, 5.0, True, ANY)] * 4
-    assert all(rows["env_info/is_success"][1:6].all() for rows in RecordedRun(runs.folder / "shown").chunks())
+    episodes_shown = stored_rows(runs.folder / "shown").reshape(4, 6)
+    assert episodes_shown["step_type"].tolist() == [[0, 1, 1, 1, 1, LAST]] * 4
+    assert (episodes_shown["reward"][:, 1:] == 1).all() and episodes_shown["env_info/is_success"][:, 1:].all()
 
     settings = {"prior_data": "'shown'", "num_env_steps": 40, "initial_collect_steps": 10}
     stopped = command(
@@ -126,7 +126,7 @@ def test_a_person_is_collected_without_a_controller_or_an_algorithm(command, run
     )
     collected = command("collect", "--root_dir=root", "--num_episodes=2", rest, **settings)
     assert collected.commands[:10].tolist() == [11, 11, 14, 11, 11] * 2
-    [rows] = RecordedRun(runs.root_dir).chunks()
+    rows = stored_rows(runs.root_dir)
     assert rows["prev_action"][rows["intervened"]].tolist() == [[14], [14]]
     assert rows["prev_action"][rows["idle"]].tolist() == [[11]] * 8
     assert "Train in a new root_dir" in command("train", "--root_dir=root", code=2).output
@@ -136,7 +136,7 @@ def test_a_collection_stops_at_its_budget_with_every_step_kept(command, runs):
     settings = {"base_policy": "@controller", "unroll_step_interval": 0.002, "experience_budget_gb": 2e-5}
     collected = command("collect", "--root_dir=root", code=1, **settings)
     assert "has room for about" in collected.output and "deletes nothing" in collected.output
-    steps = RecordedRun(runs.root_dir).episodes()["steps"].sum()
+    steps = stored_steps(runs.root_dir)
     assert steps == len(collected.commands) > 100
     assert f"holds {steps:,} steps" in collected.output
 
@@ -149,9 +149,9 @@ def test_a_kill_loses_neither_the_pretraining_nor_the_end_of_the_warm_up(runs):
     (runs.folder / "cue.gin").write_text(CONF + "\n".join(lines))
     run, motor = runs.command("--conf=cue.gin", "--root_dir=root"), runs.folder / "motor"
     run.wait_for(lambda: motor.exists() and motor.read_text(), "a command")
-    first = read_checkpoint(runs.root_dir / "checkpoints/step-000000000000.pt")
+    first = torch.load(checkpoint_paths(runs.root_dir)[0], weights_only=True)
     assert first["learner"]["pretrained"] == 20
-    run.wait_for(lambda: max(Checkpoints(runs.root_dir).paths()), "a second checkpoint").kill()
+    run.wait_for(lambda: max(checkpoint_paths(runs.root_dir)), "a second checkpoint").kill()
     counters = newest_checkpoint(runs.root_dir)["counters"]
     assert counters["updates"] and counters["seconds"] < 60
 

@@ -7,23 +7,16 @@ import sys
 import gymnasium as gym
 import pytest
 import torch
+from commands import call
 from folders import FIXTURES
 from internal.config import Conf, ConfTexts
 from internal.core import PlantDescription
-from internal.saved import (
-    TrainedBase,
-    Transfer,
-    Trust,
-    encode,
-    newest_checkpoint,
-    open_run,
-    own_parts,
-    text_without_code,
-)
+from internal.saved import TrainedBase, Transfer, Trust, open_run, own_parts, text_without_code
+from run_files import amend_checkpoint, newest_checkpoint, write_checkpoint
 from tools.export.export_support import BOX, VECTOR, Dice
-from training.head_start.test_other_runs import amend, messages, started_from, trained  # noqa: F401
+from training.head_start.test_other_runs import messages, started_from, trained  # noqa: F401
 
-from alf_async import ConfError, configurable, create_algorithm, export
+from alf_async import ConfError, configurable, create_algorithm
 from alf_async.transformers import DataTransformer
 
 SAC = "TrainerConfig.algorithm_ctor = @SacAlgorithm\n"
@@ -48,7 +41,7 @@ class Foreign:
             "alf.config('TrainerConfig', algorithm_ctor=alf.algorithms.SacAlgorithm)",
         )
         self.conf.save(self.root)
-        amend(self.root, **entries)
+        amend_checkpoint(self.root, **entries)
 
 
 USES = {
@@ -101,7 +94,7 @@ def test_a_transformer_without_weights_is_not_dropped_in_silence(tmp_path, caplo
     line = f"import {__name__}\nTrainerConfig.data_transformer_ctor = [@Negating, @RewardClipping]"
     root = tmp_path / "theirs"
     assert own_parts(trained(root, "Sac", lines=line)) == ["Negating"]
-    amend(root, policy_conf=None, **LIMITS, **entries)
+    amend_checkpoint(root, policy_conf=None, **LIMITS, **entries)
     assert started_from(root, "Sac", lines=line)[1]
     with pytest.raises(ConfError, match=r"(?s)this conf lacks: Negating\. .*same parts.*trusted_runs"):
         started_from(root, "Sac")
@@ -116,7 +109,7 @@ def test_an_export_does_not_run_the_conf_of_a_base_that_the_checkpoint_holds(tmp
     run = Foreign(tmp_path, **LIMITS)
     base = {"name": "base", "policy_conf": None, "conf": dataclasses.asdict(run.conf)}
     base["spaces_json"] = newest_checkpoint(run.root)["spaces_json"]
-    amend(run.root, policy_conf=f"{SAC}TrainerConfig.base_policy = 'base'", trained_base=base)
+    amend_checkpoint(run.root, policy_conf=f"{SAC}TrainerConfig.base_policy = 'base'", trained_base=base)
     with pytest.raises(ConfError, match="to build its base_policy"):
         open_run(run.root, needs_env=False)
     assert not run.mark.exists()
@@ -146,7 +139,7 @@ def test_a_checkpoint_with_pickled_code_is_refused(tmp_path):
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "mark"),)
 
-    (tmp_path / "policy.pt").write_bytes(encode({"agent": Marking()}))
+    write_checkpoint(tmp_path / "policy.pt", {"agent": Marking()})
     with pytest.raises(ConfError, match="more than tensors and plain values"):
         Transfer(str(tmp_path / "policy.pt"))
     assert not (tmp_path / "mark").exists()
@@ -176,9 +169,7 @@ def test_train_refuses_before_the_env_opens_and_prints_the_setting_that_helps(ru
     assert run.mark.exists()
 
 
-def test_export_takes_the_folder_as_a_flag(tmp_path, monkeypatch):
+def test_export_takes_the_folder_as_a_flag(tmp_path):
     run, path = Foreign(tmp_path, **LIMITS), tmp_path / "policy.pt2"
-    flags = [f"--root_dir={run.root}", f"--policy_file={path}", f"--trust={run.root}"]
-    monkeypatch.setattr(sys, "argv", ["export", *flags])
-    export.main()
+    call("export", root_dir=run.root, policy_file=path, trust=run.root)
     assert path.exists() and run.mark.exists()

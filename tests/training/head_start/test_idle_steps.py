@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from internal.datasets import export_run, export_to_lerobot
+from commands import export_dataset
 from internal.saved import with_idle
 from training.head_start.cues import build, episodes, layout_of, store
 from training.head_start.test_learning import Spy
@@ -46,9 +46,9 @@ def test_they_reach_the_critics_and_are_not_imitated(tmp_path, monkeypatch, is_m
     folder = collection(tmp_path / "shown", is_marked)
     if route == "minari":
         monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
-        folder = export_run(folder, "cue-v0").folder
+        folder = export_dataset(folder, dataset_id="cue-v0")
     elif route == "lerobot":
-        folder = export_to_lerobot(folder, tmp_path / "dataset", "Follow the cue.", 100, None, None).folder
+        folder = export_dataset(folder, lerobot_dir=tmp_path / "dataset", task="Follow the cue.", fps=100)
     assert imitated_and_judged(folder) == [{PERSON}, {11, PERSON}]
 
 

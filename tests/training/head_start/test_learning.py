@@ -6,6 +6,7 @@ import logging
 import numpy as np
 import pytest
 import torch
+from commands import export_dataset
 from folders import ROOT
 from gymnasium import spaces
 from internal.config import load_conf
@@ -236,10 +237,8 @@ def test_the_reward_function_reaches_steps_of_every_origin_and_changes_no_row(or
     if origin in ("prior", "minari"):
         settings["prior_data"] = store(tmp_path / "shown", recorded, rows)
     if origin == "minari":
-        from alf_async.runs.datasets.minari import export_run
-
         monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
-        settings["prior_data"] = str(export_run(tmp_path / "shown", "cue-v0", None, None).folder)
+        settings["prior_data"] = str(export_dataset(tmp_path / "shown", dataset_id="cue-v0"))
     agent, learner = build(Spy, layout, reward_function=new_reward, **settings)
     for part in np.array_split(rows, 5) if origin in ("new", "stored") else ():
         (learner.add if origin == "new" else learner.restore)(part)

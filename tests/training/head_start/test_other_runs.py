@@ -9,7 +9,8 @@ import torch
 from gymnasium import spaces
 from internal.config import TrainerConfig, load_conf
 from internal.core import PlantDescription
-from internal.saved import Checkpoints, RunState, TrainedBase, Transfer
+from internal.saved import RunState, TrainedBase, Transfer
+from run_files import amend_checkpoint, checkpoint_paths, newest_checkpoint, write_checkpoint
 from tools.export.export_support import BOX, IMAGE, VECTOR, Dice, save_run
 from unrollers import SyncUnroller
 
@@ -29,16 +30,8 @@ def messages(tmp_path, caplog, monkeypatch):
 
 def trained(root, algorithm, space=VECTOR, lines="", updates=9):
     _, agent = save_run(root, algorithm, space, BOX, lines)
-    state = (checkpoints := Checkpoints(root)).read_newest()
-    state["counters"]["updates"] = updates
-    checkpoints.save(state, 5, False)
-    checkpoints.wait()
+    amend_checkpoint(root, counters=newest_checkpoint(root)["counters"] | {"updates": updates})
     return agent
-
-
-def amend(root, **entries):
-    (checkpoints := Checkpoints(root)).save(checkpoints.read_newest() | entries, 5, False)
-    checkpoints.wait()
 
 
 def started_from(source, algorithm, space=VECTOR, lines=""):
@@ -113,9 +106,7 @@ def test_what_does_not_fit_is_listed_and_counters_stay_behind(tmp_path, messages
     source = trained(tmp_path / "source", "Xqc")
     source.algorithm.updates.count = 7
     source.policy.reach.fill_(1)
-    state = (checkpoints := Checkpoints(tmp_path / "source")).read_newest()
-    checkpoints.save(state | {"agent": source.state_dict()}, 5, False)
-    checkpoints.wait()
+    amend_checkpoint(tmp_path / "source", agent=source.state_dict())
     agent, is_whole = started_from(
         tmp_path / "source", "Xqc", lines="XqcAlgorithm.critic_hidden_sizes = (128, 8)"
     )
@@ -181,6 +172,5 @@ def test_only_a_folder_whose_plant_never_moved_can_be_given_another_start(tmp_pa
     config = TrainerConfig(init_from=str(tmp_path / "source"))
     with pytest.raises(ConfError, match="did not begin from"):
         RunState(tmp_path / "own", config)
-    (checkpoints := Checkpoints(tmp_path / "own")).save({"counters": {"transitions": 0}}, 5, False)
-    checkpoints.wait()
+    write_checkpoint(checkpoint_paths(tmp_path / "own")[5], {"counters": {"transitions": 0}})
     assert not RunState(tmp_path / "own", config).has_checkpoint

@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from internal.core import Layout, PlantDescription, require_same_spaces
-from internal.saved import TrainedBase, Transfer, newest_checkpoint, open_run
+from internal.saved import TrainedBase, Transfer, open_run
+from run_files import amend_checkpoint, newest_checkpoint
 from tools.export.export_support import BOX, VECTOR, save_run
 from training.head_start.cues import store
-from training.head_start.test_other_runs import amend, messages, trained  # noqa: F401
+from training.head_start.test_other_runs import messages, trained  # noqa: F401
 from training.learners.test_learners import OffPolicySpy, build
 from unrollers import SyncUnroller
 
@@ -45,7 +46,7 @@ gym.register("Motors-v0", Motors)
 
 def motors_run(root):
     _, agent = save_run(root, "Sac", Motors().observation_space, Motors().action_space, "")
-    amend(root, counters=newest_checkpoint(root)["counters"] | {"updates": 9})
+    amend_checkpoint(root, counters=newest_checkpoint(root)["counters"] | {"updates": 9})
     return agent
 
 
@@ -128,7 +129,7 @@ def test_another_rate_is_told(tmp_path, caplog, use, then, now, words):
         build(OffPolicySpy, layout=Layout(VECTOR, BOX), prior_data=str(root), unroll_step_interval=now)
     else:
         trained(root, "Sac")
-        amend(root, limits={"step_interval": then})
+        amend_checkpoint(root, limits={"step_interval": then})
         if use == "play":
             open_run(root).agent(VECTOR, BOX, now)
         else:

@@ -7,11 +7,11 @@ import minari
 import numpy as np
 import pytest
 import torch
+from commands import export_dataset
 from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from internal.core import Layout, leaves
-from internal.datasets import export_run
 from runs.recordings import record
 from training.learners.streams import LAYOUT, chunked_streams, play, rows_of, whole_transitions
 from training.learners.test_learners import OffPolicySpy, OnPolicySpy, build, episode
@@ -125,7 +125,7 @@ def test_an_exported_run_gives_the_same_transitions_by_id_and_by_folder(tmp_path
     run = record(
         tmp_path / "run", [rows_of(play([(source, event) for event in events for source in (0, 1)]))]
     )
-    folder = export_run(run, "tests/round-trip-v0").folder
+    folder = export_dataset(run, dataset_id="tests/round-trip-v0")
     found = [
         distinct_transitions(
             next_batch(*build(OffPolicySpy, prior_data=str(name), mini_batch_length=3, mini_batch_size=500))

@@ -9,12 +9,13 @@ from functools import partial
 import numpy as np
 import psutil
 import pytest
+from fake_policies import Constant
 from fakes import Plant, is_running, wait_until
 from films import Screen, ages, decode, read_episode
 from folders import FIXTURES
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from internal.core import StorageError
-from internal.unroll import Route, find_stop_hooks
+from unrollers import SyncUnroller
 
 from alf_async import ConfError
 from alf_async.training.recording.messages import RecordingSettings
@@ -45,15 +46,9 @@ def names(folder):
 
 @pytest.mark.cold
 def test_every_nth_episode_is_kept_and_a_later_launch_counts_on(tmp_path):
-    class Early(Screen):
-        def act_now(self, action):
-            self.sent = action
-
     recording = settings(folder=tmp_path, interval=3)
-    env = open_recorded(recording, partial(Early, episode=4))
+    env = open_recorded(recording, partial(Screen, episode=4))
     assert type(open_recorded(recording, Screen)) is Screen  # one env to a folder
-    assert find_stop_hooks(env) == [env.env.safe_stop]
-    assert (Route(env).hook, Route(env).changers) == (env.env.act_now, [])
     assert not any("libtorch" in part.path for part in writer_of(env).memory_maps())
     for steps in (4, 4, 4, 4, 4, 2):
         drive(env, steps)
@@ -74,6 +69,20 @@ def test_every_nth_episode_is_kept_and_a_later_launch_counts_on(tmp_path):
     assert frames[:, :, -8:].mean(axis=(0, 1, 2)) == pytest.approx([255, 0, 0], abs=6)
     assert ages(decode(tmp_path / f"episode_{kept[3]}/video.mp4")[1]) == [0, 2, 4, 6, 7]
     assert read_episode(tmp_path / f"episode_{kept[3]}")[0]["ending"] == "terminated"
+
+
+def test_recording_holds_back_neither_an_early_action_nor_a_stop(tmp_path, log):
+    class Early(Screen):
+        def act_now(self, action):
+            self._note("act_now", action[0])
+
+    env = partial(open_recorded, settings(folder=tmp_path / "episodes"), partial(Early, log.path))
+    with SyncUnroller(env, Constant, max_env_steps=1, safe_action=-7) as unroller:
+        unroller.update_parameter(Constant(1))
+        unroller.gather_transitions(1)
+    calls = [(event, value) for event, *_, value in log.entries() if event in ("act_now", "step")]
+    assert calls == [("act_now", 1), ("step", 1), ("act_now", -7)]
+    log.assert_stopped_safely()
 
 
 def test_a_real_time_env_drops_frames_for_a_frozen_writer_but_no_step(tmp_path, caplog):

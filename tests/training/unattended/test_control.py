@@ -8,10 +8,12 @@ import sys
 import time
 
 import pytest
+import torch
+from commands import call
 from fakes import wait_until
-from internal.saved import open_requests, read_checkpoint, requesting
+from internal.saved import open_requests, requesting
 
-from alf_async import ConfError, control
+from alf_async import ConfError
 
 
 def ask(root_dir, *words, code=0):
@@ -30,7 +32,7 @@ def test_each_word_returns_once_it_is_done_also_in_a_folder_that_has_moved(runs,
     assert "paused. The plant was stopped safely" in ask(root, "pause")
     events = run.log.events()
     assert events[-1] == "safe_stop" and "is paused" in ask(root, "status")
-    first, second = (read_checkpoint(type(root)(ask(root, "checkpoint")[6:-2])) for _ in range(2))
+    first, second = (torch.load(ask(root, "checkpoint")[6:-2], weights_only=True) for _ in range(2))
     assert second["counters"]["transitions"] == run.steps and run.log.events() == events
     assert (second["counters"]["updates"] > first["counters"]["updates"]) == is_async
 
@@ -99,17 +101,11 @@ def test_a_request_whose_author_was_killed_is_never_obeyed(tmp_path):
 
 @pytest.mark.parametrize("fault", ["no run", "may not write", "holds a sweep"])
 def test_a_wrong_folder_is_refused_and_left_alone(tmp_path, monkeypatch, fault):
-    monkeypatch.setattr(control.CommandLine, "parse", lambda self: fake_flags(self, tmp_path))
     if fault == "may not write":
         monkeypatch.setattr(os, "access", lambda *_: False)  # root may write anywhere
     elif fault == "holds a sweep":
         (tmp_path / "sweep.json").touch()
     before = tmp_path.stat().st_mtime_ns
     with pytest.raises(ConfError, match=fault):
-        control.main()
+        call("control", "stop", root_dir=tmp_path, timeout=1)
     assert tmp_path.stat().st_mtime_ns == before
-
-
-def fake_flags(command, root_dir):
-    command.arguments = ["stop"]
-    return type("Flags", (), {"root_dir": str(root_dir), "timeout": 1})

@@ -3,22 +3,12 @@
 import csv
 
 import pytest
+from commands import report_page
 from folders import ROOT
 from habits import env_line
-from internal.tools import write_report
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from run_files import curves_of
 
 EXAMPLE = ROOT / "examples/unattended.py"
-
-
-def curves(run):
-    events = EventAccumulator(str(run.root_dir)).Reload()
-    return {tag: [each.value for each in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
-
-
-def page(run):
-    write_report([run.root_dir], {"html": (path := run.root_dir.parent / "report.html")})
-    return path.read_text()
 
 
 def test_info_keys_get_curves_in_training_and_evaluation(runs):
@@ -27,10 +17,10 @@ def test_info_keys_get_curves_in_training_and_evaluation(runs):
     run = runs.train(env_line("Gripper"), keys, env={"episode": 5}, **settings).finish()
     expected = {"is_success": 0.5, "heat_0": 40, "heat_1": 60}
     assert run.summary["info"] == run.summary["eval_info"] == expected
-    drawn = curves(run)
+    drawn = curves_of(run.root_dir)
     assert drawn["info/is_success/episode_end"][-1] == drawn["eval_info/is_success/episode_end"][-1] == 0.5
     assert {*drawn["info/heat_1/step_mean"], *drawn["eval_info/heat_1/step_mean"]} == {60}
-    assert "info: is_success" in page(run)
+    assert "info: is_success" in report_page(run.root_dir, runs.folder)
     assert "no effect" not in run.output and "so far" not in run.output
 
 
@@ -39,8 +29,8 @@ def test_a_task_without_episodes_gets_a_curve_and_idle_settings_a_warning(runs):
     settings = {"unroll_swap_between_episodes": True, "eval_interval": 5, "summary_interval": 10**9}
     settings["image_shift"] = 0.1
     run = runs.train(*lines, env={"episode": 10**9}, num_env_steps=50, **settings).finish()
-    assert curves(run)["reward/step_mean"] == [pytest.approx(run.log.actions().mean())]
-    assert "Reward per step" in page(run)
+    assert curves_of(run.root_dir)["reward/step_mean"] == [pytest.approx(run.log.actions().mean())]
+    assert "Reward per step" in report_page(run.root_dir, runs.folder)
     for warning in [
         "SacAlgorithm.gamma has no effect",
         "WallClock.dt has no effect",

@@ -13,9 +13,7 @@ import psutil
 import pytest
 from fakes import PlantLog, is_running, wait_until
 from folders import FIXTURES
-from internal.saved import RunFolder, open_requests, sole_use_of
-
-from alf_async import ConfError
+from run_files import held
 
 STORED = FIXTURES / "self_play_v1"
 CONF = """
@@ -108,8 +106,7 @@ def test_however_a_command_is_ended_its_plant_stays_as_it_is_left(runs, command,
 
 def test_a_match_holds_and_hears_every_players_folder(runs):
     run, second = start(runs, "match"), runs.folder / "second"
-    with pytest.raises(ConfError, match="Another trainer"):
-        RunFolder(second)
+    assert "Another trainer" in runs.command("--conf=sac_pendulum", f"--root_dir={second}").finish(2).output
     assert re.match(r"The player is running.\nsteps \d+ \| episodes", ask(runs.root_dir, "status")[1])
     assert "paused. The plant was stopped safely" in ask(second, "pause")[1]
     events = run.log.events()
@@ -122,7 +119,7 @@ def test_a_match_holds_and_hears_every_players_folder(runs):
 
     run.process.send_signal(signal.SIGSTOP)
     stop = asking(second, "stop")
-    wait_until(lambda: open_requests(second), "the request")
+    wait_until(lambda: any(second.glob(".request-*")), "the request")
     time.sleep(0.5)
     run.process.kill()
     code, text = answer(stop)
@@ -131,14 +128,12 @@ def test_a_match_holds_and_hears_every_players_folder(runs):
     run.log.assert_stopped_safely()
 
 
-def test_a_match_is_refused_while_any_players_run_is_live(tmp_path):
-    first, second = (shutil.copytree(STORED, tmp_path / name) for name in "ab")
-    folder = RunFolder(second)
-    with pytest.raises(ConfError, match=f"using the env of {second}"), sole_use_of([first, second], False):
-        pass
-    folder.close()
-    with sole_use_of([first, second, first], False) as held:
-        assert held == [first, second]
+def test_a_match_is_refused_while_any_players_run_is_live(runs):
+    first, second = (shutil.copytree(STORED, runs.folder / name) for name in "ab")
+    match = [sys.executable, "-m", "alf_async.match", first, second, "--num_episodes=1"]
+    with held(second):
+        assert f"using the env of {second}" in runs.start(match).finish(2).output
+    runs.start([*match, first]).finish()
 
 
 @pytest.mark.parametrize(("command", "code"), [("collect", 0), ("check", 1)])

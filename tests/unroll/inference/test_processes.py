@@ -11,6 +11,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from commands import report_page
 from fake_policies import Constant, Noisy
 from fakes import Plant, is_running, misbehave, wait_until
 from folders import ROOT
@@ -270,9 +271,7 @@ def test_a_conf_trains_in_the_background_and_says_so(runs):
     run = runs.train(unroll_inference="background", num_env_steps=200, evaluate=True, num_eval_episodes=1)
     assert "in the background, 0 steps without an action" in run.finish().output
     assert run.summary["steps_without_action"] == 0 and run.summary["eval_return"] > 0
-    assert "The policy acted in the background, from observations" in " ".join(
-        judge(*load_runs([run.root_dir])).reasons
-    )
+    assert "The policy acted in the background, from observations" in report_page(run.root_dir, runs.folder)
 
 
 def test_the_guides_code_runs(runs):

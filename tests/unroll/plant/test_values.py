@@ -2,36 +2,53 @@
 
 import re
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
-from internal.core import Layout
+from unrollers import SyncUnroller
 
-from alf_async import ConfError
-from alf_async.unroll.plant.actions import checked_safe_action, row_reader
-from alf_async.unroll.plant.calm import Calm
-from alf_async.unroll.plant.gate import ActionGate
-from alf_async.unroll.plant.writer import BadValue, RowWriter
+from alf_async import ConfError, UnrollerError
 
 BOX = spaces.Box(-1, 1, (3,), np.float32)
 PIXELS = spaces.Box(0, 255, (3,), np.uint8)
 
 
+class Answering(gym.Env):
+    """Gives one result at every step, and keeps the actions that it gets."""
+
+    def __init__(self, observation_space=BOX, action_space=BOX, result=((0, 0, 0), 0.0, False, False)):
+        self.observation_space, self.action_space = observation_space, action_space
+        self._result, self.actions = result, []
+
+    def reset(self, *, seed=None, options=None):
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        self.actions.append(action)
+        return *self._result, {}
+
+
+def one_step(env, action, **options):
+    """Returns the row that the step gave."""
+    with SyncUnroller(
+        lambda: env, torch.nn.Identity, lambda *_: action, max_env_steps=1, **options
+    ) as unroller:
+        unroller.update_parameter(torch.nn.Identity())
+        rows = unroller.gather_unroll_results(2).rows
+    return rows[1]
+
+
 def write(space=BOX, observation=(0, 0, 0), reward=0.0, terminated=False, truncated=False):
-    layout = Layout(space, BOX)
-    rows = layout.empty(1)
-    RowWriter(layout, rows, 0).write_step(observation, reward, terminated, truncated, None)
-    return rows[0]
+    return one_step(Answering(space, BOX, (observation, reward, terminated, truncated)), np.zeros((1, 3)))
 
 
 def act(space, action):
-    layout = Layout(BOX, space)
-    rows = layout.empty(1)
-    ActionGate(layout, rows, Calm(layout, len(rows))).admit([action])
-    return row_reader(layout, rows, 0)()
+    one_step(env := Answering(BOX, space), action)
+    return env.actions[0]
 
 
 @pytest.mark.parametrize(
@@ -81,7 +98,7 @@ def test_only_termination_zeroes_the_discount(terminated, discount):
     ],
 )
 def test_a_bad_result_names_its_field(result, message):
-    with pytest.raises(BadValue, match=re.escape(message)):
+    with pytest.raises(UnrollerError, match=re.escape(message)):
         write(**result)
 
 
@@ -95,14 +112,18 @@ def test_a_bad_result_names_its_field(result, message):
         spaces.MultiBinary(2),
     ],
 )
+@settings(max_examples=40)
 @given(values=st.lists(st.floats() | st.integers(-9, 9), min_size=2, max_size=2), single=st.booleans())
 def test_whatever_the_policy_gives_the_env_gets_a_legal_action_or_none(space, values, single):
     with np.errstate(over="ignore"):
         values = np.array([values], np.float32 if single else np.float64)
+    env = Answering(BOX, space)
     try:
-        action = act(space, values)
-    except BadValue:
+        one_step(env, values)
+    except UnrollerError:
+        assert env.actions == []
         return
+    [action] = env.actions
     assert np.isfinite(values).all()
     assert np.isfinite(action).all()
     assert space.contains(action)
@@ -114,12 +135,15 @@ def test_a_box_action_is_clipped_and_a_discrete_one_is_a_plain_integer():
 
 
 def test_a_safe_action_must_be_in_the_space():
-    assert checked_safe_action(0, BOX).tolist() == [0, 0, 0]
-    assert checked_safe_action({"grip": 1}, spaces.Dict(grip=spaces.Discrete(2))) == {"grip": 1}
+    one_step(env := Answering(), np.ones((1, 3)), safe_action=0)
+    assert env.actions[-1].tolist() == [0, 0, 0]
+    env = Answering(BOX, spaces.Dict(grip=spaces.Discrete(2)))
+    one_step(env, {"grip": np.array([0])}, safe_action={"grip": 1})
+    assert env.actions == [{"grip": 0}, {"grip": 1}]
     with pytest.raises(ConfError, match="safe_action is outside its space"):
-        checked_safe_action([0, 0, 2], BOX)
+        one_step(Answering(), np.ones((1, 3)), safe_action=[0, 0, 2])
 
 
 def test_a_space_without_a_fixed_size_is_refused_by_name():
     with pytest.raises(ConfError, match="observation/words is Text"):
-        Layout(spaces.Dict(words=spaces.Text(5)), BOX).empty()
+        write(spaces.Dict(words=spaces.Text(5)))
