@@ -79,7 +79,7 @@ def test_a_correction_belongs_to_its_base(runs, slow):
 
     launch(30, "num_env_steps=120").finish()
     assert not plays_alone(launch(30, "num_env_steps=140").finish(), 30)
-    source = f"init_from={str(runs.root_dir)!r}, num_env_steps=50"  # A base plays half a run alone at most.
+    source = f"init_from={str(runs.root_dir)!r}, num_env_steps=100"  # A base plays a fifth of it alone.
     assert not plays_alone(launch(30, source, root="same").finish(), 30)
     assert plays_alone(launch(-30, source, root="other").finish(), -30)
 
