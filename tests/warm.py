@@ -1,9 +1,10 @@
 """Starts the tests' Python processes with torch already imported, which saves each of them seconds.
 
-A template is an idle process that has imported the large libraries and nothing of alf_async. A warm process
-is a fork of it that takes over the descriptors, folder, environment and signal mask of whoever asked, and
-becomes that process's own child. So it is signalled, killed, waited for and orphaned as any other. The
-standard library's fork server cannot do this, since its forks remain its own children.
+A template is an idle process that has imported the large libraries, and what every run and its unroller
+import of alf_async. A warm process is a fork of it that takes over the descriptors, folder, environment and
+signal mask of whoever asked, and becomes that process's own child. So it is signalled, killed, waited for and
+orphaned as any other. The standard library's fork server cannot do this, since its forks remain its own
+children.
 
 A sweep starts its runs in the same way. The shell that ties each to the sweep then runs beside it.
 
@@ -40,6 +41,7 @@ LIBRARIES = (
     *("numpy.random", "numpy.lib.recfunctions", "torch", "torch._dynamo", "gymnasium"),
     *("psutil", "cloudpickle", "gin", "absl.flags", "rich.live", "rich.table"),
     *("tensorboard.compat.proto.event_pb2", "tensorboard.summary.writer.record_writer"),
+    *("alf_async.unroll.spawned", "alf_async.training.from_conf"),
     *["numba"] * bool(importlib.util.find_spec("numba")),
 )
 # The environment variables with these prefixes are read only once, by Python or by those libraries.

@@ -15,7 +15,6 @@ from unrollers import Runner
 from alf_async import ConfError
 from alf_async.algorithms import PpoAlgorithm, Task
 from alf_async.algorithms.ppo_networks import Critic
-from alf_async.envs.recall import Recall
 from alf_async.transformers import FrameStacker, ObservationNormalizer
 
 VECTOR = spaces.Box(-1, 1, (2,))
@@ -162,7 +161,9 @@ def test_a_change_of_units_keeps_the_critics_values():
 def test_only_a_recurrent_policy_recalls(recurrent, lowest, highest):
     ppo = {"recurrent": recurrent, "recurrent_size": 16, "learning_rate": 5e-3}
     settings = {"initial_collect_steps": 256, "mini_batch_size": 64, "num_updates_per_train_iter": 4}
-    session = Session(lambda: Recall(cues=2, delay=2), 16, lag=1, ppo=ppo, **settings)
+    session = Session(
+        lambda: gym.make("alf_async.envs.recall:Recall-v0", cues=2, delay=2), 16, lag=1, ppo=ppo, **settings
+    )
     assert lowest <= session.train(15) <= highest
 
 

@@ -7,6 +7,5 @@ from alf_async.config.environment import EnvironmentConfig
 from alf_async.config.gin_syntax import Macro, Reference
 from alf_async.config.loader import LOADER
 from alf_async.config.settings_text import read_settings
-from alf_async.config.store import STORE
 from alf_async.config.texts import ConfTexts, decode
 from alf_async.config.trainer_config import TrainerConfig

@@ -7,7 +7,6 @@ from alf_async.core.errors import StorageError
 from alf_async.core.folders import StartFolder, private_folder
 from alf_async.core.layout import Layout, join_rows
 from alf_async.core.nest import leaves, leaves_with_paths, map_nest, path_name, pick
-from alf_async.core.seeds import level_pool, seed_global_generators, share_of
 from alf_async.core.spaces import (
     ArraySpec,
     decode_space,

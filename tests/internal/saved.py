@@ -6,15 +6,10 @@ from alf_async.runs.counters import Counters
 from alf_async.runs.episodes import IDLE, RecordedRun, with_idle
 from alf_async.runs.events import EventFile, event_paths
 from alf_async.runs.experience import ExperienceWriter, StoredExperience
-from alf_async.runs.folder import RunFolder, read_summary
-from alf_async.runs.lineage import read_lineage
+from alf_async.runs.folder import read_summary
 from alf_async.runs.requests import Inbox, open_requests, requesting
-from alf_async.runs.saved_run import SavedRun
-from alf_async.runs.trained_limits import TrainedLimits
-from alf_async.runs.trust import NO_TRUST, Trust, checked_policy_conf, text_without_code
-from alf_async.runs.used_levels import UsedLevels
-from alf_async.tools.export.policy_file import FACTS, export_policy
-from alf_async.tools.play.contestants import RandomPlayer, read_contestant
+from alf_async.runs.trust import Trust, text_without_code
+from alf_async.tools.play.contestants import RandomPlayer
 from alf_async.tools.trained_run import TrainedRun
 from alf_async.training.agent.own_parts import own_parts
 from alf_async.training.agent.saved_policy import TrainedBase
@@ -26,10 +21,6 @@ from alf_async.training.session import sole_use_of
 def open_run(root_dir, checkpoint=None, overrides=(), **options):
     """Opens a run as the commands `play` and `export` do."""
     return TrainedRun(root_dir, checkpoint, overrides, **options)
-
-
-def export_newest(root_dir, path):
-    return export_policy(open_run(root_dir), path)
 
 
 def newest_checkpoint(root_dir):

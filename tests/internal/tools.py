@@ -1,9 +1,6 @@
 """The parts of the report and of the sweep that tests of other packages judge a run with."""
 
 # ruff: noqa: F401
-from alf_async.tools.play.player import Returns
-from alf_async.tools.play.tournament import Standings, _in_turns, wilson_interval
-from alf_async.tools.report.history import History
 from alf_async.tools.report.outputs import write_report
 from alf_async.tools.report.run import ReportedRun, load_runs
 from alf_async.tools.report.verdict import judge

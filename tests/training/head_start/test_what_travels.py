@@ -144,7 +144,11 @@ def test_a_base_does_not_loosen_the_limit_of_init_from(limited, runs):
     assert largest_changes(run) == pytest.approx([0.1, 0.2], rel=1e-3)
 
 
-@pytest.mark.parametrize(("interval", "limit"), [(0.005, 0.2), (0.01, 0.2), (0.00125, 0.05), (0, 0.2)])
+# The cold unroller shows that the plain API imports all that a trained base is built from.
+@pytest.mark.parametrize(
+    ("interval", "limit"),
+    [pytest.param(0.005, 0.2, marks=pytest.mark.cold), (0.01, 0.2), (0.00125, 0.05), (0, 0.2)],
+)
 def test_a_limit_that_travels_allows_no_more_for_a_step_or_for_a_second(limited, tmp_path, interval, limit):
     options = {"base_policy": str(limited), "residual_scale": 0, "safe_action": [0, 90], "max_env_steps": 5}
     with AsyncUnroller(partial(Arm, tmp_path), Idle, step_interval=interval, **options) as unroller:

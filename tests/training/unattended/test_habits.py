@@ -34,11 +34,11 @@ def test_what_cannot_gets_a_short_message_with_its_line(runs, is_async, env, cau
 
 
 def test_output_that_nobody_reads_costs_no_step(runs, is_async):
-    script = 'exec 3> >(exec sleep 60); head -c 60000 /dev/zero >&3; exec "$@" >&3 2>&3'
-    settings = {"async_unroll": is_async, "num_env_steps": 100}
-    run = runs.train(env_line("Chatty"), prefix=["bash", "-c", script, "-"], **settings)
-    assert run.process.wait(50) == 0
-    run.kill()  # the reader
+    os.mkfifo(output := runs.folder / "run0.out")
+    with open(output, "r+b", buffering=0) as pipe:
+        pipe.write(bytes(60_000))  # so that it is nearly full
+        run = runs.train(env_line("Chatty"), async_unroll=is_async, num_env_steps=100)
+        assert run.process.wait(50) == 0
     assert run.summary["replay_steps"] == run.steps == 100
     assert (runs.root_dir / "train.log").stat().st_size < 50_000
 

@@ -266,7 +266,6 @@ def test_a_conf_trains_through_the_server_and_a_signal_for_all_is_no_failure(run
 
 
 def test_a_conf_trains_in_the_background_and_says_so(runs):
-    from internal.tools import judge, load_runs  # They need an extra, and this file's CUDA tests must not.
 
     run = runs.train(unroll_inference="background", num_env_steps=200, evaluate=True, num_eval_episodes=1)
     assert "in the background, 0 steps without an action" in run.finish().output
