@@ -6,10 +6,10 @@ from itertools import pairwise
 import numpy as np
 import pytest
 from arms import HIGH, LOW, events
+from commands import report_page
 from gymnasium import spaces
 from hypothesis import given
 from internal.core import Layout
-from internal.tools import write_report
 from internal.training import MotorWork
 from internal.unroll import UnrollOptions
 from tools.report.made_up import Folder
@@ -108,10 +108,10 @@ def test_the_summary_and_the_report_have_what_the_motors_got_across_a_resume(run
     assert_as_logged(motors["greedy"], after[1:2])
     assert motors["whole_run"]["entries"]["action[0]"]["reversals"] > 5
 
-    write_report([runs.folder / "arm"], {"html": (page := runs.folder / "report.html")})
+    page = report_page(runs.folder / "arm", runs.folder)
     rate = motors["whole_run"]["entries"]["action[1]"]["reversals_per_second"]
-    assert f"<td>action[1]</td><td>{rate:.3g}</td>" in page.read_text()
-    assert "Motors in the last evaluation" in page.read_text()
+    assert f"<td>action[1]</td><td>{rate:.3g}</td>" in page
+    assert "Motors in the last evaluation" in page
 
 
 @pytest.mark.parametrize("stored", [None, {"steps": "x", "seconds": 1, "entries": {"action": []}}])
@@ -120,5 +120,5 @@ def test_figures_that_are_missing_or_damaged_stop_neither_a_resume_nor_the_repor
     work.go_on_from(stored)
     assert work.in_all() is None
     Folder(tmp_path).summary(env_steps=10, motors={"whole_run": stored})
-    write_report([tmp_path], {"html": (page := tmp_path / "report.html")})
-    assert "does not say how hard the motors worked" in page.read_text()
+    page = report_page(tmp_path, tmp_path)
+    assert "does not say how hard the motors worked" in page
