@@ -14,7 +14,7 @@ from alf_async.training.compiling.state import NotCompilableError
 
 def require_whole_steps(algorithm: OffPolicyAlgorithm, method: str, run: Callable[[], Nest]) -> Nest:
     """Returns `run()`. Check two calls: the first meets the caller's gradients, and the second its own."""
-    weights = [weight for weight in algorithm.parameters() if weight.requires_grad]
+    weights: list[torch.Tensor] = [weight for weight in algorithm.parameters() if weight.requires_grad]
     left = {
         each: (each.grad, each.grad._version) for each in weights if each.grad is not None and each.grad.any()
     }
