@@ -4,6 +4,7 @@ import gc
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 
 from alf_async.algorithms.algorithm import Metrics, Progress
 from alf_async.algorithms.optimization import without_denormals
@@ -16,6 +17,7 @@ _STATUS_SECONDS = 0.2
 # A paced env's rows are taken this often while there is learning to do. Taking them and sending weights in
 # return costs as much as an update or two, however few they are.
 _EXCHANGE_SECONDS = 0.05
+_SHORT_TICK_SECONDS = 0.001  # An env with its own clock is taken to be this fast.
 _OUTRUN_WARNING = (
     "The env runs free and does not wait for the learner, which may get few updates in. For one update per "
     "step, set TrainerConfig.unroll_length = 1; to pace the env, set .unroll_step_interval."
@@ -36,7 +38,7 @@ class Trainer:
         self._has_taken_all = False
         self._version = 0
         self._has_unsent_weights = self._may_send_weights = True
-        self._status_time, self._exchange_time = Every(_STATUS_SECONDS), Every(_EXCHANGE_SECONDS)
+        self._status_time = Every(_STATUS_SECONDS)
         # A failure ends the loop. Once the run is ending, it must not keep the last rows from the others.
         self._attempt: Callable[[], AbstractContextManager[None]] = nullcontext
 
@@ -81,6 +83,14 @@ class Trainer:
         for observer in self._observers:
             with ending.attempt():
                 observer.on_end(ending)
+
+    @cached_property
+    def _exchange_time(self) -> Every:
+        """A short queue is emptied more often, so that it does not fill."""
+        unroller = self._run.unroller
+        ticks = unroller.stats().queue_capacity / unroller.num_envs
+        queue_seconds = ticks * (unroller.options.step_interval or _SHORT_TICK_SECONDS)
+        return Every(min(_EXCHANGE_SECONDS, queue_seconds / 4))
 
     def _pretrain(self) -> None:
         has_pretrained = False
