@@ -10,13 +10,14 @@ from alf_async.training.compiling.updates import CompiledUpdates
 from alf_async.training.ending import Ending
 from alf_async.training.observer import Observer
 
-_AMPLE_QUEUE_SECONDS = 10.0  # A policy takes about one to compile.
+# For each policy, which takes about a second to compile, and several on a slow machine.
+_AMPLE_WARM_UP_SECONDS, _AMPLE_QUEUE_SECONDS = 3.0, 10.0
 
 _logger = logging.getLogger("alf_async")
 
 
 class UpdateCompiler(Observer):
-    """Compiles during the warm-up if that can cost no row and no tick, and else before the plant moves."""
+    """Compiles during the warm-up if that costs no row, tick or update, and else before the plant moves."""
 
     def on_start(self) -> None:
         run, self._updates = self.run, {}
@@ -31,15 +32,24 @@ class UpdateCompiler(Observer):
             else:
                 self._updates[name] = CompiledUpdates(algorithm, label)
         self._unprepared = list(self._updates)
-        if not self._has_an_idle_warm_up():
+        if not self._has_an_ample_warm_up():
             self._prepare()
 
-    def _has_an_idle_warm_up(self) -> bool:
-        run, interval = self.run, self.run.unroller.options.step_interval
-        if not run.config.async_unroll or run.learner.ready or run.config.pretrain_updates:
+    def _has_an_ample_warm_up(self) -> bool:
+        run = self.run
+        if (
+            not (self._updates and run.config.async_unroll)
+            or run.learner.ready
+            or run.config.pretrain_updates
+        ):
             return False
-        ticks = run.monitor.figures()["queue_capacity"] / run.unroller.num_envs
-        return ticks * interval >= _AMPLE_QUEUE_SECONDS * len(self._updates)
+        row_seconds = run.unroller.options.step_interval / run.unroller.num_envs / len(self._updates)
+        rows_per_step = max(member.rows_per_step for member in run.agent.members.values())
+        warm_up_rows = (run.config.initial_collect_steps or 0) / rows_per_step - run.counters.env_steps
+        return (
+            warm_up_rows * row_seconds >= _AMPLE_WARM_UP_SECONDS
+            and run.monitor.figures()["queue_capacity"] * row_seconds >= _AMPLE_QUEUE_SECONDS
+        )
 
     def on_rows(self, rows: Rows) -> None:
         self._prepare()

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from compare.contenders import OURS, empty_loop, ours, peer_command
 from compare.figures import Figures, steadiness
-from compare.stage import Stage, TrialFailed
+from compare.stage import Stage
 from compare.stamps import shared_interval
 from compare.target import Trial
 
@@ -54,14 +54,15 @@ def _measure_ours(
     [window] = (windows[case] for case in cases)
     settings = {"unroll_step_interval": window.interval, **window.our_settings}
     settings |= {"compile_updates": window.updates != "eager"} | ({} if window.learns else ours.NO_LEARNER)
+    if window.updates == "compiling":  # It then compiles from its first step on.
+        settings["initial_collect_steps"] = round(window.rate * window.seconds)
     with ours.training(stage, window.our_conf, window.env, settings):
-        stage.warm_up(window.learns)
-        if window.updates != "eager" and "Updates are compiled" not in stage.output:
-            raise TrialFailed("did not compile its updates")
-        if window.updates == "compiling":  # It compiles between its first step and its first updates.
-            steps = stage.times("steps")
-            figures = steadiness(steps[steps < stage.times("updates")[1]], window.interval)
+        if window.updates != "eager":
+            stage.wait_for(lambda: "Updates are compiled" in stage.output, "compiled updates")
+        if window.updates == "compiling":
+            figures = steadiness(stage.times("steps"), window.interval)
         else:
+            stage.warm_up(window.learns)
             figures = stage.watch(window.seconds, window.interval)
     yield figures
 

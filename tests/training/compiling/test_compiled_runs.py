@@ -58,16 +58,19 @@ def test_a_seeded_run_repeats_exactly_and_learns_what_an_eager_one_does(runs):
 
 
 def test_the_warm_up_goes_on_while_it_compiles_and_a_stop_does_not_wait(runs):
-    run = wait_until_compiling(runs, train_own(runs, "SlowToCompile"))
+    run = wait_until_compiling(runs, train_own(runs, "SlowToCompile", initial_collect_steps=1000))
     run.wait_for_steps(run.steps + 50).signal(signal.SIGINT)
     run.wait_for(lambda: "safe_stop" in run.log.events(), "the plant stopped")
     (runs.folder / "go_on").touch()
     assert run.finish(130).summary["dropped_steps"] == 0
 
 
-@pytest.mark.parametrize("settings", [{"async_unroll": False}, {"unroll_queue_size": 100}])
-def test_where_compiling_would_cost_ticks_or_rows_the_plant_waits_for_it(runs, settings):
-    run = wait_until_compiling(runs, train_own(runs, "SlowToCompile", num_env_steps=20, **settings))
+@pytest.mark.parametrize(
+    "settings", [{"async_unroll": False}, {"unroll_queue_size": 100}, {"initial_collect_steps": 10}]
+)
+def test_where_compiling_would_cost_ticks_rows_or_updates_the_plant_waits_for_it(runs, settings):
+    settings = {"initial_collect_steps": 1000, "num_env_steps": 20} | settings
+    run = wait_until_compiling(runs, train_own(runs, "SlowToCompile", **settings))
     assert run.steps == 0
     (runs.folder / "go_on").touch()
     assert run.finish().output.count("Updates are compiled") == 1

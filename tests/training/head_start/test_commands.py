@@ -103,7 +103,6 @@ def test_a_residual_run_is_checked_trained_played_and_exported(command, runs):
         "initial_collect_steps": 10,
         "evaluate": True,
         "eval_on_same_env": True,
-        "compile_updates": False,  # Compiling would take as long as these 200 steps.
     }
     trained = command("train", "--root_dir=root", eval_interval=5, num_eval_episodes=1, **settings)
     corrections = np.abs(trained.commands - 12 - 0.5 * trained.cues)
