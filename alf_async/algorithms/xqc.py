@@ -287,5 +287,5 @@ def project(values: torch.Tensor, probabilities: torch.Tensor) -> torch.Tensor:
         return (probabilities[:, :, None] * (1 - distances).clamp(min=0)).sum(1)
     below = position.long().clamp(0, last - 1)  # also that of a NaN, which then shows in the weights
     above_share = (position - below) * probabilities
-    projected = torch.zeros_like(probabilities).scatter_add(1, below, probabilities - above_share)
-    return projected.scatter_add(1, below + 1, above_share)
+    projected = torch.zeros_like(probabilities).scatter_add_(1, below, probabilities - above_share)
+    return projected.scatter_add_(1, below + 1, above_share)

@@ -16,7 +16,7 @@ _GATHER_SECONDS = 0.1  # After this long a wait for rows, the loop looks at its 
 _STATUS_SECONDS = 0.2
 # A paced env's rows are taken this often while there is learning to do. Taking them and sending weights in
 # return costs as much as an update or two, however few they are.
-_EXCHANGE_SECONDS = 0.05
+_EXCHANGE_SECONDS = 0.1
 _SHORT_TICK_SECONDS = 0.001  # An env with its own clock is taken to be this fast.
 _OUTRUN_WARNING = (
     "The env runs free and does not wait for the learner, which may get few updates in. For one update per "
@@ -186,7 +186,7 @@ class Trainer:
                 self._halt()
         if self._status_time.is_due():
             self._may_send_weights = True
-            if mid_iteration and self._takes_all:
+            if mid_iteration and self._takes_all and self._exchange_time.is_due():
                 self._take()
             if run.control.pause_wanted:
                 run.monitor.forget_rates()

@@ -156,4 +156,4 @@ def _watched_copy(algorithm: OffPolicyAlgorithm, calls: dict[str, Nest]) -> OffP
 
 
 def _form(tensors: list[Any]) -> list[Any]:
-    return [torch.is_tensor(tensor) and (tensor.shape, tensor.dtype) for tensor in tensors]
+    return [isinstance(tensor, torch.Tensor) and (tensor.shape, tensor.dtype) for tensor in tensors]

@@ -220,7 +220,8 @@ class OffPolicyLearner(PolicyLearner):
 
     def _batches_to_draw(self) -> int:
         """Many cost little more than one. They are dropped when rows come, so none is out of date."""
-        return max(min(self._updates_on_earlier_rows, self._most_batches), 1)
+        expected = self._updates_on_earlier_rows - self._updates_on_these_rows
+        return max(min(expected if expected > 0 else self._updates_on_these_rows // 2, self._most_batches), 1)
 
     def _update(self, batch: Batch) -> Update:
         algorithm = self._algorithm

@@ -86,7 +86,7 @@ def test_a_run_that_stays_eager_says_why_once(runs, name, reason):
 
 
 def test_a_short_queue_is_emptied_before_it_fills(runs):
-    """It holds 20 ms, so taking the rows every 50 ms would drop more steps than it keeps."""
+    """It holds 20 ms, so taking the rows every 0.1 s would drop more steps than it keeps."""
     settings = {"unroll_step_interval": 0.005, "unroll_queue_size": 4, "unroll_length": 0}
     summary = runs.train(num_env_steps=300, max_updates_per_env_step=1e6, **settings).finish().summary
     assert summary["updates"] > 300 and summary["dropped_steps"] < 100
