@@ -1,6 +1,7 @@
 """Records a method of an algorithm, and builds the program that then stands in for it."""
 
 import contextlib
+import ctypes
 from collections.abc import Callable, Iterator
 
 import torch
@@ -47,8 +48,12 @@ class CpuGraph:
         )
 
     def __call__(self, tensors: list[torch.Tensor]) -> Nest:
+        """They must have the shapes and dtypes of the arguments that it was built with."""
         for fixed, tensor in zip(self._inputs, tensors, strict=True):
-            fixed.copy_(tensor)
+            if tensor.is_cpu and tensor.is_contiguous():  # torch takes several times as long over a copy.
+                ctypes.memmove(fixed.data_ptr(), tensor.data_ptr(), fixed.nbytes)
+            else:
+                fixed.copy_(tensor)
         self._program.run()
         return self._copy_of_result()
 
@@ -61,7 +66,10 @@ def _copier(nest: Nest) -> Callable[[], Nest]:
     if isinstance(nest, tuple):
         make, parts = getattr(nest, "_make", tuple), [_copier(part) for part in nest]
         return lambda: make([copy() for copy in parts])
-    return (lambda: None) if nest is None else nest.clone
+    if nest is None or nest.dtype != torch.float32:
+        return (lambda: None) if nest is None else nest.clone
+    array = nest.numpy()
+    return lambda: torch.from_numpy(array.copy())
 
 
 class NeedsEagerCallError(Exception):
