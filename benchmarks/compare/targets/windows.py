@@ -1,5 +1,7 @@
 """The kind of trial that most targets use: start a contender on one env, let it warm up, and watch it."""
 
+import re
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -8,7 +10,7 @@ from typing import Any, Literal
 
 from compare.contenders import OURS, empty_loop, ours, peer_command
 from compare.figures import Figures, steadiness
-from compare.stage import Stage
+from compare.stage import Stage, TrialFailed
 from compare.stamps import shared_interval
 from compare.target import Trial
 
@@ -57,12 +59,16 @@ def _measure_ours(
     if window.updates == "compiling":  # It then compiles from its first step on.
         settings["initial_collect_steps"] = round(window.rate * window.seconds)
     with ours.training(stage, window.our_conf, window.env, settings):
-        if window.updates != "eager":
-            stage.wait_for(lambda: "Updates are compiled" in stage.output, "compiled updates")
+        stage.warm_up(window.learns and window.updates != "compiling")
         if window.updates == "compiling":
-            figures = steadiness(stage.times("steps"), window.interval)
+            time.sleep(window.seconds)  # To look at its output meanwhile would disturb the clock.
+        took = re.search(r"Updates are compiled, which took ([\d.]+) s", stage.output)
+        if window.updates != "eager" and not took:
+            raise TrialFailed("did not compile its updates")
+        if window.updates == "compiling":
+            steps = stage.times("steps")
+            figures = steadiness(steps[steps < steps[0] + float(took[1])], window.interval)
         else:
-            stage.warm_up(window.learns)
             figures = stage.watch(window.seconds, window.interval)
     yield figures
 
