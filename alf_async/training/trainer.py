@@ -35,7 +35,6 @@ class Trainer:
         least_length = 0 if config.async_unroll else 1
         self._rows_per_iteration = max(config.unroll_length or 0, least_length) * run.unroller.num_envs
         self._unspent_rows = 0  # These are gathered, and not yet counted towards an iteration.
-        self._has_taken_all = False
         self._version = 0
         self._has_unsent_weights = self._may_send_weights = True
         self._status_time = Every(_STATUS_SECONDS)
@@ -58,7 +57,8 @@ class Trainer:
         if run.agent.learns and not (self._takes_all or self._rows_per_iteration):
             logging.getLogger("alf_async").warning(_OUTRUN_WARNING)
         self._pretrain()
-        while not (run.control.is_stopping or self._has_taken_all or self._iterations_are_done()):
+        # Asking whether it has finished also looks for a failed unroller, and then stops the other plants.
+        while not (run.control.is_stopping or run.unroller.finished or self._iterations_are_done()):
             self._send_weights_if_due()
             self._gather()
             if self._unspent_rows >= self._rows_per_iteration:
@@ -133,7 +133,6 @@ class Trainer:
                     observer.on_rows(rows)
             with self._attempt():
                 run.learner.add(rows)
-        self._has_taken_all = run.unroller.finished
 
     def _iterate(self) -> None:
         run = self._run
