@@ -9,16 +9,7 @@ Path: TypeAlias = tuple[Any, ...]
 
 def map_nest(function: Callable[..., Any], nest: Nest, *others: Nest) -> Nest:
     """Applies `function` to each leaf of `nest` and to the leaves at the same place in `others`."""
-    if others:
-        return map_with_path(
-            lambda path, leaf: function(leaf, *(pick(other, path) for other in others)), nest
-        )
-    if isinstance(nest, tuple):  # Each update comes here, and paths would show in its rate.
-        children = [map_nest(function, child) for child in nest]
-        return type(nest)(*children) if hasattr(nest, "_fields") else tuple(children)
-    return (
-        {key: map_nest(function, nest[key]) for key in nest} if isinstance(nest, Mapping) else function(nest)
-    )
+    return map_with_path(lambda path, leaf: function(leaf, *(pick(other, path) for other in others)), nest)
 
 
 def map_with_path(function: Callable[[Path, Any], Any], nest: Nest, path: Path = ()) -> Nest:

@@ -48,7 +48,7 @@ class UpdateCompiler(Observer):
         warm_up_rows = (run.config.initial_collect_steps or 0) / rows_per_step - run.counters.env_steps
         return (
             warm_up_rows * row_seconds >= _AMPLE_WARM_UP_SECONDS
-            and run.monitor.figures()["queue_capacity"] * row_seconds >= _AMPLE_QUEUE_SECONDS
+            and run.unroller.stats().queue_capacity * row_seconds >= _AMPLE_QUEUE_SECONDS
         )
 
     def on_rows(self, rows: Rows) -> None:
