@@ -5,6 +5,7 @@ import signal
 
 import pytest
 import torch
+from run_files import stored_rows
 
 pytestmark = pytest.mark.system
 
@@ -88,5 +89,7 @@ def test_a_run_that_stays_eager_says_why_once(runs, name, reason):
 def test_a_short_queue_is_emptied_before_it_fills(runs):
     """It holds 20 ms, so taking the rows every 0.1 s would drop more steps than it keeps."""
     settings = {"unroll_step_interval": 0.005, "unroll_queue_size": 4, "unroll_length": 0}
-    summary = runs.train(num_env_steps=300, max_updates_per_env_step=1e6, **settings).finish().summary
-    assert summary["updates"] > 300 and summary["dropped_steps"] < 100
+    run = runs.train(num_env_steps=300, max_updates_per_env_step=1e6, **settings).finish()
+    assert run.summary["dropped_steps"] < 100
+    # Weights go out after rows have come in, and only if there was learning in between.
+    assert len(set(stored_rows(run.root_dir)["policy_version"])) > 2 * 300 * 0.005 / 0.1
