@@ -13,7 +13,6 @@ import sys
 import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,6 +27,7 @@ from alf_async.runs.episodes import RecordedRun
 
 FIRST_REPORTED_SEED = 101  # Only the seeds below it may take part in tuning.
 _WINDOW = 1000  # steps of early learning
+_EXCHANGE_SECONDS = 0.1  # On the clock, the learner takes rows and sends weights this often.
 _DM_CONTROL = "shimmy:dm_control/{}-v0"
 
 Run = dict[str, Any]  # summary.json and more, or only the seed of a run that failed
@@ -65,7 +65,13 @@ _HOLD = {"create_environment.hold_action": "observation/observation[0:6]"}
 TASKS = TABLE | {
     "pendulum-swingup": Task(0.02, 30_000, 600, env_name=_DM_CONTROL),
     "FetchReach-v4": Task(0.04, 4500, 0.95, env_name="gymnasium_robotics:{}", has_goal=True),
-    "SparseTouch-v0": Task(0.02, 30_000, 0.8, env_name="sparse_arm:{}", has_goal=True, settings=_HOLD),
+    "SparseTouch-v0": Task(0.02, 30_000, 0.8, env_name="so101_tasks:{}", has_goal=True, settings=_HOLD),
+    "LastingTouch-v0": Task(
+        0.02,
+        30_000,
+        env_name="so101_tasks:{}",
+        settings={"create_environment.hold_action": "observation[0:6]"},
+    ),
     "Reacher-v5": Task(0.02, 3000),
     "InvertedPendulum-v5": Task(0.04, 1500),
 }
@@ -87,7 +93,8 @@ class Variant(NamedTuple):
         settings: dict[str, Any] = {"unroll_step_interval": task.interval}
         if self.is_off_the_clock:
             ratio = self.updates_per_step or self.updates_per_second * task.interval
-            updates, steps = max(Fraction(ratio).limit_denominator(10), Fraction(1, 10)).as_integer_ratio()
+            steps = max(round(_EXCHANGE_SECONDS / task.interval), 1)
+            updates = max(round(ratio * steps), 1)
             settings |= {"async_unroll": False, "unroll_length": steps, "num_updates_per_train_iter": updates}
             # An env with its own clock is not paced, and yet the defaults follow its rate.
             settings |= {"create_environment.has_own_clock": True, "learner_threads": 1, "evaluate": False}

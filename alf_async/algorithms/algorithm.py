@@ -3,6 +3,7 @@
 Observations and actions keep the dtypes and ranges of their spaces, so images are still uint8.
 """
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -64,6 +65,11 @@ class Progress(NamedTuple):
     updates: int
     fraction: float  # of num_env_steps or num_iterations; stays 0 in a run without an end
 
+    @property
+    def run_steps(self) -> float:
+        """The run ends after about this many env steps. They are infinite if that is not known."""
+        return self.env_steps / self.fraction if self.fraction else math.inf
+
 
 class Algorithm(nn.Module):
     """Subclass OffPolicyAlgorithm or OnPolicyAlgorithm. Checkpoints hold the `state_dict` and optimizers."""
@@ -77,6 +83,9 @@ class Algorithm(nn.Module):
     # True asks for the legal choices beside each transformed observation. An ActionMask takes the two apart.
     obeys_action_mask: ClassVar[bool] = False
     has_head_start = False  # the trainer sets it if the policy is pretrained or comes from another run
+    corrects_a_base = False  # the trainer sets it if the policy's actions are added to a base policy's
+    # Above 0, a policy that takes steps waits before it reverses a joint. See training/agent/steps.py.
+    smoothness: float = 0.0
 
     def is_trained(self, progress: Progress) -> bool:
         """While this is false, a policy should act at random to warm up."""
@@ -103,6 +112,9 @@ class Algorithm(nn.Module):
 
     def follow_schedule(self, progress: Progress) -> None:
         """Sets learning rates and exploration. Called before the first action and before each iteration."""
+
+    def go_on_from_policy(self, progress: Progress) -> None:
+        """The policy has been given earlier weights. Whatever learns or opens ahead of it goes back too."""
 
 
 class Update(NamedTuple):

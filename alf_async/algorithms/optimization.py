@@ -71,13 +71,17 @@ class Target(nn.Module):
     def forward(self, *inputs: Any) -> torch.Tensor:
         return self.network(*inputs)
 
-    @torch.no_grad()
     def follow(self, network: nn.Module, tau: float) -> None:
-        """Moves the weights the share `tau` of the way. Buffers, such as batch statistics, are copied."""
-        if weights := list(self.network.parameters()):
-            torch._foreach_lerp_(list(weights), list(network.parameters()), tau)
-        for own, original in zip(self.network.buffers(), network.buffers(), strict=True):
-            own.copy_(original)
+        follow(self.network, network, tau)
+
+
+@torch.no_grad()
+def follow(trailing: nn.Module, leading: nn.Module, tau: float) -> None:
+    """Moves the weights the share `tau` of the way. Buffers, such as batch statistics, are copied."""
+    if weights := list(trailing.parameters()):
+        torch._foreach_lerp_(list(weights), list(leading.parameters()), tau)
+    for own, original in zip(trailing.buffers(), leading.buffers(), strict=True):
+        own.copy_(original)
 
 
 class UpdateCounter(nn.Module):

@@ -31,6 +31,7 @@ class Proposal(NamedTuple):
     """Says what the policy would do, in a form that passes gradients. A part that the space lacks is None."""
 
     unit: Any  # one sample [batch, size] in [-1, 1]
+    mean: Any  # [batch, size], before it is squashed
     log_probabilities: Any  # [batch, branches, choices]
     box_entropy: torch.Tensor  # [batch], estimated from that sample; 0 without Boxes
     choice_entropy: torch.Tensor  # [batch], exact; 0 without choices
@@ -105,9 +106,10 @@ class SacPolicy(Policy):
     def squash(self, sample: torch.Tensor) -> torch.Tensor:
         return sample.tanh()
 
-    def propose(self, features: torch.Tensor, legal: Legal = ()) -> Proposal:
-        outputs, size = self.actor(features), self.actions.size
-        unit = log_probabilities = None
+    def propose(self, features: torch.Tensor, legal: Legal = (), actor: Any = None) -> Proposal:
+        """`actor` is a network like the policy's own, to be used in its place."""
+        outputs, size = (actor or self.actor)(features), self.actions.size
+        unit = mean = log_probabilities = None
         box_entropy = choice_entropy = outputs.new_zeros(len(outputs))
         if size:
             mean, log_std = self._gaussian(outputs)
@@ -119,12 +121,12 @@ class SacPolicy(Policy):
         if choices := self.actions.choices:
             log_probabilities = choices.log_probabilities(self._logits(outputs, legal))
             choice_entropy = choices.entropy(log_probabilities)
-        return Proposal(unit, log_probabilities, box_entropy, choice_entropy)
+        return Proposal(unit, mean, log_probabilities, box_entropy, choice_entropy)
 
-    def imitation_loss(self, observation: Nest, action: Nest) -> torch.Tensor:
+    def imitation_loss(self, observation: Nest, action: Nest, actor: Any = None) -> torch.Tensor:
         """Boxes get a squared error. A likelihood would be ruled by the bounds, which tanh never reaches."""
         features, legal = self.read(observation)
-        outputs, shown = self.actor(features), self.actions.from_env(action)
+        outputs, shown = (actor or self.actor)(features), self.actions.from_env(action)
         loss = outputs.new_zeros(())
         if size := self.actions.size:
             mean, log_std = outputs[:, : 2 * size].chunk(2, dim=1)

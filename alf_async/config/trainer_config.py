@@ -84,6 +84,9 @@ class Learning:
     """The exponent of the importance weights. It rises to 1 over the run."""
     priority_replay_initial: Literal["highest", "td_error"] = "highest"
     """A new transition gets the `'highest'` priority so far, or that of its own `'td_error'`, as in Ape-X."""
+    keep_progress: bool | None = None
+    """Whether a policy that has collapsed [gives way to the best one so far](algorithms.md#progress-is-kept).
+    It is True for XQC, and otherwise False."""
     hindsight_share: UnitFloat = 0.8
     """For an env with goals, the share of each batch that is [learned in hindsight](goals.md)."""
     compile_updates: bool | Literal["auto"] = "auto"
@@ -118,7 +121,8 @@ class HeadStart:
     [fit the actor to its actions](../guides/head_start.md#learn-from-demonstrations)."""
     imitation_steps: PositiveInt | None = None
     """After pretraining, imitation gives way to the algorithm's own updates over this many env steps. By
-    default it is five times the prior data's steps, from 5,000 to 100,000."""
+    default it is five times the prior data's steps, from 5,000 to 100,000, and at most half of a run
+    that is longer than 4,000 steps."""
     base_episodes: Count = 5
     """Episodes that a `base_policy` plays alone at the start, within a fifth of the run and 20,000 steps."""
     residual_phase_in_steps: PositiveInt | None = None

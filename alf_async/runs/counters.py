@@ -29,6 +29,7 @@ class Counters:
     best_return: float | None = None  # of one episode
     best_length: int | None = None  # the longest episode
     best_checkpoint_return: float | None = None
+    collapses: int = 0  # the times that an earlier policy was put back
     eval_return: float | None = None
     # As credit.py has them: the recent episodes that a learned policy began, and the last evaluation's.
     own_episodes: list[dict[str, Any]] = field(default_factory=list)

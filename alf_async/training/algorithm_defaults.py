@@ -19,6 +19,7 @@ _GENERIC_DEFAULTS = {
     "mini_batch_length": 2,
     "num_updates_per_train_iter": 1,
     "priority_replay": False,
+    "keep_progress": False,
     "image_shift": 0.0,
 }
 _STEPS_AFTER_A_HEAD_START = 200  # Learning waits for them, so that the first few are not learned by heart.

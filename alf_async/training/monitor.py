@@ -112,6 +112,7 @@ class Monitor:
             "updates": counters.updates,
             "iterations": counters.iterations,
             "episodes": counters.episodes,
+            "collapses": counters.collapses,
             "mean_return": counters.mean_return,
             "eval_return": counters.eval_return,
             "info": self.own_figures.at_episode_ends(),

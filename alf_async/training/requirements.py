@@ -92,6 +92,7 @@ def rules_of_the_algorithm(config: TrainerConfig, kind: type) -> Iterator[Rule]:
             f"{name} is on-policy and learns only from its own recent steps. "
             "Unset TrainerConfig.prior_data, or choose an off-policy algorithm such as SacAlgorithm.",
         )
+        yield _rule("keep_progress", config.keep_progress, f"needs an off-policy algorithm, and not {name}.")
     if issubclass(kind, OffPolicyAlgorithm):
         yield _rule(
             "pretrain_updates",

@@ -1,7 +1,9 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
-from algorithms.off_policy_support import VECTOR, act, build, random_batch, time_step
+from algorithms.off_policy_support import VECTOR, act, build, random_batch, time_step, weights
 from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
@@ -74,7 +76,7 @@ def test_each_envs_value_fits_the_critics_range_and_termination_cuts_it():
 def test_hidden_units_keep_weights_of_length_one():
     algorithm = build(XqcAlgorithm, BOX, learning_rate=0.1)
     algorithm.update(random_batch(BOX))
-    for weight in (algorithm.critics.hidden[0].weight, algorithm.policy.actor[0].weight):
+    for weight in (algorithm.critics.hidden[0].weight, algorithm.actor[0].weight):
         assert weight.detach().norm(dim=1).flatten().tolist() == pytest.approx(
             [1] * (weight.numel() // weight.shape[1])
         )
@@ -83,8 +85,8 @@ def test_hidden_units_keep_weights_of_length_one():
 @pytest.mark.parametrize(
     ("interval", "gamma", "steps", "warm_up"),
     [
-        (1, 0.98, 1, 400),
-        (0.05, 0.98, 1, 400),
+        (1, 0.99, 1, 400),
+        (0.05, 0.99, 1, 400),
         (0, 0.99, 2, 500),
         (0.008, 0.995, 5, 1000),
         (1e-4, 0.995, 5, 1000),
@@ -161,3 +163,91 @@ def test_pink_noise_goes_as_far_as_white_in_steps_under_half_as_large(ctor):
 def test_discrete_actions_have_no_pink_noise():
     with pytest.raises(ConfError, match="noise_color is for Box actions"):
         build(SacAlgorithm, spaces.Discrete(2), noise_color="pink")
+
+
+def test_the_weights_that_act_are_an_average_of_those_that_learn():
+    algorithm, batch = build(XqcAlgorithm, BOX, actor_update_period=1), random_batch(BOX)
+    algorithm.updates.count = 10**6
+    before = weights(algorithm.policy.actor)
+    algorithm.update(batch)
+    moved = weights(algorithm.actor) - before
+    assert moved.abs().max() > 1e-3
+    assert torch.allclose(weights(algorithm.policy.actor) - before, 0.005 * moved, atol=1e-7)
+
+
+def test_learning_and_the_range_go_on_from_a_policy_that_was_put_back():
+    algorithm = build(XqcAlgorithm, BOX)
+    for steps in (1000, 2000):
+        algorithm.follow_schedule(Progress(steps, 9, 0))
+    kept = copy.deepcopy(algorithm.policy.state_dict())
+    algorithm.update(random_batch(BOX))
+    algorithm.follow_schedule(Progress(9000, 9, 0))
+    algorithm.policy.load_state_dict(kept)
+    algorithm.go_on_from_policy(Progress(9000, 9, 0))
+    assert torch.equal(weights(algorithm.actor), weights(algorithm.policy.actor))
+    algorithm.follow_schedule(Progress(10_000, 9, 0))
+    assert float(algorithm.policy.reach) == pytest.approx(0.65, abs=1e-3)
+
+
+def feed(algorithm, rewards, discount=1.0):
+    reward = torch.as_tensor(rewards, dtype=torch.float32)
+    seen = torch.zeros(len(reward), algorithm.policy.encoder.output_size)
+    algorithm.observe_new_steps(NewSteps(seen, reward, discount + 0 * reward, 0 * reward.int()))
+
+
+@pytest.mark.parametrize("reason", [None, "a fall", "has_head_start", "corrects_a_base", "many inputs"])
+def test_pessimism_fades_unless_there_is_a_reason_for_it(reason):
+    algorithm = build(XqcAlgorithm, BOX, spaces.Box(-1, 1, (60 if reason == "many inputs" else 3,)))
+    if reason in ("has_head_start", "corrects_a_base"):
+        setattr(algorithm, reason, True)
+    feed(algorithm, [1], discount=float(reason != "a fall"))
+    for steps, pessimism in [(3000, 1), (4500, 0.5), (6000, 0)]:
+        algorithm.follow_schedule(Progress(steps, 9, 0))
+        assert float(algorithm.pessimism) == (1 if reason else pessimism)
+
+
+def is_curious(algorithm):
+    usual, unusual = algorithm.curiosity(torch.tensor([[1.0], [3.0]]), torch.tensor(0.9))
+    assert usual == 0 <= unusual
+    return bool(unusual)
+
+
+@pytest.mark.parametrize("nothing", [0, -1])
+def test_curiosity_comes_while_no_reward_does_and_goes_when_one_has(nothing, caplog):
+    algorithm = build(XqcAlgorithm, BOX)
+    caplog.set_level("INFO")
+    for rewards, expected in [([nothing] * 1000, False), ([nothing] * 1000, True), ([1] * 1001, False)]:
+        feed(algorithm, rewards)
+        assert is_curious(algorithm) == expected
+    assert caplog.text.count("XqcAlgorithm.curiosity = 0") == 1
+
+
+@pytest.mark.parametrize(
+    "case", ["alive", "costs", "falls", "found often", "turned off", "has_head_start", "corrects_a_base"]
+)
+def test_a_policy_with_something_to_go_by_is_not_curious(case):
+    algorithm = build(XqcAlgorithm, BOX, curiosity=float(case != "turned off"))
+    if case in ("has_head_start", "corrects_a_base"):
+        setattr(algorithm, case, True)
+    if case == "found often":
+        feed(algorithm, [0, 0, 1] * 50)
+    rewards = {"alive": [1] * 3000, "costs": -torch.rand(3000)}.get(case, [0] * 3000)
+    feed(algorithm, rewards, discount=float(case != "falls"))
+    assert not is_curious(algorithm)
+
+
+@pytest.mark.system
+def test_smoothness_trades_a_quick_answer_for_a_steady_one():
+    """The cue changes its sign at each step, and the best action with it."""
+
+    def swing(smoothness):
+        algorithm = build(XqcAlgorithm, BOX, learning_rate=0.005, initial_reach=1, smoothness=smoothness)
+        batch, cue = random_batch(BOX, size=200), torch.arange(200) % 2 * 2.0 - 1
+        seen, reward = cue[:, None].expand(-1, 3), (batch.action.flatten() - 12) * cue
+        batch = batch._replace(observation=seen, next_observation=-seen, reward=reward, discount=0 * cue)
+        observe(algorithm, batch)
+        for _ in range(150):
+            algorithm.update(batch)
+        return float(act(algorithm.policy.predict_step, time_step(seen[:2])).flatten().diff())
+
+    assert swing(0) > 3 and abs(swing(1000)) < 0.5

@@ -81,6 +81,16 @@ def test_each_algorithm_explores_from_where_the_plant_stands(runs, seed):
     assert summary["updates"] > 0 and "The plant was stopped safely" in run.output
 
 
+def test_a_joint_is_not_thrown_back_and_forth_unless_smoothness_is_off(runs):
+    def reversals(label, *lines):
+        settings = {"async_unroll": False, "initial_collect_steps": 1000, "env": {"episode": 130}}
+        lines = *HOLDS["place"], "XqcAlgorithm.noise_color = 'white'", *lines
+        steps = np.diff(sent(drive(runs, "train", label, *lines, **settings).motors, "command")[:, 0])
+        return np.count_nonzero(np.diff(np.sign(steps[np.abs(steps) > 1e-4])))
+
+    assert 0 < reversals("smooth") < reversals("free", "XqcAlgorithm.smoothness = 0") / 3
+
+
 def test_a_run_that_has_learned_nothing_forgets_the_calm_command_of_its_last_launch(runs):
     drive(runs, "train", "run", "create_environment.safe_action = [-100, 0]", num_env_steps=5)
     commands = sent(drive(runs, "train", "run2", *HOLDS["place"], num_env_steps=45).motors, "command")
@@ -138,7 +148,7 @@ def test_each_run_of_a_sweep_starts_from_the_pose(runs):
 def test_play_and_an_export_send_the_same_and_do_not_push_into_a_wall(runs, trained, hold, name):
     """The checkpoint's actor is set to push the first joint up as fast as it may."""
     state = newest_checkpoint(root := shutil.copytree(trained / hold, runs.root_dir))
-    [*_, bias] = (key for key in state["agent"] if ".actor." in key and key.endswith("bias"))
+    [*_, bias] = (key for key in state["agent"] if ".policy.actor." in key and key.endswith("bias"))
     state["agent"][bias][0], state["agent"]["algorithm.policy.reach"] = 1e3, torch.tensor(1.0)
     amend_checkpoint(root, **state)
     played, walls = runs.folder / "played", {"wall": -85.0}

@@ -61,7 +61,7 @@ class Member(nn.Module):
         if self.residual:
             policy = PhasedPolicy(policy, self.residual)
         if self.steps:
-            policy = SteppingPolicy(policy, self.steps)
+            policy = SteppingPolicy(policy, self.steps, self.algorithm.smoothness)
         return EncodedPolicy(self.frozen_encoder, policy, self.own_path) if self.frozen_encoder else policy
 
     def start_around(self, calm_action: Nest) -> None:
@@ -197,7 +197,7 @@ def _build_member(config: TrainerConfig, own: PolicyAgents, envs_per_unroller: i
     ctors = config.data_transformer_ctor or ()
     is_residual = config.unroll.base_policy is not None and is_learning(config)
     residual = Residual(action_space, config.unroll.residual_scale) if is_residual else None
-    steps = Steps(action_space, limits) if limits else None
+    steps = Steps(action_space, limits, config.unroll.step_interval) if limits else None
     source = config.frozen_encoder
     if frozen := None if source is None else FrozenEncoder(observation_space, source):
         observation_space = frozen.feature_space(observation_space)
@@ -221,6 +221,7 @@ def _build_member(config: TrainerConfig, own: PolicyAgents, envs_per_unroller: i
         )
     if not isinstance(getattr(algorithm, "policy", None), Policy):
         raise ConfError(f"{name} has no Policy to act with. Its constructor must set self.policy to one.")
+    algorithm.corrects_a_base = is_residual
     if algorithm.obeys_action_mask:
         transformers.carry_legal_choices()
     return Member(config, algorithm, transformers, residual, frozen, steps, own.agents)

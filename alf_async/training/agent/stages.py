@@ -1,7 +1,6 @@
 """The stages that one policy goes through before it plainly learns, and when each of them ends."""
 
 import enum
-import math
 from typing import Any
 
 import torch
@@ -25,6 +24,7 @@ class Stage(enum.Enum):
     CRITICS_ALONE = enum.auto()  # The actor is another run's, and only the critics learn.
     IMITATING = enum.auto()  # After pretraining, a falling share of the updates still imitates.
     PHASING_IN = enum.auto()  # The correction grows to its full size.
+    HELD = enum.auto()  # An earlier policy has been put back. It stays as it is, and only the critics learn.
 
 
 class Stages:
@@ -41,6 +41,7 @@ class Stages:
         self.progress = Progress(env_steps=0, updates=0, fraction=0.0)  # with this policy's own updates
         self.pretrained = 0  # updates
         self.shown_steps = 0  # The learner sets it to the number of steps that there are to imitate.
+        self._is_held = False
 
     @property
     def current(self) -> set[Stage]:
@@ -52,6 +53,7 @@ class Stages:
             Stage.CRITICS_ALONE: self.actor_rests,
             Stage.IMITATING: self.imitation_share,
             Stage.PHASING_IN: residual and residual.is_open and residual.share < 1,
+            Stage.HELD: self._is_held,
         }
         return {stage for stage in Stage if is_in[stage]}
 
@@ -63,15 +65,17 @@ class Stages:
     @property
     def actor_rests(self) -> bool:
         is_from_another_run = self._algorithm.has_head_start and not self.pretrained
-        return is_from_another_run and self.progress.updates < _CRITIC_UPDATES
+        return self._is_held or (is_from_another_run and self.progress.updates < _CRITIC_UPDATES)
 
     @property
     def imitation_share(self) -> float:
         """This share of the updates imitates, since critics that know only the shown actions mislead."""
-        if not (self.pretrained and self.shown_steps):
+        if self._is_held or not (self.pretrained and self.shown_steps):
             return 0.0
         # A task that takes long to show also takes the critics long to learn.
-        length = self._imitation_steps or min(max(5 * self.shown_steps, 5000), 100_000)
+        usual = min(max(5 * self.shown_steps, 5000), 100_000)
+        # A policy outdoes the demonstrations only once it has stopped imitating, so half of a run is left.
+        length = self._imitation_steps or min(usual, max(self.progress.run_steps / 2, 2000))
         return max(1 - self.progress.env_steps / length, 0)
 
     @property
@@ -80,15 +84,20 @@ class Stages:
         is_let_through = not self._residual or bool(self._residual.share > 0)
         return is_let_through and self._algorithm.is_trained(self.progress)
 
+    def hold(self, is_held: bool) -> None:
+        """Call it after the policy's weights were replaced, and again when the policy may learn on."""
+        self._is_held = is_held
+        self._algorithm.go_on_from_policy(self.progress)
+
     def advance(self, progress: Progress) -> None:
         self.progress = progress
-        self._algorithm.follow_schedule(progress)
+        if not self._is_held:
+            self._algorithm.follow_schedule(progress)
         if self._residual:
             self._phase_in(self._residual, progress)
 
     def _phase_in(self, residual: Residual, progress: Progress) -> None:
-        steps = progress.env_steps
-        run_steps = steps / progress.fraction if progress.fraction else math.inf
+        steps, run_steps = progress.env_steps, progress.run_steps
         if not residual.is_open:
             self._alone_since = steps if self._alone_since is None else self._alone_since
             has_been_alone_enough = (

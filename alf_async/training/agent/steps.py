@@ -4,21 +4,25 @@ An untrained policy then stays near where the plant stands, and the critics see 
 are asked about, which they would not if a limit cut whole positions down to small changes.
 """
 
+import math
+
 import numpy as np
 import torch
 from gymnasium import spaces
 from torch import nn
 
+from alf_async.algorithms.noise import UNPACED_INTERVAL
 from alf_async.core.nest import Nest, Path, leaves_with_paths, map_with_path, pick
 from alf_async.core.spaces import Array, Space, space_nest
-from alf_async.core.steps import TimeStep
+from alf_async.core.steps import AlgStep, TimeStep
 from alf_async.transformers.transformer import map_space
 from alf_async.unroll.plant.change_limit import Limits, range_of
-from alf_async.unroll.policy.policy import Policy, PolicyWrapper
+from alf_async.unroll.policy.policy import Policy, PolicyWrapper, checked_step
 
 _MARK = "were_learned"
 # This is in steps. A recording may jump across the range, and the critics' inputs must keep their scale.
 _FURTHEST = 5.0
+_REVERSAL_SECONDS = 0.25  # These pass between two reversals of a joint, at a smoothness of 1.
 
 
 def is_mark(key: str) -> bool:
@@ -57,15 +61,16 @@ class _BoxSteps(nn.Module):
 class Steps(nn.Module):
     """Converts between the env's actions and the algorithm's. Choices are the same for both."""
 
-    def __init__(self, action_space: Space, limits: Limits) -> None:
+    def __init__(self, action_space: Space, limits: Limits, step_interval: float) -> None:
         super().__init__()
+        self.interval = step_interval or UNPACED_INTERVAL
         self.register_buffer(_MARK, torch.ones(()))
         self._leaves = space_nest(action_space)
         leaves = dict(leaves_with_paths(self._leaves))
-        self._boxes = {path: _BoxSteps(leaves[path], limit) for path, limit in limits.items()}
-        self.boxes = nn.ModuleList(self._boxes.values())
+        self.by_path = {path: _BoxSteps(leaves[path], limit) for path, limit in limits.items()}
+        self.boxes = nn.ModuleList(self.by_path.values())
         self.action_space = map_space(
-            lambda path, leaf: self._boxes[path].space if path in self._boxes else leaf, action_space
+            lambda path, leaf: self.by_path[path].space if path in self.by_path else leaf, action_space
         )
 
     def command(self, steps: Nest, before: Nest) -> Nest:
@@ -76,16 +81,52 @@ class Steps(nn.Module):
 
     def _each_box(self, method: str, action: Nest, before: Nest) -> Nest:
         def converted(path: Path, _: Space) -> torch.Tensor:
-            own, box = pick(action, path), self._boxes.get(path)
+            own, box = pick(action, path), self.by_path.get(path)
             return own if box is None else getattr(box, method)(own, pick(before, path))
 
         return map_with_path(converted, self._leaves)
 
 
 class SteppingPolicy(PolicyWrapper):
-    def __init__(self, inner: Policy, steps: Steps) -> None:
-        super().__init__(inner)
-        self.steps = steps
+    """With a `smoothness`, a joint that has just reversed stands still for a while before it does so again.
 
-    def change_action(self, action: Nest, time_step: TimeStep) -> Nest:
-        return self.steps.command(action, time_step.prev_action)
+    That is meant for jitter. A joint whose withheld steps add up to `smoothness` whole ones goes at once.
+    """
+
+    def __init__(self, inner: Policy, steps: Steps, smoothness: float) -> None:
+        super().__init__(inner)
+        self.steps, self._smoothness = steps, smoothness
+        self._steadied = steps.by_path if smoothness else {}
+        self._ticks = float(math.ceil(smoothness * _REVERSAL_SECONDS / steps.interval))
+
+    def initial_state(self, batch_size: int) -> Nest:
+        """For each joint it adds the last direction, the ticks left to wait, and the steps withheld."""
+        own = tuple(
+            tuple(torch.zeros(batch_size, *box.size.shape, device=box.size.device) for _ in range(3))
+            for box in self._steadied.values()
+        )
+        return self.inner.initial_state(batch_size), own
+
+    def recorded_state(self, state: Nest) -> Nest:
+        return self.inner.recorded_state(state[0])
+
+    def step(self, method: str, time_step: TimeStep, state: Nest) -> AlgStep:
+        step = checked_step(self.inner, method, time_step, state[0])
+        steadied = {
+            path: self._steady(pick(step.output, path), *own)
+            for path, own in zip(self._steadied, state[1], strict=True)
+        }
+        steps = map_with_path(lambda path, own: steadied[path][0] if path in steadied else own, step.output)
+        state = step.state, tuple(own for _, own in steadied.values())
+        return step._replace(output=self.steps.command(steps, time_step.prev_action), state=state)
+
+    def _steady(
+        self, step: torch.Tensor, direction: torch.Tensor, wait: torch.Tensor, withheld: torch.Tensor
+    ) -> tuple[torch.Tensor, Nest]:
+        goes_back = step * direction < 0
+        withheld = torch.where(goes_back, withheld + step.abs(), 0.0)
+        step = torch.where(goes_back & (wait > 1) & (withheld < self._smoothness), 0.0, step)
+        reverses = step * direction < 0
+        wait = torch.where(reverses, self._ticks, (wait - 1).clamp(min=0))
+        direction = torch.where(step == 0, direction, step.sign())
+        return step, (direction, wait, torch.where(reverses, 0.0, withheld))

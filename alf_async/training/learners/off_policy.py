@@ -267,7 +267,7 @@ class OffPolicyLearner(PolicyLearner):
     @cached_property
     def _imitation_optimizer(self) -> torch.optim.Optimizer:
         """Imitation has its own, so that Adam evens out the two losses, whatever the size of the rewards."""
-        return adam(self._algorithm.policy.parameters(), _IMITATION_RATE)
+        return adam(self._algorithm.parameters(), _IMITATION_RATE)
 
     def _set_priorities(self, draws: Draws, td_error: torch.Tensor | None) -> None:
         if td_error is None or td_error.shape != (self._batch_size,):

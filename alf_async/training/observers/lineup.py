@@ -14,6 +14,7 @@ from alf_async.training.observers.evaluation import SameEnvEvaluator, SeparateEv
 from alf_async.training.observers.events import EventWriter
 from alf_async.training.observers.levels import LevelGrants
 from alf_async.training.observers.motors import MotorWatch
+from alf_async.training.observers.progress import ProgressKeeper
 from alf_async.training.observers.recording import EpisodeRecording
 from alf_async.training.observers.remote import RemoteControl
 from alf_async.training.observers.self_play import SelfPlay
@@ -37,6 +38,7 @@ def line_up_observers(
     config, events = run_conf.trainer, EventWriter()
     observers: list[Observer] = [ExperienceSaver()] if config.save_experience else []
     observers += [Display(session.console), CameraWatch(), MotorWatch(), UpdateCompiler()]
+    observers.append(ProgressKeeper())  # It ends before the last evaluation and the last checkpoint.
     observers += [SelfPlay(config)] if config.self_play_pool else []
     if config.eval_on_same_env:
         observers.append(SameEnvEvaluator(events.write_evaluation))

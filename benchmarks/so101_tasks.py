@@ -1,4 +1,4 @@
-"""The SO-101 of so101-nexus, with Gymnasium's goal interface and no reward short of the goal."""
+"""Two tasks for the SO-101 of so101-nexus, in which it must touch a cube."""
 
 from typing import Any
 
@@ -9,7 +9,10 @@ REACH = 0.0476777  # metres: the cube's radius and the env's margin, within whic
 
 
 class SparseTouch(gym.Wrapper):
-    """It observes the joints' positions and speeds. The gripper's place is to become the cube's."""
+    """It has Gymnasium's goal interface, and no reward short of the goal.
+
+    It observes the joints' positions and speeds. The gripper's place is to become the cube's.
+    """
 
     def __init__(self) -> None:
         super().__init__(gym.make("so101_nexus.mujoco:MuJoCoTouch-v1"))
@@ -35,4 +38,12 @@ def _with_goals(state: np.ndarray) -> dict[str, np.ndarray]:
     return {"observation": state[:12], "achieved_goal": state[12:15], "desired_goal": state[21:24]}
 
 
+def lasting_touch() -> gym.Env:
+    """It has the env's own reward. A touch does not end the episode, or hovering would earn more."""
+    from so101_nexus.config import TouchConfig
+
+    return gym.make("so101_nexus.mujoco:MuJoCoTouch-v1", config=TouchConfig(terminate_on_success=False))
+
+
 gym.register("SparseTouch-v0", SparseTouch)
+gym.register("LastingTouch-v0", lasting_touch)
