@@ -62,6 +62,7 @@ TABLE = {
     "ball_in_cup-catch": Task(0.02, 15_000, 950, 800, env_name=_DM_CONTROL),
 }
 _HOLD = {"create_environment.hold_action": "observation/observation[0:6]"}
+_HOLD_PLAIN = {"create_environment.hold_action": "observation[0:6]"}
 TASKS = TABLE | {
     "pendulum-swingup": Task(0.02, 30_000, 600, env_name=_DM_CONTROL),
     "FetchReach-v4": Task(0.04, 4500, 0.95, env_name="gymnasium_robotics:{}", has_goal=True),
@@ -70,7 +71,7 @@ TASKS = TABLE | {
         0.02,
         30_000,
         env_name="so101_tasks:{}",
-        settings={"create_environment.hold_action": "observation[0:6]"},
+        settings=_HOLD_PLAIN,
     ),
     "Reacher-v5": Task(0.02, 3000),
     "InvertedPendulum-v5": Task(0.04, 1500),

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Mapping
 from typing import Any
 
 from alf_async.algorithms.algorithm import OffPolicyAlgorithm, OnPolicyAlgorithm
@@ -23,6 +22,8 @@ _GENERIC_DEFAULTS = {
     "image_shift": 0.0,
 }
 _STEPS_AFTER_A_HEAD_START = 200  # Learning waits for them, so that the first few are not learned by heart.
+# Another run's networks have only to adjust, and each step before they have is one with an unfit policy.
+_STEPS_AFTER_A_MOVE, _MORE_UPDATES_AFTER_A_MOVE = 100, 4
 
 
 def with_defaults(config: TrainerConfig, algorithm_or_ctor: Any) -> TrainerConfig:
@@ -32,7 +33,7 @@ def with_defaults(config: TrainerConfig, algorithm_or_ctor: Any) -> TrainerConfi
     """
     algorithm = _unwrapped(algorithm_or_ctor)
     kind = algorithm if isinstance(algorithm, type) else type(algorithm)
-    defaults: Mapping[str, Any] = {**_GENERIC_DEFAULTS, **getattr(algorithm, "trainer_defaults", {})}
+    defaults: dict[str, Any] = {**_GENERIC_DEFAULTS, **getattr(algorithm, "trainer_defaults", {})}
     settings = [field.name for field in dataclasses.fields(config)]
     for name in defaults.keys() - settings:
         raise ConfError(
@@ -40,8 +41,10 @@ def with_defaults(config: TrainerConfig, algorithm_or_ctor: Any) -> TrainerConfi
             + nearest(name, settings)
         )
     if (config.init_from or config.pretrain_updates) and issubclass(kind, OffPolicyAlgorithm):
-        warm_up = min(defaults["initial_collect_steps"], _STEPS_AFTER_A_HEAD_START)
-        defaults = {**defaults, "initial_collect_steps": warm_up}
+        warm_up = _STEPS_AFTER_A_MOVE if config.init_from else _STEPS_AFTER_A_HEAD_START
+        defaults["initial_collect_steps"] = min(defaults["initial_collect_steps"], warm_up)
+        if config.init_from and defaults.get("max_updates_per_env_step"):
+            defaults["max_updates_per_env_step"] *= _MORE_UPDATES_AFTER_A_MOVE
     missing = {name: value for name, value in defaults.items() if getattr(config, name) is None}
     config = dataclasses.replace(config, **missing)
     enforce(rules_of_the_algorithm(config, kind))

@@ -132,10 +132,10 @@ class ProgressKeeper(Observer):
             self._best = score
 
     def on_end(self, ending: Ending) -> None:
-        """No later episode will tell, so the last stretch alone is enough."""
+        """No later episode will tell, so the last stretch is enough, unless it is one unlucky episode."""
         if self._is_on and self._best and not self._displaced and ending.learner_can_be_saved:
             last = _score(self._stretches[-2:])
-            if last and self._has_collapsed(last, self._best):
+            if last and last.episodes > 1 and self._has_collapsed(last, self._best):
                 self._give_way(last, self._best, "is the one that the run ends on")
 
     def _has_collapsed(self, score: _Score, best: _Score) -> bool:
@@ -159,7 +159,6 @@ class ProgressKeeper(Observer):
         own = self._member.algorithm.policy
         own.load_state_dict(policy.weights | {name: getattr(own, name) for name in _COUNTERS})
         self._follower, self._stretches = EpisodeFollower(), [_Stretch(self._policy_now())]
-        self.run.counters.own_episodes = []
 
     def _release(self) -> None:
         self._displaced = None
