@@ -24,10 +24,12 @@ class Curiosity(Upgradable):
     weight: torch.Tensor  # from 0 to 1
     finds: torch.Tensor  # the telling steps that came after one that told nothing
 
-    def __init__(self, strength: float, step_interval: float) -> None:
+    def __init__(self, strength: float, step_interval: float, envs: int) -> None:
         super().__init__()
         self._value = strength * _LARGEST_VALUE
-        self._patience = max(_PATIENCE_SECONDS / step_interval, _LEAST_PATIENCE_STEPS)  # in steps
+        self._patience = max(
+            envs * _PATIENCE_SECONDS / step_interval, _LEAST_PATIENCE_STEPS
+        )  # in steps of all envs
         self._rewards: dict[int, float] = {}  # the last of each source
         self._dry_steps, self._has_told = 0, False
         self.register_buffer("weight", torch.tensor(0.0))

@@ -171,7 +171,7 @@ class XqcAlgorithm(OffPolicyAlgorithm, Upgradable):
         self.choices = Choices(actions.choices, num_bins, choice_entropy_share) if actions.choices else None
         self.target_critics = Target(self.critics)
         self.reward_scale = RewardScale(self.gamma)
-        self.curiosity = Curiosity(curiosity, interval)
+        self.curiosity = Curiosity(curiosity, interval, task.num_unrollers * task.envs_per_unroller)
         self.log_temperature = nn.Parameter(torch.tensor(math.log(initial_temperature)))
         self.updates = UpdateCounter()
         bins = torch.linspace(-_LARGEST_VALUE, _LARGEST_VALUE, num_bins)
@@ -212,7 +212,9 @@ class XqcAlgorithm(OffPolicyAlgorithm, Upgradable):
         self.policy.trained.fill_(self.is_trained(progress))
         if progress.updates:
             self._open_range(progress)
-        if not (self._knows_its_way or self.policy.critic_input_size > _FEW_INPUTS):
+        if self._knows_its_way:
+            self.curiosity.weight.zero_()  # Another run, or the prior data, may have raised it.
+        elif self.policy.critic_input_size <= _FEW_INPUTS:
             caution = _within(2 - 2 * progress.env_steps / _CAUTIOUS_STEPS, 0, 1)
             self.pessimism.copy_(self.has_terminated.float().clamp(min=caution))
         fraction = progress.fraction or progress.env_steps / _ENDLESS_DECAY_STEPS
@@ -254,7 +256,8 @@ class XqcAlgorithm(OffPolicyAlgorithm, Upgradable):
 
     def _average(self) -> None:
         """At first the average is a shorter one, or the untrained weights would linger in it."""
-        early = _EARLY_AVERAGE / (_EARLY_AVERAGE + self.updates.count)
+        count = self.updates.count
+        early = 0 if count and self.has_head_start else _EARLY_AVERAGE / (_EARLY_AVERAGE + count)
         follow(self.policy.actor, self.actor, max(self._average_tau, early))
 
     def imitation_loss(self, batch: Batch) -> torch.Tensor:

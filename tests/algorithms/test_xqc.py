@@ -236,6 +236,14 @@ def test_a_policy_with_something_to_go_by_is_not_curious(case):
     assert not is_curious(algorithm)
 
 
+def test_curiosity_that_came_before_a_head_start_does_not_stay():
+    algorithm = build(XqcAlgorithm, BOX)
+    feed(algorithm, [0] * 3000)
+    algorithm.has_head_start = True
+    algorithm.follow_schedule(Progress(0, 0, 0))
+    assert not is_curious(algorithm)
+
+
 @pytest.mark.system
 def test_smoothness_trades_a_quick_answer_for_a_steady_one():
     """The cue changes its sign at each step, and the best action with it."""

@@ -1,7 +1,7 @@
 """The stages that one policy goes through before it plainly learns, and when each of them ends."""
 
 import enum
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
@@ -9,6 +9,9 @@ from alf_async.algorithms.algorithm import Algorithm, Progress
 from alf_async.config.trainer_config import TrainerConfig
 from alf_async.training.agent.residual import Residual
 
+Weights: TypeAlias = dict[str, Any]  # the state_dict of an algorithm's policy
+
+_COUNTERS = ("iteration", "env_steps")  # These entries of a policy are the run's, and never go back.
 _CRITIC_UPDATES = 1000  # Another run's actor rests this long, since its critics have yet to learn this plant.
 # Episodes may be endless, so the base acts alone for no more than the shorter of these.
 _ALONE_STEPS, _ALONE_FRACTION = 20_000, 1 / 5
@@ -21,10 +24,9 @@ class Stage(enum.Enum):
     PRETRAINING = enum.auto()  # The policy imitates the prior data, and the plant has yet to move.
     WARM_UP = enum.auto()  # Steps are collected for the first update, at random unless there is a head start.
     BASE_ALONE = enum.auto()  # The base policy acts without a correction.
-    CRITICS_ALONE = enum.auto()  # The actor is another run's, and only the critics learn.
+    CRITICS_ALONE = enum.auto()  # The actor is another run's or is held, and only the critics learn.
     IMITATING = enum.auto()  # After pretraining, a falling share of the updates still imitates.
     PHASING_IN = enum.auto()  # The correction grows to its full size.
-    HELD = enum.auto()  # An earlier policy has been put back. It stays as it is, and only the critics learn.
 
 
 class Stages:
@@ -41,7 +43,8 @@ class Stages:
         self.progress = Progress(env_steps=0, updates=0, fraction=0.0)  # with this policy's own updates
         self.pretrained = 0  # updates
         self.shown_steps = 0  # The learner sets it to the number of steps that there are to imitate.
-        self._is_held = False
+        self.imitation_left = 1.0  # It is the default share, which never rises, as when a run is made longer.
+        self._held: Weights | None = None
 
     @property
     def current(self) -> set[Stage]:
@@ -53,7 +56,6 @@ class Stages:
             Stage.CRITICS_ALONE: self.actor_rests,
             Stage.IMITATING: self.imitation_share,
             Stage.PHASING_IN: residual and residual.is_open and residual.share < 1,
-            Stage.HELD: self._is_held,
         }
         return {stage for stage in Stage if is_in[stage]}
 
@@ -65,18 +67,16 @@ class Stages:
     @property
     def actor_rests(self) -> bool:
         is_from_another_run = self._algorithm.has_head_start and not self.pretrained
-        return self._is_held or (is_from_another_run and self.progress.updates < _CRITIC_UPDATES)
+        return bool(self._held) or (is_from_another_run and self.progress.updates < _CRITIC_UPDATES)
 
     @property
     def imitation_share(self) -> float:
         """This share of the updates imitates, since critics that know only the shown actions mislead."""
-        if self._is_held or not (self.pretrained and self.shown_steps):
+        if self._held or not (self.pretrained and self.shown_steps):
             return 0.0
-        # A task that takes long to show also takes the critics long to learn.
-        usual = min(max(5 * self.shown_steps, 5000), 100_000)
-        # A policy outdoes the demonstrations only once it has stopped imitating, so half of a run is left.
-        length = self._imitation_steps or min(usual, max(self.progress.run_steps / 2, 2000))
-        return max(1 - self.progress.env_steps / length, 0)
+        if self._imitation_steps:
+            return max(1 - self.progress.env_steps / self._imitation_steps, 0)
+        return self.imitation_left
 
     @property
     def acts_by_learning(self) -> bool:
@@ -84,14 +84,32 @@ class Stages:
         is_let_through = not self._residual or bool(self._residual.share > 0)
         return is_let_through and self._algorithm.is_trained(self.progress)
 
-    def hold(self, is_held: bool) -> None:
-        """Call it after the policy's weights were replaced, and again when the policy may learn on."""
-        self._is_held = is_held
+    def hold(self, weights: Weights) -> None:
+        """Gives the policy these earlier weights, and keeps it so until `release`."""
+        self._held = weights
+        self._load(weights)
         self._algorithm.go_on_from_policy(self.progress)
+
+    def release(self) -> None:
+        if self._held:
+            self.hold(self._held)  # Its schedules go on from here, and not from where the hold began.
+        self._held = None
+
+    def _load(self, weights: Weights) -> None:
+        policy = self._algorithm.policy
+        policy.load_state_dict(weights | {name: getattr(policy, name) for name in _COUNTERS})
 
     def advance(self, progress: Progress) -> None:
         self.progress = progress
-        if not self._is_held:
+        # A task that takes long to show also takes the critics long to learn. But a policy outdoes the
+        # demonstrations only once it has stopped imitating, so half of a run is left for that.
+        length = min(max(5 * self.shown_steps, 5000), 100_000, max(progress.run_steps / 2, 2000))
+        self.imitation_left = min(self.imitation_left, max(1 - progress.env_steps / length, 0))
+        if self._held:
+            self._load(
+                self._held
+            )  # The critics' updates move whatever they share with it, such as an encoder.
+        else:
             self._algorithm.follow_schedule(progress)
         if self._residual:
             self._phase_in(self._residual, progress)

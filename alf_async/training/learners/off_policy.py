@@ -181,12 +181,14 @@ class OffPolicyLearner(PolicyLearner):
         return {
             **super().state_dict(),
             "pretrained": self._stages.pretrained,
+            "imitation_left": self._stages.imitation_left,
             "unseen_prior": len(self._unseen_prior),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self._stages.pretrained = state.get("pretrained", 0)
+        self._stages.imitation_left = state.get("imitation_left", 1.0)
         self._unseen_prior = self._unseen_prior[len(self._unseen_prior) - state.get("unseen_prior", 0) :]
 
     @property

@@ -4,29 +4,29 @@ import copy
 import logging
 import math
 import statistics
-from collections import Counter, deque
+from collections import deque
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from alf_async.core.layout import Rows
 from alf_async.core.steps import StepType
 from alf_async.training.agent.agent import UNNAMED
+from alf_async.training.agent.stages import Stage, Weights
 from alf_async.training.credit import Episode, EpisodeFollower, credited_return
 from alf_async.training.ending import Ending
 from alf_async.training.learners.outliers import is_wild
 from alf_async.training.observer import Observer
 
 _STRETCH_STEPS = 500  # A stretch is whole episodes, with this many steps and one for each env at least.
-_ENDLESS_STEPS = 5000  # If no episode has ended after these, each stretch of an env counts as one.
+_ENDLESS_STEPS = 5000  # Without a time limit, an episode of this length may never end.
 _STANDARD_ERRORS = 2.5  # Chance seldom makes two means differ by so many.
 _REMEMBERED_SCORES = 20
-_COUNTERS = ("iteration", "env_steps")  # These entries of a policy are the run's, and never go back.
 
 _logger = logging.getLogger("alf_async")
 
 
 class _Policy(NamedTuple):
-    weights: dict[str, Any]
+    weights: Weights
     env_steps: int
     has_learned: bool
 
@@ -43,6 +43,39 @@ class _Score(NamedTuple):
     mean: float
     variance: float  # of the returns; 0 for a single one
     episodes: int
+    steps: int
+
+
+class _Returns:
+    """Follows the episodes of training. Where they may be endless, it cuts them into pieces."""
+
+    def __init__(self) -> None:
+        self.are_pieces = self._has_time_limit = False
+        self.forget()
+
+    def forget(self) -> None:
+        """What is under way now does not count."""
+        self._follower = EpisodeFollower()
+        self._cut_at: dict[int, tuple[float, int]] = {}  # by source, the episode's return and length
+
+    def ended(self, rows: Rows) -> list[tuple[Episode, int]]:
+        """Returns what ends in these rows, each with its length."""
+        is_last, lengths = rows["step_type"] == StepType.LAST, rows["episode_length"]
+        self._has_time_limit |= bool(rows["discount"][is_last].any())
+        self.are_pieces = not self._has_time_limit and (self.are_pieces or lengths.max() > _ENDLESS_STEPS)
+        ended = self._follower.ended(rows, ~rows["greedy"])
+        if not self.are_pieces:
+            return [(episode, lengths.item(index)) for index, episode in ended.items()]
+        pieces: list[tuple[Episode, int]] = []
+        for row in rows[is_last | rows["intervened"] | (lengths % _STRETCH_STEPS == 0)]:
+            total, length = float(row["episode_return"]), int(row["episode_length"])
+            before = self._cut_at.pop(int(row["source"]), None)
+            if row["intervened"]:
+                continue
+            self._cut_at[int(row["source"])] = total, length
+            if before and 0 < (steps := length - before[1]) <= _STRETCH_STEPS:
+                pieces.append(({"return": total - before[0], "helped": False}, steps))
+        return pieces
 
 
 class ProgressKeeper(Observer):
@@ -53,58 +86,44 @@ class ProgressKeeper(Observer):
     """
 
     def on_start(self) -> None:
-        run = self.run
         # An agent's return depends on the others, so its fall need not be a collapse.
-        self._is_on = bool(run.config.keep_progress) and UNNAMED in run.agent.members
-        self._is_endless = False
-        self._steps, self._sums = Counter[int](), dict[int, float]()  # by source, until an episode ends
+        self._is_on = bool(self.run.config.keep_progress) and UNNAMED in self.run.agent.members
         if self._is_on:
-            self._member = run.agent.members[UNNAMED]
-            self._forget()
+            self._member, self._returns = self.run.agent.members[UNNAMED], _Returns()
+            self._begin()
 
-    def _forget(self) -> None:
+    def _begin(self) -> None:
         self._best: _Score | None = None
-        self._displaced: _Score | None = None  # It is set while the best is held in its place.
         self._floor: float | None = None  # the first score; negative returns are halved from there
         self._variances = deque[float](maxlen=_REMEMBERED_SCORES)
-        self._follower = EpisodeFollower()
+        self._release()
         self._stretches = [_Stretch(self._policy_now())]
+        self._began_trained = self._stretches[0].first.has_learned
 
     def on_rows(self, rows: Rows) -> None:
         if not self._is_on:
             return
-        for episode, steps in self._ended(rows):
-            stretch = self._stretches[-1]
-            stretch.episodes.append(episode)
-            stretch.steps += steps
+        were_pieces, ended = self._returns.are_pieces, self._returns.ended(rows)
+        if self._returns.are_pieces != were_pieces:  # The one kind of return says nothing of the other.
+            self._begin()
         stretch = self._stretches[-1]
+        stretch.episodes += [episode for episode, _ in ended]
+        stretch.steps += sum(steps for _, steps in ended)
         if stretch.steps >= _STRETCH_STEPS and len(stretch.episodes) >= self.run.unroller.num_envs:
-            self._stretches = [*self._stretches[-2:], _Stretch(self._policy_now())]
-            ended = self._stretches[:-1]
-            # The first stretch counts by itself, since a learner may spoil a good start at once.
-            if (len(ended) == 2 or self._floor is None) and (score := _score(ended)):
-                is_of_the_warm_up = not score.policy.has_learned
-                self._judge(score._replace(policy=self._stretches[-1].first) if is_of_the_warm_up else score)
-
-    def _ended(self, rows: Rows) -> list[tuple[Episode, int]]:
-        """Returns the episodes that end in these rows, each with its length."""
-        if self.run.counters.episodes and self._is_endless:
-            self._is_endless = False
+            self._end_stretch()
+        elif self._displaced and self.run.counters.env_steps > self._held_until:
             self._release()
-            self._forget()  # The sums of stretches cannot be compared with the returns of episodes.
-        ended = self._follower.ended(rows, ~rows["greedy"])
-        if self.run.counters.episodes:
-            return [(episode, rows["episode_length"].item(index)) for index, episode in ended.items()]
-        pieces = []
-        steps = rows[(rows["step_type"] == StepType.MID) & ~rows["intervened"]]
-        for source, reward in zip(steps["source"].tolist(), steps["reward"].tolist(), strict=True):
-            self._steps[source] += 1
-            self._sums[source] = self._sums.get(source, 0.0) + reward
-            if self._steps[source] % _STRETCH_STEPS == 0:
-                piece = {"return": self._sums.pop(source), "helped": False}
-                pieces += [(piece, _STRETCH_STEPS)] * (self._steps[source] > _ENDLESS_STEPS)
-        self._is_endless |= bool(pieces)
-        return pieces
+
+    def _end_stretch(self) -> None:
+        ended, now = self._stretches[-2:], self._policy_now()
+        self._stretches = [*ended, _Stretch(now)]
+        # The very first stretch counts by itself, since a learner may spoil a good start at once.
+        if len(ended) == 1 and self._floor is not None:
+            return
+        if score := _score(ended):
+            self._judge(score if score.policy.has_learned else score._replace(policy=now))
+        elif self._displaced:
+            self._release()
 
     def _judge(self, score: _Score) -> None:
         best, displaced = self._best, self._displaced
@@ -112,9 +131,9 @@ class ProgressKeeper(Observer):
         self._variances += [score.variance] * (score.episodes > 1)
         if displaced and displaced.mean > score.mean:
             _logger.warning(
-                "The policy of step %s now earns only %.4g, so the plant or its task has changed. Learning "
-                "goes on from the policy that it replaced.",
-                *(f"{score.policy.env_steps:,}", score.mean),
+                "The policy that was put back earns only %.4g, so the plant or its task may have changed. "
+                "Learning goes on from the policy that it replaced.",
+                score.mean,
             )
             self._put_back(displaced.policy)
             self._best = displaced
@@ -123,8 +142,9 @@ class ProgressKeeper(Observer):
             _logger.info("The policy that was put back earns %.4g, and learns on.", score.mean)
             self._best = score
             self._release()
-        elif best and not is_wild(best.mean, usual=score.mean) and self._has_collapsed(score, best):
+        elif best and self._has_collapsed(score, best):
             self._displaced = score._replace(policy=self._policy_now())
+            self._held_until = self.run.counters.env_steps + 3 * max(best.steps, score.steps)
             self._give_way(score, best, "drives in its place")
         elif score.policy.has_learned and (
             not best or score.mean >= best.mean or is_wild(best.mean, usual=score.mean)
@@ -132,14 +152,18 @@ class ProgressKeeper(Observer):
             self._best = score
 
     def on_end(self, ending: Ending) -> None:
-        """No later episode will tell, so the last stretch is enough, unless it is one unlucky episode."""
+        """No later episode will tell, so a fall does not count as spread. One episode may be bad luck."""
         if self._is_on and self._best and not self._displaced and ending.learner_can_be_saved:
-            last = _score(self._stretches[-2:])
-            if last and last.episodes > 1 and self._has_collapsed(last, self._best):
-                self._give_way(last, self._best, "is the one that the run ends on")
+            for last in map(_score, (self._stretches[-2:], self._stretches[-3:])):
+                if last and last.episodes > 1 and self._has_collapsed(last._replace(variance=0), self._best):
+                    self._give_way(last, self._best, "is the one that the run ends on")
+                    return
 
     def _has_collapsed(self, score: _Score, best: _Score) -> bool:
         assert self._floor is not None
+        has_much_to_lose = self._began_trained or best.mean > min(self._floor / 2, 0)
+        if not has_much_to_lose or is_wild(best.mean, usual=score.mean):
+            return False
         usual = statistics.median(self._variances or [0])  # Two episodes may be alike by chance.
         error = math.sqrt(sum(max(each.variance, usual) / each.episodes for each in (best, score)))
         half = max(best.mean - self._floor, abs(best.mean)) / 2
@@ -152,21 +176,22 @@ class ProgressKeeper(Observer):
         )
         self.run.counters.collapses += 1
         self._put_back(best.policy)
-        self._member.stages.hold(True)
 
     def _put_back(self, policy: _Policy) -> None:
-        """The episodes under way, and those so far, are no longer this policy's."""
-        own = self._member.algorithm.policy
-        own.load_state_dict(policy.weights | {name: getattr(own, name) for name in _COUNTERS})
-        self._follower, self._stretches = EpisodeFollower(), [_Stretch(self._policy_now())]
+        self._member.stages.hold(policy.weights)
+        self._returns.forget()
+        self._stretches = [_Stretch(policy)]
 
     def _release(self) -> None:
-        self._displaced = None
-        self._member.stages.hold(False)
+        self._displaced: _Score | None = None  # It is set while the best is held in its place.
+        self._held_until = 0  # in env steps, for a policy that ends no episode
+        self._member.stages.release()
 
     def _policy_now(self) -> _Policy:
-        weights = copy.deepcopy(self._member.algorithm.policy.state_dict())
-        return _Policy(weights, self.run.counters.env_steps, self._member.stages.acts_by_learning)
+        """A correction that has only been tried at a part of its size has not shown what it earns."""
+        stages, weights = self._member.stages, copy.deepcopy(self._member.algorithm.policy.state_dict())
+        has_learned = stages.acts_by_learning and Stage.PHASING_IN not in stages.current
+        return _Policy(weights, self.run.counters.env_steps, has_learned)
 
 
 def _score(stretches: list[_Stretch]) -> _Score | None:
@@ -175,4 +200,4 @@ def _score(stretches: list[_Stretch]) -> _Score | None:
     if (mean := credited_return(episodes)) is None:
         return None
     variance = statistics.variance(each["return"] for each in episodes) if len(episodes) > 1 else 0.0
-    return _Score(stretches[-1].first, mean, variance, len(episodes))
+    return _Score(stretches[-1].first, mean, variance, len(episodes), sum(each.steps for each in stretches))

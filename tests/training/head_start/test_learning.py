@@ -190,6 +190,19 @@ def test_pretraining_resumes_and_then_gives_way(tmp_path):
     assert (agent.algorithm.critic_batches[-1].action == 10).any()
 
 
+def test_imitation_ends_by_the_middle_of_a_run_and_a_longer_run_does_not_bring_it_back(tmp_path):
+    layout = layout_of()
+    settings = {"prior_data": store(tmp_path / "shown", layout, episodes(layout, 2)), "pretrain_updates": 5}
+    (agent, learner), (resumed, later) = (build(Spy, layout, **settings) for _ in range(2))
+    list(learner.pretrain())
+    for steps, share in [(1500, 0.5), (3000, 0)]:
+        agent.set_progress(0, Progress(steps, 1, steps / 6000))
+        assert agent.members[""].stages.imitation_share == share
+    later.load_state_dict(learner.state_dict())
+    resumed.set_progress(0, Progress(3000, 1, 0.01))
+    assert resumed.members[""].stages.imitation_share == 0
+
+
 def test_another_runs_actor_rests_until_the_critics_have_learned_this_plant():
     agent, learner = build(Spy, layout_of())
     agent.algorithm.has_head_start = True
