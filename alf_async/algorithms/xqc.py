@@ -166,6 +166,7 @@ class XqcAlgorithm(OffPolicyAlgorithm, Upgradable):
         encoder = StandardizedEncoder(task.observation_space, encoder_ctor)
         self.policy = XqcPolicy(task, encoder, actor_hidden_sizes, actions, noise_color, initial_reach)
         self.actor = copy.deepcopy(self.policy.actor)  # This one learns, and the policy's is its average.
+        self.policy.actor.requires_grad_(False)
         outputs = (1 + actions.num_choices) * num_bins
         self.critics = BatchNormCritics(2, self.policy.critic_input_size, critic_hidden_sizes, outputs)
         self.choices = Choices(actions.choices, num_bins, choice_entropy_share) if actions.choices else None

@@ -55,7 +55,7 @@ def test_each_part_of_the_action_is_imitated(ctor):
     algorithm, cue = build(ctor, HAND, CUE), torch.tensor([0, 1])
     shown = {"arm": torch.tensor([[13.0], [11.0]]), "grip": torch.tensor([1, 0]), "led": cue[:, None].char()}
     batch = random_batch(HAND, CUE, size=2)._replace(observation=cue, action=shown)
-    optimizer = adam(algorithm.policy.parameters(), 0.01)
+    optimizer = adam(algorithm.parameters(), 0.01)
     for _ in range(150):
         descend(algorithm.imitation_loss(batch), optimizer)
     assert greedy(algorithm) == {"arm": pytest.approx([13, 11], abs=0.1), "grip": [1, 0], "led": [0, 1]}
@@ -74,7 +74,9 @@ def test_xqcs_alternatives_are_the_logits_of_the_actions_that_differ_in_one_bran
 def test_xqc_comes_back_from_being_sure_of_the_wrong_choice():
     space = spaces.Discrete(2)
     algorithm, batch = build(XqcAlgorithm, space, CUE, learning_rate=0.02), random_batch(space, CUE, size=32)
-    set_outputs(algorithm.policy.actor, [25.0, -25.0])
+    batch = batch._replace(action=torch.arange(32) % 2)  # As sampled, each action would equal its cue.
+    for actor in (algorithm.actor, algorithm.policy.actor):
+        set_outputs(actor, [25.0, -25.0])
     for _ in range(200):
         algorithm.update(batch._replace(reward=batch.action.float(), discount=torch.zeros(32)))
     assert act(algorithm.policy.predict_step, time_step(torch.tensor([0, 1]))).tolist() == [1, 1]

@@ -97,10 +97,11 @@ def assert_as_logged(figures, episodes):
 
 def test_the_summary_and_the_report_have_what_the_motors_got_across_a_resume(runs):
     settings = {"unroll_max_action_change": 0.5, "initial_collect_steps": 1000, "async_unroll": True}
-    first = drive(runs, "train", "arm", *HOLDS["place"], num_env_steps=70, **settings)
+    lines = *HOLDS["place"], "XqcAlgorithm.smoothness = 0"  # so that there are many reversals to count
+    first = drive(runs, "train", "arm", *lines, num_env_steps=70, **settings)
     settings |= {"evaluate": True, "eval_on_same_env": True, "num_eval_episodes": 1, "eval_interval": 20}
     settings |= {"unroll_length": 1, "async_unroll": False}
-    second = drive(runs, "train", "arm2", *HOLDS["place"], num_env_steps=160, **settings)
+    second = drive(runs, "train", "arm2", *lines, num_env_steps=160, **settings)
     (before,), (after,) = ([*map(episodes_in, events(run.motors))] for run in (first, second))
     motors = json.loads((runs.folder / "arm/summary.json").read_text())["motors"]
     assert_as_logged(motors["whole_run"], before + after)
