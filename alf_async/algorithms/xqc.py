@@ -2,7 +2,6 @@
 
 import copy
 import math
-from collections.abc import Sequence
 from typing import Annotated, Any
 
 import torch
@@ -30,9 +29,10 @@ from alf_async.algorithms.optimization import (
     follow,
     frozen,
 )
-from alf_async.algorithms.sac_policy import IMITATION_LOG_TEMPERATURE, Proposal, SacPolicy, critic_inputs
+from alf_async.algorithms.sac_policy import IMITATION_LOG_TEMPERATURE, Proposal, critic_inputs
 from alf_async.algorithms.scales import RewardScale, StandardizedEncoder
 from alf_async.algorithms.xqc_choices import Choices
+from alf_async.algorithms.xqc_policy import XqcPolicy
 from alf_async.config import configurable
 from alf_async.core.nest import Nest
 from alf_async.core.validation import (
@@ -46,7 +46,7 @@ from alf_async.core.validation import (
 )
 from alf_async.networks import make_encoder
 from alf_async.networks.encoders import EncoderCtor
-from alf_async.networks.normalized import BatchNormCritics, LayerNormActor
+from alf_async.networks.normalized import BatchNormCritics
 from alf_async.unroll.policy.masks import Legal
 from alf_async.unroll.policy.upgrading import Upgradable
 
@@ -80,33 +80,6 @@ def _defaults_for(interval: float) -> dict[str, Any]:
 
 def _within(value: float, least: float, most: float) -> float:
     return min(max(value, least), most)
-
-
-class XqcPolicy(SacPolicy, Upgradable):
-    """Its actions begin near the calm command, which spares the plant and keeps a robot upright."""
-
-    reach: torch.Tensor  # the share of the range that is open
-    calm: torch.Tensor  # [size], from -1 to 1: the point from which the range opens
-
-    def __init__(
-        self,
-        task: Task,
-        encoder: Any,
-        hidden_sizes: Sequence[int],
-        actions: MixedActions,
-        noise_color: NoiseColor,
-        reach: float,
-    ) -> None:
-        super().__init__(task, encoder, hidden_sizes, actions, noise_color, LayerNormActor)
-        self.register_buffer("reach", torch.tensor(float(reach)))
-        self.register_buffer("calm", torch.zeros(actions.size))
-
-    def squash(self, sample: torch.Tensor) -> torch.Tensor:
-        return torch.addcmul(self.calm, sample.tanh() - self.calm, self.reach)
-
-    def upgrade(self, stored: dict[str, Any], prefix: str) -> None:
-        if f"{prefix}reach" in stored:  # a policy that was stored without `calm` opened from the middle
-            stored.setdefault(f"{prefix}calm", torch.zeros_like(self.calm))
 
 
 @configurable

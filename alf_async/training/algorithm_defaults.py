@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import math
 from typing import Any
 
 from alf_async.algorithms.algorithm import OffPolicyAlgorithm, OnPolicyAlgorithm
@@ -24,6 +25,7 @@ _GENERIC_DEFAULTS = {
 _STEPS_AFTER_A_HEAD_START = 200  # Learning waits for them, so that the first few are not learned by heart.
 # Another run's networks have only to adjust, and each step before they have is one with an unfit policy.
 _STEPS_AFTER_A_MOVE, _MORE_UPDATES_AFTER_A_MOVE = 100, 4
+_SHORT_RUN_STEPS = 6000  # A shorter run gets up to twice the updates for each step.
 
 
 def with_defaults(config: TrainerConfig, algorithm_or_ctor: Any) -> TrainerConfig:
@@ -43,8 +45,11 @@ def with_defaults(config: TrainerConfig, algorithm_or_ctor: Any) -> TrainerConfi
     if (config.init_from or config.pretrain_updates) and issubclass(kind, OffPolicyAlgorithm):
         warm_up = _STEPS_AFTER_A_MOVE if config.init_from else _STEPS_AFTER_A_HEAD_START
         defaults["initial_collect_steps"] = min(defaults["initial_collect_steps"], warm_up)
-        if config.init_from and defaults.get("max_updates_per_env_step"):
-            defaults["max_updates_per_env_step"] *= _MORE_UPDATES_AFTER_A_MOVE
+    if defaults.get("max_updates_per_env_step"):
+        for_its_length = min(max(_SHORT_RUN_STEPS / (config.num_env_steps or math.inf), 1), 2)
+        defaults["max_updates_per_env_step"] *= (
+            _MORE_UPDATES_AFTER_A_MOVE if config.init_from else for_its_length
+        )
     missing = {name: value for name, value in defaults.items() if getattr(config, name) is None}
     config = dataclasses.replace(config, **missing)
     enforce(rules_of_the_algorithm(config, kind))

@@ -9,8 +9,9 @@ import torch
 from commands import export_dataset
 from folders import ROOT
 from gymnasium import spaces
-from internal.config import load_conf
+from internal.config import TrainerConfig, load_conf
 from internal.core import map_nest
+from internal.training import with_defaults
 from training.head_start.cues import Counting, build, controller, episodes, layout_of, store
 from training.learners.test_learners import OffPolicySpy
 
@@ -201,6 +202,20 @@ def test_imitation_ends_by_the_middle_of_a_run_and_a_longer_run_does_not_bring_i
     later.load_state_dict(learner.state_dict())
     resumed.set_progress(0, Progress(3000, 1, 0.01))
     assert resumed.members[""].stages.imitation_share == 0
+
+
+@pytest.mark.parametrize(
+    ("settings", "ceiling"),
+    [
+        ({}, 4),
+        ({"num_env_steps": 6000}, 4),
+        ({"num_env_steps": 1600}, 8),
+        ({"init_from": "simulator"}, 16),
+        ({"init_from": "simulator", "max_updates_per_env_step": 3}, 3),
+    ],
+)
+def test_a_short_run_and_a_moved_policy_get_more_updates_for_each_step(settings, ceiling):
+    assert with_defaults(TrainerConfig(**settings), XqcAlgorithm).max_updates_per_env_step == ceiling
 
 
 def test_another_runs_actor_rests_until_the_critics_have_learned_this_plant():
