@@ -85,6 +85,9 @@ class ProgressKeeper(Observer):
     policy that is put back is held for two stretches, which show whether it is still the better one.
     """
 
+    _displaced: _Score | None  # It is set while the best is held in its place.
+    _held_until: int  # in env steps, for a policy that ends no episode
+
     def on_start(self) -> None:
         # An agent's return depends on the others, so its fall need not be a collapse.
         self._is_on = bool(self.run.config.keep_progress) and UNNAMED in self.run.agent.members
@@ -183,8 +186,7 @@ class ProgressKeeper(Observer):
         self._stretches = [_Stretch(policy)]
 
     def _release(self) -> None:
-        self._displaced: _Score | None = None  # It is set while the best is held in its place.
-        self._held_until = 0  # in env steps, for a policy that ends no episode
+        self._displaced = None
         self._member.stages.release()
 
     def _policy_now(self) -> _Policy:
