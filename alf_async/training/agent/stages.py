@@ -106,9 +106,8 @@ class Stages:
         length = min(max(5 * self.shown_steps, 5000), 100_000, max(progress.run_steps / 2, 2000))
         self.imitation_left = min(self.imitation_left, max(1 - progress.env_steps / length, 0))
         if self._held:
-            self._load(
-                self._held
-            )  # The critics' updates move whatever they share with it, such as an encoder.
+            # The critics' updates move whatever they share with the policy, such as an encoder.
+            self._load(self._held)
         else:
             self._algorithm.follow_schedule(progress)
         if self._residual:
