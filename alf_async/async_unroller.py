@@ -48,21 +48,18 @@ class AsyncUnroller(UnrollerGroup):
         internal = options.pop("_internal", {})  # Only `from_conf` gives these.
         spec = UnrollSpec(env_factory, policy_factory, act, UnrollOptions.from_keywords(options))
         spec = spec.with_options(**internal)
-        base = None
-        if isinstance(run := spec.options.base_policy, str):
-            from alf_async.runs.trained_limits import keep_limits
+        runs = []
+        if isinstance(spec.options.base_policy, str) or isinstance(spec.options.fallback_policy, str):
+            # These are imported here, as only a trained run needs gin.
             from alf_async.runs.trust import Trust
-            from alf_async.training.agent.saved_policy import (
-                TrainedBase,  # here, as only a trained run needs gin
-            )
+            from alf_async.training.agent.saved_policy import read_trained_runs, with_trained_runs
 
-            base = TrainedBase.read(run, Trust(spec.options.trusted_runs))
-            limited = keep_limits(spec.options, [base.kept_limits])
-            spec = dataclasses.replace(spec, options=base.as_base_in(limited))
+            runs = list(read_trained_runs(spec.options, {}, Trust(spec.options.trusted_runs)).values())
+            spec = dataclasses.replace(spec, options=with_trained_runs(spec.options, runs))
         super().__init__(spec.options, spawn_links(spec))
         self.wait_until_open()
-        if base:  # the unroller has refused any that does not fit
-            base.require_fit(PlantDescription.of(self.layout, spec.options.step_interval))
+        for run in runs:  # The unroller has refused any that does not fit.
+            run.require_fit(PlantDescription.of(self.layout, spec.options.step_interval))
 
     @classmethod
     def from_conf(cls, conf: str | os.PathLike[str], overrides: Sequence[str] = ()) -> "AsyncUnroller":

@@ -1,6 +1,7 @@
 """Controls a run, a player or a sweep from another terminal. It returns once that has done what was asked.
 
 usage: python -m alf_async.control --root_dir DIR status|pause|resume|checkpoint|stop
+       python -m alf_async.control --root_dir DIR rollback --to FILE|best|AGE
 
 Exit codes: 0 done, or the status is shown; 1 the run did not do it, or did not end in order; 2 bad flags or
 folder.
@@ -19,10 +20,15 @@ def main() -> None:
         "root_dir", "The folder of the run or sweep. You must be allowed to write to it.", required=True
     )
     command.duration("timeout", 120, f"Seconds to wait for the run; at most {STATUS_SECONDS} for status.")
+    command.text(
+        "to", "For rollback: a checkpoint's file or env step, best, or an age such as 90s, 5m or 1h."
+    )
     flags = command.parse()
     if len(command.arguments) != 1 or command.arguments[0] not in WORDS:
         command.refuse(f"Give one of: {', '.join(WORDS)}.")
-    print(ask(Path(flags.root_dir).expanduser(), command.arguments[0], flags.timeout))
+    if (command.arguments[0] == "rollback") != bool(flags.to):
+        command.refuse("rollback and --to go together, as in: rollback --to 5m")
+    print(ask(Path(flags.root_dir).expanduser(), command.arguments[0], flags.timeout, flags.to))
 
 
 if __name__ == "__main__":

@@ -75,6 +75,7 @@ class Algorithm(nn.Module):
     """Subclass OffPolicyAlgorithm or OnPolicyAlgorithm. Checkpoints hold the `state_dict` and optimizers."""
 
     policy: Policy
+    gamma: float = 0.99
 
     # Values for the TrainerConfig settings that the conf leaves at None.
     trainer_defaults: ClassVar[Mapping[str, Any]] = {}
@@ -133,8 +134,6 @@ class NewSteps(NamedTuple):
 
 class OffPolicyAlgorithm(Algorithm):
     """Learns from batches sampled from replay."""
-
-    gamma: float = 0.99
 
     # The parts of `update` that are pure tensor code, from nests of tensors to nests of tensors.
     compiled_methods: ClassVar[tuple[str, ...]] = ()

@@ -100,7 +100,7 @@ class PpoAlgorithm(OnPolicyAlgorithm):
             self.trainer_defaults = {**self.trainer_defaults, **windows}  # type: ignore[misc]
 
         self._reward_peaks = RewardPeaks()
-        self._gamma, self._td_lambda = gamma, td_lambda
+        self.gamma, self._td_lambda = gamma, td_lambda
         self._learning_rate, self._final_learning_rate = learning_rate, final_learning_rate
         self._clipping = importance_ratio_clipping
         self._max_lag_ratio, self._max_trace_ratio = max_lag_ratio, min(max_trace_ratio, max_lag_ratio)
@@ -136,7 +136,7 @@ class PpoAlgorithm(OnPolicyAlgorithm):
     def _targets(self, rollout: Rollout, in_order: Iterator[Minibatch]) -> tuple[_Targets, Metrics]:
         rewards = rollout.reward.tolist()
         tamed = self._reward_peaks.tame(rewards)
-        if fading := 1 - self._gamma * float(rollout.discount.mean()):  # in a step, on average
+        if fading := 1 - self.gamma * float(rollout.discount.mean()):  # in a step, on average
             self.critic.shrink_to(max(self._reward_peaks.believed, *map(abs, rewards)) / fading)
         parts = []
         for minibatch in in_order:
@@ -153,7 +153,7 @@ class PpoAlgorithm(OnPolicyAlgorithm):
         def traced(reward: torch.Tensor) -> VTrace:
             return vtrace(
                 reward,
-                self._gamma * rollout.discount,
+                self.gamma * rollout.discount,
                 rollout.continued,
                 values,
                 next_values,

@@ -128,6 +128,9 @@ class HeadStart:
     residual_phase_in_steps: PositiveInt | None = None
     """After the `base_episodes`, the correction grows from nothing to `residual_scale` over this many env
     steps and as many updates. By default it is a third of the run, and at most 4,000."""
+    residual_floor: bool = True
+    """Whether a correction that does worse than its base [is shrunk](safeguards.md#the-floor). For that, the
+    base drives a twentieth of the steps alone."""
     reward_function: Callable[..., Any] | None = None
     """`(observation, action, next_observation, info) -> reward`. All steps are learned from [with its
     rewards](../guides/head_start.md#change-the-reward-and-keep-the-data), stored and prior ones too."""

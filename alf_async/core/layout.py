@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 from alf_async.core.errors import ConfError
 from alf_async.core.nest import Nest, leaves_with_paths, map_with_path, path_name
+from alf_async.core.safeguards import COLUMNS as _SAFEGUARDS
+from alf_async.core.safeguards import InfoLimit
 from alf_async.core.spaces import Space, bounds, space_nest, space_specs
 from alf_async.core.steps import TimeStep
 
@@ -52,6 +54,13 @@ class Layout:
     has_hold: bool = field(default=False, kw_only=True)
     # The pickled GoalRules of an env with goals. They add no column either, and are never stored.
     goal_rules: bytes = field(default=b"", kw_only=True, repr=False)
+    # With either of these, the rows have the columns of core/safeguards.py.
+    has_fallback: bool = field(default=False, kw_only=True)
+    info_limits: dict[str, InfoLimit] = field(default_factory=dict, kw_only=True)
+
+    @property
+    def has_safeguards(self) -> bool:
+        return self.has_fallback or bool(self.info_limits)
 
     @cached_property
     def specs(self) -> dict[str, Nest]:
@@ -69,7 +78,7 @@ class Layout:
 
     @cached_property
     def dtype(self) -> np.dtype[np.void]:
-        columns: dict[str, Any] = dict(_SCALARS)
+        columns: dict[str, Any] = _SCALARS | (_SAFEGUARDS if self.has_safeguards else {})
         for group, specs in self.specs.items():
             for path, spec in leaves_with_paths(specs):
                 name = path_name(group, path)

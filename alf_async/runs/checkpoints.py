@@ -6,6 +6,7 @@ seldom need one, start quickly.
 
 import hashlib
 import io
+import itertools
 import json
 import logging
 import pickle
@@ -70,7 +71,7 @@ def decode_spaces(checkpoint: dict[str, Any]) -> list[Space]:
 
 
 class Checkpoints:
-    """The folder of a run's newest checkpoints, named by env step, and its best one."""
+    """The folder of a run's newest checkpoints, named by env step, its best one, and those asked for."""
 
     def __init__(self, root_dir: Path, keep: int = 1) -> None:
         self.folder = root_dir / "checkpoints"
@@ -80,9 +81,9 @@ class Checkpoints:
         self._interim: Path | None = None
         self._writer = BackgroundWriter()
 
-    def paths(self) -> dict[int, Path]:
+    def paths(self, kind: str = "step") -> dict[int, Path]:
         """Returns the files by env step, oldest first."""
-        numbered = [path for path in self.folder.glob("step-*.pt") if path.stem[5:].isdigit()]
+        numbered = [path for path in self.folder.glob(f"{kind}-*.pt") if path.stem[5:].isdigit()]
         return dict(sorted((int(path.stem[5:]), path) for path in numbered))
 
     def read_newest(self) -> dict[str, Any] | None:
@@ -102,21 +103,27 @@ class Checkpoints:
 
     def read_chosen(self, choice: str | None) -> dict[str, Any]:
         """`choice` is what a user typed: an env step, "best", or nothing for the newest."""
-        paths = {str(step): path for step, path in self.paths().items()}
-        if (self.folder / BEST).exists():
-            paths["best"] = self.folder / BEST
         if choice is None and (newest := self.read_newest()):
             return newest
+        try:
+            return read_checkpoint(self.chosen(choice))
+        except StorageError as error:
+            raise ConfError(f"{error}. Choose another from: {', '.join(self._by_name())}.") from None
+
+    def _by_name(self) -> dict[str, Path]:
+        numbered = self.paths() | self.paths("kept")
+        best = {"best": self.folder / BEST} if (self.folder / BEST).exists() else {}
+        return {str(step): numbered[step] for step in sorted(numbered)} | best
+
+    def chosen(self, choice: str | None) -> Path:
+        paths = self._by_name()
         if choice is None or not paths:
             raise ConfError(f"There is no checkpoint in {self.folder}. Name the folder of a trained run.")
         digits = choice.replace(",", "")  # as the log writes it, or with zeros as in a file's name
         name = str(int(digits)) if digits.isdecimal() else choice
         if name not in paths:
             raise ConfError(f"{self.folder} has no checkpoint {choice!r}. Choose from: {', '.join(paths)}.")
-        try:
-            return read_checkpoint(paths[name])
-        except StorageError as error:
-            raise ConfError(f"{error}. Choose another from: {', '.join(paths)}.") from None
+        return paths[name]
 
     def is_busy(self) -> bool:
         return self._writer.is_busy()
@@ -131,6 +138,15 @@ class Checkpoints:
             _require_loadable(data)
             self._loadable = True
         self._writer.start(lambda: self._write(data, path, is_best, is_interim))
+        return path
+
+    def keep(self, saved: Path) -> Path:
+        """Copies the checkpoint that `save` is writing to a file that nothing deletes or replaces."""
+        self.wait()
+        # During a pause, learning goes on at one env step.
+        names = (f"kept-{saved.stem[5:]}{f'-{count}' * (count > 1)}.pt" for count in itertools.count(1))
+        path = next(path for name in names if not (path := self.folder / name).exists())
+        write_atomically(path, saved.read_bytes())
         return path
 
     def replace_newest(self, state: dict[str, Any]) -> None:

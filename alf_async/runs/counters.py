@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from alf_async.core.layout import Rows
+from alf_async.core.safeguards import InfoLimit, is_handover, violations
 from alf_async.core.steps import StepType
 
 RECENT_EPISODES = 10
@@ -30,6 +31,10 @@ class Counters:
     best_length: int | None = None  # the longest episode
     best_checkpoint_return: float | None = None
     collapses: int = 0  # the times that an earlier policy was put back
+    rollbacks: int = 0  # the times that somebody asked for that
+    floor: dict[str, Any] = field(default_factory=dict)  # as a FloorKeeper gives it
+    handovers: int = 0  # to the fallback
+    violations: dict[str, int] = field(default_factory=dict)  # by the key in `info`
     eval_return: float | None = None
     # As credit.py has them: the recent episodes that a learned policy began, and the last evaluation's.
     own_episodes: list[dict[str, Any]] = field(default_factory=list)
@@ -43,6 +48,11 @@ class Counters:
     @property
     def mean_return(self) -> float | None:
         return statistics.fmean(self.recent_returns) if self.recent_returns else None
+
+    def note_safeguards(self, rows: Rows, limits: dict[str, InfoLimit]) -> None:
+        self.handovers += int(is_handover(rows).sum())
+        new = {key: int(is_broken.sum()) for key, is_broken in violations(rows, limits).items()}
+        self.violations = self.violations | {key: self.violations.get(key, 0) + new[key] for key in new}
 
     def note_episodes(self, rows: Rows) -> int:
         """Returns how many episodes of training end in `rows`."""

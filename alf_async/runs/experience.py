@@ -17,7 +17,6 @@ import numpy as np
 from alf_async.core.errors import StorageError
 from alf_async.core.layout import Layout, Rows, join_rows
 from alf_async.core.spaces import decode_space, describe_spaces, encode_space
-from alf_async.core.steps import StepType
 from alf_async.core.transitions import NO_ROW, PredecessorFinder
 from alf_async.core.versioned_json import DamagedFileError, read_versioned_json
 from alf_async.runs.checkpoints import Checkpoints, decode_spaces
@@ -135,14 +134,14 @@ class StoredExperience:
                 yield path, rows[max(skip, 0) :]
                 skip = 0
 
-    def episode_ends_after(self, transitions: int) -> Iterator[Rows]:
-        """Yields the LAST rows that came once the run had had that many transitions."""
+    def rows_after(self, transitions: int) -> Iterator[Rows]:
+        """Yields the rows that came once the run had had that many transitions."""
         begun = sum(_numbers(path)[1] <= transitions for path in self.paths)
         finder = PredecessorFinder()
         for path in self.paths[max(begun - 2, 0) :]:  # a file's first rows continue those of the one before
             for rows in self.read(path):
                 counts = _numbers(path)[1] + (finder.find(rows) != NO_ROW).cumsum()
-                yield rows[(counts > transitions) & (rows["step_type"] == StepType.LAST)]
+                yield rows[counts.searchsorted(transitions, "right") :]
 
     def placed_segments(self) -> Iterator[tuple[int, Rows]]:
         """Yields each segment that can be read, after the number of transitions that came before it."""

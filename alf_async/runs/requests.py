@@ -15,7 +15,7 @@ from typing import NamedTuple
 from alf_async.core.shell import shell_line
 from alf_async.runs.folder import is_locked, take_lock
 
-WORDS = ("status", "pause", "resume", "checkpoint", "stop")
+WORDS = ("status", "pause", "resume", "checkpoint", "rollback", "stop")
 _PREFIX = ".request-"
 _READING_SECONDS = 2
 
@@ -32,6 +32,13 @@ class Request(NamedTuple):
     def word(self) -> str:
         return self.path.suffix[1:]
 
+    @property
+    def argument(self) -> str:
+        """It is empty once whoever asked has gone."""
+        with contextlib.suppress(OSError):
+            return self.path.read_text()
+        return ""
+
     def answer(self, is_done: bool, text: str) -> None:
         with contextlib.suppress(OSError):  # whoever asked says that no answer came
             _publish(self.path.with_suffix(".answer"), json.dumps([is_done, text]))
@@ -44,12 +51,12 @@ class Request(NamedTuple):
 
 
 @contextlib.contextmanager
-def requesting(root_dir: Path, word: str) -> Iterator[Request]:
+def requesting(root_dir: Path, word: str, argument: str = "") -> Iterator[Request]:
     path = root_dir / f"{_PREFIX}{uuid.uuid4().hex}.{word}"
     with contextlib.ExitStack() as undo:
         for suffix in (".new", path.suffix, ".answer"):
             undo.callback(path.with_suffix(suffix).unlink, missing_ok=True)
-        _publish(draft := path.with_suffix(".new"), "")
+        _publish(draft := path.with_suffix(".new"), argument)
         lock = take_lock(draft)
         assert lock is not None  # nobody else looks at a draft
         undo.callback(os.close, lock)

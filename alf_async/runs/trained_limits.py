@@ -27,6 +27,7 @@ class TrainedLimits:
     has_hold: bool = False
     hold_places: Nest = None  # the hold_action, unless that was code
     takes_steps: bool = False  # the algorithm gives changes of the last command
+    has_fallback: bool = False
 
     @classmethod
     def in_force(cls, options: UnrollOptions, layout: Layout, takes_steps: bool) -> "TrainedLimits":
@@ -39,6 +40,7 @@ class TrainedLimits:
             layout.has_hold,
             None if callable(hold) else as_plain_values(hold),
             takes_steps,
+            layout.has_fallback,
         )
 
     @classmethod
@@ -58,6 +60,7 @@ class TrainedLimits:
             later,
             max_action_change=self.tighter(later.max_action_change, later.step_interval, action_space),
             has_filter=self.has_filter or later.has_filter,
+            has_fallback=self.has_fallback or later.has_fallback,
             has_hold=self.has_hold or later.has_hold,
             hold_places=(later if later.has_hold else self).hold_places,
             takes_steps=self.takes_steps,
@@ -93,22 +96,29 @@ class KeptLimits:
 
 
 def keep_limits(
-    options: UnrollOptions, policies: Sequence[KeptLimits], needs_filter: bool = True
+    options: UnrollOptions, policies: Sequence[KeptLimits], needs_code: bool = True
 ) -> UnrollOptions:
-    """Adds the limits of all these policies to `options`, and refuses options that lack a filter.
+    """Adds the limits of all these policies to `options`, and refuses options that lack their code.
 
-    The tightest limit on change holds, unless the conf of a new run sets its own. A filter is code, which
-    is never taken from another run.
+    The tightest limit on change holds, unless the conf of a new run sets its own. A filter and `is_unsafe`
+    are code, which is never taken from another run.
     """
     has_own_limit = options.max_action_change is not None
     for policy in policies:
         trained, limit = policy.trained, options.max_action_change
-        if needs_filter and trained.has_filter and options.action_filter is None:
+        if needs_code and trained.has_filter and options.action_filter is None:
             raise ConfError(
                 f"{policy.run} was trained under an action_filter, so its policy may count on that. Set "
                 f"{option_name('action_filter')} to the same filter. To do without, give one that returns "
                 "the action as it is.",
                 setting=policy.setting or "action_filter",
+            )
+        if needs_code and trained.has_fallback and options.is_unsafe is None:
+            raise ConfError(
+                f"{policy.run} was trained with a fallback, so its policy has not learned what to do when "
+                f"the plant is unsafe. Set {option_name('is_unsafe')}, and any fallback_policy. To do "
+                "without, give a function that returns False.",
+                setting=policy.setting or "is_unsafe",
             )
         if not (has_own_limit and policy.setting):
             limit = trained.tighter(limit, options.step_interval, policies[0].action_space)

@@ -1,11 +1,14 @@
 """Asks something of a run, a player or a sweep through its folder, and waits for the answer."""
 
+import json
 import os
+import re
 import time
 from pathlib import Path
 
 from alf_async.core.errors import AlfError, ConfError
 from alf_async.core.shell import shell_line
+from alf_async.runs.checkpoints import Checkpoints
 from alf_async.runs.dead_runs import CAUSE, LIVE_STATES, mark_if_dead
 from alf_async.runs.files import writing
 from alf_async.runs.folder import ENV_LOCK, PLAYER_LOCK, is_locked, read_summary, sweep_of
@@ -14,16 +17,30 @@ from alf_async.unroll.plant.outcome import describe, from_summary_names
 
 _POLL_SECONDS = 0.02
 STATUS_SECONDS = 5
+_SECONDS = {"s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 _NO_RECORD = "What became of the plant is not on record."
 
 
-def ask(root_dir: Path, word: str, timeout: float) -> str:
+def ask(root_dir: Path, word: str, timeout: float, to: str | None = None) -> str:
     """Returns the answer once the request is carried out, and raises an AlfError if it is not."""
     _require_a_run(root_dir)
     seconds = min(timeout, STATUS_SECONDS) if word == "status" else timeout
-    was_live = is_locked(root_dir)
-    with writing(root_dir), requesting(root_dir, word) as request:  # `check` keeps its folder meanwhile.
+    was_live, argument = is_locked(root_dir), "" if to is None else _rollback_target(root_dir, to)
+    # `check` keeps its folder while a request is open.
+    with writing(root_dir), requesting(root_dir, word, argument) as request:
         return _await_answer(root_dir, request, seconds) or _how_it_ended(root_dir, word, was_live)
+
+
+def _rollback_target(root_dir: Path, to: str) -> str:
+    """Returns the request's text: a checkpoint's whole path, or else an age in seconds."""
+    if age := re.fullmatch(rf"(\d+\.?\d*|\.\d+) *({'|'.join(_SECONDS)})", to.strip().lower()):
+        return json.dumps([None, float(age[1]) * _SECONDS[age[2]]])
+    checkpoints, given = Checkpoints(root_dir), Path(to).expanduser()
+    try:
+        files = (path for path in (given, root_dir / given, checkpoints.folder / given) if path.is_file())
+        return json.dumps([str((next(files, None) or checkpoints.chosen(to)).absolute()), None])
+    except ConfError as error:
+        raise ConfError(f"{error} Or give a checkpoint's file, or an age such as 90s or 5m.") from None
 
 
 def _require_a_run(root_dir: Path) -> None:

@@ -15,7 +15,7 @@ from alf_async.core.spaces import Space
 from alf_async.runs.saved_run import SavedRun
 from alf_async.runs.trust import Trust
 from alf_async.training.agent.agent import Agent
-from alf_async.training.agent.saved_policy import load_weights
+from alf_async.training.agent.saved_policy import TRAINED_RUNS, load_weights, read_trained_runs
 from alf_async.training.base_fingerprint import base_fingerprint
 from alf_async.training.from_conf import RunConf
 
@@ -41,21 +41,23 @@ class TrainedRun:
         conf.apply()
         self.run_conf = run_conf = RunConf(conf)
         run_conf.stored_plant = saved.plant
-        kept = saved.checkpoint.get("trained_base")
-        run_conf.read_trained_base(kept, Trust(run_conf.trainer.unroll.trusted_runs) if needs_env else trust)
-        if (base := run_conf.trained_base) and base.stored is kept:
-            trust.admit(base.conf, root_dir, "to build its base_policy")
+        given = run_conf.trainer.unroll
+        runs = read_trained_runs(given, saved.checkpoint, Trust(given.trusted_runs) if needs_env else trust)
+        run_conf.trained_runs = runs
+        for setting, run in runs.items():
+            if run.stored is saved.checkpoint.get(TRAINED_RUNS[setting]):
+                trust.admit(run.conf, root_dir, f"to build its {setting}")
         self._keep_limits(overrides)
         self._has_other_base = any("base_policy" in override for override in overrides)
 
     def _keep_limits(self, overrides: Sequence[str]) -> None:
-        """Only an override loosens the limit on change. The filter is the conf's, and no export has one."""
+        """Only an override loosens the limit on change. The filter and the fallback are the conf's."""
         run_conf, kept = self.run_conf, self.saved.kept_limits
         if any("unroll_max_action_change" in override for override in overrides):
             kept = dataclasses.replace(
                 kept, trained=dataclasses.replace(kept.trained, max_action_change=None)
             )
-        run_conf.kept_limits, run_conf.needs_filter = [kept], False
+        run_conf.kept_limits, run_conf.needs_code = [kept], False
         run_conf.takes_steps = kept.trained.takes_steps
 
     def stored_layout(self) -> Layout:
@@ -76,6 +78,12 @@ class TrainedRun:
         load_weights(agent, saved, fix)
         if agent.residual and np.any(self.run_conf.trainer.unroll.residual_scale):
             agent.residual.follow_scale()
+            agent.residual.is_bases_turn.fill_(False)
+            if agent.residual.ceiling < agent.residual.share:
+                share = f"{float(agent.residual.ceiling):.0%}"
+                logging.getLogger("alf_async").warning(
+                    "The floor holds the correction to %s of its size.", share
+                )
             if self._has_other_base and saved.base_fingerprint != base_fingerprint(self.run_conf):
                 logging.getLogger("alf_async").warning(
                     "This base_policy is not known to be the one that the correction was learned for, so it "

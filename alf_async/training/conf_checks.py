@@ -11,7 +11,7 @@ from alf_async.core import validation
 from alf_async.core.errors import ConfError, enforce
 from alf_async.core.imports import require_extra
 from alf_async.core.seeds import level_pool
-from alf_async.training.algorithm_defaults import is_learning, is_on_policy, with_defaults
+from alf_async.training.algorithm_defaults import is_on_policy, with_defaults
 from alf_async.training.learners.prior_data import open_recordings
 from alf_async.training.requirements import rules_among_settings
 from alf_async.transformers import DataTransformer
@@ -52,7 +52,7 @@ def check_trainer(trainer: TrainerConfig) -> None:
     if trainer.device != "auto":
         find_device(trainer.device, "TrainerConfig.device")
     config = with_defaults(trainer, trainer.algorithm_ctor)
-    enforce(rules_among_settings(config, is_learning(config), is_on_policy(config)))
+    enforce(rules_among_settings(config, is_on_policy(config)))
     _check_placement(trainer)
     if trainer.eval_level_seeds is not None:
         level_pool(trainer.eval_level_seeds, "TrainerConfig.eval_level_seeds")

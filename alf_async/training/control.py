@@ -122,7 +122,7 @@ class Control:
 
 
 class RequestListener:
-    """Hears the control command from a thread, so that a long update holds up only a checkpoint."""
+    """Hears the control command from a thread, so that a long update holds up only `on_request`."""
 
     def __init__(
         self,
@@ -130,11 +130,14 @@ class RequestListener:
         control: Control,
         subject: str,
         progress: Callable[[], str],
-        on_checkpoint: Callable[[Request], None],
+        on_request: Callable[[Request], None],
     ) -> None:
-        """A status begins with `subject`, such as "The run", and ends with the line from `progress`."""
+        """A status begins with `subject`, such as "The run", and ends with the line from `progress`.
+
+        `on_request` gets those for a checkpoint or a rollback, and must answer them.
+        """
         self._inbox, self._control = inbox, control
-        self._subject, self._progress, self._on_checkpoint = subject, progress, on_checkpoint
+        self._subject, self._progress, self._on_request = subject, progress, on_request
         self._waiting: list[Request] = []  # These are answered when the plant has paused or resumed.
         self._ended = threading.Event()
         self._listen()  # A pause or stop that came during the start is obeyed before anything moves.
@@ -160,8 +163,8 @@ class RequestListener:
             request.answer(True, self._status())
             return
         _logger.info("Asked from outside: %s.", word)
-        if word == "checkpoint":
-            self._on_checkpoint(request)
+        if word in ("checkpoint", "rollback"):
+            self._on_request(request)
         elif word == "stop":
             control.interrupt("the control command")
         else:

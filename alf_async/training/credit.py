@@ -8,11 +8,13 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from alf_async.core.layout import Rows
+from alf_async.core.safeguards import is_not_earned
 from alf_async.core.spaces import Array
 from alf_async.core.steps import StepType
 from alf_async.training.own_figures import info_in
 
 # Its `return`, its `info` at the end and whether it was `helped`, as plain values for a checkpoint.
+# An episode in which the plant became unsafe or broke a limit counts as one with help.
 Episode: TypeAlias = dict[str, Any]
 
 
@@ -25,7 +27,7 @@ class EpisodeFollower:
 
     def ended(self, rows: Rows, counts: Array | None = None) -> dict[int, Episode]:
         """Returns, by the index of its last row, each episode at whose first row `counts` was true."""
-        step_types, is_helped, ended = rows["step_type"], rows["intervened"], {}
+        step_types, is_helped, ended = rows["step_type"], is_not_earned(rows), {}
         for index in np.flatnonzero((step_types != StepType.MID) | is_helped).tolist():
             source = rows["source"].item(index)
             if step_types[index] == StepType.FIRST:

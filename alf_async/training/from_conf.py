@@ -16,20 +16,20 @@ from alf_async.config.environment import EnvironmentConfig
 from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.description import PlantDescription
 from alf_async.core.errors import ConfError
-from alf_async.core.folders import StartFolder, from_start
+from alf_async.core.folders import StartFolder
 from alf_async.core.layout import Layout, Rows
 from alf_async.core.nest import Nest
 from alf_async.core.spaces import Space
-from alf_async.runs.trained_limits import KeptLimits, keep_limits
-from alf_async.runs.trust import Trust
+from alf_async.runs.trained_limits import KeptLimits
 from alf_async.training.agent.agent import Agent, build_agent
-from alf_async.training.agent.saved_policy import TrainedBase
+from alf_async.training.agent.saved_policy import TRAINED_RUNS, TrainedBase, with_trained_runs
 from alf_async.training.algorithm_defaults import is_on_policy, with_defaults
 from alf_async.training.conf_checks import check_environment, check_trainer, with_place
 from alf_async.unroll.options import FREE_RUNNING_ROWS, UnrollOptions
 from alf_async.unroll.plant.actions import rest_action
 from alf_async.unroll.plant.base_actions import Base, CallableBase
 from alf_async.unroll.plant.change_limit import default_share
+from alf_async.unroll.plant.fallback import default_handback_steps
 from alf_async.unroll.policy.policy import Policy
 from alf_async.unroll.process.exits import CLAIMS
 from alf_async.unroll.spec import UnrollSpec
@@ -77,14 +77,18 @@ class RunConf:
     def __post_init__(self) -> None:
         self.trainer, self.environment = TrainerConfig(), EnvironmentConfig()
         # What other runs and checkpoints add to the conf. Only the process that reads them knows it.
-        self.trained_base: TrainedBase | None = None
+        self.trained_runs: dict[str, TrainedBase] = {}  # by the setting that names each
         self.kept_limits: list[KeptLimits] = []  # of the runs that the policy comes from
-        self.needs_filter = True  # if one of those runs, or the base, was trained under one
+        self.needs_code = True  # the action_filter or is_unsafe that any of these runs was trained under
         self.stored_plant: PlantDescription | None = None  # of the policy, if that was trained before
         self.takes_steps = False  # if the plant has a hold_action
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _load_again, (self.conf, StartFolder.path is not None)
+
+    @property
+    def trained_base(self) -> TrainedBase | None:
+        return self.trained_runs.get("base_policy")
 
     @property
     def is_real_time(self) -> bool:
@@ -119,25 +123,21 @@ class RunConf:
         methods: dict[str, Any] = {
             "action_filter": self._filter_action,
             "emergency_stop": self._stop_in_emergency,
+            "hold_action": self._hold,
+            "is_unsafe": self._is_unsafe,
+            **{setting: _ConfBase(self, setting) for setting in TRAINED_RUNS},
         }
-        methods["hold_action"] = self._hold
         options.update({name: call for name, call in methods.items() if callable(options[name])})
-        base = options["base_policy"]
-        options["base_policy"] = _ConfBase(self) if callable(base) else base
-        # Evaluation and `play` may step at another rate, and must keep the limit that the policy knows.
+        # Evaluation and `play` may step at another rate, and must keep the limits that the policy knows.
         options["default_change_share"] = default_share(options["step_interval"])
+        if options["is_unsafe"] and not options["handback_steps"]:
+            options["handback_steps"] = default_handback_steps(options["step_interval"])
         options["stored_plant"] = self.stored_plant
         result = UnrollOptions(**options, takes_steps=self.takes_steps, builds_joint_policy=True)
-        if not (trained := self.trained_base):
-            return keep_limits(result, self.kept_limits, self.needs_filter)
-        kept = [trained.kept_limits, *self.kept_limits]
-        return trained.as_base_in(keep_limits(result, kept, self.needs_filter))
+        return with_trained_runs(result, self.trained_runs.values(), self.kept_limits, self.needs_code)
 
-    def read_trained_base(self, kept: dict[str, Any] | None, trust: Trust) -> None:
-        """Reads a base_policy that is a run. What a checkpoint has `kept` wins, since that run may go on."""
-        if isinstance(name := self.trainer.unroll.base_policy, str):
-            is_kept = kept and from_start(kept["name"]).resolve() == from_start(name).resolve()
-            self.trained_base = TrainedBase(kept) if kept and is_kept else TrainedBase.read(name, trust)
+    def _is_unsafe(self, observation: Any) -> Any:
+        return self.trainer.is_unsafe(observation)  # type: ignore[attr-defined]
 
     def _filter_action(self, observation: Any, action: Any) -> Any:
         return self.trainer.action_filter(observation, action)  # type: ignore[attr-defined]
@@ -174,9 +174,10 @@ class RunConf:
 @dataclass
 class _ConfBase(Base):
     run_conf: RunConf
+    setting: str
 
     def __call__(self, layout: Layout, row: Rows) -> Callable[[], Nest]:
-        return CallableBase(self.run_conf.trainer.base_policy)(layout, row)  # type: ignore[attr-defined]
+        return CallableBase(getattr(self.run_conf.trainer, self.setting))(layout, row)
 
 
 def _load_again(conf: Conf, is_of_a_command: bool) -> RunConf:

@@ -108,7 +108,7 @@ class Launch:
             self._extra_observers,
             evaluation_seed=seeds[1],
             learner_cores=cores.learner,
-            episodes_before=counters.episodes,
+            counters=counters,
         )
         observers.append(self._summary)
         for observer in observers:

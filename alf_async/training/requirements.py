@@ -20,7 +20,7 @@ def has_built_in_algorithm(config: TrainerConfig) -> bool:
     return getattr(config.algorithm_ctor, "__module__", "").startswith("alf_async.algorithms")
 
 
-def rules_among_settings(config: TrainerConfig, is_learning: bool, is_on_policy: bool) -> list[Rule]:
+def rules_among_settings(config: TrainerConfig, is_on_policy: bool) -> list[Rule]:
     """A conf that breaks one of these is refused before an env opens."""
     unroll, least_rows = config.unroll, config.mini_batch_length or 0
     has_base, has_chunks = unroll.base_policy is not None, unroll.chunk_length is not None
@@ -62,11 +62,6 @@ def rules_among_settings(config: TrainerConfig, is_learning: bool, is_on_policy:
             "pretrain_updates",
             config.pretrain_updates and not _uses_prior_data(config),
             "needs prior_data, and a prior_data_share above 0",
-        ),
-        _rule(
-            "residual_scale",
-            has_base and is_learning and not np.any(unroll.residual_scale),
-            "is 0, so nothing can be learned. To run the base alone, use alf_async.collect",
         ),
     ]
 
@@ -127,17 +122,18 @@ def rules_of_effect(config: TrainerConfig) -> Iterator[Rule]:
             config.priority_replay,
         ),
         ("prior_data_share prior_data_features prior_data_final_reward", "prior_data", config.prior_data),
-        ("residual_scale base_episodes residual_phase_in_steps", "a base_policy", unroll.base_policy),
+        (
+            "residual_scale base_episodes residual_phase_in_steps residual_floor",
+            "a base_policy",
+            unroll.base_policy,
+        ),
         ("self_play_interval self_play_current_share", "a self_play_pool", config.self_play_pool),
         ("imitation_steps", "pretrain_updates", config.pretrain_updates),
         ("experience_budget_gb", "save_experience = True", config.save_experience),
         ("max_unroll_length", "an unroll_length of 0", not config.unroll_length),
         ("unroll_spin_time", "an unroll_step_interval", unroll.step_interval),
-        (
-            "unroll_chunk_stride unroll_on_no_action unroll_action_timeout",
-            "a policy in the background",
-            unroll.is_in_background,
-        ),
+        ("unroll_chunk_stride unroll_on_no_action", "a policy in the background", unroll.is_in_background),
+        ("unroll_action_timeout", "a policy in the background", unroll.is_in_background or unroll.is_unsafe),
         ("unroll_link_timeout unroll_on_lost_node", "unroll_nodes", unroll.nodes),
         (
             "unroll_max_restarts unroll_priority unroll_lock_memory",
@@ -153,6 +149,11 @@ def rules_of_effect(config: TrainerConfig) -> Iterator[Rule]:
         "unroll_inference",
         unroll.inference == "server" and not config.async_unroll,
         "= 'server' has no effect without async_unroll = True.",
+    )
+    yield _rule(
+        "residual_scale",
+        unroll.base_policy is not None and not np.any(unroll.residual_scale),
+        "is 0, so the base acts alone and no correction is tried. alf_async.collect needs no learner.",
     )
     yield _rule(
         "num_env_steps",

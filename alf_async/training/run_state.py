@@ -15,7 +15,9 @@ from alf_async.core.description import PlantDescription, distinct_intervals, is_
 from alf_async.core.errors import ConfError, WeightsError
 from alf_async.core.layout import Layout
 from alf_async.core.nest import leaves_with_paths, path_name
+from alf_async.core.safeguards import read_info_limits
 from alf_async.core.spaces import describe_spaces
+from alf_async.core.steps import StepType
 from alf_async.runs.checkpoints import Checkpoints, encode_spaces
 from alf_async.runs.counters import Counters
 from alf_async.runs.saved_run import SavedRun
@@ -23,7 +25,14 @@ from alf_async.runs.trained_limits import KeptLimits, TrainedLimits
 from alf_async.runs.trust import Trust
 from alf_async.training.agent.agent import Agent
 from alf_async.training.agent.own_parts import own_parts
-from alf_async.training.agent.saved_policy import TrainedBase, load_weights, policies_of, require_same
+from alf_async.training.agent.saved_policy import (
+    TRAINED_RUNS,
+    TrainedBase,
+    load_weights,
+    policies_of,
+    read_trained_runs,
+    require_same,
+)
 from alf_async.training.agent.transfer import Transfer
 from alf_async.training.algorithm_defaults import is_learning
 from alf_async.training.base_fingerprint import base_fingerprint
@@ -52,8 +61,9 @@ class RunState:
         stored = self.checkpoints.read_newest() or {}
         self._saved = saved = SavedRun(root_dir, checkpoint=stored)
         self.experience = saved.experience
-        self.policy_conf: str | None = None  # The checkpoints hold this and the next.
-        self.trained_base: dict[str, Any] | None = stored.get("trained_base")
+        self.policy_conf: str | None = None  # The checkpoints hold it.
+        self._stored_runs = {key: stored.get(key) for key in TRAINED_RUNS.values()}
+        self._trained_runs: dict[str, TrainedBase] = {}
         self._has_head_start: bool = stored.get("has_head_start", False)
         self._transfer = transfer = self._read_transfer(stored)
         self.has_checkpoint = bool(saved.checkpoint)
@@ -64,7 +74,7 @@ class RunState:
         kept = stored.get("init_from_limits")
         self._init_from_limits = transfer.limits if transfer else kept and TrainedLimits.read(kept)
         self._learned_for_base = (transfer.run if transfer else saved).base_fingerprint
-        self._base_fingerprint: str | None = None
+        self.base_fingerprint: str | None = None
         self._summary = saved.summary
         self.counters = self._recover_counters()
 
@@ -101,12 +111,12 @@ class RunState:
 
     def add_to(self, run_conf: RunConf) -> None:
         """Tells the conf what the run's checkpoint and the runs that it draws on add to it."""
-        run_conf.read_trained_base(self.trained_base, Trust(self._config.unroll.trusted_runs))
-        trained, given = run_conf.trained_base, self._config.unroll
-        self.trained_base = trained.stored if trained else None
+        given = self._config.unroll
+        self._trained_runs = read_trained_runs(given, self._stored_runs, Trust(given.trusted_runs))
+        run_conf.trained_runs = self._trained_runs
         run_conf.stored_plant = plant = self._transfer.plant if self._transfer else self._plant
         if given.base_policy is not None and is_learning(self._config):
-            self._base_fingerprint = base_fingerprint(run_conf)
+            self.base_fingerprint = base_fingerprint(run_conf)
         if self._transfer:
             run_conf.kept_limits.append(self._transfer.run.kept_limits)
         elif self._init_from_limits and plant:
@@ -132,7 +142,7 @@ class RunState:
     @property
     def is_checkpoint_current(self) -> bool:
         """Tells whether there is one with this launch's limits and base, which a kill must not undo."""
-        terms = dataclasses.asdict(self._limits), self._base_fingerprint
+        terms = dataclasses.asdict(self._limits), self.base_fingerprint
         return self.has_checkpoint and self._stored_terms == terms
 
     def _recover_counters(self) -> Counters:
@@ -145,6 +155,9 @@ class RunState:
             counters.transitions = transitions
             for name in ("dropped_steps", "missed_ticks", "episodes", "seconds"):
                 setattr(counters, name, max(getattr(counters, name), self._summarised(name)))
+            if self._config.unroll.is_unsafe or self._config.unroll.info_limits:
+                for rows in self.experience.rows_after(self._checkpointed.transitions):
+                    counters.note_safeguards(rows, read_info_limits(self._config.unroll.info_limits))
         return counters
 
     def _summarised(self, name: str) -> Any:
@@ -176,8 +189,8 @@ class RunState:
         plant = PlantDescription.of(layout, options.step_interval)
         if self._plant:
             self._plant.require_fit(plant, f"the run in {self._root_dir}", _RESUME_FIX)
-        if self.trained_base:
-            TrainedBase(self.trained_base).require_fit(plant)
+        for trained in self._trained_runs.values():
+            trained.require_fit(plant)
         if self.experience.paths and (rows := PlantDescription.of(self.experience.layout())).misfits(plant):
             rows.require_fit(plant, f"the experience in {self._root_dir}", _RESUME_FIX)
         self.tell_of_lost_learning()
@@ -230,10 +243,11 @@ class RunState:
             self._agent.residual.follow_scale()
             if self._agent.residual.has_begun and not self._has_the_same_base():
                 self._agent.residual.start_over()
-                counters.own_episodes = []
+                counters.own_episodes, counters.floor = [], {}
                 self._stored_terms = None, None
-        for rows in experience.episode_ends_after(self._checkpointed.transitions):
-            episodes += counters.note_episodes(rows[np.isfinite(rows["episode_return"])])
+        for rows in experience.rows_after(self._checkpointed.transitions):
+            ends = rows[(rows["step_type"] == StepType.LAST) & np.isfinite(rows["episode_return"])]
+            episodes += counters.note_episodes(ends)
         counters.episodes = max(counters.episodes, episodes)
         if self._learner.capacity and self._config.save_experience:
             experience.tell_of_missing_files(self._checkpointed.transitions)
@@ -244,7 +258,7 @@ class RunState:
         The stored steps tell of a change that the fingerprint misses, such as in a file of gains, and stand
         in for it in a checkpoint that has none.
         """
-        if self._learned_for_base not in (None, self._base_fingerprint):
+        if self._learned_for_base not in (None, self.base_fingerprint):
             return False
         paths = self.experience.paths
         newest = next(filter(len, self.experience.read(paths[-1])), None) if paths else None
@@ -287,8 +301,8 @@ class RunState:
             "random": _random_state(),
             "policy_conf": self.policy_conf,
             "own_parts": own_parts(self._agent),
-            "trained_base": self.trained_base,
-            "base_fingerprint": self._base_fingerprint,
+            **{TRAINED_RUNS[setting]: each.stored for setting, each in self._trained_runs.items()},
+            "base_fingerprint": self.base_fingerprint,
             "limits": dataclasses.asdict(self._limits),
             "init_from": self._began_from,
             "init_from_limits": self._init_from_limits and dataclasses.asdict(self._init_from_limits),

@@ -155,10 +155,10 @@ class Session:
     # The control command
 
     def hear_requests(
-        self, subject: str, progress: Callable[[], str], on_checkpoint: Callable[[Request], None]
+        self, subject: str, progress: Callable[[], str], on_request: Callable[[Request], None]
     ) -> None:
         """Obeys the requests in the locked folders from now on. The arguments are a RequestListener's."""
-        self._listener = RequestListener(self._inbox, self.control, subject, progress, on_checkpoint)
+        self._listener = RequestListener(self._inbox, self.control, subject, progress, on_request)
 
     def stop_hearing_requests(self) -> None:
         if self._listener:

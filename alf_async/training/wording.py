@@ -23,6 +23,7 @@ def status_cells(figures: dict[str, Any], is_paused: bool) -> dict[str, str]:
         "steps": f"{figures['env_steps']:,}" + (f" of {goal:,}" if goal else ""),
         "return": _number(figures["mean_return"], ",.1f"),
         **_base_cells(figures),
+        **safeguard_counts(figures),
         **{f"return of {name}": _number(mean, ",.1f") for name, mean in _several_returns(figures).items()},
         "updates/s": _number(figures["updates_per_second"], ",.0f"),
         "policy lag": _number(figures["policy_lag"], ".1f"),
@@ -65,8 +66,20 @@ def _base_cells(figures: dict[str, Any]) -> dict[str, str]:
     share = figures["residual_share"]
     return {
         "base's return": _number(figures["base_return"], ",.1f"),
-        "correction": f"{share:.0%} phased in" if share else "none yet",
+        "correction": f"{share:.0%} in use"
+        if share
+        else "withdrawn"
+        if figures["residual_cuts"]
+        else "none yet",
     }
+
+
+def safeguard_counts(figures: dict[str, Any]) -> dict[str, str]:
+    counts = (
+        {"handovers": figures["handovers"]} if figures.get("has_fallback") or figures.get("handovers") else {}
+    )
+    counts |= {f"violations of {key}": count for key, count in figures.get("violations", {}).items()}
+    return {label: f"{count:,}" for label, count in counts.items()}
 
 
 def status_line(figures: dict[str, Any], is_paused: bool) -> str:
@@ -95,6 +108,10 @@ def closing_summary(
         lines["Policies"] = f"{means} (mean return of each one's agents)"
     if figures.get("base_return") is not None:
         lines["Base"] = f"{figures['base_return']:,.1f} (mean of the episodes that it played alone)"
+    if cuts := figures["residual_cuts"]:
+        lines["Floor"] = f"{figures['residual_share']:.0%} of the correction is in use; cuts so far: {cuts:,}"
+    if counts := safeguard_counts(figures):
+        lines["Safety"] = ", ".join(f"{label}: {count}" for label, count in counts.items())
     if figures["eval_return"] is not None:
         lines["Greedy"] = f"{figures['eval_return']:,.1f} (last evaluation)"
     if figures["info"]:

@@ -1,5 +1,6 @@
 """The policy as the tick sees it: which weights and which runner act, and how answers get into the rows."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,6 +27,7 @@ class ActingPolicy:
     status: Status
     watchdog: Watchdog
     clock: Clock
+    lookouts: Sequence[Callable[[], None]] = ()  # they judge each row before any policy sees it
 
     def __post_init__(self) -> None:
         self.runner, self.greedy_runner, self._update_base, self.mailbox_reader = self.hosted[:4]
@@ -47,14 +49,15 @@ class ActingPolicy:
         """Asks the runner for the actions that answer the rows as they are now."""
         if self.staging.started:
             self._begin_episodes()
-        self.watchdog.begin(self.thinking)
         self._asked_at = self.clock.now()
         self._versions.fill(self.status.acting_version)  # a runner that answers with others corrects it
-        self._update_base()
+        self.show_rows()
         self._acting.submit()
 
-    def show_last_rows(self) -> None:
-        """Shows an episode's last rows to the base policy alone. The learner values them with its action."""
+    def show_rows(self) -> None:
+        """Shows the rows to the lookouts and the base policy. The learner needs that of LAST rows too."""
+        for look in self.lookouts:
+            look()
         self.watchdog.begin(self.thinking)
         self._update_base()
 

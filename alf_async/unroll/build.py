@@ -3,18 +3,21 @@
 import math
 import time
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 from alf_async.core.agents import assign_policies
 from alf_async.core.errors import ConfError
-from alf_async.core.layout import Layout
+from alf_async.core.layout import Layout, Rows
+from alf_async.core.safeguards import read_info_limits, violations
 from alf_async.core.seeds import seed_global_generators
 from alf_async.core.spaces import ArraySpec
 from alf_async.unroll.acting import ActingPolicy
 from alf_async.unroll.hosting import InlineHost
 from alf_async.unroll.options import UnrollOptions
 from alf_async.unroll.plant.change_limit import ChangeLimiter
+from alf_async.unroll.plant.fallback import Fallback, FallbackRules, TimeLimits, default_handback_steps
 from alf_async.unroll.plant.gate import ActionGate
 from alf_async.unroll.plant.holding import hold_line, refuse_joint_limits, require_fitting_places
 from alf_async.unroll.plant.plant import LocalPlant, Plant, PlantSettings
@@ -28,7 +31,7 @@ from alf_async.unroll.spec import Deadline, UnrollSpec
 from alf_async.unroll.staging import Staging
 from alf_async.unroll.status import Handshake, Status
 from alf_async.unroll.tick import Tick
-from alf_async.unroll.time_limits import STOP_PATIENCE_SECONDS, activity, env_activities
+from alf_async.unroll.time_limits import STOP_PATIENCE_SECONDS, activity, env_activities, interruptible
 
 # Sleeps overshoot by 0.1 ms as a rule, and by more on a virtual machine. A longer spin gains nothing.
 _SPIN_SECONDS = 0.0004
@@ -67,16 +70,14 @@ def build_tick(
 
     # The rows hold what the policy records, so their layout is known only once it has been tried.
     watchdog.begin(activity(options, b"building the policy", "start_timeout", STOP_PATIENCE_SECONDS))
-    has_base = options.base_policy is not None
-    spaces = plant.observation_space, plant.action_space
-    bare = Layout(
-        *spaces, _info_specs(options), has_base=has_base, has_hold=plant.has_hold, goal_rules=plant.goal_rules
-    )
-    layout = host.build(bare, plant.size)
+    layout = host.build(_bare_layout(options, plant), plant.size)
     staging = Staging(
         layout, plant.size, spec.index * plant.size, time.time() - clock.now(), options.safe_action
     )
-    gate = _gate(options, layout, staging)
+    fallbacks = _fallbacks(options, layout, staging, watchdog, clock)
+    gate = _gate(options, layout, staging, fallbacks)
+    if layout.info_limits:
+        staging.checks.append(partial(_count_violations, layout, staging.rows, status))
     plant.attach(layout, staging.block, staging.calm)
     pacer_kind = PeriodCounter if options.has_own_clock and options.step_interval else Pacer
     pacer = pacer_kind(options.step_interval, _spin_seconds(options), clock, adapts=options.spin_time is None)
@@ -85,7 +86,9 @@ def build_tick(
     sender = RowSender(options, layout.dtype.itemsize, plant.size, status)
     tick = Tick(
         plant,
-        ActingPolicy(options, hosted, gate, staging, status, watchdog, clock),
+        ActingPolicy(
+            options, hosted, gate, staging, status, watchdog, clock, [each.look for each in fallbacks]
+        ),
         staging,
         sender,
         pacer,
@@ -93,7 +96,9 @@ def build_tick(
         status,
         watchdog,
         clock,
-        wants_stop,
+        (lambda: wants_stop() or options.has_too_many(status.violations))
+        if options.max_violations
+        else wants_stop,
         seeds=reset_seeds(spec, status, env_seeds),
         step_budget=spec.step_budget(plant.size),
         episodes_left=options.max_episodes or math.inf,
@@ -117,7 +122,21 @@ def build_tick(
     )
 
 
+def _bare_layout(options: UnrollOptions, plant: Plant) -> Layout:
+    return Layout(
+        plant.observation_space,
+        plant.action_space,
+        {key: ArraySpec(tuple(shape), np.dtype(np.float64)) for key, shape in options.info_shapes.items()},
+        has_base=options.base_policy is not None,
+        has_hold=plant.has_hold,
+        goal_rules=plant.goal_rules,
+        has_fallback=options.is_unsafe is not None,
+        info_limits=read_info_limits(options.info_limits),
+    )
+
+
 def _require_a_calm_command(options: UnrollOptions, plant: Plant) -> None:
+    falls_back_on_it = options.is_unsafe and options.fallback_policy is None and options.base_policy is None
     spaces = plant.observation_space, plant.action_space
     if plant.has_hold:
         require_fitting_places(options.hold_action, *spaces)
@@ -127,27 +146,58 @@ def _require_a_calm_command(options: UnrollOptions, plant: Plant) -> None:
             f"stands. Give this env one too. If this is the right place, add:\n  {hold_line(*spaces)}"
         )
     elif options.safe_action is None and (
-        options.explores or options.max_action_change is not None or options.is_in_background
+        options.explores
+        or options.max_action_change is not None
+        or options.is_in_background
+        or falls_back_on_it
     ):
         refuse_joint_limits(*spaces)
 
 
-def _gate(options: UnrollOptions, layout: Layout, staging: Staging) -> ActionGate:
+def _fallbacks(
+    options: UnrollOptions, layout: Layout, staging: Staging, watchdog: Watchdog, clock: Clock
+) -> list[Fallback]:
+    if options.is_unsafe is None:
+        return []
+    steps = options.handback_steps or default_handback_steps(options.step_interval)
+    rules = FallbackRules(options.is_unsafe, options.fallback_policy, steps)
+    is_tighter = options.is_real_time and options.action_timeout < options.step_timeout
+    each_call = interruptible(options, b"", "action_timeout" if is_tighter else "step_timeout")
+    limits = TimeLimits(watchdog, clock, each_call, options.step_interval)
+    return [
+        Fallback(
+            rules, layout, staging.rows, index, staging.calm, limits, partial(staging.answered_from, index)
+        )
+        for index in range(len(staging.rows))
+    ]
+
+
+def _count_violations(layout: Layout, rows: Rows, status: Status) -> None:
+    broken = np.array([*violations(rows, layout.info_limits).values()])
+    rows["violated"] = broken.any(axis=0)
+    status.violations += np.count_nonzero(broken)
+
+
+def _gate(options: UnrollOptions, layout: Layout, staging: Staging, fallbacks: list[Fallback]) -> ActionGate:
     rows, calm, has_hold = staging.rows, staging.calm, layout.has_hold
     limits = options.change_limits(layout.action_space, has_hold)
     limiter = ChangeLimiter(rows, limits, calm, has_hold and options.takes_steps) if limits else None
     stops_idle_agents = options.safe_action is not None and not has_hold
-    return ActionGate(layout, rows, calm, limiter, options.action_filter, stops_idle_agents)
+    return ActionGate(
+        layout,
+        rows,
+        calm,
+        limiter,
+        options.action_filter,
+        stops_idle_agents,
+        [each.drive for each in fallbacks],
+    )
 
 
 def _deadline(pacer: Pacer, options: UnrollOptions, plant: Plant) -> Deadline:
     if options.is_paced and not plant.acts_early:
         return lambda: pacer.deadline
     return lambda: 0.0 if options.is_real_time else math.inf  # the action leaves as soon as it is known
-
-
-def _info_specs(options: UnrollOptions) -> dict[str, ArraySpec]:
-    return {key: ArraySpec(tuple(shape), np.dtype(np.float64)) for key, shape in options.info_shapes.items()}
 
 
 def _spin_seconds(options: UnrollOptions) -> float:

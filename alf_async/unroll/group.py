@@ -17,7 +17,7 @@ from alf_async.core.transitions import Transitions
 from alf_async.core.validation import NonNegativeFloat, NonNegativeInt, checked
 from alf_async.unroll.lifetime import Lifetime
 from alf_async.unroll.link import Link
-from alf_async.unroll.options import UnrollOptions
+from alf_async.unroll.options import UnrollOptions, option_name
 from alf_async.unroll.plant.outcome import Outcome, describe, is_worth_telling, stop_plan
 from alf_async.unroll.policy.joint import joined_weights
 from alf_async.unroll.queue import RowReceiver
@@ -335,6 +335,14 @@ class UnrollerGroup:
     @property
     def _error(self) -> AlfError | None:
         errors = [link.error for link in self._links if link.error]
+        if (most := self.options.max_violations) and self.options.has_too_many(
+            sum(status.violations for status in self.statuses)
+        ):
+            errors.append(
+                UnrollerError(
+                    f"The info_limits have had {most:,} violations, which is {option_name('max_violations')}."
+                )
+            )
         return min(errors, key=lambda error: isinstance(error, Stopped), default=None)
 
     def _raise_error(self) -> None:

@@ -4,12 +4,14 @@ The conf's settings follow from CONF_NAMES, and `make docs` writes the docs' tab
 """
 
 import dataclasses
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from alf_async.core.errors import ConfError, Rule, enforce
+from alf_async.core.safeguards import read_info_limits
 from alf_async.core.seeds import level_pool
 from alf_async.core.spaces import Space
 from alf_async.core.validation import (
@@ -32,6 +34,7 @@ from alf_async.unroll.plant.change_limit import Limits, change_limits, default_s
 FREE_RUNNING_ROWS = 256
 _LEAST_INTERVAL = 1e-9
 _MOST_PROCESSES = 1024
+_NEEDS = {"fallback_policy": "is_unsafe", "handback_steps": "is_unsafe", "max_violations": "info_limits"}
 
 ResidualScale = Annotated[float, Range(at_least=0, at_most=2)]  # 2 reaches from one bound to the other
 
@@ -83,6 +86,22 @@ class Actions:
 
 
 @dataclass(frozen=True)
+class Safeguards:
+    is_unsafe: Callable[[Any], Any] | None = None
+    """`observation -> bool`, in NumPy for one env. While it holds,
+    [the fallback drives](safeguards.md#the-fallback)."""
+    fallback_policy: Callable[..., Any] | str | None = None
+    """It takes the forms of a `base_policy`. The default is the base, or else the calm command."""
+    handback_steps: PositiveInt | None = None
+    """The fallback drives for this many more steps once the plant is safe. The default is 0.2 s and at least
+    5 steps, or 10 steps without a clock."""
+    info_limits: Mapping[str, Any] | None = None
+    """`{key: (low, high)}`: [the ranges](safeguards.md#stated-limits) of entries of `info`."""
+    max_violations: PositiveInt | None = None
+    """The plant is stopped, and the run fails, at this many violations of the `info_limits` in all."""
+
+
+@dataclass(frozen=True)
 class Inference:
     inference: Literal["inline", "background", "server"] = "inline"
     """`'inline'` runs the policy in the tick, `'background'` in a process that no tick waits for, and
@@ -99,7 +118,8 @@ class Inference:
     `hold_action` is kept where it is, and another gets the `safe_action` if there is one."""
     action_timeout: PositiveFloat = 2.0
     """A real-time plant is stopped, and the run fails, after this long without an action in hand. For a
-    policy that gives single actions, it is the longest that one is held."""
+    policy that gives single actions, it is the longest that one is held. It also limits each call of
+    `is_unsafe` and of the `fallback_policy`."""
 
 
 @dataclass(frozen=True)
@@ -209,11 +229,12 @@ class Internal(Driving):
     used_levels: Any = frozenset()  # the level_seeds that earlier launches have used
     levels_are_granted: bool = False  # a seed waits until the trainer has noted it
     levels_repeat: bool = False  # each pause starts the pool anew
+    violations_before: int = 0  # those of earlier launches, which count towards max_violations
     builds_joint_policy: bool = False  # the policy factory takes the joint spaces of several agents
 
 
 @dataclass(frozen=True)
-class TrainerOptions(Inference, Unrolling, Actions, Tuning, Faults, Ray):
+class TrainerOptions(Inference, Unrolling, Actions, Tuning, Faults, Ray, Safeguards):
     """The options that a conf sets on TrainerConfig."""
 
     @property
@@ -227,6 +248,7 @@ CONF_NAMES = {
     "num_unrollers": "TrainerConfig.num_unrollers",
     **{name: f"TrainerConfig.{name}" for name in ("action_filter", "base_policy", "residual_scale")},
     **{name: f"TrainerConfig.{name}" for name in ("agent_policies", "trusted_runs")},
+    **{field.name: f"TrainerConfig.{field.name}" for field in dataclasses.fields(Safeguards)},
     "num_envs": "create_environment.num_parallel_environments",
 }
 
@@ -284,8 +306,14 @@ class UnrollOptions(TrainerOptions, Envs, ApiOnly, Internal):
 
     @property
     def info_shapes(self) -> Mapping[str, Sequence[int]]:
-        keys = self.info_keys
-        return keys if isinstance(keys, Mapping) else dict.fromkeys(keys, ())
+        """An entry that has a limit is kept too."""
+        keys, limits = self.info_keys, read_info_limits(self.info_limits)
+        shapes = dict(keys) if isinstance(keys, Mapping) else dict.fromkeys(keys, ())
+        return shapes | {key: shapes.get(key) or limit.low.shape for key, limit in limits.items()}
+
+    def has_too_many(self, violations: int) -> bool:
+        """Takes the count of this launch."""
+        return self.violations_before + violations >= (self.max_violations or math.inf)
 
     @property
     def node_names(self) -> Sequence[str]:
@@ -311,6 +339,8 @@ def _rules(options: UnrollOptions, num_envs: int, has_agents: bool) -> list[Rule
     }
     not_with_agents = {
         "base_policy": options.base_policy is not None,
+        "is_unsafe": options.is_unsafe,
+        "info_limits": options.info_limits,
         "chunk_length": chunk_length,
         "inference": options.is_in_background,
     }
@@ -350,6 +380,22 @@ def _rules(options: UnrollOptions, num_envs: int, has_agents: bool) -> list[Rule
         *(
             _rule(name, has_agents and is_set, "does not work with a PettingZoo env. Unset it.")
             for name, is_set in not_with_agents.items()
+        ),
+        *(
+            _rule(
+                name,
+                getattr(options, name) is not None and not getattr(options, need),
+                f"needs {option_name(need)}.",
+            )
+            for name, need in _NEEDS.items()
+        ),
+        *(
+            _rule(
+                "info_limits",
+                limit.low.shape not in ((), tuple(options.info_shapes[key])),
+                f"has the shape {limit.low.shape} for {key!r}, and info_keys another. Make them agree.",
+            )
+            for key, limit in read_info_limits(options.info_limits).items()
         ),
         _rule(
             "chunk_blend", options.chunk_blend and not chunk_length, f"needs {option_name('chunk_length')}."

@@ -1,6 +1,7 @@
 """The rows that a tick fills in, one for each env, before they are copied into the queue."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -40,6 +41,7 @@ class Staging:
         self.action_left_at: float | None = None  # when `act_now` sent the action, ahead of the step
         self.planned_from: Array | None = None  # when the observations behind planned actions came
         self.follows_reset = False  # no step has come since the last call of `reset`
+        self.checks: list[Callable[[], None]] = []  # these are called once a step is in the rows
         self._unix_offset = unix_offset
         self._stepped_at = self._step_returned_at = self._reset_returned_at = 0.0
 
@@ -47,12 +49,14 @@ class Staging:
         self._columns = {name: rows[name] for name in layout.dtype.names or ()}
         self._counted = [rows[name] for name in ("sequence", "episode_length", "episode_return", "reward")]
         actions, prev_actions = (leaves(layout.view(rows, group)) for group in ("action", "prev_action"))
+        of_a_step = "episode_length episode_return step_time observation_age intervened violated"
+        self._of_a_step = [rows[name] for name in of_a_step.split() if name in self._columns]
         self._has_hold = layout.has_hold
         if layout.has_hold:  # the executed action, or the pose where none has been
             actions = [leaf.start for leaf in self.calm.leaves()]
         self._action_pairs = list(zip(prev_actions, actions, strict=True))
         self._recorded = leaves((layout.view(rows, "policy_state"), layout.view(rows, "policy_info")))
-        answer = ("action", "policy_state", "policy_info", "policy_time")
+        answer = ("action", "policy_state", "policy_info", "policy_time", "fallback_steps")
         self._players = agent_column(rows, "player") if agent_names(layout.observation_space) else None
         self._answer_columns = [name for name in self._columns if name.split("/")[0] in answer]
 
@@ -87,6 +91,8 @@ class Staging:
                 self.ended.append(index)
             elif step_type == StepType.FIRST:  # a VectorEnv has reset it
                 self._begin_episode(index)
+        for check in self.checks:
+            check()
 
     def record_reset(self, time: float, duration: float) -> None:
         """Records the reset of the envs whose episodes had ended."""
@@ -115,8 +121,8 @@ class Staging:
     def _begin_episode(self, index: int) -> None:
         self.started.append(index)
         self._columns["greedy"][index] = False
-        for name in ("episode_length", "episode_return", "step_time", "observation_age", "intervened"):
-            self._columns[name][index] = 0
+        for column in self._of_a_step:
+            column[index] = 0
         for prev_action, start in self._action_pairs:
             prev_action[index] = start[index] if self._has_hold else 0
 
@@ -125,6 +131,10 @@ class Staging:
         times = np.full(len(self.rows), self._step_returned_at)
         times[self.started] = self._reset_returned_at
         return times
+
+    def answered_from(self, index: int) -> float:
+        """Returns when the observation behind an env's answer came, or infinity if that is the newest."""
+        return math.inf if self.planned_from is None else self.planned_from.item(index)
 
     def cut_episodes(self) -> None:
         self.ended = list(range(len(self.rows)))

@@ -25,6 +25,7 @@ COUNTERS: dict[str, Any] = {
     "missed_ticks": ctypes.c_int64,
     "dropped_steps": ctypes.c_int64,
     "steps_without_action": ctypes.c_int64,
+    "violations": ctypes.c_int64,  # of the info_limits
     "levels_taken": ctypes.c_int64,
     "gpu_bytes": ctypes.c_int64,
     "outcome": ctypes.c_int32,  # an Outcome, which the link copies from the plant's records

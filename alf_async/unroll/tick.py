@@ -175,7 +175,7 @@ class Tick:
         return State.ASKING if plant.resets_on_step else State.ENDING
 
     def _ending(self) -> State:
-        self.policy.show_last_rows()
+        self.policy.show_rows()
         self.watchdog.begin(self._waiting)
         if not self.sender.try_send(*self.staging.copy_unanswered(self.staging.ended)):
             return self._wait_for_room()

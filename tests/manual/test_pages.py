@@ -15,6 +15,7 @@ from manual.pages import PAGES, blocks
 
 from alf_async import algorithms, transformers
 from alf_async.config import wrappers
+from alf_async.core.safeguards import COLUMNS as SAFEGUARDS
 from docs.option_tables import meanings, with_tables
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -87,7 +88,7 @@ def test_confs_load(page, tmp_path):
 def test_every_column_is_documented():
     layout = Layout(Plant.observation_space, Plant.action_space)
     table = (ROOT / "docs/reference/storage.md").read_text().split("### Columns")[1]
-    assert names_in_tables(table) == {*layout.dtype.names, *layout.specs, IDLE}
+    assert names_in_tables(table) == {*layout.dtype.names, *layout.specs, IDLE, *SAFEGUARDS}
 
 
 @each_page

@@ -97,7 +97,7 @@ def test_a_run_does_not_end_on_a_collapse_that_its_last_episodes_show(runs):
 
 
 def test_after_the_plant_has_changed_the_newer_policy_is_given_back(runs):
-    run, motor, final = train(runs, 6000, env={"changes_at": 2250})
+    run, motor, final = train(runs, 5500, env={"changes_at": 2250})
     assert set(motor[3100:4100]) == {"1"} and set(motor[4200:]) == {"0"}
     assert (final, run.summary["collapses"]) == (
         0,
@@ -119,6 +119,11 @@ def test_a_policy_learns_on_if_a_person_helps_in_all_of_its_trial(runs):
 @pytest.mark.parametrize(("spoils_at", "ends_on"), [(3100, 1), (3500, 0)], ids=["two", "one"])
 def test_of_long_episodes_two_poor_ones_at_the_end_are_a_collapse(runs, spoils_at, ends_on):
     assert train(runs, 4000, spoils_at=spoils_at, env={"episode": 500})[2] == ends_on
+
+
+def test_an_early_fall_of_a_new_policy_is_left_to_it_until_half_of_the_run(runs):
+    _, motor, _ = train(runs, 8000)
+    assert set(motor[2300:3900]) == {"0"} and set(motor[4600:5000]) == {"1"}
 
 
 def test_noisy_returns_are_no_collapse(runs):

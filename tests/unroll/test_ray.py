@@ -24,6 +24,7 @@ from folders import TESTS
 from internal.unroll import UnrollOptions
 from ray_lab import Lab, NoNamespaces, kill_group
 from teams import Counter, StoppableCrew, noted
+from training.safeguards import ledge
 
 import alf_async
 from alf_async import AsyncUnroller, ConfError, UnrollerError
@@ -68,7 +69,7 @@ def gather_until(unroller, condition):
     return parts
 
 
-@pytest.mark.parametrize("name", ["action_filter", "base_policy", "emergency_stop"])
+@pytest.mark.parametrize("name", ["action_filter", "base_policy", "emergency_stop", "is_unsafe"])
 def test_the_gateway_unpickles_no_function_of_the_users(monkeypatch, name):
     monkeypatch.setattr("alf_async.unroll.ray.link.Child", child := Mock())
     RayGroup([SimpleNamespace(options=UnrollOptions(nodes="robot_a", **{name: print}))])
@@ -239,6 +240,16 @@ def test_xqc_trains_on_a_node_and_acts_through_numpy(lab, runs):
     assert (run.summary["env_steps"], run.summary["dropped_steps"]) == (150, 0)
     assert run.summary["updates"] > 0
     assert "through torch" not in run.output
+
+
+def test_the_fallback_and_the_limits_hold_on_a_node(lab, tmp_path):
+    guards = {"is_unsafe": ledge.near_the_edge, "fallback_policy": ledge.back_off}
+    guards |= {"info_limits": {"place": (0, 0.75)}, "max_violations": 2}
+    with on_the_robot(partial(ledge.Ledge, log := str(tmp_path / "motor")), **guards) as unroller:
+        unroller.update_parameter(Constant(1))
+        with pytest.raises(UnrollerError, match="have had 2 violations"):
+            gather_until(unroller, lambda: False)
+    assert ledge.motor(log)[1].tolist() == [1] * 3 + [-0.5] * 11 + [1] * 6 and ledge.was_stopped(log)
 
 
 def test_a_resource_of_rays_own_is_refused(offline):

@@ -14,6 +14,7 @@ from alf_async.core.errors import ConfError
 from alf_async.core.imports import require_extra
 from alf_async.core.layout import Layout, Rows, join_rows
 from alf_async.core.nest import Nest, leaves_with_paths, map_nest, path_name, pick
+from alf_async.core.safeguards import InfoLimit
 from alf_async.core.spaces import space_nest
 from alf_async.core.steps import StepType
 from alf_async.runs.datasets.exporting import ChosenEpisodes, Export, open_run, staged
@@ -78,12 +79,12 @@ class RecordedMinari:
     def _reading(self) -> contextlib.AbstractContextManager[None]:
         return reading_foreign(f"The Minari dataset in {self._folder}")
 
-    def also_read(self, env_info: Nest) -> None:
+    def also_read(self, env_info: Nest, limits: dict[str, InfoLimit]) -> None:
         """Adds these entries of `info`, given by their ArraySpec.
 
         They are NaN where the dataset lacks them.
         """
-        self._layout = dataclasses.replace(self._layout, env_info=env_info)
+        self._layout = dataclasses.replace(self._layout, env_info=env_info, info_limits=limits)
 
     def chunks(self) -> Iterator[Rows]:
         """Yields the rows in chunks, though Minari reads a whole episode at a time."""
@@ -118,6 +119,8 @@ class RecordedMinari:
             column[...] = np.nan
             if values is not None:  # The values may or may not include one for the reset.
                 skipped = int(len(values) == steps)
+                if (limit := layout.info_limits.get(key)) and column.ndim == 1:
+                    values = [limit.worst_of(np.asarray(each)) for each in values]
                 column[skipped:] = as_numbers(f"infos/{key}", values, column[skipped:].shape)
         with np.errstate(over="ignore"):
             rows["reward"][1:] = as_numbers("reward", np.ravel(episode.rewards), (steps,))

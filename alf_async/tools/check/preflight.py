@@ -90,7 +90,7 @@ class StandIn(gym.Env[Any, Any]):
 
 def on_stand_in(spec: UnrollSpec) -> UnrollSpec:
     spec = spec.with_env_opener(open_stand_in, spec.options.hold_action)
-    return spec.with_options(has_own_clock=False, hold_action=None)
+    return spec.with_options(has_own_clock=False, hold_action=None, info_limits=None, max_violations=None)
 
 
 def open_stand_in(hold_action: Nest, env_factory: Callable[[], Any]) -> Any:

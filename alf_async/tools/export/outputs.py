@@ -10,6 +10,15 @@ from alf_async.runs.files import require_writable
 if TYPE_CHECKING:
     from alf_async.runs.datasets.exporting import Export
 
+_LACKING = {
+    "action_filter": "The run's action_filter is NOT in the file. Apply it to each action yourself.",
+    "fallback": "The run's is_unsafe and its fallback are NOT in the file, and the policy has not learned "
+    "what to do when the plant is unsafe. Apply them yourself, and hand back with a new episode's state.",
+    "info_limits": "The run's info_limits are NOT in the file. Watch them yourself.",
+    "floor": "The floor is NOT in the file: the correction keeps the size that it had earned, and is never "
+    "compared with its base again.",
+}
+
 
 def write_policy(
     root_dir: Path,
@@ -22,7 +31,7 @@ def write_policy(
     require_writable(path)
     if path.suffix == ".onnx":
         require_extra("onnx", "onnx", "onnxscript", "onnxruntime")
-    from alf_async.tools.export.policy_file import export_policy
+    from alf_async.tools.export.policy_file import export_policy, lacking_in_a_file
     from alf_async.tools.trained_run import TrainedRun
 
     run = TrainedRun(root_dir, checkpoint_step, needs_env=False, trusted=trusted)
@@ -31,8 +40,8 @@ def write_policy(
     for name in given:
         code = "base_policy" if name == "base_action" else name
         print(f"The run's {code} is NOT in the file. At each step, give its action as {name}.")
-    if run.saved.limits.has_filter:
-        print("The run's action_filter is NOT in the file. Apply it to each action yourself.")
+    for name in lacking_in_a_file(run):
+        print(_LACKING[name])
 
 
 def _usage(path: Path, given: list[str]) -> str:

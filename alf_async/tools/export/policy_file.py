@@ -41,8 +41,7 @@ def export_policy(
     """Writes nothing unless the file, loaded again, acts as the policy does. Returns its further inputs."""
     layout, run_conf, kept = run.stored_layout(), run.run_conf, run.saved.limits
     options = run_conf.options()
-    has_filter = kept.has_filter or options.action_filter is not None
-    if has_filter and not without_filter:
+    if "action_filter" in lacking_in_a_file(run) and not without_filter:
         raise ConfError(
             "This policy was trained under an action_filter, which is code that a file cannot hold. Add "
             "--without_filter if your program will apply that filter to each action."
@@ -73,7 +72,7 @@ def export_policy(
         "step_interval": options.step_interval,
         "spaces": describe_spaces(layout.observation_space, layout.action_space),
     }
-    facts |= {"lacks": ["action_filter"]} if has_filter else {}
+    facts |= {"lacks": lacks} if (lacks := lacking_in_a_file(run)) else {}
     metadata = {FACTS: json.dumps(facts, indent=2)}
     example = controller.arguments(lambda space: np.clip(0, *bounds(space)))
     layout.observation_space.seed(0)
@@ -100,6 +99,18 @@ def export_policy(
         path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, content)
     return controller.given
+
+
+def lacking_in_a_file(run: TrainedRun) -> list[str]:
+    """Returns the names of what guarded the plant in the run, and cannot be exported."""
+    kept, options, counters = run.saved.limits, run.run_conf.options(), run.saved.checkpoint["counters"]
+    is_had = {
+        "action_filter": kept.has_filter or options.action_filter,
+        "fallback": kept.has_fallback or options.is_unsafe,
+        "info_limits": counters.get("violations"),
+        "floor": counters.get("floor"),
+    }
+    return [name for name in is_had if is_had[name]]
 
 
 def _of_these_agents(setting: Nest, action_space: Any, agents: Sequence[str]) -> Nest:

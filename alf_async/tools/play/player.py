@@ -14,6 +14,8 @@ from alf_async.core.agents import PolicyAgents, agent_column
 from alf_async.core.errors import ConfError
 from alf_async.core.layout import Rows
 from alf_async.core.steps import StepType
+from alf_async.runs.requests import Request
+from alf_async.tools.play.guard import PlayGuard
 from alf_async.tools.trained_run import TrainedRun
 from alf_async.training.conf_checks import check_environment
 from alf_async.training.control import Control
@@ -74,6 +76,8 @@ class Player:
         self._session, self._prepare, self._request = session, prepare, request
         self._playlist: Playlist | None = None
         self._steps = self._episodes = 0
+        self._requests: list[Request] = []
+        self._guard: PlayGuard | None = None
 
     def drive(self) -> None:
         session = self._session
@@ -84,15 +88,16 @@ class Player:
         unroller = session.open_plant(spec)
         manner = f"{'sampling' if self._request.sample else 'greedy'}, {pace(unroller.options)}"
         weights = playlist.begin(unroller, manner)
+        self._guard = guard = PlayGuard(playlist.run, weights, unroller)
         session.control.listen()
         session.hear_requests(
             "The player",
             lambda: f"steps {self._steps:,} | episodes {self._episodes:,} of {playlist.num_episodes:,}",
-            lambda request: request.answer(False, "A player has the folder, and it has nothing to save."),
+            self._requests.append,
         )
         if not session.control.is_stopping:
             unroller.update_parameter(weights)
-        self._follow(playlist, unroller, session.control)
+        self._follow(playlist, unroller, session.control, guard)
 
     def _spec(self, playlist: Playlist) -> UnrollSpec:
         request, run_conf = self._request, playlist.run.run_conf
@@ -134,13 +139,18 @@ class Player:
             is_required=True,
         ).adapt_spec(spec)
 
-    def _follow(self, playlist: Playlist, unroller: UnrollerGroup, control: Control) -> None:
+    def _follow(
+        self, playlist: Playlist, unroller: UnrollerGroup, control: Control, guard: PlayGuard
+    ) -> None:
         while not unroller.finished:
             if control.signals.suspend_wanted:
                 with control.suspending():
                     pass  # There is nothing to store.
             control.announce()
             rows = unroller.gather_unroll_results(timeout=_GATHER_SECONDS).rows
+            guard.add(rows)
+            while self._requests:
+                guard.serve(self._requests.pop(0))
             rows = rows[rows["source"] == 0]  # Among a VectorEnv's envs, the short episodes would end first.
             self._steps += int((rows["step_type"] != StepType.FIRST).sum())
             self._episodes += int((rows["step_type"] == StepType.LAST).sum())
@@ -153,6 +163,8 @@ class Player:
         unroller, ending = self._session.unroller, self._session.ending
         if self._playlist:
             self._playlist.conclude()
+        if self._guard:
+            self._guard.conclude()
         if unroller and ending.control and (stats := unroller.stats()).missed_ticks:
             _logger.info("Missed ticks: %s in %s steps.", f"{stats.missed_ticks:,}", f"{stats.env_steps:,}")
         ending.log_failures("The player")

@@ -1,5 +1,6 @@
 """Builds the page: it chooses the sections for each run, and says so where a figure's data is missing."""
 
+import contextlib
 import math
 import time
 from collections.abc import Iterator
@@ -19,7 +20,7 @@ from alf_async.tools.report.history import EVALUATION, POLICY_RETURN, QUEUE_FILL
 from alf_async.tools.report.motors import motor_tables
 from alf_async.tools.report.run import ReportedRun
 from alf_async.tools.report.verdict import judge
-from alf_async.training.wording import duration
+from alf_async.training.wording import duration, safeguard_counts
 
 MOST_RUNS_DRAWN = 6  # Drawing a run takes about a second and 300 kB.
 _MOST_KEYS_DRAWN = 24
@@ -106,6 +107,9 @@ def _describe(run: ReportedRun, rank: int | None, is_drawn: bool) -> dict[str, A
         "Episodes": number(run.summary_number("episodes")),
         "Updates": number(run.summary_number("updates")),
     }
+    with contextlib.suppress(AttributeError, TypeError, ValueError):  # summary.json may be anybody's.
+        counts = safeguard_counts(run.summary)
+        figures |= {printable(label[0].upper() + label[1:]): count for label, count in counts.items()}
     if run.rate_asked and run.rate:
         figures["Rate"] = f"{run.rate:,.2f} Hz"
     if run.rate_asked and run.lateness:

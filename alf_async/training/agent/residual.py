@@ -7,25 +7,34 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import spaces
-from torch import nn
 
 from alf_async.core.layout import Rows, with_base_action
 from alf_async.core.nest import Nest
-from alf_async.core.spaces import Space
-from alf_async.core.steps import StepType, TimeStep
+from alf_async.core.spaces import Array, Space
+from alf_async.core.steps import AlgStep, StepType, TimeStep
 from alf_async.transformers.chain import TransformerChain
-from alf_async.unroll.policy.policy import Policy, PolicyWrapper
+from alf_async.transformers.frozen import OWN_INFO
+from alf_async.unroll.policy.policy import Policy, PolicyWrapper, checked_step
 from alf_async.unroll.policy.residual import largest_correction
+from alf_async.unroll.policy.upgrading import Upgradable
+
+_SHARE = "residual_share"  # what the policy records with each action
 
 _logger = logging.getLogger("alf_async")
 
 
-class Residual(nn.Module):
-    """Holds the share of the correction that is let through, which Stages sets, and the base's returns."""
+class Residual(Upgradable):
+    """Holds how much of the correction is let through, and the base's returns.
+
+    Stages sets the `share` that has been phased in. The floor sets the `ceiling` on it, and the base's turns.
+    """
 
     largest: torch.Tensor  # the correction that 1 stands for, in the action's units
     largest_before: torch.Tensor  # the same, when `share` was reached
     share: torch.Tensor
+    ceiling: torch.Tensor
+    is_bases_turn: torch.Tensor
+    turns_are_episodes: torch.Tensor  # if so, an episode stays with whoever began it
     opened_at: torch.Tensor  # [2]: the env steps and updates then; -1 while the base acts alone
     base_episodes: torch.Tensor  # [2]: all of them, and those without a takeover
     base_returns: torch.Tensor  # the sum over the latter
@@ -39,15 +48,29 @@ class Residual(nn.Module):
         self.register_buffer("largest", torch.tensor(largest), persistent=False)
         self.register_buffer("largest_before", torch.tensor(largest))
         self.register_buffer("share", torch.tensor(0.0))
+        for name, value in _floor_at_first().items():
+            self.register_buffer(name, value)
         self.register_buffer("opened_at", torch.tensor([-1, -1]))
         self.register_buffer("base_episodes", torch.zeros(2, dtype=torch.int64))
         self.register_buffer("base_returns", torch.zeros((), dtype=torch.float64))
         self._helped: set[int] = set()  # the sources whose episode has had a takeover
 
+    def upgrade(self, stored: dict[str, Any], prefix: str) -> None:
+        for name, value in _floor_at_first().items() if f"{prefix}share" in stored else ():
+            stored.setdefault(prefix + name, value)
+
+    @property
+    def share_in_force(self) -> torch.Tensor:
+        return self.share.minimum(self.ceiling)
+
     @property
     def base_return(self) -> float | None:
         count = int(self.base_episodes[1])
         return float(self.base_returns) / count if count else None
+
+    @base_return.setter
+    def base_return(self, mean: float) -> None:
+        self.base_returns.fill_(mean * int(self.base_episodes[1:].clamp_(min=1)))
 
     @property
     def is_open(self) -> bool:
@@ -69,15 +92,23 @@ class Residual(nn.Module):
                 "The residual_scale is larger than before. Corrections grow to it only as they are learned."
             )
             self.share *= ratio
-            self.opened_at.fill_(-1)
+            self.ceiling *= ratio if self.ceiling < 1 else 1
+            self.phase_in_again()
         self.largest_before.copy_(self.largest)
+
+    def phase_in_again(self, from_ceiling: bool = False) -> None:
+        """The share then grows from where it is, or from the ceiling, which is lifted."""
+        self.opened_at.fill_(-1)
+        if from_ceiling:
+            self.share.copy_(self.share_in_force)
+            self.ceiling.fill_(1)
 
     def start_over(self) -> None:
         _logger.warning(
             "The base_policy is not known to be the one that the correction was learned for. It plays alone "
             "first, and the correction is then phased in anew."
         )
-        self.opened_at.fill_(-1)
+        self.phase_in_again(from_ceiling=True)
         for count in (self.share, self.base_episodes, self.base_returns):
             count.zero_()
 
@@ -98,13 +129,40 @@ class Residual(nn.Module):
                     self.base_returns += float(row["episode_return"])
 
 
+def _floor_at_first() -> dict[str, torch.Tensor]:
+    values = {"ceiling": 1.0, "is_bases_turn": False, "turns_are_episodes": False}
+    return {name: torch.tensor(value) for name, value in values.items()}
+
+
+def recorded_shares(rows: Rows) -> Array:
+    """Returns the share of the correction in each row's action. It is 1 in a run that corrects nothing."""
+    names = [
+        name for name in rows.dtype.names or () if name.startswith("policy_info/") and name.endswith(_SHARE)
+    ]
+    return rows[names[0]] if names else np.ones(len(rows))
+
+
 class PhasedPolicy(PolicyWrapper):
+    """Its own state is whether it is the base's turn in each env. A greedy policy gives the base none."""
+
     def __init__(self, inner: Policy, residual: Residual) -> None:
         super().__init__(inner)
         self.residual = residual
 
-    def change_action(self, action: Nest, time_step: TimeStep) -> Nest:
-        return action * self.residual.share
+    def initial_state(self, batch_size: int) -> Nest:
+        return self.inner.initial_state(batch_size), self.residual.share.new_zeros(batch_size)
+
+    def recorded_state(self, state: Nest) -> Nest:
+        return self.inner.recorded_state(state[0])
+
+    def step(self, method: str, time_step: TimeStep, state: Nest) -> AlgStep:
+        residual, step, turn = self.residual, checked_step(self.inner, method, time_step, state[0]), state[1]
+        if method == "rollout_step":
+            stays = residual.turns_are_episodes & (time_step.step_type != StepType.FIRST)
+            turn = torch.where(stays, turn, residual.is_bases_turn.float())
+        share = residual.share_in_force * (1 - turn)
+        output = step.output * share.reshape(-1, *[1] * (step.output.ndim - 1))
+        return AlgStep(output, (step.state, turn), {_SHARE: share, OWN_INFO: step.info})
 
 
 class ChainBesideBase(TransformerChain):

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,11 +23,11 @@ from alf_async.core.nest import Nest, map_nest
 from alf_async.core.spaces import differences
 from alf_async.core.steps import StepType
 from alf_async.runs.saved_run import SavedRun, plant_in
-from alf_async.runs.trained_limits import KeptLimits, TrainedLimits
+from alf_async.runs.trained_limits import KeptLimits, TrainedLimits, keep_limits
 from alf_async.runs.trust import NO_TRUST, Trust, checked_policy_conf, text_without_code
 from alf_async.training.agent.agent import Agent, build_agent
 from alf_async.training.agent.steps import is_mark, step_size
-from alf_async.unroll.options import UnrollOptions
+from alf_async.unroll.options import TrainerOptions, UnrollOptions
 from alf_async.unroll.plant.base_actions import Base
 from alf_async.unroll.plant.change_limit import range_of
 from alf_async.unroll.policy.call import PolicyCall
@@ -40,6 +40,8 @@ from alf_async.unroll.policy.upgrading import upgraded
 from alf_async.unroll.policy.weights import WeightsLayout, WeightsLoader
 from alf_async.unroll.start import RUNNER_FACTORIES
 
+# These settings may name a run. A checkpoint then holds that run's policy, under this key.
+TRAINED_RUNS = {"base_policy": "trained_base", "fallback_policy": "trained_fallback"}
 # A state_dict has each of these keys exactly if its run had that setting.
 _KEYS_OF_SETTINGS = {
     "base_policy": "residual.share",
@@ -96,16 +98,14 @@ class TrainedBase(Base):
     """A run's greedy policy. `stored` is all of it in plain values, which a checkpoint can hold."""
 
     stored: dict[str, Any]
+    setting: str = "base_policy"  # the one that names it
 
     @classmethod
-    def read(cls, name: str, trust: Trust = NO_TRUST) -> "TrainedBase":
-        run = SavedRun.named(name, trust, "TrainerConfig.base_policy")
+    def read(cls, name: str, trust: Trust = NO_TRUST, setting: str = "base_policy") -> "TrainedBase":
+        run = SavedRun.named(name, trust, f"TrainerConfig.{setting}")
         if run.corrects_a_base:
-            raise ConfError(
-                f"The base_policy {name} is itself a correction of a base. Name it as init_from instead, and "
-                "give the base that it had.",
-                setting="base_policy",
-            )
+            fix = " Name it as init_from instead, and give the base that it had." * (setting == "base_policy")
+            raise ConfError(f"The {setting} {name} is itself a correction of a base.{fix}", setting=setting)
         agent = build_beside(conf := run.policy_conf, run.plant, run.limits)
         agent.load_state_dict(run.weights)
         stored = {key: run.checkpoint.get(key) for key in ("spaces", "spaces_json")}
@@ -113,11 +113,13 @@ class TrainedBase(Base):
         stored["limits"] = dataclasses.asdict(run.limits)
         stored["step_interval"] = run.plant.step_interval
         stored["conf"] = None if stored["policy_conf"] else dataclasses.asdict(conf)
-        logging.getLogger("alf_async").info("The base policy is that of %s.", from_start(name))
-        return cls({**stored, "name": name, "weights": dict(agent.policy.state_dict())})
+        logging.getLogger("alf_async").info(
+            "The %s is that of %s.", setting.replace("_", " "), from_start(name)
+        )
+        return cls({**stored, "name": name, "weights": dict(agent.policy.state_dict())}, setting)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TrainedBase, (self.stored,)
+        return TrainedBase, (self.stored, self.setting)
 
     @property
     def limits(self) -> TrainedLimits:
@@ -139,16 +141,18 @@ class TrainedBase(Base):
 
     def require_fit(self, plant: PlantDescription) -> None:
         fix = "Use the wrappers that it was trained with."
-        self.plant.require_fit(plant, f"the base_policy {self.stored['name']}", fix, "base_policy")
+        self.plant.require_fit(plant, f"the {self.setting} {self.stored['name']}", fix, self.setting)
 
     @property
     def kept_limits(self) -> KeptLimits:
-        return KeptLimits(self.limits, self.stored["name"], self.plant.action_space, "base_policy")
+        return KeptLimits(self.limits, self.stored["name"], self.plant.action_space, self.setting)
 
-    def as_base_in(self, options: UnrollOptions) -> UnrollOptions:
+    def placed_in(self, options: UnrollOptions) -> UnrollOptions:
         """Corrections of a step add up, so they get a share of a step."""
-        options, space = dataclasses.replace(options, base_policy=self), self.plant.action_space
-        if not (self.limits.takes_steps and isinstance(space, spaces.Box) and np.any(options.residual_scale)):
+        changes: dict[str, Any] = {self.setting: self}
+        options, space = dataclasses.replace(options, **changes), self.plant.action_space
+        is_corrected = self.setting == "base_policy" and np.any(options.residual_scale)
+        if not (is_corrected and self.limits.takes_steps and isinstance(space, spaces.Box)):
             return options
         step, half = step_size(space, self.limits.steps(space)[()]), np.maximum(range_of(space) / 2, 1e-30)
         scale = largest_correction(space, options.residual_scale) / half * (step / half)
@@ -179,3 +183,32 @@ class TrainedBase(Base):
             return map_nest(lambda _: next(remaining), time_step.prev_action) if is_nested else actions[0]
 
         return control
+
+
+def read_trained_runs(
+    options: TrainerOptions, checkpoint: Mapping[str, Any], trust: Trust
+) -> dict[str, TrainedBase]:
+    """Returns them by setting. What the `checkpoint` holds of a run wins, since that run may have gone on."""
+    found = {}
+    for setting, key in TRAINED_RUNS.items():
+        if isinstance(name := getattr(options, setting), str):
+            is_kept = (kept := checkpoint.get(key)) and from_start(kept["name"]).resolve() == from_start(
+                name
+            ).resolve()
+            found[setting] = (
+                TrainedBase(kept, setting) if kept and is_kept else TrainedBase.read(name, trust, setting)
+            )
+    return found
+
+
+def with_trained_runs(
+    options: UnrollOptions,
+    runs: Collection[TrainedBase],
+    others: Sequence[KeptLimits] = (),
+    needs_code: bool = True,
+) -> UnrollOptions:
+    """Puts each run in place of its name, with its limits. The other arguments go to `keep_limits`."""
+    options = keep_limits(options, [*(run.kept_limits for run in runs), *others], needs_code)
+    for run in runs:
+        options = run.placed_in(options)
+    return options

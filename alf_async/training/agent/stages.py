@@ -3,6 +3,7 @@
 import enum
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 
 from alf_async.algorithms.algorithm import Algorithm, Progress
@@ -27,6 +28,7 @@ class Stage(enum.Enum):
     CRITICS_ALONE = enum.auto()  # The actor is another run's or is held, and only the critics learn.
     IMITATING = enum.auto()  # After pretraining, a falling share of the updates still imitates.
     PHASING_IN = enum.auto()  # The correction grows to its full size.
+    HELD_DOWN = enum.auto()  # The floor has shrunk the correction, or is checking it.
 
 
 class Stages:
@@ -39,6 +41,7 @@ class Stages:
         self._algorithm, self._residual = algorithm, residual
         self._pretrain_updates, self._imitation_steps = config.pretrain_updates, config.imitation_steps
         self._episodes_alone, self._phase_in_steps = config.base_episodes, config.residual_phase_in_steps
+        self._tries_corrections = bool(np.any(config.unroll.residual_scale))
         self._alone_since: int | None = None  # in env steps, within this launch
         self.progress = Progress(env_steps=0, updates=0, fraction=0.0)  # with this policy's own updates
         self.pretrained = 0  # updates
@@ -56,6 +59,7 @@ class Stages:
             Stage.CRITICS_ALONE: self.actor_rests,
             Stage.IMITATING: self.imitation_share,
             Stage.PHASING_IN: residual and residual.is_open and residual.share < 1,
+            Stage.HELD_DOWN: residual and residual.ceiling < 1,
         }
         return {stage for stage in Stage if is_in[stage]}
 
@@ -95,6 +99,14 @@ class Stages:
             self.hold(self._held)  # Its schedules go on from here, and not from where the hold began.
         self._held = None
 
+    def go_on_from_loaded_weights(self) -> None:
+        """The whole member has been given earlier weights, which end any hold."""
+        self._held = None
+        self._algorithm.go_on_from_policy(self.progress)
+        if residual := self._residual:
+            residual.follow_scale()
+            residual.phase_in_again()
+
     def _load(self, weights: Weights) -> None:
         policy = self._algorithm.policy
         policy.load_state_dict(weights | {name: getattr(policy, name) for name in _COUNTERS})
@@ -115,6 +127,10 @@ class Stages:
 
     def _phase_in(self, residual: Residual, progress: Progress) -> None:
         steps, run_steps = progress.env_steps, progress.run_steps
+        if not self._tries_corrections:  # What is learned meanwhile must be phased in like a new correction.
+            residual.share.zero_()
+            residual.phase_in_again()
+            return
         if not residual.is_open:
             self._alone_since = steps if self._alone_since is None else self._alone_since
             has_been_alone_enough = (
@@ -135,7 +151,7 @@ class Stages:
         """Returns what summary.json and the display show of the stages."""
         figures: dict[str, Any] = {}
         if residual := self._residual:
-            figures |= {"base_return": residual.base_return, "residual_share": float(residual.share)}
+            figures |= {"base_return": residual.base_return, "residual_share": float(residual.share_in_force)}
         if self._pretrain_updates:
             figures |= {"pretrained": self.pretrained, "pretrain_updates": self._pretrain_updates}
         return figures

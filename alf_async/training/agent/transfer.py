@@ -25,7 +25,7 @@ _SETTING = "TrainerConfig.init_from"
 # These are never taken: they count steps and updates, or are the base's returns on another plant.
 _OF_THE_RUN = re.compile(r"\.(iteration|env_steps|warm_up_steps|updates\._extra_state|opened_at|base_\w+s)$")
 # A policy that is partly new does not take these, so that it starts as gently as a new one.
-_EARNED = ("policy.reach", "policy.calm", "choices.settled", "residual.share")
+_EARNED = ("policy.reach", "policy.calm", "choices.settled", "residual.share", "residual.ceiling")
 _FIRST_LAYER = re.compile(r"(\.0\.weight|\.weight_ih\w*)$")
 _FEATURE_STATISTIC = re.compile(r"\.renorm\.(mean|variance)$")  # it has an element for each feature
 _POOL = "pool."

@@ -56,7 +56,7 @@ class OffPolicyLearner(PolicyLearner):
             type(self._algorithm).observe_new_steps is not OffPolicyAlgorithm.observe_new_steps
         )
         has_prior = bool(config.prior_data and config.prior_data_share)
-        self._extras = ("source",) * self._is_observed + ("intervened",) * has_prior + self._stream_columns
+        self._extras = ("source",) * self._is_observed + ("intervened",) * has_prior + self._columns
         self._hindsight = hindsight_for(config, layout, self._algorithm, self._random)
         self._extras += ("source", "env_info") if self._hindsight else ()
 
@@ -128,6 +128,8 @@ class OffPolicyLearner(PolicyLearner):
                 self._recall_rewards(*steps)
 
     def _recall_rewards(self, buffer: ReplayBuffer, indices: Indices) -> None:
+        if self._failures:
+            self._failures.observe(buffer, indices)
         if not (len(indices) and (self._is_observed or self._transformers.has_statistics)):
             return
         later = buffer.successor(indices)
@@ -288,7 +290,7 @@ class OffPolicyLearner(PolicyLearner):
         paths = follow(buffer, indices, self._steps, self._algorithm.gamma)
         if in_hindsight and self._hindsight:
             buffer, paths = self._hindsight.relabel(buffer, indices, paths)
-        rewards = self._transformers.transform_reward(self._tensors(paths.rewards))
+        reward, discount = self._return(buffer, indices, paths)
         if isinstance(buffer, PrioritizedBuffer):
             beta = self._config.priority_replay_beta
             weight = buffer.importance(indices, beta + (1 - beta) * self._stages.progress.fraction)
@@ -304,8 +306,8 @@ class OffPolicyLearner(PolicyLearner):
         return Batch(
             observation=self._shift(self._observation(buffer, indices)),
             action=action,
-            reward=rewards[0] if self._steps == 1 else (rewards * self._tensors(paths.reward_weights)).sum(0),
-            discount=self._tensors(paths.discount),
+            reward=reward,
+            discount=discount,
             next_observation=self._shift(self._observation(buffer, paths.last)),
             weight=self._tensors(weight),
         )

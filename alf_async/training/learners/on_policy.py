@@ -12,7 +12,7 @@ from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.layout import Layout, Rows
 from alf_async.training.agent.agent import Member
 from alf_async.training.learners.policy_learner import PolicyLearner, checked_steps
-from alf_async.training.learners.replay import Indices, ReplayBuffer, choose_capacity
+from alf_async.training.learners.replay import Indices, ReplayBuffer, choose_capacity, follow
 
 _WAITING_ROLLOUTS = 8  # bounds the work of an iteration, which would grow without end behind a faster env
 _ROLLOUT_COLUMNS = ("source", "policy_version", "policy_state", "policy_info", "intervened", "greedy")
@@ -45,7 +45,7 @@ class OnPolicyLearner(PolicyLearner):
         history = member.transformers.history
         rollout_rows = max(2 * self._fewest_steps, (config.unroll_length or 0) * sources)
         least = rollout_rows + sources * (history + 1)
-        extras = _ROLLOUT_COLUMNS + self._stream_columns
+        extras = _ROLLOUT_COLUMNS + self._columns + ("fallback_steps",) * layout.has_fallback
         row_bytes = ReplayBuffer.bytes_per_row(self._kept_layout, history, extras)
         rows = choose_capacity(
             config,
@@ -59,11 +59,13 @@ class OnPolicyLearner(PolicyLearner):
         self._buffer = ReplayBuffer(self._kept_layout, rows, history, extras)
 
     def _store(self, rows: Rows) -> Iterator[Indices]:
-        """Leaves out a person's actions and greedy ones, for which the recorded probabilities do not hold."""
+        """Leaves out a person's, the fallback's and greedy actions. Their probabilities are not recorded."""
         buffer = self._buffer
         for indices in super()._store(rows):
             later = buffer.successor(indices)
             buffer.release(indices[buffer.column("intervened", later) | buffer.column("greedy", later)])
+            if self._kept_layout.has_fallback:
+                buffer.release(indices[buffer.column("fallback_steps", indices) > 0])
             yield indices
 
     def restore(self, rows: Rows, file: str) -> None:
@@ -108,11 +110,12 @@ class OnPolicyLearner(PolicyLearner):
         buffer = self._buffer
         indices = indices[buffer.column("source", indices).argsort(kind="stable")]
         later = buffer.successor(indices)
+        reward, discount = self._return(buffer, indices, follow(buffer, indices, steps=1, gamma=1))
         return Rollout(
             observation=self._shift(self._observation(buffer, indices)),
             action=self._tensors(buffer.group("prev_action", later)),
-            reward=self._transformers.transform_reward(self._tensors(buffer.column("reward", later))),
-            discount=self._tensors(buffer.column("discount", later)),
+            reward=reward,
+            discount=discount,
             next_observation=self._observation(buffer, later),
             continued=self._tensors(np.append(later[:-1] == indices[1:], False)),
             policy_state=self._tensors(buffer.group("policy_state", indices)),

@@ -15,12 +15,14 @@ from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.errors import ConfError
 from alf_async.core.layout import Layout, Rows
 from alf_async.core.nest import Nest, map_with_path
+from alf_async.core.spaces import Array
 from alf_async.core.steps import StepType
 from alf_async.training.agent.agent import Member
 from alf_async.training.learners.augmentation import RandomShifts
+from alf_async.training.learners.failures import Failures
 from alf_async.training.learners.outliers import OutlierFilter
-from alf_async.training.learners.relabeling import FeatureRows, Relabeler
-from alf_async.training.learners.replay import Indices, ReplayBuffer
+from alf_async.training.learners.relabeling import LIVE, FeatureRows, Relabeler
+from alf_async.training.learners.replay import Indices, Paths, ReplayBuffer
 from alf_async.transformers.clocks import ClockFinder, Streams
 from alf_async.transformers.moments import settle_ranges
 from alf_async.unroll.policy.devices import upload
@@ -92,7 +94,9 @@ class PolicyLearner(abc.ABC):
         encoder = member.frozen_encoder
         features = FeatureRows(layout.seen, encoder, member.own_path, device) if encoder else None
         self._kept_layout = features.layout if features else layout.seen
-        self._new_relabeler = partial(Relabeler, layout, base, config.reward_function, features)
+        self._new_relabeler = partial(
+            Relabeler, layout, base, config.reward_function, features, config.unroll.is_unsafe
+        )
         self._relabel = self._new_relabeler()
         self._transformers = member.transformers
         if member.algorithm.obeys_action_mask:
@@ -106,7 +110,10 @@ class PolicyLearner(abc.ABC):
         self._collected = 0  # transitions, including those no longer held
         self._is_settled = False
         self._clock_finders = [each for each in member.modules() if isinstance(each, ClockFinder)]
-        self._streams, self._stream_columns = Streams(), Streams.COLUMNS if self._clock_finders else ()
+        self._streams = Streams()
+        self._failures = Failures(member.algorithm.gamma, self._reward) if layout.has_safeguards else None
+        # Any buffer must keep these.
+        self._columns = Streams.COLUMNS * bool(self._clock_finders) + Failures.COLUMNS * layout.has_safeguards
 
     @property
     def replay_steps(self) -> int:
@@ -134,7 +141,7 @@ class PolicyLearner(abc.ABC):
             self._is_settled = True
             # A policy that is still finding its way must see at once where it has got to, as in a first fall.
             settle_ranges(self._member, "all" if has_head_start else "closed")
-        for indices in self._store(self._relabel(self._outliers.of_the_env(rows), "the env", True)):
+        for indices in self._store(self._relabel(self._outliers.of_the_env(rows), LIVE, True)):
             self._update_statistics(self._buffer, indices, is_prior=False)
 
     def state_dict(self) -> dict[str, Any]:
@@ -152,6 +159,8 @@ class PolicyLearner(abc.ABC):
             yield indices
 
     def _update_statistics(self, buffer: ReplayBuffer, indices: Indices, is_prior: bool) -> None:
+        if self._failures:
+            self._failures.observe(buffer, indices)
         if self._clock_finders and len(indices):
             self._tell_origins(buffer, indices, is_prior)
         if self._transformers.has_statistics and len(indices):
@@ -178,6 +187,21 @@ class PolicyLearner(abc.ABC):
         if isinstance(arrays, torch.Tensor):  # Replay has kept it on the device.
             return arrays
         return map_with_path(lambda _, array: self._tensors(array), arrays)
+
+    def _reward(self, rewards: Array) -> torch.Tensor:
+        return self._transformers.transform_reward(self._tensors(rewards))
+
+    def _return(
+        self, buffer: ReplayBuffer, starts: Indices, paths: Paths
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Returns what each path earns, and the discount of the value at its end."""
+        if self._failures:
+            paths, failed = self._failures.cut(buffer, starts, paths)
+        rewards = self._reward(paths.rewards)
+        total = rewards[0] if len(rewards) == 1 else (rewards * self._tensors(paths.reward_weights)).sum(0)
+        if self._failures:
+            total = total + self._tensors(failed) * self._failures.value()
+        return total, self._tensors(paths.discount)
 
     def _observation(self, buffer: ReplayBuffer, indices: Indices) -> Nest:
         return self._transformers.transform_observation(self._tensors(buffer.observation(indices)))

@@ -50,7 +50,8 @@ class PriorData:
                 else:
                     self._require_fit(name, recording, config.unroll.step_interval)
             if isinstance(recording, RecordedMinari):
-                recording.also_read(layout.env_info if config.reward_function or layout.goal_rules else {})
+                needs_info = config.reward_function or layout.goal_rules or layout.info_limits
+                recording.also_read(layout.env_info if needs_info else {}, layout.info_limits)
         with _as_refusal():
             require_one_order(
                 [each for each in self._recordings.values() if isinstance(each, RecordedLeRobot)]

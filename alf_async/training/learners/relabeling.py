@@ -1,4 +1,4 @@
-"""Gives rows what this run learns from and their recording may lack: base actions, rewards and features."""
+"""Gives rows what their recording may lack: base actions, the safeguards' verdicts, rewards and features."""
 
 import dataclasses
 import logging
@@ -12,7 +12,8 @@ import torch
 
 from alf_async.core.errors import ConfError
 from alf_async.core.layout import Layout, Rows
-from alf_async.core.nest import Path, leaves_with_paths, path_name
+from alf_async.core.nest import Nest, Path, leaves_with_paths, path_name
+from alf_async.core.safeguards import violations
 from alf_async.core.spaces import bounds
 from alf_async.core.steps import StepType
 from alf_async.core.transitions import TransitionPairer, continues
@@ -20,9 +21,11 @@ from alf_async.training.learners.outliers import OutlierFilter
 from alf_async.transformers.frozen import OWN_INFO, SETTING, FrozenEncoder
 from alf_async.unroll.plant.actions import row_reader
 from alf_async.unroll.plant.base_actions import BaseActions, as_base
+from alf_async.unroll.plant.fallback import as_verdict
 from alf_async.unroll.plant.writer import BadValue, as_numbers
 from alf_async.unroll.policy.devices import upload
 
+LIVE = "the env"  # the origin of rows that have just come
 _FRAMES_AT_ONCE = 16
 _SETTING = "TrainerConfig.reward_function"
 _COMPARED_ROWS = 1000
@@ -75,8 +78,9 @@ class Relabeler:
         base: Any,
         reward_function: Callable[..., Any] | None,
         with_features: Callable[[Rows], Rows] | None = None,
+        is_unsafe: Callable[[Nest], Any] | None = None,
     ) -> None:
-        self._with_features = with_features
+        self._with_features, self._is_unsafe = with_features, is_unsafe
         self._layout, self._base, self._reward_function = layout, base, reward_function
         self._pairer, self._has_told = TransitionPairer(layout), False
         self._outliers = OutlierFilter(layout)
@@ -94,14 +98,17 @@ class Relabeler:
         """Rows with the columns of `layout.seen`. Another run's base actions may be another base's."""
         layout = self._layout
         lacks_info = layout.goal_rules and layout.env_info and rows.dtype != layout.dtype  # for hindsight
-        if not (layout.has_base or self._reward_function or lacks_info):
+        must_judge = layout.has_safeguards and origin != LIVE  # The conf's rules may have changed since.
+        if not (layout.has_base or self._reward_function or lacks_info or must_judge):
             return rows
         names = rows.dtype.names or ()
         has_base_actions = is_of_this_run and all(
             name in names and np.isfinite(rows[name]).all() for name in self._base_columns
         )
-        if rows.dtype != layout.dtype or self._reward_function or not has_base_actions:
+        if rows.dtype != layout.dtype or self._reward_function or must_judge or not has_base_actions:
             rows = self._copy_in_layout(rows)
+        if must_judge:
+            self._judge(rows, origin)
         if layout.has_base and not has_base_actions:
             self._ask_base(rows, origin)
         if self._reward_function:
@@ -130,6 +137,24 @@ class Relabeler:
             elif name.startswith("env_info/"):
                 copy[name] = np.nan
         return copy
+
+    def _judge(self, rows: Rows, origin: str) -> None:
+        """A recording that lacks a limited key says nothing of it."""
+        layout = self._layout
+        limits = {
+            key: each
+            for key, each in layout.info_limits.items()
+            if not np.isnan(rows[f"env_info/{key}"]).all()
+        }
+        rows["violated"], rows["unsafe"] = np.any([*violations(rows, limits).values()], axis=0), False
+        if self._is_unsafe:
+            read = row_reader(layout, row := layout.empty(1), 0, "observation")
+            try:
+                for index in range(len(rows)):
+                    row[0] = rows[index]
+                    rows["unsafe"][index] = as_verdict(self._is_unsafe(read()))
+            except BadValue as error:
+                raise ConfError(f"On a step from {origin}, {error}", setting="is_unsafe") from None
 
     def _ask_base(self, rows: Rows, origin: str) -> None:
         for index, source in enumerate(rows["source"].tolist()):
@@ -163,7 +188,7 @@ class Relabeler:
             except (BadValue, KeyError) as error:
                 raise _refusal(error, info, origin) from None
             rows["reward"][place] = reward
-            if origin == "the env" and not self._has_told:
+            if origin == LIVE and not self._has_told:
                 self._tell_if_different(reward, float(recorded[place]))
 
     def _tell_if_different(self, reward: float, recorded: float) -> None:

@@ -19,7 +19,7 @@ from alf_async.training.monitor import Figures
 from alf_async.training.motor_work import MotorWork
 from alf_async.training.observer import Observer
 from alf_async.training.own_figures import OwnFigures
-from alf_async.unroll.options import Actions, Driving, Faults, Inference
+from alf_async.unroll.options import Actions, Driving, Faults, Inference, Safeguards
 from alf_async.unroll.spec import UnrollSpec
 
 _ITERATIONS = 1000  # between evaluations
@@ -116,9 +116,11 @@ class SeparateEvaluator(Evaluator):
                 "Evaluation opens a second env and steps it unpaced, also during a pause. If there is "
                 "only one plant, stop now and set TrainerConfig.eval_on_same_env = True."
             )
-        groups = (Actions, Driving, Faults, *[Inference] * given.is_in_background)
+        groups = (Actions, Driving, Faults, Safeguards, *[Inference] * given.is_in_background)
         spec = replace(spec, options=given.only(*groups))
-        spec = spec.with_options(info_keys=given.info_keys, seed=seed, builds_joint_policy=True)
+        spec = spec.with_options(
+            info_keys=given.info_keys, seed=seed, builds_joint_policy=True, max_violations=None
+        )
         spec = spec.with_options(**{name: getattr(given, name) for name in _OF_THE_PLANT})
         self._spec = spec.with_options(
             name="evaluator", greedy=True, cores=cores, nice=_NICE, queue_size=_QUEUE_ROWS

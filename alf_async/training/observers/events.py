@@ -75,6 +75,10 @@ class EventWriter(Observer):
         scalars |= {f"train/{name}": float(value) for name, value in self._metrics.items()}
         if figures.get("base_return") is not None:
             scalars["return/base"] = figures["base_return"]
+        if "residual_share" in figures:
+            scalars["safety/residual_share"] = figures["residual_share"]
+        scalars |= {"safety/handovers": counters.handovers} if figures["has_fallback"] else {}
+        scalars |= {f"safety/violations/{key}": count for key, count in counters.violations.items()}
         scalars |= run.monitor.own_figures.take_scalars()
         if counters.recent_returns:
             scalars |= _spread("return", counters.recent_returns) | {"return/best": counters.best_return}

@@ -41,7 +41,7 @@ class IdleSettings(Observer):
             *_no_hindsight(self.run),
         ):
             _logger.warning("%s", warning)
-        self._absent_keys = set(self.run.unroller.layout.env_info)
+        self._absent_keys = self.run.unroller.layout.env_info.keys() - self.run.unroller.layout.info_limits
         self._has_ended, self._steps, self._has_told = self.run.counters.episodes > 0, 0, False
 
     def on_rows(self, rows: Rows) -> None:

@@ -9,8 +9,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from alf_async.core.layout import Rows
+from alf_async.core.safeguards import is_not_earned
 from alf_async.core.steps import StepType
 from alf_async.training.agent.agent import UNNAMED
+from alf_async.training.agent.residual import recorded_shares
 from alf_async.training.agent.stages import Stage, Weights
 from alf_async.training.credit import Episode, EpisodeFollower, credited_return
 from alf_async.training.ending import Ending
@@ -21,6 +23,7 @@ _STRETCH_STEPS = 500  # A stretch is whole episodes, with this many steps and on
 _ENDLESS_STEPS = 5000  # Without a time limit, an episode of this length may never end.
 _STANDARD_ERRORS = 2.5  # Chance seldom makes two means differ by so many.
 _REMEMBERED_SCORES = 20
+_EARLY_STEPS = 6000
 
 _logger = logging.getLogger("alf_async")
 
@@ -63,14 +66,17 @@ class _Returns:
         is_last, lengths = rows["step_type"] == StepType.LAST, rows["episode_length"]
         self._has_time_limit |= bool(rows["discount"][is_last].any())
         self.are_pieces = not self._has_time_limit and (self.are_pieces or lengths.max() > _ENDLESS_STEPS)
-        ended = self._follower.ended(rows, ~rows["greedy"])
+        is_bases = recorded_shares(rows) == 0  # What a base earns alone says nothing of the policy.
+        ended = self._follower.ended(rows, ~(rows["greedy"] | is_bases))
         if not self.are_pieces:
             return [(episode, lengths.item(index)) for index, episode in ended.items()]
         pieces: list[tuple[Episode, int]] = []
-        for row in rows[is_last | rows["intervened"] | (lengths % _STRETCH_STEPS == 0)]:
+        is_helped = is_not_earned(rows) | (is_bases & ~is_last)
+        is_cut = is_last | is_helped | (lengths % _STRETCH_STEPS == 0)
+        for row, has_help in zip(rows[is_cut], is_helped[is_cut], strict=True):
             total, length = float(row["episode_return"]), int(row["episode_length"])
             before = self._cut_at.pop(int(row["source"]), None)
-            if row["intervened"]:
+            if has_help:
                 continue
             self._cut_at[int(row["source"])] = total, length
             if before and 0 < (steps := length - before[1]) <= _STRETCH_STEPS:
@@ -93,6 +99,12 @@ class ProgressKeeper(Observer):
         self._is_on = bool(self.run.config.keep_progress) and UNNAMED in self.run.agent.members
         if self._is_on:
             self._member, self._returns = self.run.agent.members[UNNAMED], _Returns()
+            self._begin()
+
+    def on_rollback(self) -> None:
+        """Its best must not displace the policy that somebody has chosen."""
+        if self._is_on:
+            self._returns.forget()
             self._begin()
 
     def _begin(self) -> None:
@@ -145,7 +157,7 @@ class ProgressKeeper(Observer):
             _logger.info("The policy that was put back earns %.4g, and learns on.", score.mean)
             self._best = score
             self._release()
-        elif best and self._has_collapsed(score, best):
+        elif best and not self._is_finding_its_way() and self._has_collapsed(score, best):
             self._displaced = score._replace(policy=self._policy_now())
             self._held_until = self.run.counters.env_steps + 3 * max(best.steps, score.steps)
             self._give_way(score, best, "drives in its place")
@@ -161,6 +173,11 @@ class ProgressKeeper(Observer):
                 if last and last.episodes > 1 and self._has_collapsed(last._replace(variance=0), self._best):
                     self._give_way(last, self._best, "is the one that the run ends on")
                     return
+
+    def _is_finding_its_way(self) -> bool:
+        """A new policy's first falls teach it, and going back would keep it at its first timid gains."""
+        progress = self._member.stages.progress
+        return not self._began_trained and progress.env_steps < min(_EARLY_STEPS, progress.run_steps / 2)
 
     def _has_collapsed(self, score: _Score, best: _Score) -> bool:
         assert self._floor is not None
@@ -192,12 +209,12 @@ class ProgressKeeper(Observer):
     def _policy_now(self) -> _Policy:
         """A correction that has only been tried at a part of its size has not shown what it earns."""
         stages, weights = self._member.stages, copy.deepcopy(self._member.algorithm.policy.state_dict())
-        has_learned = stages.acts_by_learning and Stage.PHASING_IN not in stages.current
+        has_learned = stages.acts_by_learning and not {Stage.PHASING_IN, Stage.HELD_DOWN} & stages.current
         return _Policy(weights, self.run.counters.env_steps, has_learned)
 
 
 def _score(stretches: list[_Stretch]) -> _Score | None:
-    """It is None if a person helped in every episode."""
+    """It is None if every episode had help."""
     episodes = [episode for stretch in stretches for episode in stretch.episodes]
     if (mean := credited_return(episodes)) is None:
         return None

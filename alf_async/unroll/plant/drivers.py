@@ -9,6 +9,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from alf_async.core.errors import ConfError
 from alf_async.core.layout import Layout, Rows
 from alf_async.core.nest import Nest, leaves_with_paths, map_nest, path_name
+from alf_async.core.safeguards import InfoLimit
 from alf_async.core.spaces import Array, Space, space_nest
 from alf_async.core.steps import StepType
 from alf_async.unroll.plant.actions import Takeover, batch_reader, nest_reader
@@ -115,7 +116,7 @@ class VectorEnvDriver:
         self._already_reset: tuple[Nest, Any] | None = None  # SAME_STEP: the results, kept for `reset`
 
     def attach(self, layout: Layout, rows: Rows) -> None:
-        self._rows, self._info = rows, layout.view(rows, "env_info")
+        self._rows, self._info, self._limits = rows, layout.view(rows, "env_info"), layout.info_limits
         self.read_action = batch_reader(space_nest(self.action_space), layout.view(rows, "action"))
         self._row_writers = [RowWriter(layout, rows, index) for index in range(self.size)]
         self._takeovers = [Takeover(layout, rows, index) for index in range(self.size)]
@@ -153,7 +154,7 @@ class VectorEnvDriver:
         going_on = np.where(rows["step_type"] == StepType.LAST, StepType.FIRST, StepType.MID)
         rows["step_type"], rows["discount"] = np.where(ended, StepType.LAST, going_on), ~terminated
         for key, column in self._info.items():
-            _write_infos(key, info, column)
+            _write_infos(key, info, column, self._limits.get(key))
         rows["intervened"] = False
         if isinstance(info, list) or any(key in info for key in Takeover.KEYS):
             for index in np.flatnonzero(rows["step_type"] != StepType.FIRST).tolist():
@@ -185,7 +186,7 @@ def _flags(name: str, values: Any, count: int) -> Array:
     return numbers.astype(bool)
 
 
-def _write_infos(key: str, info: Any, column: Array) -> None:
+def _write_infos(key: str, info: Any, column: Array, limit: InfoLimit | None) -> None:
     values = info.get(key) if isinstance(info, Mapping) else None
     if isinstance(values, np.ndarray) and values.shape == column.shape and values.dtype.kind in "biuf":
         column[...] = values
@@ -193,7 +194,7 @@ def _write_infos(key: str, info: Any, column: Array) -> None:
         return
     for index in range(len(column)):
         own = _info_of(info, index, [key]).get(key)
-        write_info(key, own, column[index, ...])
+        write_info(key, own, column[index, ...], limit)
 
 
 def _info_of(info: Any, index: int, keys: Iterable[str] | None = None) -> dict[str, Any]:

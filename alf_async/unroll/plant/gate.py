@@ -28,12 +28,16 @@ class ActionGate:
         limiter: ChangeLimiter | None = None,
         action_filter: ActionFilter | None = None,
         stops_idle_agents: bool = False,
+        fallbacks: Sequence[Callable[[], None]] = (),
     ) -> None:
-        """With `stops_idle_agents`, an agent that has ended gets the safe action, which no limit delays."""
+        """With `stops_idle_agents`, an agent that has ended gets the safe action, which no limit delays.
+
+        The `fallbacks` may replace an action, and come first, so that theirs pass every limit too.
+        """
         self._writers = batch_writers("the policy's action", layout, rows, "action")
         self._observation = layout.view(rows, "observation")
         rules = [idle_agent_writer(layout, rows, calm), limiter.limit if limiter else None]
-        self._rules = list(filter(None, reversed(rules) if stops_idle_agents else rules))
+        self._rules = [*fallbacks, *filter(None, reversed(rules) if stops_idle_agents else rules)]
         if action_filter:
             self._rules += [_filter_of_one_env(action_filter, layout, rows, at) for at in range(len(rows))]
 

@@ -13,6 +13,7 @@ from gymnasium import spaces
 from alf_async.core.errors import UnrollerError
 from alf_async.core.layout import Layout, Rows
 from alf_async.core.nest import Path, leaves_with_paths, path_name, pick
+from alf_async.core.safeguards import InfoLimit
 from alf_async.core.spaces import FROM_GYM, Array, Space, bounds, space_nest
 from alf_async.core.steps import StepType
 
@@ -105,6 +106,7 @@ class RowWriter:
             name = path_name("observation", path)
             self._observation_writers.append((path, leaf_writer(name, space, rows[name][index, ...])))
         self._info = {key: column[index, ...] for key, column in layout.view(rows, "env_info").items()}
+        self._limits = layout.info_limits
 
     def write_reset(self, observation: Any, info: Any) -> None:
         self._write(StepType.FIRST, observation, 0.0, 1.0, info)
@@ -123,12 +125,17 @@ class RowWriter:
         for path, write in self._observation_writers:
             write(pick_leaf("observation", observation, path) if path else observation)
         for key, target in self._info.items():
-            write_info(key, info.get(key) if isinstance(info, Mapping) else None, target)
+            write_info(
+                key, info.get(key) if isinstance(info, Mapping) else None, target, self._limits.get(key)
+            )
         index = self._index
         self._step_type[index], self._reward[index], self._discount[index] = step_type, reward, discount
 
 
-def write_info(key: str, value: Any, target: Array) -> None:
+def write_info(key: str, value: Any, target: Array, limit: InfoLimit | None) -> None:
+    """Of an array that has a limit and no stated shape, the worst element is kept."""
+    if limit and not target.shape and np.size(value) > 1:
+        value = limit.worst_of(as_numbers(f"info[{key!r}]", value, np.shape(value)))
     target[...] = np.nan if value is None else as_numbers(f"info[{key!r}]", value, target.shape)
 
 

@@ -12,6 +12,7 @@ from functools import partial
 from alf_async.core.errors import AlfError, NodeLost
 from alf_async.core.imports import require_extra
 from alf_async.unroll.link import Link
+from alf_async.unroll.options import Safeguards
 from alf_async.unroll.process.child import Child, pickled_for_a_child
 from alf_async.unroll.ray.gateway import run_gateway, statuses_in
 from alf_async.unroll.ray.messages import GatewayNews, RayStatus
@@ -76,7 +77,9 @@ class RayGroup:
         self._options = options = specs[0].options
         block = SharedBlock(len(specs) * ctypes.sizeof(RayStatus))
         # The gateway calls no function of the user's, and unpickling one may import torch.
-        plain = dataclasses.replace(options, action_filter=None, base_policy=None, emergency_stop=None)
+        plain = dataclasses.replace(
+            options, action_filter=None, base_policy=None, emergency_stop=None, **vars(Safeguards())
+        )
         main = partial(run_gateway, plain, list(map(pickled_for_a_child, specs)))
         self.gateway = Child("gateway to Ray", main, activity(options, b"starting", "start_timeout"), block)
         self.links = [RayLink(self, *pair) for pair in zip(specs, statuses_in(block), strict=True)]
