@@ -59,3 +59,8 @@ def balance(observation, pitch_gain=10.0):
     """The wheels' speed, in m/s. Upkie's own example has a pitch gain of 10."""
     pitch, position, _, speed = observation
     return np.array([pitch_gain * pitch + position + 0.1 * speed])
+
+
+@alf.configurable
+def is_tipping(observation):
+    return abs(observation[0]) > 0.15  # radians; the detuned controller seldom recovers from much more

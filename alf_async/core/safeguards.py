@@ -18,9 +18,7 @@ class InfoLimit(NamedTuple):
 
     low: Array
     high: Array
-
-    def __str__(self) -> str:
-        return f"{self.low.tolist()} to {self.high.tolist()}"
+    text: str  # the range as it was stated
 
     def is_broken_by(self, values: Array) -> Array:
         """Takes [rows, ...] and returns [rows]. A value that is missing, and so NaN, is never within."""
@@ -50,7 +48,11 @@ def _read_limit(key: str, ends: Any) -> InfoLimit:
             "number, a list with one for each element, or None for no end.",
             setting="info_limits",
         )
-    return InfoLimit(*(each.astype(np.float64) for each in pair))
+    low, high = (each.astype(np.float64) for each in pair)
+    # A reading that is clipped to an end in float32 lies on it.
+    with np.errstate(over="ignore"):
+        lowest, highest = np.minimum(low, low.astype(np.float32)), np.maximum(high, high.astype(np.float32))
+    return InfoLimit(lowest, highest, f"{low.tolist()} to {high.tolist()}")
 
 
 def violations(rows: Array, limits: Mapping[str, InfoLimit]) -> dict[str, Array]:

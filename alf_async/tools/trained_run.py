@@ -60,6 +60,11 @@ class TrainedRun:
         run_conf.kept_limits, run_conf.needs_code = [kept], False
         run_conf.takes_steps = kept.trained.takes_steps
 
+    @property
+    def base_fingerprint(self) -> str | None:
+        """This is of the base that is in force."""
+        return base_fingerprint(self.run_conf) if self._has_other_base else self.saved.base_fingerprint
+
     def stored_layout(self) -> Layout:
         """Returns the spaces without opening the env."""
         plant = self.saved.plant
@@ -77,14 +82,13 @@ class TrainedRun:
         )
         load_weights(agent, saved, fix)
         if agent.residual and np.any(self.run_conf.trainer.unroll.residual_scale):
-            agent.residual.follow_scale()
-            agent.residual.is_bases_turn.fill_(False)
+            agent.residual.after_loading()
             if agent.residual.ceiling < agent.residual.share:
                 share = f"{float(agent.residual.ceiling):.0%}"
                 logging.getLogger("alf_async").warning(
                     "The floor holds the correction to %s of its size.", share
                 )
-            if self._has_other_base and saved.base_fingerprint != base_fingerprint(self.run_conf):
+            if saved.base_fingerprint != self.base_fingerprint:
                 logging.getLogger("alf_async").warning(
                     "This base_policy is not known to be the one that the correction was learned for, so it "
                     "plays alone."

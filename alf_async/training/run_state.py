@@ -240,7 +240,7 @@ class RunState:
             if interval and self._plant and not is_same_rate(interval, self._plant.step_interval):
                 tell_of_rate(interval, self._limits.step_interval, f"an earlier launch of {self._root_dir}")
         if self._agent.residual:
-            self._agent.residual.follow_scale()
+            self._agent.residual.after_loading()
             if self._agent.residual.has_begun and not self._has_the_same_base():
                 self._agent.residual.start_over()
                 counters.own_episodes, counters.floor = [], {}
@@ -289,7 +289,10 @@ class RunState:
                     "checkpoint is kept. Lower the learning rate or scale the rewards, and resume."
                 )
         score, best = credited_return(counters.own_episodes), counters.best_checkpoint_return
-        is_best = not is_interim and score is not None and (best is None or _beats(score, best))
+        is_suspended = self._agent.residual and self._agent.residual.ceiling == 0
+        is_best = (
+            not (is_interim or is_suspended) and score is not None and (best is None or _beats(score, best))
+        )
         if is_best:
             counters.best_checkpoint_return = score
         state = {

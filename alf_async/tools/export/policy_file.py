@@ -108,7 +108,7 @@ def lacking_in_a_file(run: TrainedRun) -> list[str]:
         "action_filter": kept.has_filter or options.action_filter,
         "fallback": kept.has_fallback or options.is_unsafe,
         "info_limits": counters.get("violations"),
-        "floor": counters.get("floor"),
+        "floor": run.saved.corrects_a_base,
     }
     return [name for name in is_had if is_had[name]]
 

@@ -10,7 +10,7 @@ from alf_async.core.layout import Rows
 from alf_async.runs.counters import Counters
 from alf_async.runs.requests import Request
 from alf_async.tools.trained_run import TrainedRun
-from alf_async.training.agent.agent import UNNAMED, Agent
+from alf_async.training.agent.agent import Agent
 from alf_async.training.agent.rollback import Past
 from alf_async.training.observers.floor import FloorKeeper
 from alf_async.training.observers.safeguards import SafeguardTally
@@ -27,41 +27,31 @@ class PlayGuard:
         self._run, self._unroller, self._counters = run, unroller, Counters(seed=0)
         self._tally = SafeguardTally(unroller.layout, unroller.options, self._counters)
         self._floor: FloorKeeper | None = None
-        is_corrected = run.run_conf.trainer.residual_floor and np.any(unroller.options.residual_scale)
-        if agent and agent.residual and is_corrected:
-            gamma, state = (
-                agent.members[UNNAMED].algorithm.gamma,
-                run.saved.checkpoint["counters"].get("floor", {}),
-            )
-            self._floor = FloorKeeper(agent.residual, gamma, state, gives_turns=False)
+        self._past = agent and Past(agent, unroller, run.root_dir, run.base_fingerprint)
+        config, state = run.run_conf.trainer, run.saved.checkpoint["counters"].get("floor", {})
+        if agent and agent.residual and config.residual_floor and np.any(unroller.options.residual_scale):
+            self._floor = FloorKeeper(agent, config, unroller, state, gives_turns=False)
 
     def add(self, rows: Rows) -> None:
         self._tally.add(rows)
-        if self._floor and self._agent and self._agent.residual:
-            before = float(self._agent.residual.ceiling)
+        if self._floor:
             self._floor.add(rows)
-            if self._agent.residual.ceiling != before:
-                self._unroller.update_parameter(self._agent)
 
     def serve(self, request: Request) -> None:
-        run, agent = self._run, self._agent
-        if request.word != "rollback" or not agent:
+        if request.word != "rollback" or not (self._agent and self._past):
             verb = "save" if request.word == "checkpoint" else "roll back"
             request.answer(False, f"A player has the folder, and it has nothing to {verb}.")
             return
         try:
-            news = Past(agent, self._unroller, run.root_dir, run.saved.base_fingerprint).go_back(
-                request.argument, run.env_steps
-            )
+            news = self._past.go_back(request.argument, self._run.env_steps)
         except ConfError as error:
             request.answer(False, f"No rollback. {error}")
             return
-        if residual := agent.residual:
-            residual.follow_scale()
-            residual.is_bases_turn.fill_(False)
+        if self._agent.residual:
+            self._agent.residual.after_loading()
         if self._floor:
             self._floor.forget_correction()
-        self._unroller.update_parameter(agent)
+        self._unroller.update_parameter(self._agent)
         logging.getLogger("alf_async").warning("%s", news)
         request.answer(True, news)
 

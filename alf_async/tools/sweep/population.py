@@ -77,6 +77,7 @@ def inherit(member: Path, parent: Path) -> None:
         )
     # Its next score must be of these weights under its new settings, which no episode so far is.
     counters = own.checkpoint["counters"] | {"recent_returns": [], "recent_lengths": [], "own_episodes": []}
+    counters["floor"] = given.checkpoint["counters"].get("floor", {})  # It has judged the parent's weights.
     learned = {key: given.checkpoint[key] for key in ("agent", "optimizers")}
     Checkpoints(member).replace_newest(own.checkpoint | learned | {"counters": counters})
 

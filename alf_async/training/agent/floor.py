@@ -16,6 +16,7 @@ _WINDOWS = [2**power for power in range(10)]  # Few scores show a gross harm, an
 _FEWEST_DIFFERENCES = 3  # between neighbouring scores, which tell the noise
 # These are shares of the base's score. Exploration must be allowed to cost something, or none could begin.
 _HARMLESS, _AS_GOOD = 0.03, 0.01
+_GLITCH = 30  # times the usual difference
 _CUT, _SMALLEST = 4, 1 / 32
 _FEWEST_IN_A_CHECK, _MOST_IN_A_CHECK = 2, 8
 _FEW_SCORES = 4
@@ -58,7 +59,7 @@ class Floor:
             if is_base and not self.ceiling:
                 self._check(score)
             elif self.ceiling and not is_base:
-                self._give_verdict([score], _lead([score], self.fresh, self.checked[2], _HARMLESS) < -1.5)
+                self._give_verdict([score], _lead([score], self.fresh, self.checked[2], _AS_GOOD) < -1.5)
             return
         self.scores = [*self.scores[1 - _REMEMBERED_SCORES :], (is_base, score)]
         self.unjudged += 1
@@ -110,7 +111,7 @@ class Floor:
         self.scores += [(True, each) for each in fresh]
         figures = f"it earned {np.mean(own):.4g}, and the base alone {np.mean(fresh):.4g}"
         if not is_worse:
-            self.start_anew(ceiling)
+            self.start_anew(self.ceiling or ceiling)  # After a retrial, it grows back from that size.
             _logger.info("The correction is not shown to be worse, and goes on: %s.", figures)
             return
         self.start_anew(share / _CUT if share / _CUT >= _SMALLEST else 0.0)
@@ -148,6 +149,10 @@ def _noise(*stretches: Scores) -> float:
     )
     if len(steps) < _FEWEST_DIFFERENCES:
         return math.inf
+    # A sensor's glitch would blind the floor for as long as it is remembered.
+    sizes = np.abs([score for each in stretches for _, score in each])
+    if usual := max(np.median(np.abs(steps)), np.median(sizes) / 10):
+        steps = steps[np.abs(steps) <= _GLITCH * usual]
     return math.sqrt(np.square(steps).mean() / 2) * (1 + 4 / len(steps))
 
 

@@ -84,8 +84,9 @@ class Residual(Upgradable):
         """It lies beyond 1 where a person or a filter went further. The critics must know what was done."""
         return torch.where(self.largest > 0, (executed - base) / self.largest, 0).float()
 
-    def follow_scale(self) -> None:
-        """Call it after loading. Under a larger residual_scale, corrections stay as they were, then grow."""
+    def after_loading(self) -> None:
+        """It ends the base's turn. Under a larger residual_scale, corrections stay, and then grow."""
+        self.is_bases_turn.fill_(False)
         ratio = float((self.largest_before / self.largest)[self.largest > 0].min())
         if ratio < 1 - 1e-6 and self.share > 0:
             _logger.info(

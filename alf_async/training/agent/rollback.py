@@ -42,7 +42,12 @@ class Past:
         self._most = min(_MOST_BYTES // max(size, 1), _MOST_COPIES)
 
     def remember_if_due(self, env_steps: int) -> None:
-        if self._most > 2 and not (self._copies and time.time() < self._copies[-1].time + _COPY_SECONDS):
+        is_suspended = self._agent.residual and self._agent.residual.ceiling == 0
+        if (
+            self._most > 2
+            and not is_suspended
+            and not (self._copies and time.time() < self._copies[-1].time + _COPY_SECONDS)
+        ):
             self._remember(env_steps)
 
     def _remember(self, env_steps: int) -> None:
@@ -71,8 +76,12 @@ class Past:
             self._agent.load_state_dict(chosen.weights)
             steps, then = chosen.env_steps, chosen.time
         else:
-            self._require_fit(run := SavedRun.at(str(chosen)))
-            steps, then = run.env_steps, chosen.stat().st_mtime
+            try:
+                then, run = chosen.stat().st_mtime, SavedRun.at(str(chosen))
+            except OSError as error:
+                raise ConfError(f"{chosen} cannot be read: {error.strerror}. Choose another.") from None
+            self._require_fit(run)
+            steps = run.env_steps
             self._remember(env_steps)
             load_weights(self._agent, run, _FIX)
         return f"The policy is back to how it was at step {steps:,}, {duration(time.time() - then)} ago."

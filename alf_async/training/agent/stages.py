@@ -104,7 +104,7 @@ class Stages:
         self._held = None
         self._algorithm.go_on_from_policy(self.progress)
         if residual := self._residual:
-            residual.follow_scale()
+            residual.after_loading()
             residual.phase_in_again()
 
     def _load(self, weights: Weights) -> None:

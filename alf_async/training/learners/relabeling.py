@@ -79,10 +79,11 @@ class Relabeler:
         reward_function: Callable[..., Any] | None,
         with_features: Callable[[Rows], Rows] | None = None,
         is_unsafe: Callable[[Nest], Any] | None = None,
+        is_quiet: bool = False,
     ) -> None:
         self._with_features, self._is_unsafe = with_features, is_unsafe
         self._layout, self._base, self._reward_function = layout, base, reward_function
-        self._pairer, self._has_told = TransitionPairer(layout), False
+        self._pairer, self._has_told = TransitionPairer(layout), is_quiet
         self._outliers = OutlierFilter(layout)
         self._controllers: dict[int, tuple[Rows, BaseActions]] = {}  # by source
         self._base_columns = [

@@ -1,6 +1,7 @@
 """Keeps comparing a correction with its base alone, and holds it to the size that it has earned."""
 
 import dataclasses
+import logging
 import math
 import statistics
 from collections.abc import Iterator
@@ -8,12 +9,17 @@ from typing import Any
 
 import numpy as np
 
+from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.layout import Rows
 from alf_async.core.safeguards import is_not_earned
 from alf_async.core.steps import StepType
+from alf_async.training.agent.agent import UNNAMED, Agent
 from alf_async.training.agent.floor import Floor
-from alf_async.training.agent.residual import Residual, recorded_shares
+from alf_async.training.agent.residual import recorded_shares
+from alf_async.training.ending import Ending
+from alf_async.training.learners.relabeling import LIVE, Relabeler
 from alf_async.training.observer import Observer
+from alf_async.unroll.group import UnrollerGroup
 
 _BASE_SHARE = 1 / 20  # of the plant's steps
 _SCORE_STEPS = 100  # A score is of this many steps at least.
@@ -27,29 +33,45 @@ class _Span:
     """An episode or a piece of one, for as long as the same one drives."""
 
     is_base: bool
-    total: float  # This and the next are the episode's, when the span began.
-    length: int
+    began_at: int  # the episode's length
     counts: bool = True
-    total_before_help: float = math.inf
-
-    def earned(self, total: float) -> float:
-        return min(total, self.total_before_help) - self.total
+    earned: float = 0.0
+    steps: int = 0
 
 
 class FloorKeeper:
     """Scores a stream of rows for the Floor, and puts its verdict into the residual.
 
     It goes by episodes. Until one has ended, and for good once one has been too long, it goes by pieces that
-    are as long as the algorithm's horizon. `state` is what `state()` gave in an earlier launch, or empty.
+    are as long as the algorithm's horizon.
     """
 
-    def __init__(self, residual: Residual, gamma: float, state: dict[str, Any], gives_turns: bool) -> None:
-        self._residual, self._gives_turns = residual, gives_turns
+    def __init__(
+        self,
+        agent: Agent,
+        config: TrainerConfig,
+        unroller: UnrollerGroup,
+        state: dict[str, Any],
+        gives_turns: bool,
+    ) -> None:
+        """`state` is what `state()` gave in an earlier launch, or empty."""
+        assert agent.residual
+        self._agent, self._unroller, self._residual = agent, unroller, agent.residual
+        self._gives_turns, self._has_own_rewards = gives_turns, config.reward_function is not None
+        self._relabel = Relabeler(unroller.layout, None, config.reward_function, is_quiet=True)
+        gamma = agent.members[UNNAMED].algorithm.gamma
         self._piece = max(round(1 / max(1 - gamma, 1 / _LONGEST_PIECE)), _SCORE_STEPS)
-        self.floor = Floor(**state.get("floor", {}) | {"ceiling": float(residual.ceiling)})
+        if not (state or self._has_own_rewards) and (known := agent.residual.base_return) is not None:
+            state = {
+                "floor": {"scores": [(True, known)]},
+                "by_episodes": True,
+            }  # The run had no floor so far.
+        self.floor = Floor(**state.get("floor", {}))
         self._by_episodes, self._is_endless = state.get("by_episodes", False), state.get("is_endless", False)
         self._owed_steps = 0.0  # to the base
         self._forget_spans()
+        if not math.isclose(self.floor.ceiling, float(agent.residual.ceiling), rel_tol=1e-6):
+            self.forget_correction()
 
     def state(self) -> dict[str, Any]:
         return {"floor": vars(self.floor), "by_episodes": self._by_episodes, "is_endless": self._is_endless}
@@ -64,60 +86,63 @@ class FloorKeeper:
         self._pieces: dict[int, _Span] = {}
         self._ended: dict[bool, list[tuple[float, int]]] = {True: [], False: []}  # by is_base
 
-    def add(self, rows: Rows) -> None:
-        residual, floor = self._residual, self.floor
-        for is_base, earned, steps in self._ended_spans(rows[~rows["greedy"]]):
+    def add(self, rows: Rows, may_send: bool = True) -> None:
+        """A cut is sent to the plant from here, since the trainer may be a long way from its next sending."""
+        residual, floor, before = self._residual, self.floor, self.floor.ceiling
+        for is_base, earned, steps in self._ended_spans(self._relabel(rows, LIVE, is_of_this_run=True)):
             (ended := self._ended[is_base]).append((earned, steps))
             if sum(steps for _, steps in ended) >= _SCORE_STEPS:
                 floor.add(statistics.fmean(earned for earned, _ in ended), is_base, float(residual.share))
                 ended.clear()
-                if is_base and self._by_episodes and residual.share > 0 and floor.base_scores:
+                is_a_return = self._by_episodes and not self._has_own_rewards
+                if is_base and is_a_return and residual.share > 0 and floor.base_scores:
                     residual.base_return = statistics.fmean(floor.base_scores)
             if not floor.ceiling:
                 self._ended[False].clear()
-        turn_steps = (
-            _SCORE_STEPS if self._by_episodes else _PIECES_IN_A_TURN * self._piece * len(self._pieces)
-        )
-        if not (floor.ceiling and residual.share > 0 and self._gives_turns):
-            self._owed_steps = 0
-        elif floor.scores and not (floor.base_scores or residual.is_bases_turn or self._owed_steps < 0):
-            self._owed_steps = turn_steps
-        # A little may stay owed, or the steps that a turn has waited for would cost another episode.
-        is_due = self._owed_steps >= max(turn_steps, 1) * (0.25 if residual.is_bases_turn else 1)
-        residual.is_bases_turn.fill_(is_due)
+        residual.is_bases_turn.fill_(self._is_a_turn_due())
         residual.turns_are_episodes.fill_(self._by_episodes)
         residual.ceiling.fill_(floor.ceiling)
+        if may_send and floor.ceiling != before:
+            self._unroller.update_parameter(self._agent.policy)
+
+    def _is_a_turn_due(self) -> bool:
+        floor, is_under_way = self.floor, bool(self._residual.is_bases_turn)
+        steps = _SCORE_STEPS if self._by_episodes else _PIECES_IN_A_TURN * self._piece * len(self._pieces)
+        if not (floor.ceiling and self._residual.share > 0 and self._gives_turns):
+            self._owed_steps = 0
+        elif floor.scores and not (floor.base_scores or is_under_way or self._owed_steps < 0):
+            self._owed_steps = steps
+        # A little may stay owed, or the steps that a turn has waited for would cost another episode.
+        return self._owed_steps >= max(steps, 1) * (0.25 if is_under_way else 1)
 
     def _ended_spans(self, rows: Rows) -> Iterator[tuple[bool, float, int]]:
         """Yields for each whether the base drove it, what it earned, and its steps."""
-        columns = rows[
-            ["source", "step_type", "episode_return", "episode_length", "reward", "discount"]
-        ].tolist()
-        flags = (recorded_shares(rows) == 0).tolist(), is_not_earned(rows).tolist()
-        for row, is_base, is_helped in zip(columns, *flags, strict=True):
-            source, step_type, total, length, reward, discount = row
+        rows = rows[~rows["greedy"]]
+        rewards = np.where(is_not_earned(rows), rows["reward"].clip(max=0), rows["reward"]).tolist()
+        columns = rows[["source", "step_type", "episode_length", "discount"]].tolist()
+        for row, reward, share in zip(columns, rewards, recorded_shares(rows).tolist(), strict=True):
+            (source, step_type, length, discount), is_base = row, share == 0
             if step_type == StepType.FIRST:
-                self._episodes[source], self._pieces[source] = _Span(is_base, 0, 0), _Span(is_base, 0, 0)
+                self._episodes[source], self._pieces[source] = _Span(is_base, 0), _Span(is_base, 0)
                 continue
-            episode = self._episodes.setdefault(source, _Span(is_base, total, length, counts=False))
-            piece = self._pieces.setdefault(source, _Span(is_base, total, length, counts=False))
+            episode = self._episodes.setdefault(source, _Span(is_base, length, counts=False))
+            piece = self._pieces.setdefault(source, _Span(is_base, length, counts=False))
             self._owed_steps += _BASE_SHARE - piece.is_base
-            for span in (episode, piece) if is_helped else ():
-                span.total_before_help = min(span.total_before_help, total - reward)
-            is_last, steps = step_type == StepType.LAST, length - piece.length
-            if length > _LONGEST_EPISODE or is_last:
+            for span in (episode, piece):
+                span.earned, span.steps = span.earned + reward, span.steps + 1
+                span.counts &= span.began_at + span.steps == length  # No row was dropped.
+            if (is_last := step_type == StepType.LAST) or length > _LONGEST_EPISODE:
                 self._is_endless |= length > _LONGEST_EPISODE
                 self._go_by(episodes=not self._is_endless)
             if self._by_episodes:
                 if is_last and episode.counts:
-                    yield episode.is_base, episode.earned(total), length
-            # A piece that terminates earns nothing more. One that has lost its last row is too long.
-            elif piece.counts and (steps == self._piece or (steps < self._piece and not discount)):
-                yield piece.is_base, piece.earned(total), self._piece
+                    yield episode.is_base, episode.earned, length
+            elif piece.counts and (piece.steps == self._piece or not discount):
+                yield piece.is_base, piece.earned, self._piece  # After a termination it earns nothing more.
             if not is_last:  # Nobody has answered a LAST row.
                 episode.counts &= is_base == episode.is_base
-                if is_base != piece.is_base or not 0 < steps < self._piece:
-                    self._pieces[source] = _Span(is_base, total, length, counts=is_base == piece.is_base)
+                if is_base != piece.is_base or piece.steps >= self._piece:
+                    self._pieces[source] = _Span(is_base, length, counts=is_base == piece.is_base)
 
     def _go_by(self, episodes: bool) -> None:
         if episodes != self._by_episodes:  # The one kind of score says nothing of the other.
@@ -131,22 +156,32 @@ class FloorWatch(Observer):
 
     def on_start(self) -> None:
         run = self.run
-        if not (residual := run.agent.residual):
-            return
-        residual.is_bases_turn.fill_(False)
         # The preflight sends no correction, and would compare the base with itself.
-        if run.config.residual_floor and np.any(run.unroller.options.residual_scale):
-            [member] = run.agent.members.values()
-            self._keeper = FloorKeeper(residual, member.algorithm.gamma, run.counters.floor, gives_turns=True)
-        elif residual.ceiling < 1:
-            residual.phase_in_again(from_ceiling=True)
-            run.counters.floor = {}
-
-    def on_rows(self, rows: Rows) -> None:
-        if self._keeper:
-            self._keeper.add(rows)
-            self.run.counters.floor = self._keeper.state()
+        if run.agent.residual and run.config.residual_floor and np.any(run.unroller.options.residual_scale):
+            self._keeper = FloorKeeper(
+                run.agent, run.config, run.unroller, run.counters.floor, gives_turns=True
+            )
+        self._lift_unless_kept()
 
     def on_rollback(self) -> None:
         if self._keeper:
             self._keeper.forget_correction()
+        self._lift_unless_kept()
+
+    def _lift_unless_kept(self) -> None:
+        if not self._keeper and (residual := self.run.agent.residual) and residual.ceiling < 1:
+            residual.phase_in_again(from_ceiling=True)
+            self.run.counters.floor = {}
+
+    def on_rows(self, rows: Rows) -> None:
+        if self._keeper:
+            self._keeper.add(rows, may_send=not self.run.control.is_stopping)
+            self.run.counters.floor = self._keeper.state()
+
+    def on_end(self, ending: Ending) -> None:
+        if self._keeper and self._keeper.floor.suspects:
+            logging.getLogger("alf_async").warning(
+                "The run ends while its correction is under suspicion, so the last checkpoint has %s of it. "
+                "A resume or a play settles that within a few episodes.",
+                f"{self._keeper.floor.ceiling:.0%}",
+            )

@@ -70,6 +70,8 @@ class RemoteControl(Observer):
         run.state.save()  # A kill must not undo it.
         run.state.checkpoints.wait()
         logging.getLogger("alf_async").warning("%s", news)
+        if run.config.eval_on_same_env:
+            news += " An evaluation that is under way ends first, unless you pause."
         return news + " It acts from the next episode on." * run.unroller.options.swap_between_episodes
 
     def _progress(self) -> str:

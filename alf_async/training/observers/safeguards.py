@@ -44,9 +44,10 @@ class SafeguardTally:
                     "If the key is misspelt, stop now and correct TrainerConfig.info_limits."
                 )
             elif len(values):
+                first = np.array2string(values[0], precision=6)
                 self._tell(
-                    f"info[{key!r}] has left its limits of {limits[key]}",
-                    f", at {values[0].tolist()!s:.100}. Later violations are only counted.",
+                    f"info[{key!r}] has left its limits of {limits[key].text}",
+                    f", at {first:.100}. Later violations are only counted.",
                 )
 
     def _tell(self, news: str, detail: str = "") -> None:
@@ -62,7 +63,8 @@ class SafeguardWatch(Observer):
         self._counters = counters
 
     def adapt_spec(self, spec: UnrollSpec) -> UnrollSpec:
-        spec = spec.with_options(violations_before=(count := sum(self._counters.violations.values())))
+        count = sum(self._counters.violations.get(key, 0) for key in spec.options.info_limits or ())
+        spec = spec.with_options(violations_before=count)
         if spec.options.has_too_many(0):
             raise ConfError(
                 f"This run has had {count:,} violations of its info_limits. To go on, raise "

@@ -123,7 +123,7 @@ def test_a_larger_scale_is_phased_in_and_another_base_starts_over():
     def resumed(**settings):
         agent, learner = build(Spy, BASED, **{"base_policy": controller, "residual_scale": 0.1} | settings)
         agent.load_state_dict(first.state_dict())
-        agent.residual.follow_scale()
+        agent.residual.after_loading()
         if not Relabeler(BASED, settings.get("base_policy", controller), None).base_gives_the_same(rows):
             agent.residual.start_over()
         agent.set_progress(0, Progress(50_000, 50_000, 0.0))

@@ -111,6 +111,11 @@ def stand_still(observation):
     return [0.0]
 
 
+@alf.configurable
+def the_less_the_better(observation, action, next_observation, info):
+    return 1 - action[0]
+
+
 def train(runs, *lines, env=None, **settings):
     """Starts a run whose `motor` is a new file. It is in sync mode, unless told otherwise."""
     log = runs.folder / f"motor{len(list(runs.folder.glob('motor*')))}"

@@ -4,8 +4,9 @@ import sys
 
 import numpy as np
 import pytest
-from commands import export_policy
+from commands import call, export_policy
 
+from alf_async import AlfError
 from alf_async.training.agent.floor import Floor
 
 
@@ -39,11 +40,21 @@ def test_a_sudden_harm_is_cut_at_once_and_the_correction_comes_back_when_it_help
 
 def test_one_bad_score_of_a_good_correction_is_no_reason_to_cut_it():
     floor, ceilings = judged(lambda at: (0, -20 if at == 30 else 3), seed=0)
-    assert ceilings[29:35].tolist() == [1, 0, 0, 0.5, 1, 1] and floor.cuts == 0
+    assert (
+        ceilings[29:33].tolist() == [1, 0, 0, 0.5]
+        and ceilings[33:].min() == 0.5 < ceilings[40]
+        and floor.cuts == 0
+    )
 
 
 def test_a_base_that_has_become_the_better_one_is_noticed_at_its_next_turn():
     assert judged(lambda at: (0, 1) if at < 50 else (20, -19), seed=0)[1][58:61].tolist() == [1, 0, 0]
+
+
+@pytest.mark.parametrize("glitch", [1e4, -1e4, 1e12])
+def test_a_glitch_in_a_score_of_the_base_does_not_blind_it(glitch):
+    floor, _ = judged(lambda at: (100 + glitch * (at == 2), 0 if at < 10 else -100), seed=0, scores=40)
+    assert floor.ceiling < 0.1
 
 
 def test_exploring_may_cost_a_little_even_without_noise():
@@ -89,9 +100,28 @@ def test_a_correction_that_turns_harmful_is_taken_off_the_plant(runs, episode, e
         f"create_environment.num_parallel_environments = {envs}",
     )
     run = train(runs, count, env=env, num_env_steps=3500 * envs)
-    commands = run.commands.reshape(-1, envs)
-    assert commands[1000:1500].mean() > 0.7 and commands[1750:].max() <= 0.5 and commands[2500:].mean() < 0.1
+    commands = run.commands.reshape(-1, envs)  # A score may straddle the change, and then two more show it.
+    assert commands[1000:1500].mean() > 0.7 and commands[1850:].max() <= 0.5 and commands[2500:].mean() < 0.1
     assert "The correction shrinks to 25% of its size" in run.output and run.summary["residual_share"] < 0.1
+
+
+@pytest.mark.parametrize(
+    ("line", "gain"),
+    [
+        ("TrainerConfig.info_limits = {'absent': (0, 1)}", -3),
+        ("TrainerConfig.reward_function = @the_less_the_better", 1),
+        ("TrainerConfig.unroll_parameter_update_period = 190", -1),
+    ],
+)
+def test_other_settings_do_not_keep_it_from_cutting(runs, line, gain):
+    run = train(runs, line, env={"gain": gain}, num_env_steps=2500)
+    assert 0 < (run.commands > 0.5).sum() < 300 and run.summary["residual_cuts"]
+
+
+def test_a_run_that_ends_on_a_suspicion_says_so_and_the_resume_settles_it(runs):
+    first = train(runs, env={"changes_at": 1400}, num_env_steps=1550)
+    assert "under suspicion" in first.output and not (runs.root_dir / "checkpoints/best.pt").exists()
+    assert train(runs, num_env_steps=2500).commands[-100:].max() == 1
 
 
 def test_a_cut_outlasts_a_resume_and_the_correction_grows_back_once_it_helps(runs):
@@ -111,6 +141,18 @@ def test_it_holds_in_play_on_a_plant_that_has_changed(runs):
     played = runs.start([sys.executable, "-m", "alf_async.play", *flags]).finish()
     commands = np.loadtxt(log)
     assert commands[:200].min() == 1 and commands[-100:].max() <= 0.25 and "shrinks to 25%" in played.output
+
+
+def test_a_player_does_not_roll_back_to_a_correction_of_another_base(runs):
+    train(runs, num_env_steps=1000)
+    (log := runs.folder / "motor").write_text("")
+    flags = [f"--root_dir={runs.root_dir}", "--rate=200", "--conf_param=TrainerConfig.base_policy=@back_off"]
+    player = runs.start([sys.executable, "-m", "alf_async.play", *flags])
+    player.wait_for(log.read_text, "a step")
+    with pytest.raises(AlfError, match="learned for another base_policy"):
+        call("control", "rollback", root_dir=runs.root_dir, to=1000)
+    call("control", "stop", root_dir=runs.root_dir)
+    assert set(np.loadtxt(log, ndmin=1)) == {-0.5}
 
 
 def test_without_it_the_correction_stays_and_a_scale_of_0_leaves_nothing_phased_in(runs):

@@ -23,6 +23,7 @@ from alf_async import AsyncUnroller, ConfError, UnrollerError
             for value in (-1, 2, 0.5, np.float32(1), True, [0, 2, -1], np.ones((2, 2)))
         ),
         *((value, (-1, 2), True) for value in (-1.01, 2.01, None, np.nan, [0, 3, 0], [0, -3], [0, np.nan])),
+        (np.float32([0.1, -0.1]), (-0.1, 0.1), False),
         (np.inf, (0, None), True),
         (np.inf, (0, np.inf), True),
         (-1e30, (None, 0), False),
@@ -84,6 +85,7 @@ def test_they_are_counted_by_key_and_hold_for_the_whole_run(runs):
     assert len(motor(second.motor)[0]) == 5 and was_stopped(second.motor)
     third = train(runs, num_env_steps=100, max_violations=20, **limits).finish(2)
     assert "raise TrainerConfig.max_violations" in third.output and not third.motor.exists()
+    train(runs, num_env_steps=20, max_violations=20, info_limits={"place": (0, 0.85)}).finish()
 
 
 def test_a_kill_forgets_no_violation_that_was_stored(runs):
