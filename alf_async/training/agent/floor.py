@@ -16,7 +16,7 @@ _WINDOWS = [2**power for power in range(10)]  # Few scores show a gross harm, an
 _FEWEST_DIFFERENCES = 3  # between neighbouring scores, which tell the noise
 # These are shares of the base's score. Exploration must be allowed to cost something, or none could begin.
 _HARMLESS, _AS_GOOD = 0.03, 0.01
-_GLITCH = 30  # times the usual difference
+_GLITCH = 15  # times the usual difference
 _CUT, _SMALLEST = 4, 1 / 32
 _FEWEST_IN_A_CHECK, _MOST_IN_A_CHECK = 2, 8
 _FEW_SCORES = 4
@@ -149,10 +149,10 @@ def _noise(*stretches: Scores) -> float:
     )
     if len(steps) < _FEWEST_DIFFERENCES:
         return math.inf
-    # A sensor's glitch would blind the floor for as long as it is remembered.
-    sizes = np.abs([score for each in stretches for _, score in each])
-    if usual := max(np.median(np.abs(steps)), np.median(sizes) / 10):
-        steps = steps[np.abs(steps) <= _GLITCH * usual]
+    # A glitch makes two huge steps, and so does a change within a score. Either would blind the floor.
+    steps, sizes = np.sort(np.abs(steps)), np.abs([score for each in stretches for _, score in each])
+    if usual := np.median(steps) or np.median(sizes) / 10:
+        steps = steps[: max(steps.searchsorted(_GLITCH * usual), len(steps) - 2)]
     return math.sqrt(np.square(steps).mean() / 2) * (1 + 4 / len(steps))
 
 

@@ -100,8 +100,8 @@ def test_a_correction_that_turns_harmful_is_taken_off_the_plant(runs, episode, e
         f"create_environment.num_parallel_environments = {envs}",
     )
     run = train(runs, count, env=env, num_env_steps=3500 * envs)
-    commands = run.commands.reshape(-1, envs)  # A score may straddle the change, and then two more show it.
-    assert commands[1000:1500].mean() > 0.7 and commands[1850:].max() <= 0.5 and commands[2500:].mean() < 0.1
+    commands = run.commands.reshape(-1, envs)  # A score may straddle the change, and the next one shows it.
+    assert commands[1000:1500].mean() > 0.7 and commands[1750:].max() <= 0.5 and commands[2500:].mean() < 0.1
     assert "The correction shrinks to 25% of its size" in run.output and run.summary["residual_share"] < 0.1
 
 

@@ -53,6 +53,7 @@ def test_during_a_pause_it_takes_effect_before_the_plant_moves_and_a_kill_does_n
 
 def test_an_age_and_the_best(runs):
     run = runs.train("CountingAlgorithm.size = 2", checkpoint_interval=1000).wait_for_steps(100)
+    run.wait_for(lambda: run.summary["credited"]["mean_return"] is not None, "a credited episode")
     _, best = keep(runs)
     time.sleep(7)
     asked_at = time.monotonic()
