@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from alf_async.core.errors import AlfError, ConfError, UnrollerError, WeightsError
     from alf_async.core.steps import AlgStep, StepType, TimeStep, UnrollResult
     from alf_async.core.transitions import Transitions
+    from alf_async.runs.datasets.arrays import write_episodes
     from alf_async.training.from_conf import create_algorithm
     from alf_async.training.observer import Observer
     from alf_async.unroll.policy.policy import Policy
@@ -23,6 +24,7 @@ _MODULES = {
     "unroll.results": ("TimingStats", "UnrollResults"),
     "core.steps": ("AlgStep", "StepType", "TimeStep", "UnrollResult"),
     "core.transitions": ("Transitions",),
+    "runs.datasets.arrays": ("write_episodes",),
     "training.from_conf": ("create_algorithm",),
     "training.observer": ("Observer",),
     "async_unroller": ("AsyncUnroller",),
@@ -50,6 +52,7 @@ __all__ = [
     "get_config_value",
     "import_config",
     "pre_config",
+    "write_episodes",
 ]
 
 

@@ -20,7 +20,7 @@ from torch import nn
 import alf_async
 
 DOCS = "\n".join(page.read_text() for page in (ROOT / "docs").rglob("*.md"))
-COMMANDS = ("train", "check", "collect", "control", "play", "match", "export", "report", "sweep")
+COMMANDS = ("train", "check", "collect", "control", "play", "match", "export", "pretrain", "report", "sweep")
 MODULES = (
     *("", ".algorithms", ".networks", ".transformers", ".config", ".config.wrappers"),
     *(".envs.wall_clock", ".envs.delay", ".integrations.sb3"),

@@ -38,9 +38,9 @@ class EnvironmentConfig:
         """The settings that are options of the unroller."""
         return Envs(**option_values(self, Envs))
 
-    def open(self) -> Any:
+    def open(self, **more_arguments: Any) -> Any:
         """Makes one env, with its wrappers."""
-        arguments = self.env_kwargs or {}
+        arguments = {**(self.env_kwargs or {}), **more_arguments}
         env = self.env_factory(**arguments) if self.env_factory else _make(str(self.env_name), arguments)
         try:
             # A wrapper would refuse such an env too, but with a message that does not name the cause.

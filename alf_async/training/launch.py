@@ -7,17 +7,20 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.errors import AlfError
 from alf_async.core.folders import from_start
 from alf_async.core.imports import without_collecting
+from alf_async.core.layout import Layout
 from alf_async.core.seeds import seed_global_generators
 from alf_async.core.shell import shell_line
 from alf_async.runs.dead_runs import LIVE_STATES
 from alf_async.runs.folder import RunFolder, new_root_dir, read_summary
+from alf_async.training.agent.agent import Agent
 from alf_async.training.conf_checks import with_place
 from alf_async.training.core_split import CoreSplit
 from alf_async.training.from_conf import RunConf, load_run_conf
-from alf_async.training.learners.learner import make_learner, require_a_fit_device
+from alf_async.training.learners.learner import Learner, make_learner, require_a_fit_device
 from alf_async.training.monitor import Monitor
 from alf_async.training.observer import LiveRun, Observer
 from alf_async.training.observers.changes import unroll_settings
@@ -33,6 +36,7 @@ from alf_async.training.trainer import Trainer
 from alf_async.training.wording import closing_summary, closing_warnings, pace
 from alf_async.unroll.group import UnrollerGroup
 from alf_async.unroll.inference.slow_base import base_for_stored_rows
+from alf_async.unroll.options import UnrollOptions
 from alf_async.unroll.plant.actions import rest_action
 from alf_async.unroll.policy.devices import find_device, place
 
@@ -52,6 +56,29 @@ def launch(
         folder = session.take_folder(from_start(root_dir) if root_dir else new_root_dir(run_conf.conf.name))
         session.run(Launch(session, run_conf, folder, [*observers, IdleSettings()]))
     return session.exit_code
+
+
+def restore_learner(
+    run_conf: RunConf, state: RunState, layout: Layout, options: UnrollOptions, envs_per_unroller: int
+) -> tuple[TrainerConfig, Agent, Learner, torch.device]:
+    """Builds the learner and restores it, without a write to the folder. The config has its defaults."""
+    config, counters = run_conf.trainer, state.counters
+    device = find_device(config.device, "TrainerConfig.device")
+    torch.manual_seed(counters.seed % 2**64)
+    if config.random_seed is not None and not config.async_unroll:
+        torch.backends.cudnn.deterministic = True  # Such a run is meant to repeat exactly.
+    agent = run_conf.build_agent(layout, envs_per_unroller)
+    config = agent.with_defaults(config)
+    require_a_fit_device(agent, config, layout, device)
+    place(agent, device)
+    sources, base = envs_per_unroller * options.num_unrollers, base_for_stored_rows(options)
+    learner = make_learner(agent, config, layout, sources, device, counters.seed, base)
+    state.restore(agent, learner, layout, options)
+    if not counters.updates:
+        agent.start_around(rest_action(options.safe_action, layout.action_space))
+    state.policy_conf = policy_conf(run_conf)
+    state.refill_replay()
+    return config, agent, learner, device
 
 
 class Launch:
@@ -143,24 +170,9 @@ class Launch:
                 torch.optim.SGD([torch.zeros(1)])
 
     def _build_run(self, state: RunState, unroller: UnrollerGroup) -> LiveRun:
-        """Builds the learner and restores it, without a write to the folder."""
-        config, counters, layout = self._run_conf.trainer, state.counters, unroller.layout
-        device = find_device(config.device, "TrainerConfig.device")
-        torch.manual_seed(counters.seed % 2**64)
-        if config.random_seed is not None and not config.async_unroll:
-            torch.backends.cudnn.deterministic = True  # Such a run is meant to repeat exactly.
-        envs_per_unroller = unroller.num_envs // config.unroll.num_unrollers
-        agent = self._run_conf.build_agent(layout, envs_per_unroller)
-        config = agent.with_defaults(config)
-        require_a_fit_device(agent, config, layout, device)
-        place(agent, device)
-        base = base_for_stored_rows(unroller.options)
-        learner = make_learner(agent, config, layout, unroller.num_envs, device, counters.seed, base)
-        state.restore(agent, learner, layout, unroller.options)
-        if not counters.updates:
-            agent.start_around(rest_action(unroller.options.safe_action, layout.action_space))
-        state.policy_conf = policy_conf(self._run_conf)
-        state.refill_replay()
+        counters, layout, options = state.counters, unroller.layout, unroller.options
+        envs = unroller.num_envs // options.num_unrollers
+        config, agent, learner, device = restore_learner(self._run_conf, state, layout, options, envs)
         monitor = Monitor(config, counters, unroller, learner)
         return LiveRun(
             config, self._session, counters, monitor, agent, learner, device, unroller, self._folder, state

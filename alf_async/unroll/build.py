@@ -12,7 +12,7 @@ from alf_async.core.errors import ConfError
 from alf_async.core.layout import Layout, Rows
 from alf_async.core.safeguards import read_info_limits, violations
 from alf_async.core.seeds import seed_global_generators
-from alf_async.core.spaces import ArraySpec
+from alf_async.core.spaces import ArraySpec, Space
 from alf_async.unroll.acting import ActingPolicy
 from alf_async.unroll.hosting import InlineHost
 from alf_async.unroll.options import UnrollOptions
@@ -70,7 +70,8 @@ def build_tick(
 
     # The rows hold what the policy records, so their layout is known only once it has been tried.
     watchdog.begin(activity(options, b"building the policy", "start_timeout", STOP_PATIENCE_SECONDS))
-    layout = host.build(_bare_layout(options, plant), plant.size)
+    bare = bare_layout(options, plant.observation_space, plant.action_space, plant.has_hold, plant.goal_rules)
+    layout = host.build(bare, plant.size)
     staging = Staging(
         layout, plant.size, spec.index * plant.size, time.time() - clock.now(), options.safe_action
     )
@@ -122,14 +123,21 @@ def build_tick(
     )
 
 
-def _bare_layout(options: UnrollOptions, plant: Plant) -> Layout:
+def bare_layout(
+    options: UnrollOptions,
+    observation_space: Space,
+    action_space: Space,
+    has_hold: bool,
+    goal_rules: bytes = b"",
+) -> Layout:
+    """Returns the layout without the columns of what the policy records."""
     return Layout(
-        plant.observation_space,
-        plant.action_space,
+        observation_space,
+        action_space,
         {key: ArraySpec(tuple(shape), np.dtype(np.float64)) for key, shape in options.info_shapes.items()},
         has_base=options.base_policy is not None,
-        has_hold=plant.has_hold,
-        goal_rules=plant.goal_rules,
+        has_hold=has_hold,
+        goal_rules=goal_rules,
         has_fallback=options.is_unsafe is not None,
         info_limits=read_info_limits(options.info_limits),
     )

@@ -14,6 +14,7 @@ GUIDES = {
     "guides/demonstrations": (["gym_hil"], ["panda.mp4", "datasets/panda"]),
     "guides/several_agents": (["mpe2"], ["follow_the_ball", "match.mp4", "agent.pt2"]),
     "guides/head_start": ([], ["runs/shown"]),
+    "guides/own_logs": ([], ["that it was not shown", "Done."]),
     "guides/slow_policy": ([], ["runs/slow_planner"]),
 }
 SHORTENED = {
@@ -24,6 +25,10 @@ SHORTENED = {
     **{f"alf_async.{command}": ["--num_episodes=1"] for command in ("play", "match", "collect")},
 }
 SHORTENED_FOR = {
+    **{
+        ("guides/own_logs", f"alf_async.{name}"): ["--conf_param=TrainerConfig.pretrain_updates=20"]
+        for name in ("pretrain", "train")
+    },
     # This guide exports whole episodes, which last up to 100 steps.
     ("guides/demonstrations", "alf_async.train"): ["--conf_param=TrainerConfig.num_env_steps=110"],
     # An untrained policy is not played, and a rollout of these has up to 512 steps.

@@ -13,15 +13,14 @@ from alf_async.core.description import PlantDescription
 from alf_async.core.errors import ConfError
 from alf_async.core.imports import require_extra
 from alf_async.core.layout import Layout, Rows, join_rows
-from alf_async.core.nest import Nest, leaves_with_paths, map_nest, path_name, pick
+from alf_async.core.nest import Nest, map_nest
 from alf_async.core.safeguards import InfoLimit
-from alf_async.core.spaces import space_nest
-from alf_async.core.steps import StepType
+from alf_async.runs.datasets.arrays import episode_rows
 from alf_async.runs.datasets.exporting import ChosenEpisodes, Export, open_run, staged
 from alf_async.runs.episodes import CHUNK_BYTES, IDLE, grouped, with_idle
 from alf_async.runs.files import reading_foreign
 from alf_async.runs.saved_run import as_seconds
-from alf_async.unroll.plant.writer import BadValue, as_numbers, leaf_writer
+from alf_async.unroll.plant.writer import BadValue, as_numbers
 
 # Our exports add one of these keys to the metadata: the seconds of a step, or a list if they differ.
 INTERVAL, _INTERVALS = "step_interval", "step_intervals"
@@ -104,15 +103,9 @@ class RecordedMinari:
 
     def _rows(self, episode: Any) -> Rows:
         layout, steps = self._layout, len(episode.rewards)
-        rows = layout.empty(steps + 1)
-        groups = [
-            ("observation", layout.observation_space, episode.observations, rows),
-            ("prev_action", layout.action_space, episode.actions, rows[1:]),
-        ]
-        for group, space, values, target in groups:
-            for path, leaf in leaves_with_paths(space_nest(space)):
-                name = path_name(group, path)
-                leaf_writer(name.removeprefix("prev_"), leaf, target[name])(pick(values, path))
+        rows = episode_rows(
+            layout, episode.observations, episode.actions, episode.rewards, episode.terminations
+        )
         infos = episode.infos or {}
         for key, column in layout.view(rows, "env_info").items():
             values = infos.get("env_info", infos).get(key)  # Our exports have them under env_info.
@@ -122,13 +115,6 @@ class RecordedMinari:
                 if (limit := layout.info_limits.get(key)) and column.ndim == 1:
                     values = [limit.worst_of(np.asarray(each)) for each in values]
                 column[skipped:] = as_numbers(f"infos/{key}", values, column[skipped:].shape)
-        with np.errstate(over="ignore"):
-            rows["reward"][1:] = as_numbers("reward", np.ravel(episode.rewards), (steps,))
-        terminated = np.append(False, as_numbers("terminated", np.ravel(episode.terminations), (steps,))) != 0
-        rows["discount"] = ~terminated
-        # Some datasets go on after a termination. No return may be summed across it.
-        rows["step_type"] = np.where(terminated, StepType.LAST, StepType.MID)
-        rows["step_type"][[-1, 0]] = StepType.LAST, StepType.FIRST
         # Our exports of collections mark the idle steps, with an entry for the reset too.
         is_idle = np.asarray(infos.get(IDLE, ()))
         is_ours = "intervened" in infos and is_idle.shape == rows.shape and is_idle.dtype == bool

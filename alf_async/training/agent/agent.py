@@ -40,6 +40,7 @@ class Member(nn.Module):
         frozen_encoder: FrozenEncoder | None,
         steps: Steps | None,
         acts_for: tuple[str, ...],
+        action_space: Space,
     ) -> None:
         super().__init__()
         self.algorithm = algorithm
@@ -48,6 +49,7 @@ class Member(nn.Module):
         self.frozen_encoder = frozen_encoder
         self.steps = steps
         self.acts_for = acts_for  # It is empty in an env without agents.
+        self.action_space = action_space  # It is the algorithm's, and so may be of corrections or steps.
         self.rows_per_step = len(acts_for) or 1  # Each of its agents makes a row of one env's step.
         self.own_path: Path = ("observation",) if residual else ()  # to the env's part of what a policy sees
         self.stages = Stages(config, algorithm, residual)
@@ -224,4 +226,4 @@ def _build_member(config: TrainerConfig, own: PolicyAgents, envs_per_unroller: i
     algorithm.corrects_a_base = is_residual
     if algorithm.obeys_action_mask:
         transformers.carry_legal_choices()
-    return Member(config, algorithm, transformers, residual, frozen, steps, own.agents)
+    return Member(config, algorithm, transformers, residual, frozen, steps, own.agents, task.action_space)

@@ -45,6 +45,9 @@ class Stages:
         self._alone_since: int | None = None  # in env steps, within this launch
         self.progress = Progress(env_steps=0, updates=0, fraction=0.0)  # with this policy's own updates
         self.pretrained = 0  # updates
+        self.held_out: dict[
+            str, float
+        ] = {}  # The learner puts the errors here, by their names in summary.json.
         self.shown_steps = 0  # The learner sets it to the number of steps that there are to imitate.
         self.imitation_left = 1.0  # It is the default share, which never rises, as when a run is made longer.
         self._held: Weights | None = None
@@ -153,5 +156,9 @@ class Stages:
         if residual := self._residual:
             figures |= {"base_return": residual.base_return, "residual_share": float(residual.share_in_force)}
         if self._pretrain_updates:
-            figures |= {"pretrained": self.pretrained, "pretrain_updates": self._pretrain_updates}
+            figures |= {
+                "pretrained": self.pretrained,
+                "pretrain_updates": self._pretrain_updates,
+                **self.held_out,
+            }
         return figures

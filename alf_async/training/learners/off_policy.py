@@ -14,6 +14,7 @@ from alf_async.core.errors import ConfError
 from alf_async.core.layout import Layout, Rows
 from alf_async.core.nest import Nest, map_nest
 from alf_async.training.agent.agent import Member
+from alf_async.training.learners import held_out
 from alf_async.training.learners.hindsight import hindsight_for
 from alf_async.training.learners.policy_learner import PolicyLearner, checked_update
 from alf_async.training.learners.prior_data import Demonstrations, Draws, PriorData
@@ -184,12 +185,14 @@ class OffPolicyLearner(PolicyLearner):
             **super().state_dict(),
             "pretrained": self._stages.pretrained,
             "imitation_left": self._stages.imitation_left,
+            "held_out": self._stages.held_out,
             "unseen_prior": len(self._unseen_prior),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self._stages.pretrained = state.get("pretrained", 0)
+        self._stages.held_out = state.get("held_out", {})
         self._stages.imitation_left = state.get("imitation_left", 1.0)
         self._unseen_prior = self._unseen_prior[len(self._unseen_prior) - state.get("unseen_prior", 0) :]
 
@@ -199,15 +202,34 @@ class OffPolicyLearner(PolicyLearner):
         return has_data and self._collected >= (self._config.initial_collect_steps or 0)
 
     def pretrain(self) -> Iterator[Metrics]:
+        if not (self._demonstrations and self._config.pretrain_updates) or self._stages.progress.updates:
+            return
+        prior = self._demonstrations.prior
+        imitated, judged = held_out.hold_out(prior, self._demonstrations.shown)
         while self._stages.is_pretraining:
             if len(self._unseen_prior):
                 settle_ranges(self._member, "none")
                 self._show_prior(len(self._unseen_prior))
             batch = self._joined(self._draw_demonstrations(self._batch_size))
-            assert self._demonstrations
-            update = self._imitate(batch, self._shown_batch() if self._demonstrations.has_idle else batch)
+            update = self._imitate(batch, self._batch(prior, self._random.choice(imitated, self._batch_size)))
             self._stages.pretrained += 1
             yield update.metrics
+        if len(judged):
+            self._judge(prior, judged, imitated[:: 1 + len(imitated) // len(judged) // 10])
+
+    def _judge(self, prior: ReplayBuffer, judged: Indices, imitated: Indices) -> None:
+        member = self._member
+        inputs = (
+            (self._observation(prior, part), self._tensors(prior.group("prev_action", part)))
+            for part in np.array_split(judged, -(-len(judged) // self._batch_size))
+        )
+        predicted = map_nest(_join, *held_out.greedy_actions(self._algorithm.policy, inputs))
+        are_positions = self._kept_layout.has_hold and not (member.residual or member.steps)
+        seen = prior.group("observation", judged) if are_positions else ()
+        actions = predicted, self._action(prior, judged), self._action(prior, imitated)
+        score = held_out.score(member.action_space, *actions, seen)
+        self._stages.held_out = {"held_out_error": score.error, "trivial_error": score.trivial_error}
+        score.tell(f"the policy of {', '.join(member.acts_for)}" if member.acts_for else "the policy")
 
     def train(self, policy_version: int) -> Iterator[Metrics]:
         for _ in range(self._updates):
@@ -296,21 +318,25 @@ class OffPolicyLearner(PolicyLearner):
             weight = buffer.importance(indices, beta + (1 - beta) * self._stages.progress.fraction)
         else:
             weight = np.ones(len(indices), np.float32)
-        action = self._tensors(buffer.group("prev_action", paths.second))
-        if steps := self._member.steps:
-            action = steps.step(action, self._tensors(buffer.group("prev_action", indices)))
-        if residual := self._member.residual:
-            action = residual.correction(
-                action, self._tensors(buffer.column("observation/base_action", indices))
-            )
         return Batch(
             observation=self._shift(self._observation(buffer, indices)),
-            action=action,
+            action=self._action(buffer, indices),
             reward=reward,
             discount=discount,
             next_observation=self._shift(self._observation(buffer, paths.last)),
             weight=self._tensors(weight),
         )
+
+    def _action(self, buffer: ReplayBuffer, indices: Indices) -> Nest:
+        """Returns what was executed, in the algorithm's own space."""
+        action = self._tensors(buffer.group("prev_action", buffer.successor(indices)))
+        if steps := self._member.steps:
+            action = steps.step(action, self._tensors(buffer.group("prev_action", indices)))
+        if residual := self._member.residual:
+            return residual.correction(
+                action, self._tensors(buffer.column("observation/base_action", indices))
+            )
+        return action
 
 
 def _dealt(nest: Nest, count: int) -> list[Any]:

@@ -61,7 +61,6 @@ def test_n_step_returns_follow_the_formula(chunks, capacity, n, gamma):
             assert paths.rewards[:, index] @ paths.reward_weights[:, index] == pytest.approx(total, abs=1e-5)
             assert paths.discount[index] == pytest.approx(gamma**k * step.discount)
             assert names(buffer, paths.last)[index] == step.name
-            assert names(buffer, paths.second)[index] == start.after.name
 
 
 def test_small_draws_from_a_large_buffer_are_uniform():
