@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# LeRobot pins an older torch, so the tests get its drivers alone. tests/lerobot_drivers.py loads them.
+LEROBOT := lerobot draccus deepdiff orderly-set pyserial feetech-servo-sdk mergedeep toml typing-inspect pyyaml-include
 
 .PHONY: run test test-quick test-gpu lint docs
 
@@ -35,5 +37,6 @@ lint: .venv/installed-dev
 	touch $@
 
 .venv/installed-dev: .venv/installed
-	$(BIN)/python -m pip install -c constraints.txt -e ".[dev,viz,sb3,ray,minari,onnx,fast,lerobot,vision,agents]"
+	$(BIN)/python -m pip install -c constraints.txt -e ".[dev,viz,sb3,ray,minari,onnx,fast,lerobot,vision,agents,ros2]"
+	$(BIN)/python -m pip install -c constraints.txt --no-deps --upgrade --target .venv/lerobot $(LEROBOT)
 	touch $@

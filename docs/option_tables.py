@@ -17,6 +17,7 @@ from typing import Any
 
 from alf_async import algorithms, networks, transformers
 from alf_async.config import environment, trainer_config, wrappers
+from alf_async.integrations import lerobot, ros2
 from alf_async.transformers import frozen
 from alf_async.unroll import options
 
@@ -25,6 +26,7 @@ Rows = Iterator[list[str]]  # the header first
 
 def named(name: str) -> Any:
     modules = (options, trainer_config, environment, algorithms, networks, transformers, frozen, wrappers)
+    modules += (lerobot, ros2)
     return next(getattr(module, name) for module in modules if hasattr(module, name))
 
 
@@ -63,7 +65,12 @@ def setting_rows(names: list[str]) -> Rows:
     for name in names:
         parameters = inspect.signature(named(name)).parameters
         for setting, meaning in meanings(named(name)).items():
-            yield [f"`{name}.{setting}`", code(parameters[setting].default), meaning]
+            default = parameters[setting].default
+            yield [
+                f"`{name}.{setting}`",
+                "Required" if default is inspect.Parameter.empty else code(default),
+                meaning,
+            ]
 
 
 def shared_rows(names: list[str]) -> Rows:

@@ -23,7 +23,7 @@ DOCS = "\n".join(page.read_text() for page in (ROOT / "docs").rglob("*.md"))
 COMMANDS = ("train", "check", "collect", "control", "play", "match", "export", "pretrain", "report", "sweep")
 MODULES = (
     *("", ".algorithms", ".networks", ".transformers", ".config", ".config.wrappers"),
-    *(".envs.wall_clock", ".envs.delay", ".integrations.sb3"),
+    *(".envs.wall_clock", ".envs.delay", ".integrations.sb3", ".integrations.lerobot", ".integrations.ros2"),
 )
 INTERNAL_OPTIONS = {field.name for field in dataclasses.fields(Internal)}
 # Beside a constructor, and the fields of a record.

@@ -10,7 +10,7 @@ import gymnasium as gym
 from alf_async.config.decorator import configurable, option_values, with_unroll_settings
 from alf_async.core.errors import ConfError
 from alf_async.core.spaces import FROM_GYM, refuse_old_gym
-from alf_async.core.validation import check_fields
+from alf_async.core.validation import check_fields, has_parameter
 from alf_async.unroll.options import Envs
 from alf_async.unroll.plant.hooks import stop_and_close
 
@@ -51,6 +51,14 @@ class EnvironmentConfig:
             stop_and_close(env)
             raise
         return env
+
+    def open_unconnected(self) -> Any:
+        """Makes an env that leaves its plant alone. It returns None if the factory has no `connect`."""
+        return (
+            self.open(connect=False)
+            if self.env_factory and has_parameter(self.env_factory, "connect")
+            else None
+        )
 
 
 def _make(name: str, arguments: Mapping[str, Any]) -> gym.Env[Any, Any]:

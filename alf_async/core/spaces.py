@@ -1,7 +1,7 @@
 """Turns gymnasium spaces into nests of fixed-size arrays, compares and stores them, and recognises images."""
 
 import copy
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, cast
 
@@ -240,3 +240,11 @@ def is_image(space: Space, channels_last: bool | None = None) -> bool:
     side = min(height_and_width(space.shape, has_channels_last(space, channels_last)))
     # A small matrix of floats is more likely a table of readings than a depth picture.
     return side >= (32 if len(space.shape) == 2 and space.dtype != np.uint8 else 8)
+
+
+def named_box(ranges: Mapping[str, Sequence[float]]) -> spaces.Box:
+    """Returns a vector whose elements have `names`, by which a dataset's are matched. They are not stored."""
+    low, high = np.array([*ranges.values()], np.float32).reshape(-1, 2).T
+    box = spaces.Box(low, high)
+    box.names = list(ranges)  # type: ignore[attr-defined]
+    return box

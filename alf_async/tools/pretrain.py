@@ -17,7 +17,6 @@ from alf_async.core.folders import from_start
 from alf_async.core.seeds import seed_global_generators
 from alf_async.core.shell import shell_line
 from alf_async.core.spaces import in_order_of
-from alf_async.core.validation import has_parameter
 from alf_async.runs.episodes import RecordedRun
 from alf_async.runs.folder import RunFolder
 from alf_async.training.conf_checks import with_place
@@ -116,8 +115,7 @@ def _plant_without_opening(run_conf: RunConf) -> tuple[PlantDescription, bool]:
     """Returns the spaces, and whether the plant has a hold_action."""
     environment = run_conf.environment
     has_hold = environment.unroll.hold_action is not None or _class_has_hold(environment)
-    if environment.env_factory and has_parameter(environment.env_factory, "connect"):
-        env = environment.open(connect=False)
+    if (env := environment.open_unconnected()) is not None:
         plant, has_hold = PlantDescription.of(env), has_hold or has_hold_method(env)
     else:
         plant = _recorded_plant(run_conf)

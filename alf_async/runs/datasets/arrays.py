@@ -2,12 +2,13 @@
 
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from alf_async.core.description import PlantDescription
 from alf_async.core.errors import ConfError
 from alf_async.core.layout import Layout, Rows
 from alf_async.core.nest import Nest, leaves_with_paths, path_name
@@ -101,23 +102,42 @@ def write_episodes(
         )
     with staged(folder) as staging:
         writer = ExperienceWriter(StoredExperience(staging), layout, math.inf, step_interval=interval)
-        count = steps = 0
+        steps = 0
         try:
-            for count, episode in enumerate(episodes, 1):
-                rows = _checked_rows(layout, episode, count - 1)
-                rows["sequence"] = steps + count - 1 + np.arange(len(rows))
+            for rows in _numbered_rows(layout, episodes, "Nothing was written."):
                 writer.add(rows, steps)
                 writer.flush()
                 steps += len(rows) - 1
         finally:
             writer.close()
-        if not count:
+        if not steps:
             raise ConfError("write_episodes was given no episode. Has the generator been used up?")
         if folder.exists():
             folder.rmdir()
 
 
-def _checked_rows(layout: Layout, episode: Mapping[str, Any], index: int) -> Rows:
+class RecordedByEnv:
+    """A log that the env reads itself, as Ros2Env does a bag, with its method `read_log`."""
+
+    def __init__(self, env: Any, path: Path, interval: float) -> None:
+        self._read, self._path = lambda: env.read_log(path, interval), path
+        self.plant, self.step_intervals = PlantDescription.of(env), list[float | None]([interval])
+        self.row_count = self._read()[0]  # at most
+
+    def chunks(self) -> Iterator[Rows]:
+        layout = Layout(self.plant.observation_space, self.plant.action_space)
+        return _numbered_rows(layout, self._read()[1], f"That is in {self._path}.")
+
+
+def _numbered_rows(layout: Layout, episodes: Iterable[Mapping[str, Any]], remark: str) -> Iterator[Rows]:
+    count = 0
+    for index, episode in enumerate(episodes):
+        rows = _checked_rows(layout, episode, index, remark)
+        rows["sequence"], count = count + np.arange(len(rows)), count + len(rows)
+        yield rows
+
+
+def _checked_rows(layout: Layout, episode: Mapping[str, Any], index: int, remark: str) -> Rows:
     try:
         if not isinstance(episode, Mapping):
             raise BadValue(f"a {type(episode).__name__} stands in place of a dict of {', '.join(_FIELDS)}")
@@ -132,4 +152,4 @@ def _checked_rows(layout: Layout, episode: Mapping[str, Any], index: int) -> Row
         return episode_rows(layout, observation, action, reward, terminated)
     except BadValue as error:
         cause = str(error).partition(" If the sensor")[0].rstrip(".")
-        raise ConfError(f"In episode {index}, counted from 0, {cause}. Nothing was written.") from None
+        raise ConfError(f"In episode {index}, counted from 0, {cause}. {remark}") from None

@@ -127,6 +127,7 @@ class FeatureMap:
             elif not (isinstance(source, str) or callable(source)):
                 raise ConfError(f"{SETTING} has {source!r} for {name!r}. Give a feature or a function.")
         for leaf in leaves:
+            self._follow_names_of(leaf)
             if source := given.get(leaf.name) or self._own_feature(leaf):
                 self._add(leaf.name, source, leaf.shape, leaf)
             elif places := self._places_by_name(leaf):
@@ -152,6 +153,16 @@ class FeatureMap:
                 f"elements have in {files.folder}: {files.names[feature] or 'they have none'}."
             )
         files.choose_elements(feature, names)
+
+    def _follow_names_of(self, leaf: Leaf) -> None:
+        """A vector whose space names its elements takes those of the joined feature, in its own order."""
+        feature, names = JOINED[leaf.group], getattr(leaf.space, "names", None)
+        is_mapped = leaf.name in self._given or NAMES + feature in self._given
+        if names and not is_mapped and {*names} & {*(stored := self._files.names.get(feature, []))}:
+            if missing := [name for name in names if name not in stored]:
+                self.differences.append(f"{leaf.name}: {feature} lacks {missing}")
+            else:
+                self._files.choose_elements(feature, names)
 
     def _require_feature(self, feature: str, source: str) -> None:
         if feature not in self._files.features:

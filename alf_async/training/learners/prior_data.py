@@ -3,16 +3,19 @@
 import contextlib
 import logging
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
 
+from alf_async.config.environment import EnvironmentConfig
 from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.description import PlantDescription, tell_of_rates
 from alf_async.core.errors import ConfError, StorageError
 from alf_async.core.folders import from_start
 from alf_async.core.layout import Layout, Rows
 from alf_async.core.shell import shell_line
+from alf_async.runs.datasets.arrays import RecordedByEnv
 from alf_async.runs.datasets.lerobot_files import INFO
 from alf_async.runs.datasets.lerobot_map import SETTING as FEATURES
 from alf_async.runs.datasets.lerobot_reader import RecordedLeRobot, require_one_order
@@ -25,12 +28,12 @@ from alf_async.training.learners.replay import Indices, ReplayBuffer
 from alf_async.unroll.realtime.memory import require_memory
 
 _SETTING = "TrainerConfig.prior_data"
-_KINDS = "Give a run's folder, a LeRobot dataset's folder, or a Minari dataset."
+_KINDS = "Give a run's folder, a LeRobot dataset's folder, a Minari dataset, or a ROS 2 bag."
 _FROM_THE_HUB = (
     "A LeRobot dataset on the hub needs a folder: hf download {} --repo-type dataset --local-dir DIR"
 )
 
-Recording: TypeAlias = RecordedRun | RecordedMinari | RecordedLeRobot
+Recording: TypeAlias = RecordedRun | RecordedMinari | RecordedLeRobot | RecordedByEnv
 
 _logger = logging.getLogger("alf_async")
 Draws: TypeAlias = list[tuple[ReplayBuffer, Indices]]
@@ -64,7 +67,9 @@ class PriorData:
             _SETTING,
         )
 
-    def _require_fit(self, name: str, recording: RecordedRun | RecordedMinari, interval: float) -> None:
+    def _require_fit(
+        self, name: str, recording: RecordedRun | RecordedMinari | RecordedByEnv, interval: float
+    ) -> None:
         env = PlantDescription.of(self._layout)
         if isinstance(recording, RecordedRun):
             plant, kind = PlantDescription.of(recording.layout), "the run"
@@ -111,11 +116,23 @@ def _open(name: str, config: TrainerConfig, agents: Sequence[str]) -> Recording:
     folder = from_start(name)
     if (folder / INFO).exists():
         return RecordedLeRobot(folder, config)
+    if (folder / "metadata.yaml").exists() or (folder.suffix in (".mcap", ".db3") and folder.is_file()):
+        return _open_bag(folder, config.unroll.step_interval)
     if folder.is_dir():
         return RecordedMinari(data) if (data := data_folder(folder)) else RecordedRun(folder, agents)
     if folder.exists() or name.startswith(("/", ".", "~")):
         raise ConfError(f"{folder} is not a folder. {_KINDS}")
     return _open_by_id(name)
+
+
+def _open_bag(path: Path, interval: float) -> RecordedByEnv:
+    env = EnvironmentConfig().open_unconnected()
+    if not (hasattr(env, "read_log") and interval):
+        raise ConfError(
+            f"{path} is a ROS 2 bag. To read it, the env must be a Ros2Env without wrappers, and "
+            "TrainerConfig.unroll_step_interval must be set."
+        )
+    return RecordedByEnv(env, path, interval)
 
 
 def _open_by_id(name: str) -> RecordedMinari:

@@ -18,7 +18,7 @@ from alf_async.training.recording.camera import NO_PICTURE, Camera
 from alf_async.training.recording.episodes import Ending, step_dtype
 from alf_async.training.recording.messages import RING_BYTES, MessageKind, RecordingSettings, Sender
 from alf_async.training.recording.writer import READY, write
-from alf_async.unroll.plant.actions import persons_action
+from alf_async.unroll.plant.actions import executed_action
 from alf_async.unroll.process.child import Child, wait_for_handshakes
 from alf_async.unroll.realtime.pacer import POLL_SECONDS
 from alf_async.unroll.realtime.watchdog import Activity
@@ -108,7 +108,7 @@ class Recorder:
         settings, now = self.settings, time.monotonic()
         self._steps += 1
         seconds = now - self._began if settings.is_real_time else self._steps * self._step_seconds
-        if (executed := persons_action(info)) is not None:
+        if (executed := executed_action(info)) is not None:
             action = executed
         self._row["time"], self._row["reward"] = seconds, np.ravel(reward)
         for path, column in self._action_columns:

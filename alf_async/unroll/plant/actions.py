@@ -18,6 +18,7 @@ from alf_async.unroll.plant.writer import BadValue, as_flag, leaf_writer, pick_l
 # gym-hil gives the executed action at every step, whoever chose it, so only its flag tells of a person.
 _FLAG = "is_intervention"
 _FLAGGED_ACTIONS = ("teleop_action", "action_intervention")  # the second is its earlier releases' name
+_SENT = "sent_action"  # The env gives it if its driver has changed the action, as by a limit of its own.
 
 
 def row_reader(
@@ -63,11 +64,18 @@ def persons_action(info: Any) -> Any:
     )
 
 
+def executed_action(info: Any) -> Any:
+    """Returns the action that `info` says was executed in place of the policy's, by anyone, or None."""
+    if (action := persons_action(info)) is not None or not isinstance(info, Mapping):
+        return action
+    return info.get(_SENT)
+
+
 class Takeover:
-    """Puts the action that a person executed in place of the policy's, and flags the step."""
+    """Puts the action that was executed in place of the policy's, and flags the step if it was a person's."""
 
     KEY = "intervene_action"  # the key in `info`, as HIL-SERL names it
-    KEYS = (KEY, _FLAG, *_FLAGGED_ACTIONS)  # all keys that may tell of a takeover
+    KEYS = (KEY, _FLAG, *_FLAGGED_ACTIONS, _SENT)  # all keys that may tell of another action
 
     def __init__(self, layout: Layout, rows: Rows, index: int) -> None:
         self._flags, self._index, self._name = rows["intervened"], index, "the takeover's action"
@@ -86,8 +94,8 @@ class Takeover:
         self._has_warned = False
 
     def note(self, info: Any) -> None:
-        action = persons_action(info)
-        self._flags[self._index] = action is not None
+        action = executed_action(info)
+        self._flags[self._index] = action is not None and persons_action(info) is not None
         if action is not None:
             for path, write in self._writers:
                 write(pick_leaf(self._name, action, path))
