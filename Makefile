@@ -37,6 +37,6 @@ lint: .venv/installed-dev
 	touch $@
 
 .venv/installed-dev: .venv/installed
-	$(BIN)/python -m pip install -c constraints.txt -e ".[dev,viz,sb3,ray,minari,onnx,fast,lerobot,vision,agents,ros2]"
+	$(BIN)/python -m pip install -c constraints.txt -e ".[dev,viz,sb3,ray,minari,onnx,fast,lerobot,vision,agents,ros2,watch]"
 	$(BIN)/python -m pip install -c constraints.txt --no-deps --upgrade --target .venv/lerobot $(LEROBOT)
 	touch $@

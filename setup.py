@@ -5,5 +5,9 @@ from setuptools import find_packages, setup
 setup(
     packages=[*find_packages(include=["alf_async", "alf_async.*"]), "alf_async.conf"],
     package_dir={"alf_async": "alf_async", "alf_async.conf": "conf"},
-    package_data={"alf_async": ["py.typed"], "alf_async.conf": ["*.gin", "*.py"]},
+    package_data={
+        "alf_async": ["py.typed"],
+        "alf_async.conf": ["*.gin", "*.py"],
+        "alf_async.tools.watch": ["page/*"],
+    },
 )

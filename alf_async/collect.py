@@ -18,7 +18,9 @@ def main(signals: Signals) -> int:
     command.add_conf_flags()
     command.text("root_dir", "The folder for the steps. One that holds a collection is added to.", True)
     command.count("num_episodes", "Stop when the folder has this many. Default: at the conf's num_env_steps.")
-    command.switch("only_successful", "Keep only the episodes whose last `info` says that they succeeded.")
+    command.switch(
+        "only_successful", "Keep only the episodes whose mark, or else last `info`, says that they succeeded."
+    )
     command.text("success_key", "The entry of `info` that says so. Default: is_success.")
     command.number("min_return", "Keep only the episodes with at least this return.")
     flags = command.parse()

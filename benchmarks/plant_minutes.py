@@ -25,7 +25,7 @@ from alf_async.algorithms import XqcAlgorithm
 from alf_async.core.steps import StepType
 from alf_async.runs.episodes import RecordedRun
 
-FIRST_REPORTED_SEED = 101  # Only the seeds below it may take part in tuning.
+FIRST_REPORTED_SEED = 201  # Only the seeds below it may take part in tuning.
 _WINDOW = 1000  # steps of early learning
 _EXCHANGE_SECONDS = 0.1  # On the clock, the learner takes rows and sends weights this often.
 _DM_CONTROL = "shimmy:dm_control/{}-v0"
@@ -40,7 +40,6 @@ class Task(NamedTuple):
     median: float | None = None  # This and the next are the targets.
     worst: float | None = None
     seeds: int = 3
-    first_seed: int = FIRST_REPORTED_SEED  # It is later if a change was made for what those before it showed.
     env_name: str = "{}"  # The task's name is filled in.
     has_goal: bool = False  # Its score is then the share of successes, and not the return.
     settings: dict[str, Any] = {}  # noqa: RUF012
@@ -53,7 +52,7 @@ class Line(str):
 
 
 TABLE = {
-    "HalfCheetah-v5": Task(0.05, 12_000, 6000, 4000, seeds=5, first_seed=106),
+    "HalfCheetah-v5": Task(0.05, 12_000, 6000, 4000, seeds=5),
     "Hopper-v5": Task(0.008, 50_000, 3200, 2500),
     "Walker2d-v5": Task(0.008, 50_000, 3200, 2500),
     "Ant-v5": Task(0.05, 12_000, 1500, 1000),
@@ -281,7 +280,7 @@ def main() -> int:
     )
     pool, jobs = ThreadPoolExecutor(flags.jobs if variant.is_off_the_clock else 1), {}
     for name in dict.fromkeys(flags.tasks or TABLE):
-        reported = range(TASKS[name].first_seed, TASKS[name].first_seed + TASKS[name].seeds)
+        reported = range(FIRST_REPORTED_SEED, FIRST_REPORTED_SEED + TASKS[name].seeds)
         seeds = [*dict.fromkeys(flags.tuning_seeds or reported)]
         jobs[name] = {
             learner: [pool.submit(run, name, learner, seed, flags.output, variant) for seed in own]

@@ -99,9 +99,7 @@ def ros2(seed: int) -> None:
         print(f"Its first 10 episodes: {episodes('from_bag')[0]['episode_return'].mean():.0f}.")
         command("train", *conf, "--root_dir=scratch")
         returns, figures = episodes("scratch")[0]["episode_return"], summary("scratch")
-        print(
-            f"From scratch, first 5 and last 10 episodes: {returns[:5].mean():.0f}, {returns[-10:].mean():.0f}."
-        )
+        print(f"From scratch, first 5 and last 10: {returns[:5].mean():.0f}, {returns[-10:].mean():.0f}.")
         print(f"{figures['missed_ticks']} of {figures['env_steps']} ticks missed.")
         for number in range(_SILENCES):
             silent_from.value = 0

@@ -31,7 +31,7 @@ def test_a_failed_run_counts_as_the_worst_seed():
     assert "the median" in plant_minutes.shortcomings(task, [good, {}, {}])
 
 
-@pytest.mark.parametrize("flags", ["--tuning_seeds 1 101", "--conf_param XqcAlgorithm.gamma=0.9"])
+@pytest.mark.parametrize("flags", ["--tuning_seeds 1 201", "--conf_param XqcAlgorithm.gamma=0.9"])
 def test_the_reported_seeds_take_no_part_in_tuning(flags, monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(sys, "argv", ["plant_minutes.py", *flags.split(), f"--output={tmp_path}"])
     with pytest.raises(SystemExit):

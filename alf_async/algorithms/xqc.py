@@ -75,6 +75,7 @@ def _defaults_for(interval: float) -> dict[str, Any]:
         "image_shift": 0.05,  # DrQ's 4 pixels of 84
         "max_updates_per_env_step": 4.0,  # a slow plant's few steps are not learned by heart
         "keep_progress": True,
+        "focus_share": 0.5,
     }
 
 

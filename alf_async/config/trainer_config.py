@@ -84,6 +84,9 @@ class Learning:
     """The exponent of the importance weights. It rises to 1 over the run."""
     priority_replay_initial: Literal["highest", "td_error"] = "highest"
     """A new transition gets the `'highest'` priority so far, or that of its own `'td_error'`, as in Ape-X."""
+    focus_share: UnitFloat | None = None
+    """The share of the steps from replay that are [drawn where rewards are high or episodes
+    begin](algorithms.md#xqc), unless they are drawn by priority. It is 0.5 for XQC, and otherwise 0."""
     keep_progress: bool | None = None
     """Whether a policy that has collapsed [gives way to the best one so far](algorithms.md#progress-is-kept).
     It is True for XQC, and otherwise False."""
@@ -137,6 +140,13 @@ class HeadStart:
 
 
 @dataclass(frozen=True)
+class Marks:
+    reward_from: str | None = None
+    """With `'marks'`, [a mark of success is the only reward](../guides/watch.md#make-the-marks-the-reward).
+    With the file of a classifier, that gives such marks too."""
+
+
+@dataclass(frozen=True)
 class SelfPlaying:
     self_play_pool: Annotated[int, Range(at_least=0), Limit(1000)] = 0
     """Turns [self-play](../guides/several_agents.md#self-play) on, and keeps this many earlier versions of
@@ -187,7 +197,9 @@ class Evaluating:
 @configurable
 @dataclass(frozen=True)
 @with_unroll_settings("TrainerConfig")
-class TrainerConfig(TheRun, Gathering, Learning, CameraSettings, HeadStart, SelfPlaying, Keeping, Evaluating):
+class TrainerConfig(
+    TheRun, Gathering, Learning, CameraSettings, HeadStart, Marks, SelfPlaying, Keeping, Evaluating
+):
     def __post_init__(self) -> None:
         validation.check_fields(self)
 

@@ -216,7 +216,9 @@ class AgentRows:
             elif group in ("policy_state", "policy_info"):
                 table[name] = _column(joint, f"{group}/{self._name}{path}", table[name].shape[1:], 0)
             else:
-                table[name] = _column(joint, name, table[name].shape[2:], np.nan)[:, None]
+                table[name] = _column(joint, name, table[name].shape[2:], 0 if name == "mark" else np.nan)[
+                    :, None
+                ]
             if group == "prev_action" and not self.layout.has_hold:
                 table[name][table["step_type"] == StepType.FIRST] = 0
         table["source"] = table["source"] * len(agents) + np.arange(len(agents))

@@ -36,6 +36,7 @@ _SCALARS = {
     "step_type": np.int16,
     "intervened": np.bool_,
     "greedy": np.bool_,
+    "mark": np.int8,
 }
 
 

@@ -1,4 +1,4 @@
-"""What the rows say of the fallback and of the stated limits, for the tick and the trainer alike."""
+"""What the rows say of the floor, the fallback and the stated limits, for the tick and the trainer alike."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ from alf_async.core.steps import StepType
 
 # Only a run with `is_unsafe` or `info_limits` has these. docs/reference/storage.md says what each one means.
 COLUMNS = {"fallback_steps": np.int32, "unsafe": np.bool_, "violated": np.bool_}
+RECORDED_SHARE = "residual_share"  # what a correction records with each action
 
 
 class InfoLimit(NamedTuple):
@@ -69,6 +70,13 @@ def is_handover(rows: Array) -> Array:
     """Returns whether the fallback took the plant over at each row."""
     has_column = "fallback_steps" in (rows.dtype.names or ())
     return rows["fallback_steps"] == 1 if has_column else np.zeros(len(rows), bool)
+
+
+def recorded_shares(rows: Array, otherwise: float = 1) -> Array:
+    """Returns the share of the correction in each row's action, or `otherwise` if there is no correction."""
+    names = (name for name in rows.dtype.names or () if name.startswith("policy_info/"))
+    name = next((name for name in names if name.endswith(RECORDED_SHARE)), None)
+    return rows[name] if name else np.full(len(rows), otherwise)
 
 
 def is_not_earned(rows: Array) -> Array:

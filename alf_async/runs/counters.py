@@ -1,5 +1,6 @@
 """The figures that run on across resumes."""
 
+import math
 import statistics
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from alf_async.core.layout import Rows
+from alf_async.core.marks import marks_of, successes
 from alf_async.core.safeguards import InfoLimit, is_handover, violations
 from alf_async.core.steps import StepType
 
@@ -27,6 +29,9 @@ class Counters:
     seconds: float = 0.0
     recent_returns: list[float] = field(default_factory=list)
     recent_lengths: list[int] = field(default_factory=list)
+    # The source and the time of each of their last rows, and whether it was a success, or None.
+    recent_ends: list[list[Any]] = field(default_factory=list)
+    has_marks: bool = False
     best_return: float | None = None  # of one episode
     best_length: int | None = None  # the longest episode
     best_checkpoint_return: float | None = None
@@ -49,6 +54,19 @@ class Counters:
     def mean_return(self) -> float | None:
         return statistics.fmean(self.recent_returns) if self.recent_returns else None
 
+    @property
+    def success_rate(self) -> float | None:
+        """Once episodes have verdicts, one without any is no success."""
+        verdicts = [verdict for *_, verdict in self.recent_ends]
+        is_known = verdicts and (self.has_marks or {*verdicts} != {None})
+        return statistics.fmean(map(bool, verdicts)) if is_known else None
+
+    def change_mark(self, row: Rows) -> None:
+        self.has_marks, (new,) = True, _ends(row)
+        for age, old in enumerate(reversed(self.recent_ends), 1):
+            if old[:2] == new[:2]:
+                self.recent_ends[-age], self.recent_returns[-age] = new, row["episode_return"].item()
+
     def note_safeguards(self, rows: Rows, limits: dict[str, InfoLimit]) -> None:
         self.handovers += int(is_handover(rows).sum())
         new = {key: int(is_broken.sum()) for key, is_broken in violations(rows, limits).items()}
@@ -62,6 +80,14 @@ class Counters:
         returns, lengths = rows["episode_return"][ended].tolist(), rows["episode_length"][ended].tolist()
         self.recent_returns = (self.recent_returns + returns)[-RECENT_EPISODES:]
         self.recent_lengths = (self.recent_lengths + lengths)[-RECENT_EPISODES:]
+        newest = rows.take(ended[-RECENT_EPISODES:])
+        self.recent_ends = (self.recent_ends + _ends(newest))[-RECENT_EPISODES:]
+        self.has_marks |= bool(marks_of(newest).any())
         self.best_return = max(returns if self.best_return is None else [self.best_return, *returns])
         self.best_length = max(self.best_length or 0, *lengths)
         return len(returns)
+
+
+def _ends(rows: Rows) -> list[list[Any]]:
+    verdicts = [None if math.isnan(each) else each > 0 for each in successes(rows).tolist()]
+    return [[*end, verdict] for end, verdict in zip(rows[["source", "time"]].tolist(), verdicts, strict=True)]

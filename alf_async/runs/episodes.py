@@ -74,20 +74,12 @@ class RecordedRun:
             yield from ((path, piece) for piece in pieces)
 
     def numbered_chunks(self) -> Iterator[tuple[Rows, NDArray[np.int64]]]:
-        """Also yields each row's episode, counted from 0 as they begin. A gap begins a new one."""
+        """Also yields the number of each row's episode."""
         return ((rows, numbers) for _, rows, numbers in self._numbered_chunks(marks_idle=True))
 
     def _numbered_chunks(self, marks_idle: bool) -> Iterator[tuple[Path, Rows, NDArray[np.int64]]]:
-        finder, count = PredecessorFinder(), 0
-        newest: dict[int, int] = {}  # of each source
-        for path, rows in self._chunks_of_files(marks_idle):
-            begins = finder.find(rows) == NO_ROW
-            numbers = np.where(begins, count + begins.cumsum() - 1, -1)
-            count += int(begins.sum())
-            for source, places in grouped(rows["source"]):
-                numbers[places] = np.maximum.accumulate(numbers[places]).clip(min=newest.get(source, 0))
-                newest[source] = int(numbers[places[-1]])
-            yield path, rows, numbers
+        numbers = EpisodeNumbers()
+        return ((path, rows, numbers.of(rows)) for path, rows in self._chunks_of_files(marks_idle))
 
     def episodes(self) -> NDArray[np.void]:
         """Returns each one's `steps`, its `return`, and whether it is `whole`, from a reset to its end.
@@ -111,6 +103,23 @@ class RecordedRun:
             ended = numbers[rows["step_type"] == StepType.LAST]
             table["whole"][ended] = from_reset[ended]
         return table
+
+
+class EpisodeNumbers:
+    """Numbers the episodes in one stream of rows from 0, as they begin. A gap begins a new one."""
+
+    def __init__(self) -> None:
+        self._finder, self._count = PredecessorFinder(), 0
+        self._newest: dict[int, int] = {}  # of each source
+
+    def of(self, rows: Rows) -> NDArray[np.int64]:
+        begins = self._finder.find(rows) == NO_ROW
+        numbers = np.where(begins, self._count + begins.cumsum() - 1, -1)
+        self._count += int(begins.sum())
+        for source, places in grouped(rows["source"]):
+            numbers[places] = np.maximum.accumulate(numbers[places]).clip(min=self._newest.get(source, 0))
+            self._newest[source] = int(numbers[places[-1]])
+        return numbers
 
 
 def grouped(keys: Array) -> Iterator[tuple[int, NDArray[np.intp]]]:

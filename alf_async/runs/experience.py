@@ -84,7 +84,7 @@ class StoredExperience:
 
     def _with_known_columns(self, rows: Rows, path: Path) -> Rows:
         """Somebody may have edited the file."""
-        for name in self._columns.names or ():
+        for name in [name for name in self._columns.names or () if name != "mark"]:  # which came later
             found = rows.dtype[name] if name in (rows.dtype.names or ()) else None
             wanted = self._columns[name]
             if found is None or found.shape != wanted.shape or found.base.kind not in "biuf":

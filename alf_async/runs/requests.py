@@ -10,12 +10,12 @@ import time
 import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from alf_async.core.shell import shell_line
 from alf_async.runs.folder import is_locked, take_lock
 
-WORDS = ("status", "pause", "resume", "checkpoint", "rollback", "stop")
+WORDS = ("status", "pause", "resume", "checkpoint", "rollback", "stop", "success", "failure", "unmark")
 _PREFIX = ".request-"
 _READING_SECONDS = 2
 
@@ -23,6 +23,18 @@ _READING_SECONDS = 2
 class Reply(NamedTuple):
     is_done: bool
     text: str
+
+
+class Asking(Protocol):
+    """A request from a file, or from the keyboard."""
+
+    @property
+    def word(self) -> str: ...
+
+    @property
+    def argument(self) -> str: ...
+
+    def answer(self, is_done: bool, text: str) -> None: ...
 
 
 class Request(NamedTuple):
@@ -84,10 +96,10 @@ class Inbox:
     """The requests in the folders that a command holds."""
 
     def __init__(self, folders: Sequence[Path]) -> None:
-        self._folders, self._heard = folders, set[Request]()
+        self.folders, self._heard = folders, set[Request]()
 
     def _open(self) -> list[Request]:
-        return [request for folder in self._folders for request in open_requests(folder)]
+        return [request for folder in self.folders for request in open_requests(folder)]
 
     def take_new(self) -> list[Request]:
         requests = self._open()

@@ -158,12 +158,12 @@ class Collector(Observer):
             _logger.info("Return %.6g in %s steps: %s.", last["episode_return"], length, verdict)
 
     def _is_good(self, last: Any) -> bool:
-        success = last[f"env_info/{self.success_key}"] if self.success_key else 1
+        success = (last["mark"] or last[f"env_info/{self.success_key}"]) if self.success_key else 1
         if np.isnan(success) and not self._has_warned:
             self._has_warned = True
             _logger.warning(
-                "This episode's last `info` has no %r, so it counts as a failure. If the env uses another "
-                "key, stop now and give --success_key.",
+                "This episode has no mark, and its last `info` has no %r, so it counts as a failure. Mark a "
+                "success before its episode ends. If the env uses another key, stop and give --success_key.",
                 self.success_key,
             )
         return bool(success > 0 and (self.min_return is None or last["episode_return"] >= self.min_return))

@@ -4,14 +4,17 @@ import json
 import os
 import re
 import time
+from collections.abc import Mapping
 from pathlib import Path
 
 from alf_async.core.errors import AlfError, ConfError
+from alf_async.core.marks import MARK_OF_WORD, Mark
 from alf_async.core.shell import shell_line
 from alf_async.runs.checkpoints import Checkpoints
 from alf_async.runs.dead_runs import CAUSE, LIVE_STATES, mark_if_dead
 from alf_async.runs.files import writing
 from alf_async.runs.folder import ENV_LOCK, PLAYER_LOCK, is_locked, read_summary, sweep_of
+from alf_async.runs.marks import End, StoredMarks, news_of
 from alf_async.runs.requests import Request, command_for, requesting
 from alf_async.unroll.plant.outcome import describe, from_summary_names
 
@@ -21,11 +24,24 @@ _SECONDS = {"s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 _NO_RECORD = "What became of the plant is not on record."
 
 
-def ask(root_dir: Path, word: str, timeout: float, to: str | None = None) -> str:
-    """Returns the answer once the request is carried out, and raises an AlfError if it is not."""
-    _require_a_run(root_dir)
+def ask(
+    root_dir: Path, word: str, timeout: float, to: str | None = None, end: Mapping[str, float] | None = None
+) -> str:
+    """Returns the answer once the request is carried out, and raises an AlfError if it is not.
+
+    For a mark, `end` has the env's `source` and, for an episode that has ended, the `time` of its last row.
+    """
+    if os.path.isdir(root_dir) and not os.access(root_dir, os.R_OK | os.W_OK | os.X_OK):
+        raise ConfError(f"You may not write to {root_dir}, and so not control its run. Ask its owner.")
+    require_a_run(root_dir)
+    end = end or {}
+    if word in MARK_OF_WORD and (word == "unmark" or "time" in end) and not is_locked(root_dir):
+        return _mark_stored_episode(root_dir, MARK_OF_WORD[word], end)
     seconds = min(timeout, STATUS_SECONDS) if word == "status" else timeout
-    was_live, argument = is_locked(root_dir), "" if to is None else _rollback_target(root_dir, to)
+    was_live, argument = (
+        is_locked(root_dir),
+        json.dumps(end) if to is None else _rollback_target(root_dir, to),
+    )
     # `check` keeps its folder while a request is open.
     with writing(root_dir), requesting(root_dir, word, argument) as request:
         return _await_answer(root_dir, request, seconds) or _how_it_ended(root_dir, word, was_live)
@@ -43,9 +59,22 @@ def _rollback_target(root_dir: Path, to: str) -> str:
         raise ConfError(f"{error} Or give a checkpoint's file, or an age such as 90s or 5m.") from None
 
 
-def _require_a_run(root_dir: Path) -> None:
-    if os.path.isdir(root_dir) and not os.access(root_dir, os.R_OK | os.W_OK | os.X_OK):
-        raise ConfError(f"You may not write to {root_dir}, and so not control its run. Ask its owner.")
+def _mark_stored_episode(root_dir: Path, mark: Mark, given: Mapping[str, float]) -> str:
+    stored = StoredMarks(root_dir)
+    end = (
+        End(int(given["source"]), given["time"])
+        if "time" in given
+        else next(map(End.of, stored.ends()), None)
+    )
+    row = end and stored.change(end, mark, bool(read_summary(root_dir).get("reward_from")))
+    if row is None:
+        raise AlfError(
+            "That episode is not among the stored ones." if end else "There is no mark to take back."
+        )
+    return news_of(row[0])
+
+
+def require_a_run(root_dir: Path) -> None:
     if _is_a_sweep(root_dir) and not is_locked(root_dir):
         raise ConfError(f"{root_dir} holds a sweep that is not running. Name the folder of one of its runs.")
     has_traces = os.path.exists(root_dir / "summary.json") or any(root_dir.glob("conf_[0-9]*"))

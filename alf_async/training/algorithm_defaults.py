@@ -20,6 +20,7 @@ _GENERIC_DEFAULTS = {
     "num_updates_per_train_iter": 1,
     "priority_replay": False,
     "keep_progress": False,
+    "focus_share": 0.0,
     "image_shift": 0.0,
 }
 _STEPS_AFTER_A_HEAD_START = 200  # Learning waits for them, so that the first few are not learned by heart.

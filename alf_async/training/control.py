@@ -5,8 +5,9 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
-from alf_async.runs.requests import Inbox, Request
+from alf_async.runs.requests import Asking, Inbox, Request
 from alf_async.training.terminal.console import has_keyboard, typed_lines
 from alf_async.training.terminal.signals import Signals
 from alf_async.unroll.group import UnrollerGroup
@@ -17,7 +18,18 @@ _KEYBOARD_SECONDS = 0.5
 _LOOK_SECONDS = 0.1
 _MESSAGES = {"pausing": "Pausing as soon as the env's call returns.", "running": "Resumed."}
 
+# `s` might be typed for a stop, and so pauses as any other line does.
+_MARK_KEYS = {b"y": "success", b"n": "failure", b"u": "unmark"}
+
 _logger = logging.getLogger("alf_async")
+
+
+class _Typed(NamedTuple):
+    word: str
+    argument: str = ""
+
+    def answer(self, is_done: bool, text: str) -> None:
+        _logger.log(logging.INFO if is_done else logging.WARNING, "%s", text)
 
 
 class Control:
@@ -29,6 +41,7 @@ class Control:
         self.has_paused = False  # It stays true after a resume.
         self.typed_lines = 0  # Each of them has moved the terminal's cursor down.
         self.interrupted_by: str | None = None
+        self.on_request: Callable[[Asking], None] = lambda request: None  # It gets the typed marks.
         self._stop_wanted, self._announced = False, "running"
 
     def stop(self) -> None:
@@ -70,11 +83,15 @@ class Control:
             threading.Thread(target=self._hear_keys, name="alf_async keyboard", daemon=True).start()
 
     def _hear_keys(self) -> None:
-        """Any line pauses, but only `r` resumes: a stray key must not move a robot."""
+        """Any line but a mark's pauses, and only `r` resumes: a stray key must not move a robot."""
         while not self.is_stopping:
             if lines := typed_lines(_KEYBOARD_SECONDS):
                 self.typed_lines += len(lines)
-                (self.resume if lines[-1].strip().lower() == b"r" else self.pause)()
+                keys = [line.strip().lower() for line in lines]
+                for key in filter(_MARK_KEYS.__contains__, keys):
+                    self.on_request(_Typed(_MARK_KEYS[key]))
+                if others := [key for key in keys if key not in _MARK_KEYS]:
+                    (self.resume if others[-1] == b"r" else self.pause)()
 
     def announce(self) -> None:
         """Logs a pause or a resume, and takes back any signal that an env has claimed. Call it often."""
@@ -86,11 +103,15 @@ class Control:
                 "%s", _MESSAGES.get(state) or f"{self._at_rest('Paused')} {how} starts a new episode."
             )
 
+    @property
+    def phase(self) -> str:
+        """It is the `state`, or else `starting` or `ending`."""
+        state = "ending" if self.is_stopping else self.state
+        return "starting" if state == "running" and self._unroller.is_starting else state
+
     def status(self) -> str:
         """Completes the sentence "The run is", and says what has become of a plant that is not running."""
-        state = "ending" if self.is_stopping else self.state
-        if state == "running" and self._unroller.is_starting:
-            state = "waiting for an unroller to start"
+        state = self.phase.replace("starting", "waiting for an unroller to start")
         return f"{state}." if state == "running" else f"{state}. {describe(self._unroller.outcomes())}"
 
     def has_reached(self, paused: bool) -> bool:
@@ -130,14 +151,15 @@ class RequestListener:
         control: Control,
         subject: str,
         progress: Callable[[], str],
-        on_request: Callable[[Request], None],
+        on_request: Callable[[Asking], None],
     ) -> None:
         """A status begins with `subject`, such as "The run", and ends with the line from `progress`.
 
-        `on_request` gets those for a checkpoint or a rollback, and must answer them.
+        `on_request` gets those for a checkpoint, a rollback or a mark, and must answer them.
         """
         self._inbox, self._control = inbox, control
         self._subject, self._progress, self._on_request = subject, progress, on_request
+        control.on_request = on_request
         self._waiting: list[Request] = []  # These are answered when the plant has paused or resumed.
         self._ended = threading.Event()
         self._listen()  # A pause or stop that came during the start is obeyed before anything moves.
@@ -163,13 +185,13 @@ class RequestListener:
             request.answer(True, self._status())
             return
         _logger.info("Asked from outside: %s.", word)
-        if word in ("checkpoint", "rollback"):
-            self._on_request(request)
-        elif word == "stop":
+        if word == "stop":
             control.interrupt("the control command")
-        else:
+        elif word in ("pause", "resume"):
             (control.pause if word == "pause" else control.resume)()
             self._waiting.append(request)
+        else:
+            self._on_request(request)
 
     def _is_settled(self, request: Request) -> bool:
         control, wants_pause = self._control, request.word == "pause"

@@ -119,6 +119,8 @@ class Monitor:
             "has_fallback": options.is_unsafe is not None,
             "violations": counters.violations,
             "mean_return": counters.mean_return,
+            "success_rate": counters.success_rate,
+            "reward_from": self._config.reward_from,
             "eval_return": counters.eval_return,
             "info": self.own_figures.at_episode_ends(),
             "eval_info": self.eval_info,

@@ -56,6 +56,9 @@ class Observer:
     def on_pretrained(self) -> None:
         """Pretraining is complete, and the plant moves once this has returned."""
 
+    def adapt_rows(self, rows: Rows) -> None:
+        """May change new rows, before they are counted, stored or learned from."""
+
     def on_rows(self, rows: Rows) -> None:
         """Gets every row once, when it has been counted. It must not change them."""
 

@@ -59,6 +59,16 @@ def rules_among_settings(config: TrainerConfig, is_on_policy: bool) -> list[Rule
             "action, for which there is TrainerConfig.unroll_inference = 'background'",
         ),
         _rule(
+            "reward_from",
+            config.reward_from and config.reward_function,
+            "and TrainerConfig.reward_function both say what the reward is. Unset one",
+        ),
+        _rule(
+            "reward_from",
+            config.reward_from and config.evaluate and not config.eval_on_same_env,
+            "gives no marks to a second env. Set TrainerConfig.eval_on_same_env, or unset evaluate",
+        ),
+        _rule(
             "pretrain_updates",
             config.pretrain_updates and not _uses_prior_data(config),
             "needs prior_data, and a prior_data_share above 0",

@@ -26,10 +26,11 @@ from alf_async.runs.folder import (
     sweep_of,
     take_lock,
 )
-from alf_async.runs.requests import Inbox, Request, wait_for_readers
+from alf_async.runs.requests import Asking, Inbox, wait_for_readers
 from alf_async.training.control import Control, RequestListener
 from alf_async.training.core_split import CoreSplit
 from alf_async.training.ending import DONE, REFUSED, Ending
+from alf_async.training.live_feed import LiveFeed
 from alf_async.training.terminal.console import log_to_console
 from alf_async.training.terminal.signals import Signals
 from alf_async.unroll.group import UnrollerGroup
@@ -70,6 +71,7 @@ class Session:
         self._env_locks: list[Path] = []
         self._inbox = Inbox([])
         self._listener: RequestListener | None = None
+        self._feed: LiveFeed | None = None
         self._has_env_in_process = False
 
     def __enter__(self) -> Self:
@@ -155,10 +157,16 @@ class Session:
     # The control command
 
     def hear_requests(
-        self, subject: str, progress: Callable[[], str], on_request: Callable[[Request], None]
-    ) -> None:
-        """Obeys the requests in the locked folders from now on. The arguments are a RequestListener's."""
+        self, subject: str, progress: Callable[[], str], on_request: Callable[[Asking], None]
+    ) -> LiveFeed:
+        """From now on it obeys the requests in the locked folders, and shows the plant to their watchers.
+
+        The arguments are a RequestListener's. Give the rows to the feed that it returns.
+        """
         self._listener = RequestListener(self._inbox, self.control, subject, progress, on_request)
+        assert self.unroller
+        self._feed = LiveFeed(self._inbox.folders, self.control, self.unroller, progress)
+        return self._feed
 
     def stop_hearing_requests(self) -> None:
         if self._listener:
@@ -193,6 +201,8 @@ class Session:
                 unroller.close()
         if self._has_env_in_process:
             end_descendants()  # No unroller's process is there to end those that the env has started.
+        if self._feed:
+            self._feed.end(self.ending.status["cause"])
         work.report()
         self.exit_code = self.ending.exit_code
 

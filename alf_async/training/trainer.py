@@ -125,6 +125,9 @@ class Trainer:
     def _take(self, exactly: int = 0, most: int = 0, timeout: float | None = None) -> None:
         run = self._run
         if len(rows := run.unroller.gather_unroll_results(exactly, most, timeout=timeout).rows):
+            for observer in self._observers:
+                with self._attempt():
+                    observer.adapt_rows(rows)
             run.monitor.count(rows)
             self._unspent_rows += len(rows)
             self._may_send_weights = True

@@ -22,6 +22,7 @@ def status_cells(figures: dict[str, Any], is_paused: bool) -> dict[str, str]:
     cells = {
         "steps": f"{figures['env_steps']:,}" + (f" of {goal:,}" if goal else ""),
         "return": _number(figures["mean_return"], ",.1f"),
+        **({} if (rate := figures.get("success_rate")) is None else {"success": f"{rate:.0%}"}),
         **_base_cells(figures),
         **safeguard_counts(figures),
         **{f"return of {name}": _number(mean, ",.1f") for name, mean in _several_returns(figures).items()},

@@ -79,6 +79,7 @@ def build_tick(
     gate = _gate(options, layout, staging, fallbacks)
     if layout.info_limits:
         staging.checks.append(partial(_count_violations, layout, staging.rows, status))
+    staging.checks.append(partial(_end_if_asked, staging, status, plant.resets_on_step))
     plant.attach(layout, staging.block, staging.calm)
     pacer_kind = PeriodCounter if options.has_own_clock and options.step_interval else Pacer
     pacer = pacer_kind(options.step_interval, _spin_seconds(options), clock, adapts=options.spin_time is None)
@@ -184,6 +185,13 @@ def _count_violations(layout: Layout, rows: Rows, status: Status) -> None:
     broken = np.array([*violations(rows, layout.info_limits).values()])
     rows["violated"] = broken.any(axis=0)
     status.violations += np.count_nonzero(broken)
+
+
+def _end_if_asked(staging: Staging, status: Status, resets_on_step: bool) -> None:
+    """A VectorEnv that resets its envs by itself may be able to reset only all of them on request."""
+    if wanted := status.end_wanted:
+        sequence, index = divmod(wanted - 1, len(staging.rows))
+        staging.end_episode(index, sequence, cuts_others=resets_on_step)
 
 
 def _gate(options: UnrollOptions, layout: Layout, staging: Staging, fallbacks: list[Fallback]) -> ActionGate:

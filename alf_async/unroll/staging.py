@@ -41,6 +41,7 @@ class Staging:
         self.action_left_at: float | None = None  # when `act_now` sent the action, ahead of the step
         self.planned_from: Array | None = None  # when the observations behind planned actions came
         self.follows_reset = False  # no step has come since the last call of `reset`
+        self.is_ended_early = False  # an episode was ended without the env's knowing, which needs a reset
         self.checks: list[Callable[[], None]] = []  # these are called once a step is in the rows
         self._unix_offset = unix_offset
         self._stepped_at = self._step_returned_at = self._reset_returned_at = 0.0
@@ -98,7 +99,7 @@ class Staging:
         """Records the reset of the envs whose episodes had ended."""
         columns, reset = self._columns, self.ended
         self.started, self.ended, self._reset_returned_at = [], [], time + duration
-        self.follows_reset = True
+        self.follows_reset, self.is_ended_early = True, False
         for index in reset:
             columns["time"][index], columns["env_step_time"][index] = time + self._unix_offset, duration
             columns["lateness"][index] = columns["missed_ticks"][index] = 0
@@ -135,6 +136,13 @@ class Staging:
     def answered_from(self, index: int) -> float:
         """Returns when the observation behind an env's answer came, or infinity if that is the newest."""
         return math.inf if self.planned_from is None else self.planned_from.item(index)
+
+    def end_episode(self, index: int, sequence: int, cuts_others: bool) -> None:
+        """Makes the step that has just come its episode's last, if that episode has the row `sequence`."""
+        row = self.rows[index]
+        if row["step_type"] == StepType.MID and 0 <= row["sequence"] - sequence <= row["episode_length"]:
+            row["step_type"], self.is_ended_early = StepType.LAST, True
+            self.ended = list(range(len(self.rows))) if cuts_others else sorted([*self.ended, index])
 
     def cut_episodes(self) -> None:
         self.ended = list(range(len(self.rows)))

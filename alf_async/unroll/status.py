@@ -15,6 +15,8 @@ REQUESTS: dict[str, Any] = {
     "run_has_failed": ctypes.c_bool,  # the stop is because of a failure outside this unroller
     "greedy_episodes_wanted": ctypes.c_int64,  # in all; they need the option `greedy_episodes`
     "extra_steps": ctypes.c_int64,  # steps beyond its share, taken over from a lost node
+    # Ends the episode that has a certain row: 1 + its sequence number * the number of envs + its env.
+    "end_wanted": ctypes.c_int64,
     "levels_granted": ctypes.c_int64,  # how many of its level_seeds it may take
 }
 COUNTERS: dict[str, Any] = {

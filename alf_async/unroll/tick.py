@@ -172,7 +172,7 @@ class Tick:
             return State.ASKING
         self.policy.count_episode()
         self.episodes_left -= 0 in staging.ended
-        return State.ASKING if plant.resets_on_step else State.ENDING
+        return State.ASKING if plant.resets_on_step and not staging.is_ended_early else State.ENDING
 
     def _ending(self) -> State:
         self.policy.show_rows()

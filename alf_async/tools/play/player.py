@@ -5,6 +5,7 @@ import logging
 import os
 import statistics
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -13,8 +14,9 @@ import numpy as np
 from alf_async.core.agents import PolicyAgents, agent_column
 from alf_async.core.errors import ConfError
 from alf_async.core.layout import Rows
+from alf_async.core.marks import successes
 from alf_async.core.steps import StepType
-from alf_async.runs.requests import Request
+from alf_async.runs.requests import Asking
 from alf_async.tools.play.guard import PlayGuard
 from alf_async.tools.trained_run import TrainedRun
 from alf_async.training.conf_checks import check_environment
@@ -30,6 +32,7 @@ from alf_async.unroll.realtime.machine import usable_cores
 from alf_async.unroll.spec import UnrollSpec
 
 _GATHER_SECONDS = 0.1
+_SHOWN_EPISODES = 500
 
 _logger = logging.getLogger("alf_async")
 
@@ -76,8 +79,11 @@ class Player:
         self._session, self._prepare, self._request = session, prepare, request
         self._playlist: Playlist | None = None
         self._steps = self._episodes = 0
-        self._requests: list[Request] = []
+        self._requests: list[Asking] = []
         self._guard: PlayGuard | None = None
+        self._played: list[
+            list[float]
+        ] = []  # Each episode has its time, its return, and 1, 0 or -1 for unknown.
 
     def drive(self) -> None:
         session = self._session
@@ -90,14 +96,19 @@ class Player:
         weights = playlist.begin(unroller, manner)
         self._guard = guard = PlayGuard(playlist.run, weights, unroller)
         session.control.listen()
-        session.hear_requests(
-            "The player",
-            lambda: f"steps {self._steps:,} | episodes {self._episodes:,} of {playlist.num_episodes:,}",
-            self._requests.append,
+        self._feed = session.hear_requests(
+            "The player", partial(self._progress, playlist, unroller, guard), self._requests.append
         )
+        self._feed.facts["played"] = self._played
         if not session.control.is_stopping:
             unroller.update_parameter(weights)
         self._follow(playlist, unroller, session.control, guard)
+
+    def _progress(self, playlist: Playlist, unroller: UnrollerGroup, guard: PlayGuard) -> str:
+        cells = {"steps": f"{self._steps:,}", "episodes": f"{self._episodes:,} of {playlist.num_episodes:,}"}
+        if unroller.options.step_interval:
+            cells["missed ticks"] = f"{sum(status.missed_ticks for status in unroller.statuses):,}"
+        return " | ".join(f"{label} {value}" for label, value in (cells | guard.counts()).items())
 
     def _spec(self, playlist: Playlist) -> UnrollSpec:
         request, run_conf = self._request, playlist.run.run_conf
@@ -149,11 +160,16 @@ class Player:
             control.announce()
             rows = unroller.gather_unroll_results(timeout=_GATHER_SECONDS).rows
             guard.add(rows)
+            self._feed.show(rows)
             while self._requests:
                 guard.serve(self._requests.pop(0))
             rows = rows[rows["source"] == 0]  # Among a VectorEnv's envs, the short episodes would end first.
             self._steps += int((rows["step_type"] != StepType.FIRST).sum())
-            self._episodes += int((rows["step_type"] == StepType.LAST).sum())
+            self._episodes += len(ends := rows[rows["step_type"] == StepType.LAST])
+            self._played += np.c_[
+                ends["time"], ends["episode_return"], np.nan_to_num(successes(ends), nan=-1)
+            ].tolist()
+            del self._played[:-_SHOWN_EPISODES]
             playlist.note(rows)
 
     def finish(self) -> None:

@@ -10,15 +10,14 @@ from gymnasium import spaces
 
 from alf_async.core.layout import Rows, with_base_action
 from alf_async.core.nest import Nest
-from alf_async.core.spaces import Array, Space
+from alf_async.core.safeguards import RECORDED_SHARE
+from alf_async.core.spaces import Space
 from alf_async.core.steps import AlgStep, StepType, TimeStep
 from alf_async.transformers.chain import TransformerChain
 from alf_async.transformers.frozen import OWN_INFO
 from alf_async.unroll.policy.policy import Policy, PolicyWrapper, checked_step
 from alf_async.unroll.policy.residual import largest_correction
 from alf_async.unroll.policy.upgrading import Upgradable
-
-_SHARE = "residual_share"  # what the policy records with each action
 
 _logger = logging.getLogger("alf_async")
 
@@ -135,14 +134,6 @@ def _floor_at_first() -> dict[str, torch.Tensor]:
     return {name: torch.tensor(value) for name, value in values.items()}
 
 
-def recorded_shares(rows: Rows) -> Array:
-    """Returns the share of the correction in each row's action. It is 1 in a run that corrects nothing."""
-    names = [
-        name for name in rows.dtype.names or () if name.startswith("policy_info/") and name.endswith(_SHARE)
-    ]
-    return rows[names[0]] if names else np.ones(len(rows))
-
-
 class PhasedPolicy(PolicyWrapper):
     """Its own state is whether it is the base's turn in each env. A greedy policy gives the base none."""
 
@@ -163,7 +154,7 @@ class PhasedPolicy(PolicyWrapper):
             turn = torch.where(stays, turn, residual.is_bases_turn.float())
         share = residual.share_in_force * (1 - turn)
         output = step.output * share.reshape(-1, *[1] * (step.output.ndim - 1))
-        return AlgStep(output, (step.state, turn), {_SHARE: share, OWN_INFO: step.info})
+        return AlgStep(output, (step.state, turn), {RECORDED_SHARE: share, OWN_INFO: step.info})
 
 
 class ChainBesideBase(TransformerChain):

@@ -59,6 +59,11 @@ class Learner:
         for learner, own in self._split(rows):
             learner.restore(own, file)
 
+    def amend(self, row: Rows) -> None:
+        """Takes the reward and the discount of a row that was added, after its mark has changed."""
+        for learner in self._learners.values():
+            learner.amend(row)
+
     def _split(self, rows: Rows) -> Iterator[tuple[PolicyLearner, Rows]]:
         for name, learner in self._learners.items():
             if len(own := self._splitters[name](rows)):

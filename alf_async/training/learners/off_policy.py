@@ -12,9 +12,10 @@ from alf_async.algorithms.optimization import adam, descend
 from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.errors import ConfError
 from alf_async.core.layout import Layout, Rows
+from alf_async.core.marks import rewarded_by_marks
 from alf_async.core.nest import Nest, map_nest
 from alf_async.training.agent.agent import Member
-from alf_async.training.learners import held_out
+from alf_async.training.learners import focus, held_out
 from alf_async.training.learners.hindsight import hindsight_for
 from alf_async.training.learners.policy_learner import PolicyLearner, checked_update
 from alf_async.training.learners.prior_data import Demonstrations, Draws, PriorData
@@ -57,7 +58,9 @@ class OffPolicyLearner(PolicyLearner):
             type(self._algorithm).observe_new_steps is not OffPolicyAlgorithm.observe_new_steps
         )
         has_prior = bool(config.prior_data and config.prior_data_share)
-        self._extras = ("source",) * self._is_observed + ("intervened",) * has_prior + self._columns
+        self._extras = ("source",) * self._is_observed + ("intervened", "mark") * has_prior + self._columns
+        self._focus = 0 if config.priority_replay else config.focus_share or 0
+        self._extras += focus.COLUMNS * bool(self._focus)
         self._hindsight = hindsight_for(config, layout, self._algorithm, self._random)
         self._extras += ("source", "env_info") if self._hindsight else ()
 
@@ -124,6 +127,7 @@ class OffPolicyLearner(PolicyLearner):
             )
 
     def restore(self, rows: Rows, file: str) -> None:
+        rows = rewarded_by_marks(rows) if self._config.reward_from else rows
         for indices in self._store(self._relabel_stored(self._outliers.of_a_file(rows, file), file, True)):
             for steps in self._new_steps(self._buffer, indices, is_prior=False):
                 self._recall_rewards(*steps)
@@ -269,10 +273,15 @@ class OffPolicyLearner(PolicyLearner):
     def _draw(self, batches: int) -> Draws:
         size, share, buffer = self._batch_size, self._config.prior_data_share, self._buffer
         if not self._demonstrations:
-            return [(buffer, buffer.draw(batches * size, self._random))] if buffer.held else []
+            return [(buffer, self._draw_own(batches * size))] if buffer.held else []
         shown = size if share == 1 or not buffer.held else max(min(round(share * size), size - 1), 1)
-        own = [(buffer, buffer.draw(batches * (size - shown), self._random))] if shown < size else []
+        own = [(buffer, self._draw_own(batches * (size - shown)))] if shown < size else []
         return [*own, *self._draw_demonstrations(batches * shown)]
+
+    def _draw_own(self, count: int) -> Indices:
+        if self._focus:
+            return focus.draw_with_focus(self._buffer, count, self._focus, self._random)
+        return self._buffer.draw(count, self._random)
 
     def _draw_demonstrations(self, count: int) -> Draws:
         assert self._demonstrations

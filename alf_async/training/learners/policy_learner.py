@@ -17,6 +17,7 @@ from alf_async.core.layout import Layout, Rows
 from alf_async.core.nest import Nest, map_with_path
 from alf_async.core.spaces import Array
 from alf_async.core.steps import StepType
+from alf_async.runs.marks import End
 from alf_async.training.agent.agent import Member
 from alf_async.training.learners.augmentation import RandomShifts
 from alf_async.training.learners.failures import Failures
@@ -114,6 +115,7 @@ class PolicyLearner(abc.ABC):
         self._failures = Failures(member.algorithm.gamma, self._reward) if layout.has_safeguards else None
         # Any buffer must keep these.
         self._columns = Streams.COLUMNS * bool(self._clock_finders) + Failures.COLUMNS * layout.has_safeguards
+        self._columns += End._fields * bool(config.reward_from)
 
     @property
     def replay_steps(self) -> int:
@@ -143,6 +145,11 @@ class PolicyLearner(abc.ABC):
             settle_ranges(self._member, "all" if has_head_start else "closed")
         for indices in self._store(self._relabel(self._outliers.of_the_env(rows), LIVE, True)):
             self._update_statistics(self._buffer, indices, is_prior=False)
+
+    def amend(self, row: Rows) -> None:
+        if self._config.reward_from:
+            # The scale of rewards must hear of a first success.
+            self._update_statistics(self._buffer, self._buffer.amend(row, End._fields), is_prior=False)
 
     def state_dict(self) -> dict[str, Any]:
         return {"random": self._random.bit_generator.state}

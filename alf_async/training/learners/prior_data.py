@@ -14,6 +14,7 @@ from alf_async.core.description import PlantDescription, tell_of_rates
 from alf_async.core.errors import ConfError, StorageError
 from alf_async.core.folders import from_start
 from alf_async.core.layout import Layout, Rows
+from alf_async.core.marks import Mark, marks_of, rewarded_by_marks
 from alf_async.core.shell import shell_line
 from alf_async.runs.datasets.arrays import RecordedByEnv
 from alf_async.runs.datasets.lerobot_files import INFO
@@ -45,7 +46,7 @@ class PriorData:
     def __init__(self, config: TrainerConfig, layout: Layout, row_bytes: int, agents: Sequence[str]) -> None:
         """`agents` are those of the policy that learns from it, if the env has several."""
         self._recordings, self._outliers = open_recordings(config, agents), OutlierFilter(layout)
-        self._layout = layout
+        self._layout, self._rewards_are_marks = layout, bool(config.reward_from)
         for name, recording in self._recordings.items():
             with _as_refusal():
                 if isinstance(recording, RecordedLeRobot):  # which has no spaces, and is read into the env's
@@ -87,11 +88,13 @@ class PriorData:
         """Adds every row to `buffer`, and yields the transitions as they come in."""
         for index, (name, recording) in enumerate(self._recordings.items()):
             held_before, units = buffer.held, UnitCheck(self._layout)
+            is_by_marks = self._rewards_are_marks and _has_marks(recording, name)
             try:
                 for stored in recording.chunks():
                     _require_finite(stored, name)
                     units.add(stored)
-                    rows = self._outliers.of_a_file(stored, name).copy()
+                    rows = self._outliers.of_a_file(stored, name)
+                    rows = rewarded_by_marks(rows) if is_by_marks else rows.copy()
                     rows["intervened"] = ~idle_steps(rows)  # which Demonstrations reads as "was shown"
                     # Sources of its own, so that no recording can seem to continue another.
                     rows["source"] = rows["source"] * len(self._recordings) + index
@@ -149,6 +152,15 @@ def _open_by_id(name: str) -> RecordedMinari:
     )
 
 
+def _has_marks(recording: Recording, name: str) -> bool:
+    if isinstance(recording, RecordedRun) and any(marks_of(rows).any() for rows in recording.chunks()):
+        return True
+    _logger.warning(
+        "%s has no marks, so it keeps its own rewards. They should be 1 for a success, and else 0.", name
+    )
+    return False
+
+
 def _require_same_units(units: UnitCheck, recording: Recording, name: str) -> None:
     for finding in units.findings():
         text = f"In {name}, {finding.text}"
@@ -203,14 +215,26 @@ def _refusal(reason: object) -> ConfError:
     return ConfError(f"{_SETTING}: {reason}", setting=_SETTING)
 
 
+def _last_rows(buffer: ReplayBuffer, indices: Indices) -> Indices:
+    """Returns that of each one's episode. Each round doubles the reach of the links."""
+    links = buffer.successor(np.arange(buffer.capacity))
+    for _ in range(buffer.capacity.bit_length()):
+        links = links[links]
+    return links[indices]
+
+
 class Demonstrations:
     """They form one pool, as in HIL-SERL. A takeover is not copied: it is there while replay holds it."""
 
     def __init__(self, prior: ReplayBuffer, replay: ReplayBuffer) -> None:
-        """In `prior`, as in replay, the column `intervened` marks the steps that somebody has shown."""
+        """In `prior`, as in replay, the column `intervened` marks the steps that somebody has shown.
+
+        An episode that is marked as a failure shows nothing to imitate.
+        """
         self.prior, self._replay = prior, replay
         held = prior.held_indices()
         self.shown = held[prior.column("intervened", prior.successor(held))]
+        self.shown = self.shown[prior.column("mark", _last_rows(prior, self.shown)) != Mark.FAILURE]
         self.has_idle = len(self.shown) < len(held)
         self._takeovers: Indices = np.zeros(0, np.intp)
 

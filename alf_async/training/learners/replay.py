@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.errors import ConfError
 from alf_async.core.layout import Layout, Rows
+from alf_async.core.marks import marks_of
 from alf_async.core.nest import Nest, Path, leaves_with_paths, map_with_path, path_name
 from alf_async.core.spaces import Array
 from alf_async.core.steps import StepType
@@ -75,7 +76,7 @@ class ReplayBuffer:
         if oldest > 0:
             self._evict(indices[max(self.capacity - start, 0) :])
         for name, column in self._columns.items():
-            column[indices] = rows[name]
+            column[indices] = marks_of(rows) if name == "mark" else rows[name]
         if self.on_device:
             self.on_device.write(self._columns, indices)
 
@@ -91,6 +92,14 @@ class ReplayBuffer:
         self._is_held[earlier] = True
         self.held += len(earlier)
         return earlier
+
+    def amend(self, row: Rows, keys: Sequence[str]) -> Indices:
+        """Copies reward and discount to the row with the same `keys`, and returns the transition into it."""
+        filled = min(self._finder.count, self.capacity)
+        same = np.flatnonzero(np.all([self._columns[key][:filled] == row[key] for key in keys], axis=0))
+        for name in ("reward", "discount"):
+            self._columns[name][same] = row[name]
+        return np.flatnonzero(np.isin(self._successor[:filled], same) & self._is_held[:filled])
 
     def release(self, indices: Indices) -> None:
         """Stops holding the transitions at these distinct indices. Their rows still serve as history."""

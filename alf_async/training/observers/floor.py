@@ -11,11 +11,10 @@ import numpy as np
 
 from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.layout import Rows
-from alf_async.core.safeguards import is_not_earned
+from alf_async.core.safeguards import is_not_earned, recorded_shares
 from alf_async.core.steps import StepType
 from alf_async.training.agent.agent import UNNAMED, Agent
 from alf_async.training.agent.floor import Floor
-from alf_async.training.agent.residual import recorded_shares
 from alf_async.training.ending import Ending
 from alf_async.training.learners.relabeling import LIVE, Relabeler
 from alf_async.training.observer import Observer

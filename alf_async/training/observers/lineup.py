@@ -15,6 +15,7 @@ from alf_async.training.observers.evaluation import SameEnvEvaluator, SeparateEv
 from alf_async.training.observers.events import EventWriter
 from alf_async.training.observers.floor import FloorWatch
 from alf_async.training.observers.levels import LevelGrants
+from alf_async.training.observers.marks import Marking
 from alf_async.training.observers.motors import MotorWatch
 from alf_async.training.observers.progress import ProgressKeeper
 from alf_async.training.observers.recording import EpisodeRecording
@@ -63,11 +64,12 @@ def line_up_observers(
         )
     return [
         *observers,
+        marking := Marking(),
         SettingChanges(run_conf),
         CheckpointSaver(run_conf.conf, session.ending),
         *([] if spec.options.level_seeds is None else [LevelGrants(root_dir)]),
         events,
-        RemoteControl([keeper.on_rollback, floor.on_rollback]),
+        RemoteControl([keeper.on_rollback, floor.on_rollback], marking),
     ]
 
 

@@ -9,10 +9,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from alf_async.core.layout import Rows
-from alf_async.core.safeguards import is_not_earned
+from alf_async.core.safeguards import is_not_earned, recorded_shares
 from alf_async.core.steps import StepType
 from alf_async.training.agent.agent import UNNAMED
-from alf_async.training.agent.residual import recorded_shares
 from alf_async.training.agent.stages import Stage, Weights
 from alf_async.training.credit import Episode, EpisodeFollower, credited_return
 from alf_async.training.ending import Ending

@@ -1,29 +1,38 @@
-"""Gives the control command a run's progress, saves the checkpoints that it asks for, and rolls back."""
+"""Shows a run to the control and watch commands, saves the checkpoints that they ask for, and rolls back."""
 
 import logging
 from collections.abc import Callable, Sequence
 
 from alf_async.algorithms.algorithm import Metrics
 from alf_async.core.errors import ConfError
-from alf_async.runs.requests import Request
+from alf_async.core.layout import Rows
+from alf_async.core.marks import MARK_OF_WORD
+from alf_async.runs.requests import Asking
 from alf_async.training.agent.rollback import Past
 from alf_async.training.ending import Ending
 from alf_async.training.monitor import Figures
 from alf_async.training.observer import Observer
+from alf_async.training.observers.marks import Marking
 from alf_async.training.wording import status_line
 
 
 class RemoteControl(Observer):
-    def __init__(self, on_rollback: Sequence[Callable[[], None]]) -> None:
+    def __init__(self, on_rollback: Sequence[Callable[[], None]], marking: Marking) -> None:
         """`on_rollback` tells those that have judged the policy so far."""
-        self._on_rollback = on_rollback
+        self._on_rollback, self._marking = on_rollback, marking
 
     def on_start(self) -> None:
         run = self.run
         self._figures, self._is_learning = run.monitor.figures(), False
         self._past = Past(run.agent, run.unroller, run.folder.path, run.state.base_fingerprint)
-        self._requests: list[Request] = []
-        run.session.hear_requests("The run", self._progress, self._requests.append)
+        self._requests: list[Asking] = []
+        self._feed = run.session.hear_requests("The run", self._progress, self._take)
+
+    def _take(self, request: Asking) -> None:
+        (self._marking.desk.requests if request.word in MARK_OF_WORD else self._requests).append(request)
+
+    def on_rows(self, rows: Rows) -> None:
+        self._feed.show(rows)
 
     def on_update(self, metrics: Metrics) -> None:
         self._is_learning = True
@@ -54,7 +63,7 @@ class RemoteControl(Observer):
         state = self.run.state
         return f"Saved {state.checkpoints.keep(state.save())}."
 
-    def _roll_back(self, request: Request) -> str:
+    def _roll_back(self, request: Asking) -> str:
         run, counters = self.run, self.run.counters
         if not (run.agent.learns and run.control.may_have_moved):
             raise ConfError("No learned policy drives the plant" + (" yet." if run.agent.learns else "."))

@@ -1,8 +1,6 @@
 """The command, and its page as a real browser shows it."""
 
 import csv
-import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -10,9 +8,9 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
+from browsers import chromium
 from commands import Runs
 from PIL import Image
-from selenium import webdriver
 from tools.report.made_up import Folder, Plant, trial
 
 from alf_async import report
@@ -21,11 +19,6 @@ from alf_async.tools.report import history, page
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning")  # users would see them
 
 MARKUP = "_<img src=x onerror=document.title=1>&amp; $\\frac{ $ {{7*7}}"
-OFFLINE = (
-    "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
-    "--disable-component-update --disable-sync --no-proxy-server"
-)
-NO_HOSTS = "--host-resolver-rules=MAP * ~NOTFOUND"
 # The labels of each figure that lie outside it, or would be under 11 pixels high.
 UNREADABLE = """
 return [...document.querySelectorAll("figure text")].filter(text => {
@@ -64,16 +57,7 @@ class Browser:
 
 @pytest.fixture(scope="module")
 def browser(tmp_path_factory):
-    chromium, chromedriver = shutil.which("chromium"), shutil.which("chromedriver")
-    if not (chromium and chromedriver):
-        pytest.skip("needs chromium and chromedriver on PATH (Debian: chromium, chromium-driver)")
-    options = webdriver.ChromeOptions()
-    options.binary_location = chromium
-    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
-    profile = f"--user-data-dir={tmp_path_factory.mktemp('profile')}"
-    for flag in [*OFFLINE.split(), NO_HOSTS, profile, *["--no-sandbox"] * (os.geteuid() == 0)]:
-        options.add_argument(flag)
-    with webdriver.Chrome(options, webdriver.ChromeService(chromedriver)) as driver:
+    with chromium(tmp_path_factory.mktemp("profile")) as driver:
         yield Browser(driver)
 
 
