@@ -20,7 +20,20 @@ from torch import nn
 import alf_async
 
 DOCS = "\n".join(page.read_text() for page in (ROOT / "docs").rglob("*.md"))
-COMMANDS = ("train", "check", "collect", "control", "play", "match", "export", "pretrain", "report", "sweep")
+COMMANDS = (
+    "train",
+    "check",
+    "collect",
+    "control",
+    "play",
+    "match",
+    "export",
+    "pretrain",
+    "report",
+    "sweep",
+    "watch",
+    "learn_reward",
+)
 MODULES = (
     *("", ".algorithms", ".networks", ".transformers", ".config", ".config.wrappers"),
     *(".envs.wall_clock", ".envs.delay", ".integrations.sb3", ".integrations.lerobot", ".integrations.ros2"),

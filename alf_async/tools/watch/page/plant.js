@@ -96,8 +96,8 @@ function show(now) {
   fill(byId("env"), envs.map(env => env.source), source => make("option", {}, source));
   byId("env-choice").hidden = envs.length < 2;
   const env = envs.find(each => each.source === Number(byId("env").value)) ?? { commands: [], pictures: {} };
-  const legend = env.commands.some(each => each[4] !== null) ? " · the outline is the base's action" : "";
-  byId("driver").textContent = env.driver ? `· step ${env.step}, driven by ${env.driver}${legend}` : "";
+  byId("legend").hidden = env.commands.every(each => each[4] === null);
+  byId("driver").textContent = env.driver ? `· step ${env.step}, driven by ${env.driver}` : "";
   byId("driver").dataset.time = env.time ?? "";
   fill(byId("commands"), env.commands, command);
   const frames = Object.values(env.pictures);
