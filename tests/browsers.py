@@ -1,4 +1,4 @@
-"""Starts a real browser that reaches nothing but this machine's loopback. benchmarks/watch.py uses it too."""
+"""Starts a real browser that reaches nothing but this machine's loopback. A benchmark uses it too."""
 
 import os
 import shutil

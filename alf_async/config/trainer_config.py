@@ -95,7 +95,8 @@ class Learning:
     compile_updates: bool | Literal["auto"] = "auto"
     """True, False or `'auto'`: whether to [compile the updates](algorithms.md#compiled-updates)."""
     prior_data: str | Sequence[str] = ()
-    """Earlier runs, or LeRobot or Minari datasets, to [learn from too](prior_data.md)."""
+    """Runs, your own arrays, LeRobot or Minari datasets, or ROS 2 bags, to
+    [learn from too](prior_data.md)."""
     prior_data_share: UnitFloat = 0.5
     """The share of each batch that is drawn from the prior data."""
     prior_data_features: Mapping[str, str | Sequence[str] | Callable[..., Any]] | None = None

@@ -12,7 +12,8 @@ from alf_async.core.errors import ConfError
 from alf_async.core.spaces import Array, named_box
 from alf_async.core.validation import nearest
 
-_MOVE_INTERVAL = 0.02  # seconds between the commands of `move_to`
+_MOVE_INTERVAL, _LATE_SECONDS = 0.02, 20  # between the commands of `move_to`, and beyond its time
+_SAG = 0.05  # of its range: a joint under load stands up to this far from its command
 
 Observation = dict[str, Array]
 Place = tuple[str, int]  # a key of the observation, and an index into that vector
@@ -65,23 +66,52 @@ class RobotEnv(gym.Env[Any, Array]):
 
     def send(self, command: Sequence[float] | Array) -> None:
         """Sends one command, within the action's bounds, for a `reset` function."""
+        self._send_in_reset(np.clip(command, self.action_space.low, self.action_space.high))
+
+    def _send_in_reset(self, command: Array) -> Array:
         if self._is_stopped:
             raise RuntimeError("The robot was stopped in the middle of its reset.")
-        self._send(np.clip(command, self.action_space.low, self.action_space.high))
+        return self._send(command)
 
     def move_to(self, pose: Mapping[str, float] | Sequence[float], seconds: float = 2.0) -> None:
-        """Moves smoothly, for a `reset` function. A dict may name only some joints, and the others stay."""
-        start = RobotEnv.hold_action(self, self.observe()) if self._command is None else self._command
-        if isinstance(pose, Mapping):
-            for name in pose.keys() - self.action_names:
-                raise ConfError(
-                    f"move_to was given {name!r}, which is no action.{nearest(name, self.action_names)}"
-                )
-            pose = [pose.get(name, now) for name, now in zip(self.action_names, start, strict=True)]
-        goal = np.clip(pose, self.action_space.low, self.action_space.high)
-        for share in np.linspace(0, 1, max(round(seconds / _MOVE_INTERVAL), 1) + 1)[1:]:
-            self.send(start + (goal - start) * (1 - np.cos(np.pi * share)) / 2)
+        """Moves smoothly, for a `reset` function. A dict may name only some joints, and the others stay.
+
+        The way is not clipped, since it may begin outside the action's bounds.
+        """
+        start = self._standing(self.observe())
+        goal = np.clip(self._as_vector(pose, start), self.action_space.low, self.action_space.high)
+        count = max(round(seconds / _MOVE_INTERVAL), 1)
+        for step in range(1, count + round(_LATE_SECONDS / _MOVE_INTERVAL)):
+            share = (1 - np.cos(np.pi * min(step / count, 1))) / 2
+            sent = self._send_in_reset(start + (goal - start) * share)
             time.sleep(_MOVE_INTERVAL)
+            if step >= count and np.allclose(sent, goal, atol=1e-4):  # A driver's own limit may slow it.
+                return
+        raise RuntimeError(f"The robot has not reached {goal} in {seconds + _LATE_SECONDS:g} s. Is it stuck?")
+
+    def _as_vector(self, pose: Mapping[str, float] | Sequence[float], start: Array) -> Sequence[float]:
+        """A joint's name alone stands for its first element, which is its position."""
+        names = self.action_names
+        if not isinstance(pose, Mapping):
+            if len(pose) != len(names):
+                raise ConfError(f"move_to was given {len(pose)} values. Give one for each of {names}.")
+            return pose
+        vector = start.tolist()
+        for key, value in pose.items():
+            if not (
+                places := [at for at, name in enumerate(names) if key in (name, name.rpartition(".")[0])]
+            ):
+                raise ConfError(f"move_to was given {key!r}, which is no action.{nearest(key, names)}")
+            vector[places[0]] = value
+        return vector
+
+    def _standing(self, observation: Observation) -> Array:
+        """Returns the calm command. A position is the last one sent, unless the joint is elsewhere."""
+        pose = RobotEnv.hold_action(self, observation)
+        if self._command is None:
+            return pose
+        is_near = np.abs(self._command - pose) < _SAG * (self.action_space.high - self.action_space.low)
+        return np.where(self._is_position & is_near, self._command, pose)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Observation, dict[str, Any]]:
         super().reset(seed=seed)
@@ -91,9 +121,13 @@ class RobotEnv(gym.Env[Any, Array]):
             self._reset(self)
         self._steps, self._observation = 0, self.observe()
         self._executed = RobotEnv.hold_action(self, self._observation)
+        if self._reset and self._command is not None:  # It may have left a speed in force.
+            self._command = self._standing(self._observation)
+            self._send_calm()
         return self._observation, {}
 
     def act_now(self, action: Array) -> None:
+        self._is_stopped = False
         persons = self._persons_command(self._executed)
         self._executed = sent = self._send(action if persons is None else persons)
         key = "sent_action" if persons is None else "intervene_action"
@@ -111,19 +145,26 @@ class RobotEnv(gym.Env[Any, Array]):
         return self._observation, reward, is_done, self._steps >= self._episode_steps, info
 
     def safe_stop(self) -> None:
-        """Positions stay as they were last commanded, since the measured ones would let an arm sag."""
         self._info, self._is_stopped = None, True
+        self._send_calm()
+
+    def _send_calm(self) -> None:
+        """Positions stay as they were last commanded, since the measured ones would let an arm sag."""
         if not self._places:
             self._send(self._at_rest)
         elif self._command is not None and not self._is_position.all():
             self._send(np.where(self._is_position, self._command, self._at_rest))
 
     def close(self) -> None:
-        self._open.close()
+        with self._open:
+            if self._command is not None and not self._is_stopped:
+                self.safe_stop()
 
     def _has_ended(self, observation: Observation) -> bool:
         return bool(self._is_done and self._is_done(observation))
 
     def _send(self, command: Array) -> Array:
+        if not np.isfinite(command).all():
+            raise ValueError(f"The command {command} is not finite, and was not sent. Check the readings.")
         self._command = np.array(self._write(command), np.float32)
         return self._command

@@ -38,6 +38,17 @@ def read_live(root_dir: Path) -> Live | None:
         return None
 
 
+def modified(path: Path) -> float:
+    with contextlib.suppress(OSError):
+        return path.stat().st_mtime
+    return 0
+
+
+def is_last_word(root_dir: Path) -> bool:
+    """Whether the file is newer than summary.json, as after a player."""
+    return modified(root_dir / LIVE_FILE) >= modified(root_dir / "summary.json")
+
+
 def is_watched(root_dir: Path) -> bool:
     """A run that nobody watches does not wear the disk with the file."""
     return is_locked(root_dir / _WATCH_LOCK)

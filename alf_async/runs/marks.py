@@ -21,6 +21,9 @@ _NEWS = {
 }
 
 
+STILL_RUNNING = "That episode has not ended there. To end the running one, mark it as it runs."
+
+
 class End(NamedTuple):
     """Names the last row of an episode."""
 
@@ -69,8 +72,14 @@ class StoredMarks:
 
     def change(self, end: End, mark: Mark, is_reward: bool) -> Rows | None:
         """Returns the row as it is now, or None if it is not stored."""
+        next_step_type = StepType.FIRST  # of the row that follows the end, from the same env
         for path, rows in self._newest_first():
-            for index in np.flatnonzero((rows["time"] == end.time) & (rows["source"] == end.source))[-1:]:
+            is_own = rows["source"] == end.source
+            for index in np.flatnonzero(is_own & (rows["time"] > end.time))[:1]:
+                next_step_type = rows["step_type"][index]
+            for index in np.flatnonzero(is_own & (rows["time"] == end.time))[-1:]:
+                if rows["step_type"][index] != StepType.LAST and next_step_type != StepType.FIRST:
+                    raise ConfError(STILL_RUNNING)
                 if "mark" not in (rows.dtype.names or ()):
                     raise ConfError(f"{path} was written before there were marks, and has no place for one.")
                 with writing(path), path.open("r+b") as file:

@@ -8,9 +8,9 @@ import json
 import os
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from alf_async.core.shell import shell_line
 from alf_async.runs.folder import is_locked, take_lock
@@ -25,16 +25,13 @@ class Reply(NamedTuple):
     text: str
 
 
-class Asking(Protocol):
-    """A request from a file, or from the keyboard."""
+class Asking(NamedTuple):
+    """A request as it was heard, from a file or from the keyboard."""
 
-    @property
-    def word(self) -> str: ...
-
-    @property
-    def argument(self) -> str: ...
-
-    def answer(self, is_done: bool, text: str) -> None: ...
+    word: str
+    argument: str
+    answer: Callable[[bool, str], None]
+    time: float  # by the monotonic clock
 
 
 class Request(NamedTuple):
@@ -63,7 +60,7 @@ class Request(NamedTuple):
 
 
 @contextlib.contextmanager
-def requesting(root_dir: Path, word: str, argument: str = "") -> Iterator[Request]:
+def requesting(root_dir: Path, word: str, argument: str = "{}") -> Iterator[Request]:
     path = root_dir / f"{_PREFIX}{uuid.uuid4().hex}.{word}"
     with contextlib.ExitStack() as undo:
         for suffix in (".new", path.suffix, ".answer"):

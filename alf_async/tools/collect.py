@@ -88,6 +88,7 @@ class Collector(Observer):
         self._is_choosy = self.success_key is not None or self.min_return is not None
         # Each source's episode waits here until its end shows whether it is kept.
         self._waiting: defaultdict[int, list[Rows]] = defaultdict(list)
+        self._discarded: dict[int, list[Rows]] = {}  # each source's last, for which a mark may yet come
         self._finder, self.kept = PredecessorFinder(), 0
         self._has_guidance = self._has_warned = False
 
@@ -152,18 +153,36 @@ class Collector(Observer):
             episode, is_kept = self._waiting.pop(int(last["source"]), []), self._is_good(last)
             if is_kept and episode:
                 self._store(join_rows(episode))
+            self._discarded[int(last["source"])] = [] if is_kept else episode
             self.kept += is_kept
             verdict = f"kept, which makes {self.kept:,}" if is_kept else "discarded"
             length = f"{last['episode_length']:,}"
             _logger.info("Return %.6g in %s steps: %s.", last["episode_return"], length, verdict)
+
+    def on_mark(self, row: Rows) -> None:
+        """A success that is marked in a pause, or just after the episode's end, is kept after all."""
+        for held in (self._waiting, self._discarded):
+            episode = held.get(source := row["source"].item())
+            if episode and row["mark"].item() > 0 and episode[-1]["time"][-1] == row["time"].item():
+                last = (rows := join_rows(held.pop(source)))[-1:]
+                for name in ("mark", "reward", "episode_return", "discount"):
+                    last[name] = row[name]
+                last["step_type"] = StepType.LAST
+                if self._is_good(last[0]) and not self.is_complete:
+                    self._store(rows)
+                    self._writer.flush()
+                    self.kept += 1
+                    _logger.info("That episode is kept after all, which makes %s.", f"{self.kept:,}")
+                if self.is_complete:
+                    self.run.control.stop()
 
     def _is_good(self, last: Any) -> bool:
         success = (last["mark"] or last[f"env_info/{self.success_key}"]) if self.success_key else 1
         if np.isnan(success) and not self._has_warned:
             self._has_warned = True
             _logger.warning(
-                "This episode has no mark, and its last `info` has no %r, so it counts as a failure. Mark a "
-                "success before its episode ends. If the env uses another key, stop and give --success_key.",
+                "This episode has no mark, and its last `info` has no %r, so it counts as a failure. If the "
+                "env uses another key, stop now and give --success_key.",
                 self.success_key,
             )
         return bool(success > 0 and (self.min_return is None or last["episode_return"] >= self.min_return))

@@ -14,6 +14,7 @@ from alf_async.runs.checkpoints import Checkpoints
 from alf_async.runs.dead_runs import CAUSE, LIVE_STATES, mark_if_dead
 from alf_async.runs.files import writing
 from alf_async.runs.folder import ENV_LOCK, PLAYER_LOCK, is_locked, read_summary, sweep_of
+from alf_async.runs.live import is_last_word, read_live
 from alf_async.runs.marks import End, StoredMarks, news_of
 from alf_async.runs.requests import Request, command_for, requesting
 from alf_async.unroll.plant.outcome import describe, from_summary_names
@@ -60,6 +61,15 @@ def _rollback_target(root_dir: Path, to: str) -> str:
 
 
 def _mark_stored_episode(root_dir: Path, mark: Mark, given: Mapping[str, float]) -> str:
+    if (
+        "time" not in given
+        and (live := read_live(root_dir))
+        and live.facts["played"] is not None
+        and is_last_word(root_dir)
+    ):
+        raise AlfError(
+            "A player came last, and its marks have ended with it. Change a stored one on the live page."
+        )
     stored = StoredMarks(root_dir)
     end = (
         End(int(given["source"]), given["time"])

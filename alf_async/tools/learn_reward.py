@@ -46,6 +46,7 @@ def learn_reward(
         flush=True,
     )
     torch.manual_seed(0)
+    torch.set_num_threads(max(torch.get_num_threads() // 2, 1))  # A run may be going on beside it.
     classifier = SuccessClassifier(columns, frozen_encoder)
     for end in ends:
         classifier.learn_from(marked[end][0], end, updates=0)

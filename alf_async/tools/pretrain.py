@@ -114,11 +114,11 @@ class Pretraining:
 def _plant_without_opening(run_conf: RunConf) -> tuple[PlantDescription, bool]:
     """Returns the spaces, and whether the plant has a hold_action."""
     environment = run_conf.environment
-    has_hold = environment.unroll.hold_action is not None or _class_has_hold(environment)
+    has_hold = environment.unroll.hold_action is not None
     if (env := environment.open_unconnected()) is not None:
         plant, has_hold = PlantDescription.of(env), has_hold or has_hold_method(env)
     else:
-        plant = _recorded_plant(run_conf)
+        plant, has_hold = _recorded_plant(run_conf), has_hold or _class_has_hold(environment)
     if stored := run_conf.stored_plant:
         seen = in_order_of(stored.observation_space, plant.observation_space)
         plant = PlantDescription(seen, in_order_of(stored.action_space, plant.action_space))

@@ -4,8 +4,8 @@ import contextlib
 import logging
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
 from alf_async.runs.requests import Asking, Inbox, Request
 from alf_async.training.terminal.console import has_keyboard, typed_lines
@@ -24,12 +24,8 @@ _MARK_KEYS = {b"y": "success", b"n": "failure", b"u": "unmark"}
 _logger = logging.getLogger("alf_async")
 
 
-class _Typed(NamedTuple):
-    word: str
-    argument: str = ""
-
-    def answer(self, is_done: bool, text: str) -> None:
-        _logger.log(logging.INFO if is_done else logging.WARNING, "%s", text)
+def _log_answer(is_done: bool, text: str) -> None:
+    _logger.log(logging.INFO if is_done else logging.WARNING, "%s", text)
 
 
 class Control:
@@ -89,7 +85,7 @@ class Control:
                 self.typed_lines += len(lines)
                 keys = [line.strip().lower() for line in lines]
                 for key in filter(_MARK_KEYS.__contains__, keys):
-                    self.on_request(_Typed(_MARK_KEYS[key]))
+                    self.on_request(Asking(_MARK_KEYS[key], "{}", _log_answer, time.monotonic()))
                 if others := [key for key in keys if key not in _MARK_KEYS]:
                     (self.resume if others[-1] == b"r" else self.pause)()
 
@@ -190,8 +186,8 @@ class RequestListener:
         elif word in ("pause", "resume"):
             (control.pause if word == "pause" else control.resume)()
             self._waiting.append(request)
-        else:
-            self._on_request(request)
+        elif argument := request.argument:  # Without it, whoever asked has gone.
+            self._on_request(Asking(word, argument, request.answer, time.monotonic()))
 
     def _is_settled(self, request: Request) -> bool:
         control, wants_pause = self._control, request.word == "pause"

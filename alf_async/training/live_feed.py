@@ -18,7 +18,7 @@ from alf_async.runs.live import LIVE_FILE, Live, is_watched, write_live
 from alf_async.training.control import Control
 from alf_async.unroll.group import UnrollerGroup
 from alf_async.unroll.plant.base_actions import CalmBase
-from alf_async.unroll.plant.outcome import summary_names
+from alf_async.unroll.plant.outcome import is_worth_telling, summary_names
 
 _MOST_ENVS = 4
 _LEAST_SECONDS, _MOST_SECONDS = 0.05, 0.1  # between two writes
@@ -28,12 +28,19 @@ class LiveFeed(logging.Handler):
     """It writes from a thread, so that a long update does not look like a frozen run."""
 
     def __init__(
-        self, folders: Sequence[Path], control: Control, unroller: UnrollerGroup, progress: Callable[[], str]
+        self,
+        folders: Sequence[Path],
+        control: Control,
+        unroller: UnrollerGroup,
+        progress: Callable[[], str],
+        played: list[list[float]] | None,
     ) -> None:
+        """A player gives its growing list of episodes. It writes no summary.json, so this is its record."""
         super().__init__(logging.WARNING)
         self._folders, self._control, self._unroller, self._progress = folders, control, unroller, progress
         layout = unroller.layout
-        self.facts: dict[str, Any] = {  # Its owner may add to them.
+        self._facts: dict[str, Any] = {
+            "played": played,
             "observation_space": encode_space(layout.observation_space),
             "action_space": encode_space(layout.action_space),
             "action_names": getattr(layout.action_space, "names", None),
@@ -41,10 +48,13 @@ class LiveFeed(logging.Handler):
             "has_controller": not isinstance(unroller.options.base_policy, CalmBase),
         }
         self._empty, self._newest = layout.empty(), dict[int, Rows]()
+        self._rows_came_at = time.monotonic()
         self._warnings: deque[str] = deque(maxlen=20)
         self._watched: list[Path] = []
         self._has_rows, self._has_ended = threading.Event(), threading.Event()
         logging.getLogger("alf_async").addHandler(self)
+        if played is not None:
+            self._write(folders, "starting", None)
         self._thread = threading.Thread(target=self._keep_writing, name="alf_async live file", daemon=True)
         self._thread.start()
 
@@ -56,6 +66,7 @@ class LiveFeed(logging.Handler):
             for source in range(min(self._unroller.num_envs, _MOST_ENVS)):
                 if len(own := np.flatnonzero(rows["source"] == source)):
                     self._newest = self._newest | {source: rows.take(own[-1:])}
+            self._rows_came_at = time.monotonic() if len(rows) else self._rows_came_at
             self._has_rows.set()
 
     def end(self, cause: str | None) -> None:
@@ -64,8 +75,10 @@ class LiveFeed(logging.Handler):
         self._has_rows.set()
         self._thread.join()
         logging.getLogger("alf_async").removeHandler(self)
-        self._write("ended", cause)
-        for folder in {*self._folders} - {*self._watched}:  # What it says would no longer be true.
+        is_in_doubt = is_worth_telling(self._unroller.outcomes(), self._unroller.options.is_real_time)
+        is_record = is_in_doubt and self._facts["played"] is not None
+        self._write(kept := [each for each in self._folders if is_record or is_watched(each)], "ended", cause)
+        for folder in {*self._folders} - {*kept}:  # What it says would no longer be true.
             with contextlib.suppress(OSError):
                 (folder / LIVE_FILE).unlink()
 
@@ -73,17 +86,18 @@ class LiveFeed(logging.Handler):
         while not self._has_ended.wait(_LEAST_SECONDS if self._watched else 2 * _MOST_SECONDS):
             self._has_rows.wait(_MOST_SECONDS - _LEAST_SECONDS)
             self._has_rows.clear()
-            self._write(self._control.phase, None)
+            self._watched = list(filter(is_watched, self._folders))
+            self._write(self._watched, self._control.phase, None)
 
-    def _write(self, phase: str, cause: str | None) -> None:
-        self._watched = list(filter(is_watched, self._folders))
-        for folder in self._watched:
+    def _write(self, folders: Sequence[Path], phase: str, cause: str | None) -> None:
+        for folder in folders:
             now: dict[str, Any] = {
                 "phase": phase,
                 "cause": cause,
                 "plants": summary_names(self._unroller.outcomes()),
             }
-            now |= {"time": time.time(), "progress": self._progress(), "warnings": [*self._warnings]}
+            now |= {"time": time.time(), "age": time.monotonic() - self._rows_came_at}
+            now |= {"progress": self._progress(), "warnings": [*self._warnings]}
             rows = join_rows([self._empty, *(row for _, row in sorted(self._newest.items()))])
-            with contextlib.suppress(StorageError):  # The page then says that it is out of touch.
-                write_live(folder, Live(self.facts | now, rows))
+            with contextlib.suppress(StorageError, OSError):  # The page then says that it is out of touch.
+                write_live(folder, Live(self._facts | now, rows))

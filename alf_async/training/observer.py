@@ -62,6 +62,9 @@ class Observer:
     def on_rows(self, rows: Rows) -> None:
         """Gets every row once, when it has been counted. It must not change them."""
 
+    def on_mark(self, row: Rows) -> None:
+        """Gets the scalars of an episode's last row, when that is given a mark or loses it."""
+
     def on_update(self, metrics: Metrics) -> None:
         """Is called after each gradient step."""
 

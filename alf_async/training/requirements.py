@@ -65,6 +65,11 @@ def rules_among_settings(config: TrainerConfig, is_on_policy: bool) -> list[Rule
         ),
         _rule(
             "reward_from",
+            config.reward_from not in (None, "marks") and unroll.step_interval and not config.async_unroll,
+            "is a classifier, whose corrections would hold up a paced plant. Set async_unroll = True",
+        ),
+        _rule(
+            "reward_from",
             config.reward_from and config.evaluate and not config.eval_on_same_env,
             "gives no marks to a second env. Set TrainerConfig.eval_on_same_env, or unset evaluate",
         ),

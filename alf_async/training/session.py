@@ -157,15 +157,19 @@ class Session:
     # The control command
 
     def hear_requests(
-        self, subject: str, progress: Callable[[], str], on_request: Callable[[Asking], None]
+        self,
+        subject: str,
+        progress: Callable[[], str],
+        on_request: Callable[[Asking], None],
+        played: list[list[float]] | None = None,
     ) -> LiveFeed:
         """From now on it obeys the requests in the locked folders, and shows the plant to their watchers.
 
-        The arguments are a RequestListener's. Give the rows to the feed that it returns.
+        The arguments are a RequestListener's and a LiveFeed's. Give the rows to the feed that it returns.
         """
         self._listener = RequestListener(self._inbox, self.control, subject, progress, on_request)
         assert self.unroller
-        self._feed = LiveFeed(self._inbox.folders, self.control, self.unroller, progress)
+        self._feed = LiveFeed(self._inbox.folders, self.control, self.unroller, progress, played)
         return self._feed
 
     def stop_hearing_requests(self) -> None:

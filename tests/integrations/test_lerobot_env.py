@@ -11,6 +11,9 @@ import numpy as np
 import pytest
 from fakes import wait_until
 from folders import ROOT
+from internal.core import Layout
+from runs.datasets.test_lerobot import rows_in
+from runs.datasets.test_lerobot_as_found import dataset
 
 import alf_async as alf
 
@@ -31,7 +34,8 @@ def no_reward(observation, action, next_observation, info):
 
 
 @pytest.fixture
-def arms(tmp_path):
+def arms(tmp_path, monkeypatch):
+    monkeypatch.setattr(devices, "_WARNING_SECONDS", 0)
     (folder := tmp_path / "so101").mkdir()
     buses = {name: Bus(folder / name) for name in ("follower", "leader")}
     envs = []
@@ -96,6 +100,7 @@ def test_a_calibration_that_differs_is_refused_with_no_prompt_and_no_command(arm
     [
         ({"id": "another"}, {}, "lacks its calibration.*lerobot-calibrate"),
         ({"type": "so101"}, {}, "Choose from: .*so101_follower"),
+        ({"use_degrees": False}, {"has_leader": True}, "same use_degrees"),
         ({"prot": "x"}, {}, "does not fit.*prot"),
         ({}, {"bounds": {"griper.pos": (0, 1)}}, "Did you mean.*gripper.pos"),
         ({}, {"bounds": {"gripper.pos": (1, 0)}}, r"range of \['gripper.pos'\]"),
@@ -118,6 +123,9 @@ def test_an_arm_that_is_to_go_limp_does_so_after_a_warning(arms, caplog, monkeyp
     def sleep(seconds):
         seen.append((seconds, arms.follower.has_torque, "Support it now" in caplog.text))
 
+    assert "may go limp for a moment" in caplog.text
+    caplog.clear()
+    monkeypatch.undo()
     monkeypatch.setattr(devices, "time", SimpleNamespace(sleep=sleep))
     env.close()
     assert (seen, arms.follower.has_torque) == ([(3, True, True)], False)
@@ -161,6 +169,59 @@ def test_a_reset_moves_smoothly_and_a_stop_ends_it(arms):
     with pytest.raises(RuntimeError, match="stopped"):
         env.reset()
     assert arms.follower.commands[-1][0] > 0
+
+
+def largest_step(arms, start):
+    wait_until(lambda: np.abs(arms.follower.commands[-1] - arms.follower.pose).max() < 1, "it has arrived")
+    return np.abs(np.diff([start, *arms.follower.commands], axis=0)).max()
+
+
+def test_a_reset_begins_where_the_arm_stands_also_outside_its_bounds_or_after_other_commands(arms):
+    env = arms.open(
+        bounds={"shoulder_lift.pos": (-10, 10)}, reset=lambda env: env.move_to({"shoulder_lift": 0}, 0.6)
+    )
+    env.reset()
+    assert largest_step(arms, HOME) < 3.5
+    arms.follower.commands.clear()
+    env.robot.send_action({"shoulder_pan.pos": 60.0})
+    wait_until(lambda: arms.follower.pose[0] > 59.9, "the pan")
+    env.move_to({"gripper": 51}, 0.1)
+    assert min(command[0] for command in arms.follower.commands) > 59
+
+
+def test_a_reset_waits_for_a_driver_that_limits_its_steps(arms):
+    arms.open(robot={"max_relative_target": 5.0}).move_to({"shoulder_pan": 30}, 0.02)
+    wait_until(lambda: arms.follower.pose[0] > 29.5, "the goal", 10)
+
+
+def test_a_converted_leader_causes_no_jump_either(arms):
+    env = arms.open(
+        has_leader=True, convert_teleop=lambda action, _: {key: -value for key, value in action.items()}
+    )
+    env.step(hold := env.hold_action(env.reset()[0]))
+    assert "intervene_action" in step_leader(arms, env, [5, 0, 0, 0, 0, 0], hold)
+    assert largest_step(arms, HOME) < 8
+
+
+def test_a_lerobot_dataset_is_matched_by_the_names_of_its_joints(arms, tmp_path):
+    env = arms.open(connect=False)
+    layout = Layout(env.observation_space, env.action_space)
+    for names in (NAMES[::-1], [f"main_{joint}" for joint in JOINTS]):
+        values = np.tile(np.arange(6, dtype=np.float32), (3, 1))
+        folder = dataset(
+            tmp_path / names[0],
+            [3],
+            dict.fromkeys(features := ("action", "observation.state"), values),
+            {feature: {"names": names} for feature in features},
+        )
+        if names[0] in NAMES:
+            rows = rows_in(folder, layout, prior_data_final_reward=1.0)
+            assert (
+                rows["prev_action"][1].tolist() == rows["observation/state"][1].tolist() == [5, 4, 3, 2, 1, 0]
+            )
+        else:
+            with pytest.raises(alf.ConfError, match=r"lacks \['shoulder_pan.pos'"):
+                rows_in(folder, layout, prior_data_final_reward=1.0)
 
 
 def test_two_arms_are_one_robot(arms):
@@ -217,9 +278,9 @@ class Rover(Robot):
 
 
 class Gamepad:
-    is_connected, is_calibrated, events = True, True, {}
+    is_connected, is_calibrated, events = True, None, {}
 
-    def connect(self, calibrate):
+    def connect(self):  # LeRobot's own takes no `calibrate` either.
         pass
 
     def disconnect(self):
@@ -273,7 +334,7 @@ def test_steps_do_not_wait_for_a_camera_and_one_that_falls_silent_is_named(rover
 def test_a_gamepads_buttons_take_over_and_end_the_episode(rover, monkeypatch):
     monkeypatch.setattr(devices, "_CAMERA_SECONDS", 1000)
     rover.env.reset()
-    assert rover.env.step(np.zeros(2))[4] == {}
+    assert rover.env.step(np.float32([0, 0.4]))[4] == {}
     rover.pad.events = {"is_intervention": True, "success": True}
     _, _, terminated, _, info = rover.env.step(np.zeros(2))
     assert rover.sent[-1] == pytest.approx({"x.vel": 0.5, "lift.pos": 0.4})

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from fakes import wait_until
 from folders import ROOT
-from run_files import stored_rows
+from run_files import newest_checkpoint, stored_rows
 
 sys.path.append(str(EXAMPLES := ROOT / "examples"))
 
@@ -85,6 +85,7 @@ def test_a_ros2_robot_is_pretrained_from_a_bag_and_stopped_when_a_topic_falls_si
     assert "Prior data: 3,999 steps" in start(runs, "pretrain", conf, "run", **settings).finish().output
     summary = json.loads((runs.folder / "run/summary.json").read_text())
     assert summary["held_out_error"] < summary["trivial_error"]
+    assert not newest_checkpoint(runs.folder / "run")["limits"]["has_hold"]
 
     efforts, silent = [], set()
 

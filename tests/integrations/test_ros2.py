@@ -169,6 +169,28 @@ def test_a_stale_topic_stops_the_robot_and_is_named(peer, then, message):
     assert [each.data for each in commands.take(10**5)][-2:] == [[1], [0]]
 
 
+def test_a_reset_that_drives_is_calmed_when_a_topic_falls_silent_and_when_it_ends(peer):
+    writer, commands = peer.stream("/joint_states", lambda: joints(a=1, b=2)), peer.listen("/effort")
+    env = peer.open(JOINTS | {"timeout": 0.1}, reset=lambda env: env.send([3]))
+    env.reset()
+    assert [each.data for each in commands.take(9)] == [[0], [3], [0]]
+    env.send([4])
+    streamed = peer.streams.pop(writer)
+    time.sleep(0.1)
+    (waiting := threading.Thread(target=env.observe)).start()
+    wait_until(lambda: [each.data for each in commands.read(9)] == [[4], [0]], "the calm command", 8)
+    peer.streams[writer] = streamed
+    waiting.join()
+
+
+def test_no_command_is_made_of_a_reading_that_is_not_finite(peer):
+    peer.stream("/joint_states", lambda: joints(a=np.nan, b=2))
+    commands = peer.listen("/effort")
+    with pytest.raises(ValueError, match="not finite"):
+        peer.open(action=EFFORT | {"joints": ["a"], "calm": "hold"}).move_to([0])
+    assert commands.take() == []
+
+
 def test_a_subscriber_that_has_gone_is_named(peer):
     peer.stream("/joint_states", lambda: joints(a=1, b=2))
     commands = peer.listen("/effort")
@@ -232,7 +254,9 @@ def test_a_type_of_ones_own_is_read_and_written(peer, tmp_path):
         ({"topic": "~/joints"}, {}, "full name"),
         ({"timeout": 0}, {}, r"\['timeout'\] must be"),
         ({"type": "Image", "joints": None, "fields": None}, {}, "needs a 'shape'"),
-        ({}, {"calm": None}, "does not tell what a stop must send"),
+        ({}, {"calm": None}, "not tell what a stop must send"),
+        ({}, {"type": "JointState", "joints": ["a"], "calm": None, "write": dict}, "not tell what a stop"),
+        ({}, {"read": list}, "needs one to 'write'"),
         ({}, {"calm": "hold"}, "its 'joints' must name it"),
         ({}, {"low": 1}, "data.0. is calm at 0.0, outside its bounds"),
         ({}, {"high": -1e7}, "needs the bounds"),
@@ -268,6 +292,9 @@ def timed(sensor_times, command_times):
 
 
 def episodes_in(bag, sensor=JOINTS, **options):
+    def no_reward(observation, action, next_observation, info):
+        return -info["it_age"]
+
     most, episodes = Ros2Env({"it": sensor}, EFFORT, no_reward, connect=False, **options).read_log(bag, 0.01)
     episodes = list(episodes)
     assert sum(len(episode["observation"]) for episode in episodes) <= most
@@ -302,13 +329,14 @@ def test_at_any_rates_the_ticks_keep_the_period_and_see_no_future(tmp_path_facto
     assert (seen[:-1][is_new] <= actions[is_new] + 10.2).all()
 
 
-def test_episodes_end_at_a_gap_at_the_end_of_the_task_and_at_their_length(tmp_path):
+def test_episodes_end_at_a_gap_at_the_end_of_the_task_and_at_their_length(tmp_path, caplog):
     times = np.r_[0:50, 200:260] / 100
     bag = write_bag(tmp_path / "bag", timed(times, times + 0.001))
     found = episodes_in(bag, episode_steps=40, is_done=lambda seen: 2195 < seen["it"][0] < 2395)
     spans = [(*times_of(each)[0][[0, -1]].round(), each["terminated"]) for each in found]
     assert spans == [(0, 400, False), (400, 490, False), (2000, 2200, True), (2400, 2590, False)]
     assert [len(each["action"]) for each in found] == [40, 9, 20, 19]
+    assert re.search(r"50% of .* is left out, mostly since /joint_states", caplog.text), caplog.text
 
 
 def image(encoding, values, padding=0, is_bigendian=0):

@@ -45,7 +45,7 @@ def test_a_mark_ends_the_episode_at_the_motor_and_leaves_the_envs_reward(runs, i
     assert re.fullmatch(
         r"The episode that ended after [\d,]+ steps is marked as a success.\n", control(run, "success")
     )
-    run.wait_for_steps(run.steps + 100)
+    run.wait_for_steps(run.steps + 400)
     assert "failure" in control(run, "failure")
     run.wait_for(lambda: run.log.events().count("reset") == 3, "the third reset")
     control(run, "stop")
@@ -75,6 +75,10 @@ def test_marks_are_the_reward_and_one_that_is_taken_back_is_unlearned(runs):
     wait_until_taught(run, NOTHING)
     assert ends(run)[["reward", "episode_return", "discount"]].tolist() == [(0, 0, 1)]
 
+    run.wait_for_steps(run.steps + 100)
+    running = stored_rows(run.root_dir)[-1]
+    with pytest.raises(alf.AlfError, match="has not ended there"):
+        ask(run.root_dir, "success", 60, end={"source": 0, "time": float(running["time"])})
     control(run, "pause")  # The episode that this has cut can still be marked, and nothing moves for it.
     events = run.log.events()
     control(run, "success")
@@ -82,6 +86,18 @@ def test_marks_are_the_reward_and_one_that_is_taken_back_is_unlearned(runs):
     control(run, "stop")
     assert run.finish().log.events()[len(events) :] == ["safe_stop", "close"]
     wait_until_taught(runs.train(*TELLER, env=ENDLESS, **settings), A_SUCCESS)
+
+
+def test_a_mark_that_comes_just_after_an_episodes_end_is_for_that_episode(runs):
+    (runs.folder / "patient.py").write_text(
+        "from alf_async.training.observers import marks\nmarks._LATE_SECONDS = 60"
+    )
+    run = runs.train("import patient", env=ENDLESS).wait_for_steps(100)
+    control(run, "success")
+    run.wait_for_steps(run.steps + 100)
+    control(run, "failure")
+    control(run, "stop")
+    assert (ends(run.finish())["mark"].tolist(), run.log.events().count("reset")) == ([-1], 2)
 
 
 @pytest.mark.parametrize("is_vector", [False, True])
@@ -123,11 +139,13 @@ def test_keys_mark_a_collection_that_keeps_only_successes(runs):
     flags = "--conf=c.gin", "--root_dir=root", "--only_successful", "--num_episodes=2"
     run = runs.start([sys.executable, "-m", "alf_async.collect", *flags], terminal)
     for count, key in enumerate([b"y\n", b"n\n", b"Y \n"], 1):
-        run.wait_for_steps(run.steps + 50)
+        run.wait_for_steps(run.steps + 200)
+        if count == 3:  # The episode that a pause has cut is kept too.
+            control(run, "pause")
         os.write(keyboard, key)
         run.wait_for(lambda: run.output.count("is marked as") == count, "the mark")  # noqa: B023
     assert ends(run.finish())["mark"].tolist() == [1, 1]
-    assert "discarded" in run.output and "Paused" not in run.output
+    assert "discarded" in run.output and run.output.count("Paused") <= 1
     os.close(keyboard)
     os.close(terminal)
 

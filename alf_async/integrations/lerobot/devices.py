@@ -11,10 +11,11 @@ from typing import Any, Literal
 
 from alf_async.core.errors import ConfError
 from alf_async.core.imports import require_extra
+from alf_async.core.validation import has_parameter
 
 _WARNING_SECONDS = 3.0  # in which a person can catch the arm
 _CAMERA_SECONDS = 0.5  # A frame that is older stops the plant.
-_TORQUE_SETTING = "disable_torque_on_disconnect"
+TORQUE_SETTING = "disable_torque_on_disconnect"
 
 _logger = logging.getLogger("alf_async")
 
@@ -93,8 +94,9 @@ def calibration_advice(device: Any, kind: str) -> str:
 @contextlib.contextmanager
 def connected(device: Any, kind: str, disconnect: Callable[[], None]) -> Iterator[None]:
     try:
-        device.connect(calibrate=False)  # A calibration would wait for a keyboard, which an unroller lacks.
-        if not device.is_calibrated:
+        # A calibration would wait for a keyboard, which an unroller lacks.
+        device.connect(**{"calibrate": False} if has_parameter(device.connect, "calibrate") else {})
+        if device.is_calibrated not in (True, None):  # Some that need no calibration give None.
             advice = calibration_advice(device, kind)
             raise ConfError(f"The {kind} {device} is not calibrated as its file says. {advice}")
         yield
@@ -106,20 +108,36 @@ def connected(device: Any, kind: str, disconnect: Callable[[], None]) -> Iterato
 def keep_torque(robot: Any) -> bool:
     """Returns whether the robot will now stay stiff when it is disconnected, also by its destructor."""
     configs = [getattr(arm, "config", None) for arm in arms_of(robot).values()]
-    for config in filter(lambda config: hasattr(config, _TORQUE_SETTING), configs):
-        setattr(config, _TORQUE_SETTING, False)
-    return all(hasattr(config, _TORQUE_SETTING) for config in configs)
+    for config in filter(lambda config: hasattr(config, TORQUE_SETTING), configs):
+        setattr(config, TORQUE_SETTING, False)
+    return all(hasattr(config, TORQUE_SETTING) for config in configs)
+
+
+def warn_of_a_drop(what: str) -> None:
+    _logger.warning("%s in %g s. Support it now, unless it is resting.", what, _WARNING_SECONDS)
+    time.sleep(_WARNING_SECONDS)
+
+
+def cameras_of(robot: Any) -> dict[Any, str]:
+    """Two arms may each have a camera of the same name."""
+    owners = [robot, *arms_of(robot).values()]
+    return {camera: name for owner in owners for name, camera in getattr(owner, "cameras", {}).items()}
+
+
+def require_same_units(robot: Any, teleoperator: Any) -> None:
+    flags = {getattr(getattr(each, "config", None), "use_degrees", None) for each in (robot, teleoperator)}
+    if flags == {True, False}:
+        raise ConfError("The robot and the teleoperator must have the same use_degrees.")
 
 
 def disconnect(robot: Any, lets_go: bool) -> None:
     if keep_torque(robot) and not lets_go:
         _logger.info("The robot keeps its torque and holds its pose. Support it before you cut its power.")
     else:
-        _logger.warning("The robot may lose its torque in %g s. Support it now.", _WARNING_SECONDS)
-        time.sleep(_WARNING_SECONDS)
+        warn_of_a_drop("The robot may lose its torque")
         for arm in arms_of(robot).values():
-            if hasattr(getattr(arm, "config", None), _TORQUE_SETTING):
-                setattr(arm.config, _TORQUE_SETTING, True)
+            if hasattr(getattr(arm, "config", None), TORQUE_SETTING):
+                setattr(arm.config, TORQUE_SETTING, True)
     robot.disconnect()
 
 

@@ -1,7 +1,6 @@
 """The env around a LeRobot robot."""
 
 import contextlib
-import logging
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -16,8 +15,6 @@ from alf_async.core.validation import PositiveFloat, PositiveInt, nearest
 from alf_async.integrations.lerobot import devices
 from alf_async.integrations.lerobot.takeover import Teleoperation
 from alf_async.integrations.robot_env import Observation, Place, RobotEnv
-
-_logger = logging.getLogger("alf_async")
 
 
 @configurable
@@ -66,14 +63,19 @@ class LeRobotEnv(RobotEnv):
         with contextlib.ExitStack() as opened:
             if teleoperator is not None:
                 device = devices.build("teleoperator", teleoperator)
+                if not convert_teleop:
+                    devices.require_same_units(self.robot, device)
                 opened.enter_context(devices.connected(device, "teleoperator", device.disconnect))
                 actions = self.action_space, self.action_names, self._is_position
                 self._person = Teleoperation(device, *actions, rest_seconds, convert_teleop)
             devices.keep_torque(self.robot)
-            _logger.info("Connecting to %s, whose driver may let it go limp for a moment.", self.robot)
-            disconnect = partial(devices.disconnect, self.robot, torque_off_at_close)
+            devices.warn_of_a_drop(f"As it is connected, {self.robot} may go limp for a moment")
+            lets_go = torque_off_at_close or (
+                isinstance(robot, Mapping) and robot.get(devices.TORQUE_SETTING) is True
+            )
+            disconnect = partial(devices.disconnect, self.robot, lets_go)
             opened.enter_context(devices.connected(self.robot, "robot", disconnect))
-            for name, camera in getattr(self.robot, "cameras", {}).items():
+            for camera, name in devices.cameras_of(self.robot).items():
                 opened.callback(devices.NewestFrame(name, camera).close)
             self._open = opened.pop_all()
 
@@ -88,8 +90,9 @@ class LeRobotEnv(RobotEnv):
         ranges = {**calibrated, **bounds}
         if unknown := [name for name in names if not np.less(*ranges.get(name, (0, 0)))]:
             raise ConfError(
-                f"The range of {unknown} is not known. Give (low, high) in LeRobotEnv.bounds, unless the "
-                f"robot only lacks its calibration. {devices.calibration_advice(self.robot, 'robot')}"
+                f"The range of {unknown} is not known. Give it, rising, in LeRobotEnv.bounds, "
+                "unless the robot only lacks its calibration. "
+                f"{devices.calibration_advice(self.robot, 'robot')}"
             )
         state = named_box({name: calibrated.get(name, (-np.inf, np.inf)) for name in self.state_names})
         arrays = {name: _array_space(features[name]) for name in self._array_names}

@@ -54,16 +54,22 @@ class Teleoperation:
             self.events = {
                 getattr(key, "value", key): on for key, on in self.device.get_teleop_events().items()
             }
-        if not self.events.get("is_intervention", now - self._moved_at < self._rest_seconds):
+        if not (
+            self._has_keys_down
+            or self.events.get("is_intervention", now - self._moved_at < self._rest_seconds)
+        ):
             return None
-        if self._convert:  # Its positions are made from the robot's own, and leave no gap.
-            return leader
+        if self._convert and self.events:  # A pad's positions are made from the robot's own.
+            step = leader - before
         followed = before + step.clip(-_LARGEST_STEP * self._range, _LARGEST_STEP * self._range)
         most = _CATCHING_UP * np.abs(followed - before)
         return np.where(self._is_position, followed + (leader - followed).clip(-most, most), leader)
 
     def _read(self, readings: Mapping[str, Any]) -> Array:
         action = self.device.get_action()
+        # LeRobot 0.4.4's keyboard forgets its keys once they are read, and so never reports a takeover.
+        is_keyboard = getattr(self.device, "name", "").startswith("keyboard")
+        self._has_keys_down = is_keyboard and any(action[key] for key in action if key.startswith("delta_"))
         action = self._convert(action, readings) if self._convert else action
         if missing := [name for name in self._names if name not in action]:
             raise ConfError(

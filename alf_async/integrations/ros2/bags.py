@@ -1,8 +1,9 @@
 """Reads a bag on the control period, as the env would have seen the same messages."""
 
 import contextlib
+import logging
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -17,8 +18,9 @@ from alf_async.core.errors import ConfError
 from alf_async.core.spaces import Array
 from alf_async.integrations.robot_env import Observation
 from alf_async.integrations.ros2.dds import PARTIAL_MESSAGES
-from alf_async.integrations.ros2.topics import Reading, Topic, TopicError
+from alf_async.integrations.ros2.topics import Reading, Topic, TopicError, as_info
 
+_TOLD_SHARE = 0.1
 _SNAP = 0.25  # of a period: a tick moves this far to meet a command
 
 
@@ -26,6 +28,7 @@ class Tick(NamedTuple):
     time: float
     observation: Observation
     action: Array
+    info: dict[str, Any]
 
 
 class Bag:
@@ -69,6 +72,7 @@ class Bag:
         with self._opened() as reader, self._opened() as another:
             sensors, commands = _Replay(reader, self._sensors), _Replay(another, {"": self._command})
             due, reach, used = commands.next_time, _SNAP * self._interval, 0
+            silences = Counter[str]()
             while due <= reader.duration * 1e-9 + reach:
                 commands.advance(due)
                 if commands.next_time - due < min(due - commands.last_time, reach):
@@ -77,14 +81,20 @@ class Bag:
                 sensors.advance(time)
                 observation, action = sensors.read(), commands.read()[""]
                 if stale := [*sensors.stale(time), *commands.stale(time)]:
+                    silences[max(stale, key=lambda reading: reading.age(time)).topic.name] += 1
                     yield time - max(reading.age(time) for reading in stale) + 2 * reach
                 else:
                     used += 1
-                    yield Tick(time, observation, action)
+                    yield Tick(time, observation, action, as_info(sensors.ages(time)))
                 slack = RATE_TOLERANCE * self._interval  # The ticks follow a controller whose clock drifts.
                 due += self._interval + np.clip(time - due, -slack, slack)
             if not used:
                 raise TopicError(" ".join(each.complaint(due) for each in stale))
+            if (share := silences.total() / (silences.total() + used)) > _TOLD_SHARE:
+                logging.getLogger("alf_async").warning(
+                    "%.0f%% of %s is left out, mostly since %s was older than its 'timeout'.",
+                    *(100 * share, self._path, silences.most_common(1)[0][0]),
+                )
 
 
 class _Replay:
@@ -117,6 +127,9 @@ class _Replay:
         for messages in self._waiting.values():
             messages.clear()
         return {key: each.values for key, each in self._readings.items()}
+
+    def ages(self, time: float) -> dict[str, float]:
+        return {key: reading.age(time) for key, reading in self._readings.items()}
 
     def stale(self, time: float) -> list[Reading]:
         return [each for each in self._readings.values() if each.age(time) > each.topic.timeout]

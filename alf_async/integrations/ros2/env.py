@@ -19,7 +19,7 @@ from alf_async.integrations.robot_env import Observation, Place, RobotEnv
 from alf_async.integrations.ros2.bags import Bag, Tick
 from alf_async.integrations.ros2.dds import Domain, Publication, Subscription
 from alf_async.integrations.ros2.messages import MessageTypes
-from alf_async.integrations.ros2.topics import JOINT_STATE, Topic, TopicError
+from alf_async.integrations.ros2.topics import JOINT_STATE, Topic, TopicError, as_info
 
 _POLL_SECONDS = 0.001
 _CALM_AT_ZERO = [
@@ -92,9 +92,12 @@ class Ros2Env(RobotEnv):
             raise ConfError(
                 f"Ros2Env.action needs the bounds of {topic.names}, as 'low' and a higher 'high'."
             )
-        if topic.settings.calm is None and topic.type not in (JOINT_STATE, *_CALM_AT_ZERO):
+        if topic.settings.read and not topic.settings.write:
+            raise ConfError("Ros2Env.action has a function 'read', and so needs one to 'write' too.")
+        is_plain = topic.type in (JOINT_STATE, *_CALM_AT_ZERO) and not topic.settings.write
+        if topic.settings.calm is None and not is_plain:
             raise ConfError(
-                f"{topic.type} does not tell what a stop must send. In Ros2Env.action, give 'calm': 0 for "
+                "The settings do not tell what a stop must send. In Ros2Env.action, give 'calm': 0 for "
                 "speeds or forces, or 'calm': 'hold' with their 'joints' for positions."
             )
         calm = topic.for_each("calm", ["hold" if name.endswith(".position") else 0 for name in topic.names])
@@ -144,11 +147,15 @@ class Ros2Env(RobotEnv):
         """Waits for a message on each topic that was sent after this call."""
         for subscription in self._subscriptions.values():
             subscription.start_afresh()
-        began = time.monotonic()
+        began, has_calmed = time.monotonic(), list[bool]()
 
         def older() -> list[Callable[[], str]]:
-            ages = self._poll(began)
-            return [self._complaint(key) for key, age in ages.items() if age > 0]
+            late = [key for key, age in self._poll(began).items() if age > 0]
+            is_silent = any(time.monotonic() - began > self._sensors[key].timeout for key in late)
+            if is_silent and self._command is not None and not has_calmed:  # A reset may be driving.
+                has_calmed.append(True)
+                self._send_calm()
+            return [*map(self._complaint, late)]
 
         self._wait(older)
         return self._values()
@@ -173,7 +180,7 @@ class Ros2Env(RobotEnv):
         if stale:
             self.safe_stop()  # before the time that it takes to find the cause
             raise TopicError(" ".join(complaint() for complaint in stale))
-        info |= {f"{key}_age": max(age, 0.0) for key, age in ages.items()}
+        info |= as_info(ages)
         return self._values()
 
     def _write(self, command: Array) -> Array:
@@ -183,6 +190,7 @@ class Ros2Env(RobotEnv):
         return command
 
     def close(self) -> None:
+        super().close()
         commands = self._publications.get(self._action.name)
         if commands and not (commands.is_heard and commands.wait_until_received()):
             _logger.warning(
@@ -212,5 +220,6 @@ class Ros2Env(RobotEnv):
     def _episode(self, ticks: list[Tick], terminated: bool) -> Iterator[dict[str, Any]]:
         if len(ticks) > 1:
             seen, actions = [tick.observation for tick in ticks], [tick.action for tick in ticks[:-1]]
-            rewards = [self._reward(*step, {}) for step in zip(seen, actions, seen[1:], strict=False)]
+            infos = [tick.info for tick in ticks[1:]]
+            rewards = [self._reward(*step) for step in zip(seen, actions, seen[1:], infos, strict=False)]
             yield {"observation": seen, "action": actions, "reward": rewards, "terminated": terminated}

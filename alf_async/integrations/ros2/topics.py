@@ -191,6 +191,10 @@ def _field(message: Any, path: str, count: int) -> Array:
     return values
 
 
+def as_info(ages: Mapping[str, float]) -> dict[str, Any]:
+    return {f"{key}_age": max(age, 0.0) for key, age in ages.items()}
+
+
 class Reading:
     """The newest values of a topic, and the time at which each was new, in seconds."""
 

@@ -2,11 +2,12 @@
 
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from alf_async.core.description import PlantDescription
 from alf_async.core.errors import ConfError
@@ -16,6 +17,7 @@ from alf_async.core.spaces import Space, space_nest
 from alf_async.core.steps import StepType
 from alf_async.core.validation import NonNegativeFloat, checked, nearest
 from alf_async.runs.datasets.exporting import staged
+from alf_async.runs.datasets.units import clip_action
 from alf_async.runs.experience import ExperienceWriter, StoredExperience
 from alf_async.unroll.plant.writer import BadValue, as_numbers, is_finite, leaf_writer, pick_leaf
 
@@ -145,11 +147,17 @@ def _checked_rows(layout: Layout, episode: Mapping[str, Any], index: int, remark
             similar = nearest(field, map(str, episode)).replace("Did you mean", "Is it").rstrip("?")
             raise BadValue(f"{field} is missing{f'.{similar}? If so, rename that' * bool(similar)}")
         observation, action, reward, terminated = (episode[field] for field in _FIELDS)
-        if not (hasattr(reward, "__len__") and np.size(reward) and np.ndim(reward)):
+        if not (isinstance(reward, Sized) and getattr(reward, "ndim", 1) != 0 and len(reward)):
             raise BadValue("reward holds no steps. Give one for each action, or zeros if there are none")
         if np.ndim(terminated) == 0:
             terminated = np.append(np.zeros(len(reward) - 1), as_numbers("terminated", terminated, ()))
-        return episode_rows(layout, observation, action, reward, terminated)
+        if not is_finite(_with_shape("terminated", terminated, (len(reward),)).astype(float)):
+            raise BadValue("terminated is not finite. Give True or False")
+        rows = episode_rows(layout, observation, action, reward, terminated)
+        for path, leaf in leaves_with_paths(space_nest(layout.action_space)):
+            if isinstance(leaf, spaces.Box):
+                clip_action(path_name("action", path), rows[path_name("prev_action", path)][1:], leaf)
+        return rows
     except BadValue as error:
         cause = str(error).partition(" If the sensor")[0].rstrip(".")
         raise ConfError(f"In episode {index}, counted from 0, {cause}. {remark}") from None

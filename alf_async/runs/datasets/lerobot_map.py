@@ -158,9 +158,17 @@ class FeatureMap:
         """A vector whose space names its elements takes those of the joined feature, in its own order."""
         feature, names = JOINED[leaf.group], getattr(leaf.space, "names", None)
         is_mapped = leaf.name in self._given or NAMES + feature in self._given
-        if names and not is_mapped and {*names} & {*(stored := self._files.names.get(feature, []))}:
+        stored = self._files.names.get(feature, [])
+        # Names that are only numbered, as in our own exports, tell of no order.
+        if (
+            names
+            and not is_mapped
+            and not all(name.rstrip("]")[-1:].isdigit() and name not in names for name in stored)
+        ):
             if missing := [name for name in names if name not in stored]:
-                self.differences.append(f"{leaf.name}: {feature} lacks {missing}")
+                self.differences.append(
+                    f"{leaf.name}: {feature} lacks {missing}. To take it in its stored order, map it"
+                )
             else:
                 self._files.choose_elements(feature, names)
 

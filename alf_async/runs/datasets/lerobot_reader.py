@@ -28,12 +28,11 @@ from alf_async.runs.datasets.lerobot_map import (
     FeatureMap,
     leaves_of,
 )
+from alf_async.runs.datasets.units import clip_action
 from alf_async.runs.episodes import CHUNK_BYTES, IDLE, with_idle
 from alf_async.unroll.plant.writer import BadValue, as_numbers, leaf_writer
 
 _STAMP_TOLERANCE = 0.1  # It is this wide because a recorder's own clock jitters.
-# An action that is outside its bounds by up to this share of its range is clipped, as the env would do.
-_OVERSHOOT = 0.1
 
 # These warnings say how an episode's end was read, where the dataset leaves that open.
 _OVERRULE = f"To decide otherwise, give 'terminated' in {SETTING}."
@@ -204,11 +203,7 @@ class RecordedLeRobot:
     def _keep_actions_within_bounds(self, row: Rows) -> None:
         for leaf in self._leaves:
             if leaf.group == "action" and isinstance(box := leaf.space, spaces.Box):
-                action = row[leaf.column][0, ...]
-                clipped, width = action.clip(box.low, box.high), np.subtract(box.high, box.low, dtype=float)
-                if (np.abs(action - clipped.astype(float)) > _OVERSHOOT * width + 1e-6).any():
-                    raise BadValue(f"{leaf.name} is {action}, far outside {box}. Is it in other units?")
-                action[...] = clipped
+                clip_action(leaf.name, row[leaf.column], box)
 
     def _number(self, name: str, frame: Frame) -> float:
         return float(as_numbers(name, self._read(name, frame), ())) if name in self._readers else 0.0

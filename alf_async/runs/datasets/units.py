@@ -10,11 +10,23 @@ from alf_async.core.layout import Layout, Rows
 from alf_async.core.nest import leaves_with_paths, path_name
 from alf_async.core.spaces import Array, is_image, space_nest
 from alf_async.core.steps import StepType
+from alf_async.unroll.plant.writer import BadValue
 
 # A value is far if it lies further outside the bounds than those are apart. Sensors overshoot and glitch, so
 # an element is reported only if more than this share of its values are far.
 _MOST_FAR_SHARE = 0.1
 _DEGREES = 45, 720  # The further bound of an angle in degrees lies in this range.
+_OVERSHOOT = (
+    0.1  # An action beyond its bounds by up to this share of its range is clipped, as the env would do.
+)
+
+
+def clip_action(name: str, action: Array, box: spaces.Box) -> None:
+    """Clips one action or several in place, and raises BadValue for one that is far outside."""
+    clipped, width = action.clip(box.low, box.high), box.high.astype(float) - box.low
+    if (is_far := np.abs(action - clipped.astype(float)) > _OVERSHOOT * width + 1e-6).any():
+        raise BadValue(f"{name} is {action[is_far][0]:.6g}, far outside {box}. Is it in other units?")
+    action[...] = clipped
 
 
 class Finding(NamedTuple):

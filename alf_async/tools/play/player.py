@@ -97,9 +97,11 @@ class Player:
         self._guard = guard = PlayGuard(playlist.run, weights, unroller)
         session.control.listen()
         self._feed = session.hear_requests(
-            "The player", partial(self._progress, playlist, unroller, guard), self._requests.append
+            "The player",
+            partial(self._progress, playlist, unroller, guard),
+            self._requests.append,
+            self._played,
         )
-        self._feed.facts["played"] = self._played
         if not session.control.is_stopping:
             unroller.update_parameter(weights)
         self._follow(playlist, unroller, session.control, guard)

@@ -12,7 +12,7 @@ from alf_async.core.spaces import Space, decode_space
 from alf_async.core.steps import StepType
 from alf_async.runs.dead_runs import CAUSE, LIVE_STATES
 from alf_async.runs.folder import ENV_LOCK, is_locked, read_summary
-from alf_async.runs.live import LIVE_FILE, Live, read_live
+from alf_async.runs.live import Live, is_last_word, read_live
 from alf_async.tools.watch.steps import cameras, drivers, entries, jpeg, plain
 from alf_async.training.wording import status_line
 from alf_async.unroll.plant.outcome import Outcome, describe, from_summary_names, is_worth_telling
@@ -27,12 +27,6 @@ _UNDER_WAY = {
 }
 
 
-def modified(path: Path) -> float:
-    with contextlib.suppress(OSError):
-        return path.stat().st_mtime
-    return 0
-
-
 class Present:
     def __init__(self, root_dir: Path) -> None:
         self._root_dir = root_dir
@@ -43,12 +37,13 @@ class Present:
         is_fresh = live and time.time() - live.facts["time"] < _SILENT_SECONDS / 3
         # Looking at the lock holds it for a moment, so a fresh file saves whoever wants it that wait.
         is_driven = bool(live and is_fresh and live.facts["phase"] != "ended") or is_locked(root_dir)
-        is_newer = live and modified(root_dir / LIVE_FILE) >= modified(root_dir / "summary.json")
-        if live and (time.time() - live.facts["time"] < _SILENT_SECONDS if is_driven else is_newer):
+        if live and (
+            time.time() - live.facts["time"] < _SILENT_SECONDS if is_driven else is_last_word(root_dir)
+        ):
             state, detail = _state_of(live.facts, is_driven)
-            shown = {key: live.facts.get(key) for key in ("progress", "warnings", "played")} | self._envs(
-                live
-            )
+            shown = {
+                key: live.facts.get(key) for key in ("progress", "warnings", "played", "age")
+            } | self._envs(live)
         elif is_driven:
             state, detail, shown = (
                 _OUT_OF_TOUCH,

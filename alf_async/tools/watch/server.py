@@ -24,15 +24,16 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from alf_async.core.errors import AlfError, ConfError
-from alf_async.runs.live import LIVE_FILE, watching
+from alf_async.runs.live import LIVE_FILE, modified, watching
 from alf_async.runs.requests import WORDS
 from alf_async.tools.control import ask, require_a_run
 from alf_async.tools.watch.episode import Episode
 from alf_async.tools.watch.history import History
-from alf_async.tools.watch.now import Present, modified
+from alf_async.tools.watch.now import Present
 
 _LOOK_SECONDS, _STALE_SECONDS = 0.02, 0.4
 _ANSWER_SECONDS = 120
+_MOTION_SECONDS = 3  # A resume or a rollback that takes longer to arrive may no longer be wanted.
 _NICE = 10
 _HEADERS = [
     # Plotly sets styles in place.
@@ -67,7 +68,8 @@ class Page:
         if written != self._seen or time.monotonic() > self._looked_at + _STALE_SECONDS:
             self._seen, self._looked_at, self._version = written, time.monotonic(), self._version + 1
             self._body = json.dumps(
-                self._present.look() | {"version": self._version, "presses": [*self._presses]}
+                self._present.look()
+                | {"version": self._version, "seen": self._looked_at, "presses": [*self._presses]}
             ).encode()
         return self._version
 
@@ -82,18 +84,23 @@ class Page:
             given = await request.json()
             word, to = given["word"], str(given["to"]) if given["word"] == "rollback" else None
             end = {key: kind(given[key]) for key, kind in [("source", int), ("time", float)] if key in given}
+            is_late = not time.monotonic() - float(given.get("seen", 0)) < _MOTION_SECONDS
             WORDS.index(word)
         except (ValueError, LookupError, TypeError):
             raise HTTPException(400, f"Give a word, one of: {', '.join(WORDS)}.") from None
         self._presses.append(
             press := {"word": word, "clock": time.strftime("%H:%M:%S"), "is_done": None, "text": ""}
         )
-        threading.Thread(target=self._ask, args=(press, to, {"source": 0, **end}), daemon=True).start()
+        if is_late and word in ("resume", "rollback"):
+            press.update(text="The page was out of touch. If you still want it, press again.", is_done=False)
+        else:
+            threading.Thread(target=self._ask, args=(press, to, {"source": 0, **end}), daemon=True).start()
         return Response(status_code=202)
 
     def _ask(self, press: dict[str, Any], to: str | None, end: dict[str, Any]) -> None:
         try:
-            press.update(text=ask(self._root_dir, press["word"], _ANSWER_SECONDS, to, end), is_done=True)
+            seconds = _MOTION_SECONDS if press["word"] == "resume" else _ANSWER_SECONDS
+            press.update(text=ask(self._root_dir, press["word"], seconds, to, end), is_done=True)
         except (AlfError, OSError) as error:
             press.update(text=str(error), is_done=False)
         self._looked_at = 0

@@ -66,10 +66,7 @@ class Past:
 
     def go_back(self, target: str, env_steps: int) -> str:
         """Takes a request's text, and says where it went. It changes nothing if it raises a ConfError."""
-        try:
-            path, age = json.loads(target)
-        except ValueError:
-            raise ConfError("Whoever asked for it has gone.") from None
+        path, age = json.loads(target)
         chosen = Path(path) if path else self._as_of(age)
         if isinstance(chosen, _Copy):
             self._remember(env_steps)  # A rollback can be undone by another.

@@ -17,6 +17,7 @@ from alf_async.unroll.policy.call import to_numpy
 from alf_async.unroll.policy.policy import Policy, checked_step
 
 _SHARE, _FEWEST_EPISODES, _MOST_STEPS = 0.1, 5, 2048
+_FEWEST_STEPS = 20
 _GOOD, _USELESS = 0.5, 0.9  # times the trivial predictor's error
 _EXACT = 0.02  # An error this small is good even where the shown action never varies.
 
@@ -34,6 +35,11 @@ class HeldOutScore(NamedTuple):
             f"On {self.steps:,} steps that it was not shown, {subject} errs by {self.error:.3g} of half the "
             f"action's range, and {self.trivial_rule} errs by {self.trivial_error:.3g}."
         )
+        if self.steps < _FEWEST_STEPS:
+            logging.getLogger("alf_async").warning(
+                "%s Those are too few to tell whether it is fit to drive.", figures
+            )
+            return
         if self.error < (_GOOD * self.trivial_error or _EXACT):
             verdict = "It is fit to try. This tests single steps, so watch its first episodes."
             logging.getLogger("alf_async").info("%s %s", figures, verdict)
@@ -51,9 +57,7 @@ def hold_out(buffer: ReplayBuffer, shown: Indices) -> tuple[Indices, Indices]:
 
     Whole episodes are held out, since neighbouring steps are nearly alike. Of a few, the last steps are.
     """
-    ends = buffer.successor(np.arange(buffer.capacity))
-    for _ in range(buffer.capacity.bit_length()):  # Each round doubles how far along its episode a row looks.
-        ends = ends[ends]
+    ends = buffer.last_rows()
     episodes, random = np.unique(ends[shown]), np.random.default_rng(0)
     if len(episodes) >= _FEWEST_EPISODES:
         is_held = np.isin(ends[shown], random.choice(episodes, max(round(_SHARE * len(episodes)), 1), False))

@@ -153,10 +153,10 @@ def _open_by_id(name: str) -> RecordedMinari:
 
 
 def _has_marks(recording: Recording, name: str) -> bool:
-    if isinstance(recording, RecordedRun) and any(marks_of(rows).any() for rows in recording.chunks()):
+    if isinstance(recording, RecordedRun) and any((marks_of(rows) > 0).any() for rows in recording.chunks()):
         return True
     _logger.warning(
-        "%s has no marks, so it keeps its own rewards. They should be 1 for a success, and else 0.", name
+        "%s has no mark of success, so it keeps its own rewards. They should be 1 for one, and else 0.", name
     )
     return False
 
@@ -215,14 +215,6 @@ def _refusal(reason: object) -> ConfError:
     return ConfError(f"{_SETTING}: {reason}", setting=_SETTING)
 
 
-def _last_rows(buffer: ReplayBuffer, indices: Indices) -> Indices:
-    """Returns that of each one's episode. Each round doubles the reach of the links."""
-    links = buffer.successor(np.arange(buffer.capacity))
-    for _ in range(buffer.capacity.bit_length()):
-        links = links[links]
-    return links[indices]
-
-
 class Demonstrations:
     """They form one pool, as in HIL-SERL. A takeover is not copied: it is there while replay holds it."""
 
@@ -234,7 +226,7 @@ class Demonstrations:
         self.prior, self._replay = prior, replay
         held = prior.held_indices()
         self.shown = held[prior.column("intervened", prior.successor(held))]
-        self.shown = self.shown[prior.column("mark", _last_rows(prior, self.shown)) != Mark.FAILURE]
+        self.shown = self.shown[prior.column("mark", prior.last_rows()[self.shown]) != Mark.FAILURE]
         self.has_idle = len(self.shown) < len(held)
         self._takeovers: Indices = np.zeros(0, np.intp)
 

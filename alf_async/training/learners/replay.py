@@ -130,6 +130,13 @@ class ReplayBuffer:
         """Returns the index of the next row of each episode, or the same index if that row is not here."""
         return self._successor.take(indices)
 
+    def last_rows(self) -> Indices:
+        """Returns for every index that of its episode's last row. Each round doubles the links' reach."""
+        links = self._successor
+        for _ in range(self.capacity.bit_length()):
+            links = links[links]
+        return links
+
     def column(self, name: str, indices: Indices) -> Array:
         return self._columns[name].take(indices, axis=0)
 

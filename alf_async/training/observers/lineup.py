@@ -64,7 +64,7 @@ def line_up_observers(
         )
     return [
         *observers,
-        marking := Marking(),
+        marking := Marking(extra),
         SettingChanges(run_conf),
         CheckpointSaver(run_conf.conf, session.ending),
         *([] if spec.options.level_seeds is None else [LevelGrants(root_dir)]),

@@ -2,7 +2,8 @@
 
 import json
 import logging
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from alf_async.core.layout import Rows
 from alf_async.core.marks import MARK_OF_WORD, Mark, reward_by_marks
 from alf_async.core.steps import StepType
 from alf_async.runs.counters import Counters
-from alf_async.runs.marks import End, StoredMarks, news_of
+from alf_async.runs.marks import STILL_RUNNING, End, StoredMarks, news_of
 from alf_async.runs.requests import Asking
 from alf_async.training.ending import Ending
 from alf_async.training.monitor import Figures
@@ -33,6 +34,7 @@ _FIELDS = [
     "discount",
     "mark",
 ]
+_LATE_SECONDS = 1.0  # A mark that comes this early in an episode was meant for the one before.
 _OWN_CLASSIFIER = "success_classifier.pt"
 
 _logger = logging.getLogger("alf_async")
@@ -67,6 +69,7 @@ class MarkDesk:
             )
         dtype = [(name, unroller.layout.dtype[name]) for name in _FIELDS]
         self._newest = np.zeros(unroller.num_envs, dtype)  # by source; its time is 0 before the first
+        self._ended, self._began_at = self._newest.copy(), np.zeros(unroller.num_envs)  # likewise
         self._last_marked: Rows | None = None
         self._wishes: dict[int, _Wish] = {}
         self._stamped: list[tuple[Rows, tuple[Asking, ...]]] = []  # These are answered once they are stored.
@@ -82,6 +85,12 @@ class MarkDesk:
         if self._is_reward:
             reward_by_marks(rows)
         self._newest[rows["source"]] = rows[_FIELDS]
+        if len(edges := rows[_FIELDS][rows["step_type"] != StepType.MID]):
+            is_last = edges["step_type"] == StepType.LAST
+            self._ended[edges["source"][is_last]], self._began_at[edges["source"][~is_last]] = (
+                edges[is_last],
+                time.monotonic(),
+            )
         if self._wishes or self._stamped:
             self._ask_for_ends()
 
@@ -120,7 +129,7 @@ class MarkDesk:
         """Has the episodes ended for which there are new requests."""
         for request in [each for each in self.requests if self._is_for_now(each)]:
             self.requests.remove(request)
-            source = json.loads(request.argument or "{}").get("source", 0)
+            source = json.loads(request.argument).get("source", 0)
             if self._unroller.policies:
                 request.answer(False, "A mark is for an env of one agent, and this one has several.")
             elif source not in range(len(self._newest)):
@@ -129,9 +138,9 @@ class MarkDesk:
                 )
             elif not self._newest["time"][source]:
                 request.answer(False, "No episode has begun yet.")
-            elif self._newest["step_type"][source] == StepType.LAST:  # The env is being reset.
+            elif self._has_just_ended(source, request.time):
                 self._stamped.append(
-                    (self._with_mark(self._newest[[source]], MARK_OF_WORD[request.word]), (request,))
+                    (self._with_mark(self._ended[[source]], MARK_OF_WORD[request.word]), (request,))
                 )
             else:
                 earlier = self._wishes[source].requests if source in self._wishes else ()
@@ -139,8 +148,14 @@ class MarkDesk:
                 self._wishes[source] = _Wish(MARK_OF_WORD[request.word], sequence, (*earlier, request))
                 self._ask_for_ends()
 
+    def _has_just_ended(self, source: int, pressed_at: float) -> bool:
+        newest, ended = self._newest[source], self._ended[source]
+        follows = ended["time"] and ended["sequence"] + 1 + newest["episode_length"] == newest["sequence"]
+        is_early = follows and pressed_at < self._began_at[source] + _LATE_SECONDS
+        return bool(is_early or newest["step_type"] == StepType.LAST)
+
     def _is_for_now(self, request: Asking) -> bool:
-        return request.word != "unmark" and "time" not in json.loads(request.argument or "{}")
+        return request.word != "unmark" and "time" not in json.loads(request.argument)
 
     def settle(self, has_ended: bool = False) -> None:
         """Call it while all rows so far are on the disk. It answers the requests that are carried out."""
@@ -157,7 +172,7 @@ class MarkDesk:
             self._answer(requests, End.of(row[0]), Mark(row["mark"][0]), row)
         for request in [each for each in self.requests if not self._is_for_now(each)]:
             self.requests.remove(request)
-            if "time" in (given := json.loads(request.argument or "{}")):
+            if "time" in (given := json.loads(request.argument)):
                 self._answer(
                     (request,), End(given["source"], given["time"]), MARK_OF_WORD[request.word], None
                 )
@@ -176,6 +191,13 @@ class MarkDesk:
         try:
             if known is not None and known["step_type"][0] == StepType.FIRST:
                 raise ConfError("The episode has no step yet.")
+            if known is None and not self._root_dir:
+                raise ConfError("A player has the folder. Change the marks of stored episodes after it.")
+            running = self._newest[
+                (self._newest["step_type"] != StepType.LAST) & (not self._unroller.is_paused)
+            ]
+            if known is None and end in map(End.of, running):
+                raise ConfError(STILL_RUNNING)
             if (row := self._change(end, mark, known)) is None:
                 raise ConfError("That episode is not among the stored ones.")
         except AlfError as error:
@@ -184,16 +206,12 @@ class MarkDesk:
             return
         self._last_marked = row if mark else None
         for request in requests:
-            request.answer(
-                True,
-                news_of(row[0]) + " It is not stored." * (self._root_dir is not None and not self._is_stored),
-            )
+            request.answer(True, news_of(row[0]))
         if self._classifier and self._root_dir and requests:
             self._correct_classifier(self._classifier, self._root_dir, end)
 
     def _change(self, end: End, mark: Mark, known: Rows | None) -> Rows | None:
         row = StoredMarks(self._root_dir).change(end, mark, self._is_reward) if self._root_dir else None
-        self._is_stored = row is not None
         if row is None and known is not None:
             row = self._with_mark(known, mark)
         if row is not None:
@@ -222,10 +240,18 @@ def own_classifier(
 class Marking(Observer):
     """It must come after whatever stores the rows."""
 
+    def __init__(self, listeners: Sequence[Observer]) -> None:
+        self._listeners = listeners
+
+    def _tell(self, row: Rows) -> None:
+        self.run.learner.amend(row)
+        for listener in self._listeners:
+            listener.on_mark(row)
+
     def on_start(self) -> None:
         run, root_dir = self.run, self.run.folder.path
         classifier = own_classifier(run.config, run.unroller, root_dir)
-        self.desk = MarkDesk(run.unroller, run.config, run.counters, classifier, root_dir, run.learner.amend)
+        self.desk = MarkDesk(run.unroller, run.config, run.counters, classifier, root_dir, self._tell)
 
     def adapt_rows(self, rows: Rows) -> None:
         self.desk.adapt(rows)

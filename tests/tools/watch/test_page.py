@@ -17,6 +17,8 @@ from run_files import stored_rows
 from scenes import MARKUP
 from selenium.webdriver import ActionChains, Keys
 
+import alf_async as alf
+
 pytest.importorskip("starlette")
 
 SLIDE = "import scenes", "create_environment.env_name = 'scenes:Slide-v0'"
@@ -93,6 +95,7 @@ def test_each_button_and_key_is_carried_out_and_none_starts_the_plant_by_acciden
         return page.type(Keys.ENTER) if by == "key" else page.click("#yes")
 
     press("success").has_done("success").shows("#episodes", "success, by a mark")
+    run.wait_for_steps(run.steps + 100)
     press("failure").has_done("failure")
     press("unmark").has_done("unmark")
     assert [mark for mark in stored_rows(run.root_dir)["mark"] if mark] == [1]
@@ -105,10 +108,17 @@ def test_each_button_and_key_is_carried_out_and_none_starts_the_plant_by_acciden
         "for (const each of [...Array(2).fill(document.querySelector('[data-word=resume]')), yes, cancel])"
         " each.click()"
     )
-    page.type(Keys.ENTER, " ").has_done("pause")
+    press("resume")
+    wait_until(lambda: not page.run("cancel.focus(); return yes.disabled"), "the confirmation")
+    page.type(Keys.ENTER, Keys.ENTER, " ").has_done("pause")
     press("rollback").run("to.value = arguments[0]", kept.name)
     confirm().has_done("rollback")
     assert (run.log.events(), events[-1], "resume" in page.text("#presses")) == (events, "safe_stop", False)
+
+    late = b'{"word": "resume", "seen": 1}'
+    page.get(urllib.request.Request(page.link + "press", late, {"content-type": "application/json"}))
+    page.shows("#presses li:first-child", "resume: not done\nThe page was out of touch")
+    assert run.log.events() == events
 
     press("resume")
     confirm().has_done("resume").shows("#state", "^moving$")
@@ -210,17 +220,31 @@ def test_it_shows_a_collection_and_a_player(driver, runs):
     page.click("#stop").has_done("stop").shows("#state", "^stopped$")
     assert "Episode 1: return" in player.finish().output and run.log.events()[-2:] == ["safe_stop", "close"]
 
+    with pytest.raises(alf.AlfError, match="A player came last"):
+        call("control", "unmark", root_dir=run.root_dir)
+    page.server.kill()
+    player = runs.start([sys.executable, "-m", "alf_async.play", "--root_dir=root"])
+    player.wait_for(lambda: run.log.events()[-1] == "step", "it moves").kill()
+    Page(driver, runs).shows("#state", "may still be moving")
+
     runs.root_dir = runs.folder / "shown"
     flags = "--conf=run0.gin", "--root_dir=shown", "--conf_param=TrainerConfig.num_env_steps=0"
     run = runs.start(
         [sys.executable, "-m", "alf_async.collect", *flags, "--conf_param=TrainerConfig.base_policy=@steady"]
     )
     run.wait_for(lambda: any(run.root_dir.glob("experience/*.npy")), "rows")
-    page = Page(driver, runs).shows("#driver", "driven by the base").shows("#commands", "action-100100-50")
+    page = (
+        Page(driver, runs, width=360)
+        .shows("#driver", "driven by the base")
+        .shows("#commands", "action-100100-50")
+    )
     wait_until(
         lambda: page.run("return document.querySelector('#cameras img').naturalWidth") == 32, "the camera"
     )
-    page.type("y").has_done("success").save_picture("collection")
+    page.type("y").has_done("success").shows("#episodes", "success").save_picture("collection")
+    sizes = "return [document.querySelector('.track').offsetWidth, returns.offsetHeight, innerWidth]"
+    track, curve, width = page.run(sizes)
+    assert track >= 80 and curve >= 200 and width <= 360
     call("control", "stop", root_dir=run.root_dir)
 
 

@@ -7,10 +7,10 @@ const QUESTIONS = { resume: "The plant will reset and move. Is everyone clear of
 const SILENT_MILLISECONDS = 1500;
 const ARMED_MILLISECONDS = [400, 15000];  // A confirmation counts only within these, so a double tap is none.
 
-let asked = null, heardAt = 0, presses = [], unsent = null;
+let asked = null, heardAt = 0, seen = 0, presses = [], unsent = null;
 
 export async function press(word, more = {}) {
-  const body = JSON.stringify({ word, source: Number(byId("env").value), ...more });
+  const body = JSON.stringify({ word, seen, source: Number(byId("env").value), ...more });
   try {
     await request("press", 3000, { method: "POST", headers: { "content-type": "application/json" }, body });
     unsent = null;
@@ -52,7 +52,7 @@ addEventListener("keydown", event => {
   const word = KEYS[event.key.toLowerCase()];
   if (event.key === "Enter" && asked) {
     event.preventDefault();
-    if (!event.repeat) byId("yes").click();
+    if (!event.repeat) byId(event.target.id === "cancel" ? "cancel" : "yes").click();
   } else if (word && (word === "stop" || !(event.ctrlKey || event.metaKey || event.altKey || event.target.id === "to"))) {
     event.preventDefault();
     if (!event.repeat) choose(word);
@@ -97,7 +97,9 @@ function show(now) {
   byId("env-choice").hidden = envs.length < 2;
   const env = envs.find(each => each.source === Number(byId("env").value)) ?? { commands: [], pictures: {} };
   byId("legend").hidden = env.commands.every(each => each[4] === null);
-  byId("driver").textContent = env.driver ? `· step ${env.step}, driven by ${env.driver}` : "";
+  const isOld = now.state === "moving" && now.age > 1;  // as in a long reset, or while the trainer is busy
+  byId("live").classList.toggle("old", isOld);
+  byId("driver").textContent = isOld ? `· no new step for ${Math.round(now.age)} s` : env.driver ? `· step ${env.step}, driven by ${env.driver}` : "";
   byId("driver").dataset.time = env.time ?? "";
   fill(byId("commands"), env.commands, command);
   const frames = Object.values(env.pictures);
@@ -116,7 +118,7 @@ async function follow() {
   for (let version = 0; ; ) {
     try {
       const now = await (await request(`now?after=${version}`, 5000)).json();
-      [version, heardAt] = [now.version, Date.now()];
+      [version, seen, heardAt] = [now.version, now.seen, Date.now()];
       show(now);
     } catch {
       await sleep(500);
