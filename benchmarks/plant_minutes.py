@@ -40,6 +40,7 @@ class Task(NamedTuple):
     median: float | None = None  # This and the next are the targets.
     worst: float | None = None
     seeds: int = 3
+    first_seed: int = FIRST_REPORTED_SEED  # It is later if a change was made for what one before it showed.
     env_name: str = "{}"  # The task's name is filled in.
     has_goal: bool = False  # Its score is then the share of successes, and not the return.
     settings: dict[str, Any] = {}  # noqa: RUF012
@@ -53,7 +54,7 @@ class Line(str):
 
 TABLE = {
     "HalfCheetah-v5": Task(0.05, 12_000, 6000, 4000, seeds=5),
-    "Hopper-v5": Task(0.008, 50_000, 3200, 2500),
+    "Hopper-v5": Task(0.008, 50_000, 3200, 2500, first_seed=202),
     "Walker2d-v5": Task(0.008, 50_000, 3200, 2500),
     "Ant-v5": Task(0.05, 12_000, 1500, 1000),
     "Pendulum-v1": Task(0.05, 1600, -170, -250),
@@ -280,7 +281,7 @@ def main() -> int:
     )
     pool, jobs = ThreadPoolExecutor(flags.jobs if variant.is_off_the_clock else 1), {}
     for name in dict.fromkeys(flags.tasks or TABLE):
-        reported = range(FIRST_REPORTED_SEED, FIRST_REPORTED_SEED + TASKS[name].seeds)
+        reported = range(TASKS[name].first_seed, TASKS[name].first_seed + TASKS[name].seeds)
         seeds = [*dict.fromkeys(flags.tuning_seeds or reported)]
         jobs[name] = {
             learner: [pool.submit(run, name, learner, seed, flags.output, variant) for seed in own]

@@ -4,6 +4,7 @@ import copy
 import math
 from typing import Annotated, Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -61,6 +62,8 @@ _SMOOTH_INTERVAL = 0.02  # seconds; at a lower rate, one action rightly differs 
 
 # What follows the plant's rate is fixed in seconds, within limits in steps.
 _HORIZON_SECONDS, _GAMMAS = 2.0, (0.99, 0.995)
+# With a long horizon from the start, a robot that can fall learns to stand still. It grows over these steps.
+_GROWING_STEPS = 6000, 15_000
 _RETURN_SECONDS, _RETURN_STEPS = 0.04, (1, 5)
 _WARM_UP_SECONDS, _WARM_UP_STEPS = 10.0, (400, 1000)
 
@@ -135,6 +138,7 @@ class XqcAlgorithm(OffPolicyAlgorithm, Upgradable):
         interval = task.step_interval or UNPACED_INTERVAL
         self.trainer_defaults = _defaults_for(interval)  # type: ignore[misc]
         self.gamma = _within(1 - interval / _HORIZON_SECONDS, *_GAMMAS) if gamma is None else gamma
+        self._gammas = _GAMMAS[0] if gamma is None else gamma, self.gamma  # the first and the last
 
         actions = MixedActions(task.action_space, unbounded_action_range, "XqcAlgorithm")
         encoder = StandardizedEncoder(task.observation_space, encoder_ctor)
@@ -187,6 +191,8 @@ class XqcAlgorithm(OffPolicyAlgorithm, Upgradable):
         self.policy.trained.fill_(self.is_trained(progress))
         if progress.updates:
             self._open_range(progress)
+        steps = math.inf if self._knows_its_way else progress.env_steps
+        self.gamma = float(np.interp(steps, _GROWING_STEPS, self._gammas))
         if self._knows_its_way:
             self.curiosity.weight.zero_()  # Another run, or the prior data, may have raised it.
         elif self.policy.critic_input_size <= _FEW_INPUTS:

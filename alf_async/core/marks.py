@@ -40,6 +40,14 @@ def reward_by_marks(rows: Rows) -> None:
     rows["discount"] = np.where(is_terminal, 0.0, np.where(rows["mark"], -0.0, 1.0))
 
 
+def with_mark(row: Rows, mark: Mark, is_reward: bool) -> Rows:
+    row = row.copy()
+    row["mark"] = mark
+    if is_reward:
+        reward_by_marks(row)
+    return row
+
+
 def rewarded_by_marks(stored: Rows) -> Rows:
     """Returns a copy of stored rows with those rewards, whatever their run had."""
     rows = stored.copy()

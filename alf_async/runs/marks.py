@@ -9,7 +9,7 @@ import numpy as np
 
 from alf_async.core.errors import ConfError
 from alf_async.core.layout import Rows
-from alf_async.core.marks import Mark, marks_of, reward_by_marks
+from alf_async.core.marks import Mark, marks_of, with_mark
 from alf_async.core.steps import StepType
 from alf_async.runs.experience import StoredExperience
 from alf_async.runs.files import writing
@@ -83,10 +83,7 @@ class StoredMarks:
                 if "mark" not in (rows.dtype.names or ()):
                     raise ConfError(f"{path} was written before there were marks, and has no place for one.")
                 with writing(path), path.open("r+b") as file:
-                    row = rows[index : index + 1].copy()
-                    row["mark"] = mark
-                    if is_reward:
-                        reward_by_marks(row)
+                    row = with_mark(rows[index : index + 1], mark, is_reward)
                     offset = getattr(rows.base, "offset") + int(index) * rows.itemsize  # noqa: B009
                     os.pwrite(file.fileno(), row.tobytes(), offset)
                     os.fsync(file.fileno())

@@ -206,6 +206,18 @@ def test_pessimism_fades_unless_there_is_a_reason_for_it(reason):
         assert float(algorithm.pessimism) == (1 if reason else pessimism)
 
 
+@pytest.mark.parametrize(
+    ("settings", "has_head_start", "gammas"),
+    [({}, False, [0.99, 0.9925, 0.995]), ({}, True, [0.995] * 3), ({"gamma": 0.9}, False, [0.9] * 3)],
+)
+def test_at_a_high_rate_the_horizon_grows_unless_the_policy_knows_its_way(settings, has_head_start, gammas):
+    algorithm = XqcAlgorithm(Task(BOX, BOX, step_interval=0.008), **settings)
+    algorithm.has_head_start = has_head_start
+    for steps, gamma in zip([6000, 10_500, 15_000], gammas, strict=True):
+        algorithm.follow_schedule(Progress(steps, 9, 0))
+        assert algorithm.gamma == pytest.approx(gamma)
+
+
 def is_curious(algorithm):
     usual, unusual = algorithm.curiosity(torch.tensor([[1.0], [3.0]]), torch.tensor(0.9))
     assert usual == 0 <= unusual

@@ -188,7 +188,7 @@ def marked_slides(folder, lengths, failures=()):
 def test_a_classifier_is_tested_on_episodes_that_it_was_not_shown(tmp_path, key):
     lengths = [*range(60, 64)] * 2
     folder = marked_slides(tmp_path / "honest", lengths, failures=[30, 45, 50])
-    printed = call("learn_reward", folder, out=tmp_path / "good.pt", input=key, updates=200)
+    printed = call("learn_reward", folder, out=tmp_path / "good.pt", input=key, updates=100)
     assert int(re.search(r"False positives +(\d+) of 580 steps", printed)[1]) <= 4, (
         printed
     )  # A pixel is 4 steps.

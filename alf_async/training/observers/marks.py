@@ -12,7 +12,7 @@ import numpy as np
 from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.errors import AlfError, ConfError
 from alf_async.core.layout import Rows
-from alf_async.core.marks import MARK_OF_WORD, Mark, reward_by_marks
+from alf_async.core.marks import MARK_OF_WORD, Mark, reward_by_marks, with_mark
 from alf_async.core.steps import StepType
 from alf_async.runs.counters import Counters
 from alf_async.runs.marks import STILL_RUNNING, End, StoredMarks, news_of
@@ -24,8 +24,7 @@ from alf_async.training.success import SuccessClassifier, classifier_for
 from alf_async.unroll.group import UnrollerGroup
 
 _FIELDS = [
-    "time",
-    "source",
+    *End._fields,
     "sequence",
     "step_type",
     "episode_length",
@@ -72,7 +71,9 @@ class MarkDesk:
         self._ended, self._began_at = self._newest.copy(), np.zeros(unroller.num_envs)  # likewise
         self._last_marked: Rows | None = None
         self._wishes: dict[int, _Wish] = {}
-        self._stamped: list[tuple[Rows, tuple[Asking, ...]]] = []  # These are answered once they are stored.
+        self._placed: list[
+            tuple[Rows, _Wish]
+        ] = []  # These have their row, and are answered once it is stored.
         self.requests: list[Asking] = []  # Any thread may append.
 
     def adapt(self, rows: Rows) -> None:
@@ -87,11 +88,9 @@ class MarkDesk:
         self._newest[rows["source"]] = rows[_FIELDS]
         if len(edges := rows[_FIELDS][rows["step_type"] != StepType.MID]):
             is_last = edges["step_type"] == StepType.LAST
-            self._ended[edges["source"][is_last]], self._began_at[edges["source"][~is_last]] = (
-                edges[is_last],
-                time.monotonic(),
-            )
-        if self._wishes or self._stamped:
+            self._ended[edges["source"][is_last]] = edges[is_last]
+            self._began_at[edges["source"][~is_last]] = time.monotonic()
+        if self._wishes or self._placed:
             self._ask_for_ends()
 
     def _stamp(self, rows: Rows, source: int) -> None:
@@ -102,19 +101,10 @@ class MarkDesk:
             del self._wishes[source]
             place -= rows["step_type"][own[place]] == StepType.FIRST  # A pause or a restart has cut it.
             if place < 0:
-                self._stamped.append((self._with_mark(self._newest[[source]], wish.mark), wish.requests))
-                continue
-            rows["mark"][own[place]] = wish.mark
-            self._stamped.append(
-                (rows[_FIELDS][own[place : place + 1]].astype(self._newest.dtype), wish.requests)
-            )
-
-    def _with_mark(self, row: Rows, mark: Mark) -> Rows:
-        row = row.copy()
-        row["mark"] = mark
-        if self._is_reward:
-            reward_by_marks(row)
-        return row
+                self._placed.append((self._newest[[source]], wish))
+            else:
+                rows["mark"][own[place]] = wish.mark
+                self._placed.append((rows[_FIELDS][own[[place]]].astype(self._newest.dtype), wish))
 
     def _ask_for_ends(self) -> None:
         """An unroller takes one such request at a time."""
@@ -130,23 +120,23 @@ class MarkDesk:
         for request in [each for each in self.requests if self._is_for_now(each)]:
             self.requests.remove(request)
             source = json.loads(request.argument).get("source", 0)
-            if self._unroller.policies:
-                request.answer(False, "A mark is for an env of one agent, and this one has several.")
-            elif source not in range(len(self._newest)):
-                request.answer(
-                    False, f"There is no env {source}. They count from 0 to {len(self._newest) - 1}."
-                )
-            elif not self._newest["time"][source]:
-                request.answer(False, "No episode has begun yet.")
-            elif self._has_just_ended(source, request.time):
-                self._stamped.append(
-                    (self._with_mark(self._ended[[source]], MARK_OF_WORD[request.word]), (request,))
-                )
+            if refusal := self._refusal(source):
+                request.answer(False, refusal)
+                continue
+            wish = _Wish(MARK_OF_WORD[request.word], int(self._newest["sequence"][source]), (request,))
+            if self._has_just_ended(source, request.time):
+                self._placed.append((self._ended[[source]], wish))
             else:
                 earlier = self._wishes[source].requests if source in self._wishes else ()
-                sequence = int(self._newest["sequence"][source])
-                self._wishes[source] = _Wish(MARK_OF_WORD[request.word], sequence, (*earlier, request))
+                self._wishes[source] = wish._replace(requests=(*earlier, request))
                 self._ask_for_ends()
+
+    def _refusal(self, source: int) -> str | None:
+        if self._unroller.policies:
+            return "A mark is for an env of one agent, and this one has several."
+        if source not in range(len(self._newest)):
+            return f"There is no env {source}. They count from 0 to {len(self._newest) - 1}."
+        return None if self._newest["time"][source] else "No episode has begun yet."
 
     def _has_just_ended(self, source: int, pressed_at: float) -> bool:
         newest, ended = self._newest[source], self._ended[source]
@@ -161,15 +151,12 @@ class MarkDesk:
         """Call it while all rows so far are on the disk. It answers the requests that are carried out."""
         self.hear()
         if self._wishes and (has_ended or (self._unroller.is_paused and not self._unroller.get_queue_size())):
-            self._stamped += [
-                (self._with_mark(self._newest[[source]], wish.mark), wish.requests)
-                for source, wish in self._wishes.items()
-            ]
+            self._placed += [(self._newest[[source]], wish) for source, wish in self._wishes.items()]
             self._wishes.clear()
             self._ask_for_ends()
-        while self._stamped:
-            row, requests = self._stamped.pop(0)
-            self._answer(requests, End.of(row[0]), Mark(row["mark"][0]), row)
+        while self._placed:
+            row, wish = self._placed.pop(0)
+            self._answer(wish.requests, End.of(row[0]), wish.mark, row)
         for request in [each for each in self.requests if not self._is_for_now(each)]:
             self.requests.remove(request)
             if "time" in (given := json.loads(request.argument)):
@@ -193,10 +180,8 @@ class MarkDesk:
                 raise ConfError("The episode has no step yet.")
             if known is None and not self._root_dir:
                 raise ConfError("A player has the folder. Change the marks of stored episodes after it.")
-            running = self._newest[
-                (self._newest["step_type"] != StepType.LAST) & (not self._unroller.is_paused)
-            ]
-            if known is None and end in map(End.of, running):
+            unended = map(End.of, self._newest[self._newest["step_type"] != StepType.LAST])
+            if known is None and end in unended and not self._unroller.is_paused:
                 raise ConfError(STILL_RUNNING)
             if (row := self._change(end, mark, known)) is None:
                 raise ConfError("That episode is not among the stored ones.")
@@ -213,7 +198,7 @@ class MarkDesk:
     def _change(self, end: End, mark: Mark, known: Rows | None) -> Rows | None:
         row = StoredMarks(self._root_dir).change(end, mark, self._is_reward) if self._root_dir else None
         if row is None and known is not None:
-            row = self._with_mark(known, mark)
+            row = with_mark(known, mark, self._is_reward)
         if row is not None:
             self._counters.change_mark(row)
             self._on_change(row)
