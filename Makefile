@@ -39,4 +39,5 @@ lint: .venv/installed-dev
 .venv/installed-dev: .venv/installed
 	$(BIN)/python -m pip install -c constraints.txt -e ".[dev,viz,sb3,ray,minari,onnx,fast,lerobot,vision,agents,ros2,watch]"
 	$(BIN)/python -m pip install -c constraints.txt --no-deps --upgrade --target .venv/lerobot $(LEROBOT)
+	rm -rf .venv/lerobot/tests .venv/lerobot/examples  # draccus ships these, and they would hide ours
 	touch $@

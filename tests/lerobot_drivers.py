@@ -25,3 +25,7 @@ if FOLDER.exists():
         importlib.import_module(f"lerobot.{driver}")
     for name in mocks:
         del sys.modules[name]
+
+    # Simulated servos answer as late as a busy machine lets them, and real ones within LeRobot's 50 ms.
+    feetech = importlib.import_module("lerobot.motors.feetech.feetech")
+    feetech.patch_setPacketTimeout = lambda port, length: port.setPacketTimeoutMillis(10_000)

@@ -76,7 +76,9 @@ def inherit(member: Path, parent: Path) -> None:
             "\n  ".join(["A searched setting changes the shape of a network:", *lines]) + f"\n{_FIX}"
         )
     # Its next score must be of these weights under its new settings, which no episode so far is.
-    counters = own.checkpoint["counters"] | {"recent_returns": [], "recent_lengths": [], "own_episodes": []}
+    counters = own.checkpoint["counters"] | {
+        name: [] for name in ("recent_returns", "recent_lengths", "recent_ends", "own_episodes")
+    }
     counters["floor"] = given.checkpoint["counters"].get("floor", {})  # It has judged the parent's weights.
     learned = {key: given.checkpoint[key] for key in ("agent", "optimizers")}
     Checkpoints(member).replace_newest(own.checkpoint | learned | {"counters": counters})

@@ -113,7 +113,13 @@ def test_a_member_takes_networks_and_optimizers_and_keeps_its_own_count(tmp_path
     after = newest_checkpoint(member)
     torch.testing.assert_close(after["agent"], parent["agent"])
     torch.testing.assert_close(after["optimizers"]["actor"]["state"], parent["optimizers"]["actor"]["state"])
-    forgotten = {"recent_returns": [], "recent_lengths": [], "own_episodes": []}
+    forgotten = {
+        "recent_returns": [],
+        "recent_lengths": [],
+        "recent_ends": [],
+        "own_episodes": [],
+        "floor": {},
+    }
     assert after["counters"] == before["counters"] | forgotten
     with pytest.raises(ConfError, match="changes the shape"):
         inherit(member, FIXTURES / "runs_v1/td3")

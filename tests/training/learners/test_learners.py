@@ -22,6 +22,9 @@ class Echo(Policy):
     def rollout_step(self, time_step, state):
         return AlgStep(time_step.observation)
 
+    def predict_step(self, time_step, state):
+        return AlgStep(time_step.prev_action)
+
 
 class OffPolicySpy(OffPolicyAlgorithm):
     gamma = 0.5

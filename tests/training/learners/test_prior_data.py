@@ -189,8 +189,8 @@ def test_other_spaces_are_refused_with_the_difference(prior):
     [
         ({"observations": np.full((3, 1), np.nan)}, "observation is not finite"),
         ({"actions": np.full((2, 1), -1e300)}, "action is not finite"),
-        ({"rewards": np.array([0, np.inf])}, "reward that are not finite"),
-        ({"observations": np.ones((2, 1))}, "observation has shape (2, 1) instead of (3, 1)"),
+        ({"rewards": np.array([0, np.inf])}, "reward is not finite in step 1"),
+        ({"observations": np.ones((2, 1))}, "observation has 2 entries instead of 3"),
     ],
 )
 def test_a_dataset_with_bad_values_is_refused(changes, words):
@@ -247,7 +247,7 @@ def test_an_on_policy_algorithm_is_refused(prior):
 
 def test_data_that_does_not_fit_in_memory_is_refused(prior, monkeypatch):
     monkeypatch.setattr("alf_async.unroll.realtime.memory.available_memory", lambda: 400)
-    assert "prior_data, with 20 rows, needs 440 bytes" in refusal(prior, mini_batch_size=2)
+    assert "prior_data, with 20 rows, needs 460 bytes" in refusal(prior, mini_batch_size=2)
 
 
 def test_only_a_dataset_needs_the_extra(prior, monkeypatch):

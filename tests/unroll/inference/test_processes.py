@@ -56,7 +56,11 @@ def test_a_policy_that_holds_the_interpreter_holds_up_no_tick(log):
         ("background", "lock", "no action that can be used"),
         ("server", "raise", "Policy server failed.*the gripper is too hot"),
         ("server", "segfault", "Policy server failed. It was killed by SIGSEGV"),
-        ("server", "lock", "has not answered for over 1 s"),
+        (
+            "server",
+            "lock",
+            "has not answered for over 1 s|stuck in the policy.s step",
+        ),  # by who sees it first
     ],
 )
 def test_every_plant_is_stopped_when_the_policy_fails(kind, fault, message, log):

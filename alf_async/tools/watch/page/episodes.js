@@ -61,9 +61,9 @@ async function showOverview() {
     button.ariaPressed = button.name === kind;
     button.disabled = !overview.counts[button.name];
   }
-  fill(byId("episodes"), listed.map(facts => [facts, facts.number === episode?.number]), ([facts, ariaSelected]) => {
+  fill(byId("episodes"), listed, facts => {
     const cells = [`${facts.number}${facts.source ? `, env ${facts.source}` : ""}`, facts.steps, number(facts.return), outcome(facts)];
-    return make("tr", { ariaSelected, onclick: () => attempt(open, facts.number) }, ...cells.map(cell => make("td", {}, cell)));
+    return make("tr", { episodeNumber: facts.number, onclick: () => attempt(open, facts.number) }, ...cells.map(cell => make("td", {}, cell)));
   });
   const fresh = listed.find(facts => facts.number === episode?.number);
   if (fresh) showTitle(fresh);
@@ -76,6 +76,7 @@ async function chooseKind(name) {
 }
 
 function showTitle(facts) {
+  for (const row of byId("episodes").children) row.ariaSelected = row.episodeNumber === facts.number;
   byId("episode-title").textContent = `Episode ${facts.number}: return ${number(facts.return)}; ${outcome(facts)}`;
 }
 
