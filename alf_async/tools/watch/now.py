@@ -44,6 +44,8 @@ class Present:
             shown = {
                 key: live.facts.get(key) for key in ("progress", "warnings", "played", "age")
             } | self._envs(live)
+            if live.facts["phase"] == "ended" and live.facts["played"] is None:  # for its last figures
+                shown |= _of_the_summary(read_summary(root_dir))[2]
         elif is_driven:
             state, detail, shown = (
                 _OUT_OF_TOUCH,
@@ -82,7 +84,12 @@ def _state_of(facts: dict[str, Any], is_driven: bool) -> tuple[str, str]:
     if phase == "starting":
         return "about to move", "It moves as soon as the policy is ready."
     state = _at_rest(outcomes, facts["is_real_time"], "paused" if phase == "paused" else "stopped")
-    return state, " ".join(filter(None, [describe(outcomes), facts["cause"] and f"Cause: {facts['cause']}"]))
+    return state, describe(outcomes) + _cause(facts)
+
+
+def _cause(record: dict[str, Any]) -> str:
+    """A traceback stands among the warnings."""
+    return f" Cause: {str(record['cause']).splitlines()[0]}" if record.get("cause") else ""
 
 
 def _at_rest(outcomes: list[Outcome], is_real_time: bool, word: str) -> str:
@@ -100,9 +107,8 @@ def _of_the_summary(summary: dict[str, Any]) -> tuple[str, str, dict[str, Any]]:
         return _IN_DOUBT, CAUSE, shown
     outcomes = from_summary_names(summary.get("plants"))
     fate = describe(outcomes) if outcomes else "What became of the plant is not on record."
-    cause = f" Cause: {summary['cause']}" if summary.get("cause") else ""
     is_real_time = bool(summary.get("rate_asked") or summary.get("has_own_clock"))
-    return _at_rest(outcomes, is_real_time, "stopped"), f"The run is over. {fate}{cause}", shown
+    return _at_rest(outcomes, is_real_time, "stopped"), f"The run is over. {fate}{_cause(summary)}", shown
 
 
 def _env(row: Rows, facts: dict[str, Any], observation_space: Space, action_space: Space) -> dict[str, Any]:
@@ -118,7 +124,7 @@ def _env(row: Rows, facts: dict[str, Any], observation_space: Space, action_spac
             entry.high,
             entry.of(row, base)[0] if has_base else float("nan"),
         ]
-        commands.append([entry.name, *plain(values)])
+        commands.append([entry.name.removeprefix("action/"), *plain(values)])
     is_stepping = facts["phase"] in _UNDER_WAY and row["step_type"][0] != StepType.LAST
     return {
         "source": row["source"].item(),

@@ -44,7 +44,7 @@ function playedCurves(played) {
 }
 
 function outcome(facts) {
-  return [facts.outcome, ...EVENTS.filter(name => facts[name]).map(name => `${name}: ${facts[name]}`)].join("; ");
+  return [facts.outcome, ...EVENTS.filter(name => facts[name]).map(name => `${name === "takeovers" ? "steps by a person" : name}: ${facts[name]}`)].join("; ");
 }
 
 async function showOverview() {
@@ -126,7 +126,8 @@ async function goTo(place) {
   byId("scrub").value = episode.place = place;
   byId("moment").textContent = `Step ${place}, at ${episode.seconds[at].toFixed(2)} s${episode.drivers[at] ? `, driven by ${episode.drivers[at]}` : ""}`;
   episode.plots.forEach(({ lines }, index) => {
-    plotAt(index).nextSibling.textContent = lines.map(({ name, values }) => `${name.replace(/.*(?=\[\d+\]$)/, "")} ${number(values[at])}`).join(" · ");
+    plotAt(index).nextSibling.replaceChildren(...lines.map(({ name, values }, line) =>  // They serve as the legend.
+      make("span", { style: `color: ${COLOURS[line % 8]}` }, `${name.replace(/.*(?=\[\d+\]$)/, "")} ${number(values[at])}\u2003`)));
     if (plotAt(index).layout) Plotly.relayout(plotAt(index), { "shapes[0].x0": place, "shapes[0].x1": place });
   });
   await showFrames();

@@ -82,8 +82,8 @@ function command([name, value, low, high, base]) {
       track.lastChild.style.left = `${100 * Math.min(Math.max((at - low) / (high - low || 1), 0), 1)}%`;
     }
   }
-  const cells = [make("span", { title: name }, name), make("small", {}, number(low)), track, make("small", {}, number(high))];
-  return make("div", { className: "command" }, ...cells, make("b", {}, number(value)));
+  const cells = [make("span", { title: name }, name), make("small", {}, number(low, 3)), track, make("small", {}, number(high, 3))];
+  return make("div", { className: "command" }, ...cells, make("b", {}, number(value, 3)));
 }
 
 function show(now) {

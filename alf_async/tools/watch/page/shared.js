@@ -2,7 +2,7 @@
 
 export const byId = id => document.getElementById(id);
 export const sleep = milliseconds => new Promise(wake => setTimeout(wake, milliseconds));
-export const number = value => (value === null ? "-" : String(Number(value.toPrecision(4))));
+export const number = (value, digits = 4) => (value === null ? "-" : String(Number(value.toPrecision(digits))));
 export const news = new EventTarget();  // It has a "now" event for each look at the plant.
 
 export function make(tag, properties, ...children) {
