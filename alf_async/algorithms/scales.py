@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from gymnasium import spaces
 from torch import nn
@@ -20,6 +21,7 @@ _ROUNDING = 1e-6  # of a reading's size: float32 cannot tell apart what is much 
 _TINY = 1e-30  # keeps 0 / 0 away
 _MOST_LEVEL = 2.0  # where black is 0 and white is 1
 _NO_ECHO = 65535  # a depth camera's code for a pixel that it could not measure
+_GROWING_STEPS = 6000, 15_000
 _LARGEST_RETURN = 4.0  # in scaled units, which leaves the critics' range of 5 room for a better policy
 
 
@@ -111,6 +113,20 @@ class Levels(nn.Module):
 
     def forward(self, planes: torch.Tensor) -> torch.Tensor:
         return torch.addcmul(self.offset, planes, self.gain).clamp(-self.most, self.most)
+
+
+class Discount(nn.Module):
+    """With a long horizon from the start, a robot that can fall learns to stand still. So it grows.
+
+    Only replay reads it. It is a module because a change among an algorithm's own values ends compilation.
+    """
+
+    def __init__(self, first: float, last: float) -> None:
+        super().__init__()
+        self._ends, self.now = (first, last), last
+
+    def follow(self, env_steps: float) -> None:
+        self.now = float(np.interp(env_steps, _GROWING_STEPS, self._ends))
 
 
 class RewardScale(Upgradable):

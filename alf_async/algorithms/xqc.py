@@ -4,7 +4,6 @@ import copy
 import math
 from typing import Annotated, Any
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -31,7 +30,7 @@ from alf_async.algorithms.optimization import (
     frozen,
 )
 from alf_async.algorithms.sac_policy import IMITATION_LOG_TEMPERATURE, Proposal, critic_inputs
-from alf_async.algorithms.scales import RewardScale, StandardizedEncoder
+from alf_async.algorithms.scales import Discount, RewardScale, StandardizedEncoder
 from alf_async.algorithms.xqc_choices import Choices
 from alf_async.algorithms.xqc_policy import XqcPolicy
 from alf_async.config import configurable
@@ -62,8 +61,6 @@ _SMOOTH_INTERVAL = 0.02  # seconds; at a lower rate, one action rightly differs 
 
 # What follows the plant's rate is fixed in seconds, within limits in steps.
 _HORIZON_SECONDS, _GAMMAS = 2.0, (0.99, 0.995)
-# With a long horizon from the start, a robot that can fall learns to stand still. It grows over these steps.
-_GROWING_STEPS = 6000, 15_000
 _RETURN_SECONDS, _RETURN_STEPS = 0.04, (1, 5)
 _WARM_UP_SECONDS, _WARM_UP_STEPS = 10.0, (400, 1000)
 
@@ -137,8 +134,8 @@ class XqcAlgorithm(OffPolicyAlgorithm, Upgradable):
         super().__init__()
         interval = task.step_interval or UNPACED_INTERVAL
         self.trainer_defaults = _defaults_for(interval)  # type: ignore[misc]
-        self.gamma = _within(1 - interval / _HORIZON_SECONDS, *_GAMMAS) if gamma is None else gamma
-        self._gammas = _GAMMAS[0] if gamma is None else gamma, self.gamma  # the first and the last
+        for_the_rate = _within(1 - interval / _HORIZON_SECONDS, *_GAMMAS)
+        self._discount = Discount(_GAMMAS[0], for_the_rate) if gamma is None else Discount(gamma, gamma)
 
         actions = MixedActions(task.action_space, unbounded_action_range, "XqcAlgorithm")
         encoder = StandardizedEncoder(task.observation_space, encoder_ctor)
@@ -167,6 +164,14 @@ class XqcAlgorithm(OffPolicyAlgorithm, Upgradable):
         self._actor_update_period = actor_update_period
         self._target_entropy = -actions.size if target_entropy is None else target_entropy
 
+    @property
+    def gamma(self) -> float:
+        return self._discount.now
+
+    @gamma.setter
+    def gamma(self, value: float) -> None:
+        self._discount = Discount(value, value)
+
     def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:
         self.policy.actions.warn_if_unbounded("XqcAlgorithm")  # here, so that only the learner says it
         return {
@@ -191,8 +196,7 @@ class XqcAlgorithm(OffPolicyAlgorithm, Upgradable):
         self.policy.trained.fill_(self.is_trained(progress))
         if progress.updates:
             self._open_range(progress)
-        steps = math.inf if self._knows_its_way else progress.env_steps
-        self.gamma = float(np.interp(steps, _GROWING_STEPS, self._gammas))
+        self._discount.follow(math.inf if self._knows_its_way else progress.env_steps)
         if self._knows_its_way:
             self.curiosity.weight.zero_()  # Another run, or the prior data, may have raised it.
         elif self.policy.critic_input_size <= _FEW_INPUTS:

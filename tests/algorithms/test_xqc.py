@@ -13,6 +13,7 @@ from alf_async.algorithms import Progress, SacAlgorithm, Task, Td3Algorithm, Xqc
 from alf_async.algorithms.algorithm import NewSteps
 from alf_async.algorithms.scales import RewardScale
 from alf_async.algorithms.xqc import project
+from alf_async.training.compiling.state import UpdateState
 
 BOX = spaces.Box(10, 14, (1,))
 
@@ -213,9 +214,11 @@ def test_pessimism_fades_unless_there_is_a_reason_for_it(reason):
 def test_at_a_high_rate_the_horizon_grows_unless_the_policy_knows_its_way(settings, has_head_start, gammas):
     algorithm = XqcAlgorithm(Task(BOX, BOX, step_interval=0.008), **settings)
     algorithm.has_head_start = has_head_start
+    compiled_in = UpdateState(algorithm)
     for steps, gamma in zip([6000, 10_500, 15_000], gammas, strict=True):
         algorithm.follow_schedule(Progress(steps, 9, 0))
         assert algorithm.gamma == pytest.approx(gamma)
+        compiled_in.require_unchanged()
 
 
 def is_curious(algorithm):
