@@ -64,6 +64,7 @@ class Progress(NamedTuple):
     env_steps: int
     updates: int
     fraction: float  # of num_env_steps or num_iterations; stays 0 in a run without an end
+    share: float = 1.0  # of a correction that reaches the plant
 
     @property
     def run_steps(self) -> float:
@@ -116,6 +117,9 @@ class Algorithm(nn.Module):
 
     def go_on_from_policy(self, progress: Progress) -> None:
         """The policy has been given earlier weights. Whatever learns or opens ahead of it goes back too."""
+
+    def after_upset(self, progress: Progress, steps_ago: int) -> None:
+        """The reward broke off so many env steps ago, and stayed away until its episode ended."""
 
 
 class Update(NamedTuple):

@@ -19,6 +19,7 @@ from alf_async.algorithms.algorithm import (
 )
 from alf_async.algorithms.curiosity import Curiosity
 from alf_async.algorithms.noise import UNPACED_INTERVAL, NoiseColor
+from alf_async.algorithms.opening import Opening
 from alf_async.algorithms.optimization import (
     Target,
     Tau,
@@ -53,10 +54,10 @@ from alf_async.unroll.policy.upgrading import Upgradable
 _LARGEST_VALUE = 5.0  # in units of the reward's scale
 _MOST_DENSE_BINS = 256  # beyond these, comparing each value with each bin costs even a GPU too much
 _ENDLESS_DECAY_STEPS = 100_000  # the learning rate of a run without an end falls over these
-_REACH_STEPS, _REACH_FRACTION = 4000, 1 / 3  # the range of actions opens over the shorter of these
 _CAUTIOUS_STEPS = 6000  # Pessimism fades over the second half of these, unless there is a reason for it.
 _FEW_INPUTS = 48  # With more, an actor finds the critics' errors sooner than the plant corrects them.
 _EARLY_AVERAGE = 16  # Each update gets at least this many times an equal share of the average.
+_NOISE_COST = 0.1  # of value, where the largest return is worth 4. A correction's noise may cost no more.
 _SMOOTH_INTERVAL = 0.02  # seconds; at a lower rate, one action rightly differs more from the next
 
 # What follows the plant's rate is fixed in seconds, within limits in steps.
@@ -101,8 +102,8 @@ class XqcAlgorithm(OffPolicyAlgorithm, Upgradable):
 
     policy: XqcPolicy
     bins: torch.Tensor  # [num_bins]: the values to which the critics give probabilities
-    warm_up_steps: torch.Tensor  # the env steps at the first update
     pessimism: torch.Tensor  # 1 takes the lower of the critics, and 0 their mean
+    asked_share: torch.Tensor  # of a correction, about which the critics are asked
     has_terminated: torch.Tensor
     obeys_action_mask = True
     compiled_methods = ("_update_critics", "_update_actor")
@@ -148,21 +149,22 @@ class XqcAlgorithm(OffPolicyAlgorithm, Upgradable):
         self.target_critics = Target(self.critics)
         self.reward_scale = RewardScale(self.gamma)
         self.curiosity = Curiosity(curiosity, interval, task.num_unrollers * task.envs_per_unroller)
+        self.opening = Opening(initial_reach)
         self.log_temperature = nn.Parameter(torch.tensor(math.log(initial_temperature)))
         self.updates = UpdateCounter()
         bins = torch.linspace(-_LARGEST_VALUE, _LARGEST_VALUE, num_bins)
         self.register_buffer("bins", bins, persistent=False)
-        self.register_buffer("warm_up_steps", torch.tensor(2**62))
+        self.register_buffer("asked_share", torch.tensor(1.0), persistent=False)
         self.register_buffer("pessimism", torch.tensor(1.0), persistent=False)
         self.register_buffer("has_terminated", torch.tensor(False))
 
-        self._initial_reach = initial_reach
         self._learning_rate, self._final_learning_rate = learning_rate, final_learning_rate
         self._tau, self._average_tau = target_update_tau, actor_average_tau
         self.smoothness = smoothness
         self._change_cost = smoothness * min(_SMOOTH_INTERVAL / interval, 1) ** 2 if actions.size else 0
         self._actor_update_period = actor_update_period
         self._target_entropy = -actions.size if target_entropy is None else target_entropy
+        self._bounds_noise = target_entropy is None
 
     @property
     def gamma(self) -> float:
@@ -187,6 +189,9 @@ class XqcAlgorithm(OffPolicyAlgorithm, Upgradable):
         for key in [key for key in stored if key.startswith(acting)]:
             stored.setdefault(f"{prefix}actor.{key.removeprefix(acting)}", stored[key])
         stored.setdefault(f"{prefix}has_terminated", torch.tensor(True))
+        if f"{prefix}warm_up_steps" in stored:
+            stored[f"{prefix}opening.began_at"] = stored.pop(f"{prefix}warm_up_steps")
+            stored[f"{prefix}opening.setbacks"] = torch.tensor(0)
 
     def start_around(self, calm_action: Nest) -> None:
         if (unit := self.policy.actions.from_env(calm_action).unit) is not None:
@@ -201,10 +206,24 @@ class XqcAlgorithm(OffPolicyAlgorithm, Upgradable):
             self.curiosity.weight.zero_()  # Another run, or the prior data, may have raised it.
         elif self.policy.critic_input_size <= _FEW_INPUTS:
             caution = _within(2 - 2 * progress.env_steps / _CAUTIOUS_STEPS, 0, 1)
-            self.pessimism.copy_(self.has_terminated.float().clamp(min=caution))
+            has_fallen = self.has_terminated | (self.opening.setbacks > 0)
+            self.pessimism.copy_(has_fallen.float().clamp(min=caution))
+        if self.corrects_a_base:
+            self._follow_share(progress.share)
         fraction = progress.fraction or progress.env_steps / _ENDLESS_DECAY_STEPS
         for optimizer in self.optimizers.values():
             decay_learning_rate(optimizer, self._learning_rate, self._final_learning_rate, fraction)
+
+    def _follow_share(self, share: float) -> None:
+        """The actor learns for twice the share of its correction that reaches the plant.
+
+        Beyond that the critics only guess. An actor that follows a wrong guess is cut down, and then never
+        makes the steps that would refute it.
+        """
+        self.asked_share.fill_(_within(2 * share, 1 / 16, 1))
+        if self._bounds_noise:  # At each step, each entry's noise costs half the temperature.
+            most = 2 * _NOISE_COST * (1 - min(self.gamma, _GAMMAS[1])) / self.policy.actions.size
+            self.log_temperature.detach().clamp_(max=math.log(most / max(share, 0.25) ** 2))
 
     @property
     def _knows_its_way(self) -> bool:
@@ -213,17 +232,16 @@ class XqcAlgorithm(OffPolicyAlgorithm, Upgradable):
 
     def go_on_from_policy(self, progress: Progress) -> None:
         self.actor.load_state_dict(self.policy.actor.state_dict())
-        if (reach := float(self.policy.reach)) < 1:
-            opened = (reach - self._initial_reach) / max(1 - self._initial_reach, 1e-6)
-            self.warm_up_steps.fill_(round(progress.env_steps - opened * _opening_steps(progress)))
+        self.opening.go_on_from(float(self.policy.reach), progress)
+
+    def after_upset(self, progress: Progress, steps_ago: int) -> None:
+        if progress.updates and not self._knows_its_way:
+            self.opening.set_back(self.policy.reach, progress, steps_ago)
 
     def _open_range(self, progress: Progress) -> None:
-        length = _opening_steps(progress)
-        opened = (progress.env_steps - self.warm_up_steps.clamp_(max=progress.env_steps)) / length
-        reach = (self._initial_reach + (1 - self._initial_reach) * opened).clamp(max=1)
-        self.policy.reach.clamp_(min=reach)  # it never closes, as it would when a run is made longer
+        opened = self.opening.advance(self.policy.reach, progress)
         if self.choices:
-            self.choices.settled.clamp_(min=opened.clamp(max=1))
+            self.choices.settled.clamp_(min=opened)
 
     def observe_new_steps(self, steps: NewSteps) -> None:
         self.policy.encoder.observe(self.policy.mask(steps.observation)[0])
@@ -264,7 +282,7 @@ class XqcAlgorithm(OffPolicyAlgorithm, Upgradable):
         with torch.no_grad():
             next_features, next_legal = self.policy.read(batch.next_observation)
             proposal = self.policy.propose(next_features, next_legal, self.actor)
-            next_pairs = critic_inputs(next_features, proposal.unit)
+            next_pairs = self._asked(next_features, proposal)
             # Both batches pass through both networks, so that all normalise by the same mixture.
             next_logits = self._logits(self.target_critics(next_pairs, pairs), self._choose(proposal))
             both = next_logits.softmax(2)
@@ -288,7 +306,7 @@ class XqcAlgorithm(OffPolicyAlgorithm, Upgradable):
     def _update_actor(self, features: torch.Tensor, legal: Legal, next_features: torch.Tensor) -> Metrics:
         proposal = self.policy.propose(features, legal, self.actor)
         with frozen(self.critics):
-            outputs, indices = self.critics(critic_inputs(features, proposal.unit)), self._choose(proposal)
+            outputs, indices = self.critics(self._asked(features, proposal)), self._choose(proposal)
         temperature, entropy = self.log_temperature.detach().exp(), proposal.box_entropy.mean()
         actor_loss = -(self._value(self._logits(outputs, indices)).mean() + temperature * entropy)
         loss = actor_loss + self.log_temperature * (entropy.detach() - self._target_entropy)
@@ -302,6 +320,10 @@ class XqcAlgorithm(OffPolicyAlgorithm, Upgradable):
         self.actor.rescale_weights()
         metrics = {"actor_loss": actor_loss.detach(), "entropy": entropy.detach(), "temperature": temperature}
         return metrics | ({"choice_entropy": proposal.choice_entropy.detach().mean()} if self.choices else {})
+
+    def _asked(self, features: torch.Tensor, proposal: Proposal) -> torch.Tensor:
+        unit: Any = proposal.unit
+        return critic_inputs(features, unit * self.asked_share if self.corrects_a_base else unit)
 
     def _logits(self, outputs: torch.Tensor, indices: Any) -> torch.Tensor:
         """Returns [critics, batch, bins]."""
@@ -318,10 +340,6 @@ class XqcAlgorithm(OffPolicyAlgorithm, Upgradable):
         """Weighs the two critics' results, with more for the one whose mean is lower."""
         share = 0.5 + self.pessimism * ((means[0] <= means[1]).float() - 0.5)
         return share * both[0] + (1 - share) * both[1]
-
-
-def _opening_steps(progress: Progress) -> float:
-    return _within(_REACH_FRACTION * progress.run_steps, 1, _REACH_STEPS)
 
 
 def project(values: torch.Tensor, probabilities: torch.Tensor) -> torch.Tensor:

@@ -274,3 +274,19 @@ def test_smoothness_trades_a_quick_answer_for_a_steady_one():
         return float(act(algorithm.policy.predict_step, time_step(seen[:2])).flatten().diff())
 
     assert swing(0) > 3 and abs(swing(1000)) < 0.5
+
+
+@pytest.mark.parametrize(
+    ("corrects", "settings", "share", "temperature"),
+    [
+        (True, {}, 1, 0.002),
+        (True, {}, 0.5, 0.008),
+        (True, {"target_entropy": -1}, 1, 0.01),
+        (False, {}, 1, 0.01),
+    ],
+)
+def test_the_noise_that_a_correction_brings_to_the_plant_costs_little(corrects, settings, share, temperature):
+    algorithm = XqcAlgorithm(Task(BOX, BOX), **settings)
+    algorithm.corrects_a_base = corrects
+    algorithm.follow_schedule(Progress(2000, 9, 0, share))
+    assert float(algorithm.log_temperature.detach().exp()) == pytest.approx(temperature)

@@ -19,7 +19,7 @@ _HARMLESS, _AS_GOOD = 0.03, 0.01
 _GLITCH = 15  # times the usual difference
 _CUT, _SMALLEST = 4, 1 / 32
 _FEWEST_IN_A_CHECK, _MOST_IN_A_CHECK = 2, 8
-_FEW_SCORES = 4
+_FEW_SCORES, _RECORD_SCORES = 4, 32
 _TRIAL_SCORES, _MOST_DOUBLINGS = 4, 4
 
 Scores: TypeAlias = list[tuple[bool, float]]  # oldest first; True marks the base's
@@ -43,11 +43,25 @@ class Floor:
     checked: tuple[float, float, float] = (1.0, 1.0, 0.0)  # the ceiling, the share and the noise before it
     trial: list[float] = field(default_factory=list)  # the scores at this ceiling
     setbacks: int = 0  # since the correction last proved itself; each doubles the length of a trial
+    harm_is_new: bool = False  # at the last suspicion
     cuts: int = 0  # in the whole run
 
     @property
     def base_scores(self) -> list[float]:
         return _of(self.scores, is_base=True)
+
+    def alarming_score(self) -> float:
+        """One score of the correction below this raises a suspicion by itself."""
+        if not (base := self.base_scores):
+            return -math.inf
+        mean, error = float(np.mean(base)), _noise(self.scores) * math.sqrt(1 + 1 / len(base))
+        return mean - _HARMLESS * abs(mean) - _doubt(1) * error
+
+    def _is_harm_new(self) -> bool:
+        """Whether the suspects follow a long record with nothing like them, as after a change of plant."""
+        record = _of(self.scores, is_base=False)[: -len(self.suspects)][-_RECORD_SCORES:]
+        is_long = len(record) >= _RECORD_SCORES / 4
+        return is_long and bool(2 * min(record) > np.median(record) + np.mean(self.suspects))
 
     def start_anew(self, ceiling: float) -> None:
         """What the correction has earned so far no longer counts for it or against it."""
@@ -65,7 +79,7 @@ class Floor:
         self.unjudged += 1
         if self.ceiling and (found := self._worse_scores()):
             self.suspects, self.checked = found[0], (self.ceiling, min(share, self.ceiling), found[1])
-            self.ceiling = 0.0
+            self.ceiling, self.harm_is_new = 0.0, self._is_harm_new()
             _logger.info("The correction may do worse than its base, which drives alone until that is known.")
         elif self.ceiling < 1 and is_base == (self.ceiling == 0):
             self.trial.append(score)
@@ -79,8 +93,7 @@ class Floor:
             # Only the base's newest scores show that the plant has changed in its favour.
             for base in filter(None, [self.base_scores, _of(window, is_base=True)] if own else []):
                 is_still_worse = np.mean(own[-math.ceil(len(own) / 4) :]) < np.mean(base)
-                doubt = 2 + 2 / math.sqrt(min(len(own), len(base)))  # Single scores have long tails.
-                if is_still_worse and _lead(own, base, noise, _HARMLESS) < -doubt:
+                if is_still_worse and _lead(own, base, noise, _HARMLESS) < -_doubt(min(len(own), len(base))):
                     return own, noise
         return None
 
@@ -137,6 +150,11 @@ class Floor:
 
 def _of(scores: Scores, is_base: bool) -> list[float]:
     return [score for of_base, score in scores if of_base == is_base]
+
+
+def _doubt(scores: int) -> float:
+    """Returns the standard errors that a shortfall must exceed. Single scores have long tails."""
+    return 2 + 2 / math.sqrt(scores)
 
 
 def _noise(*stretches: Scores) -> float:

@@ -34,6 +34,7 @@ class Residual(Upgradable):
     ceiling: torch.Tensor
     is_bases_turn: torch.Tensor
     turns_are_episodes: torch.Tensor  # if so, an episode stays with whoever began it
+    changed_at: torch.Tensor  # the env steps at which the plant last seemed to change, or 0
     opened_at: torch.Tensor  # [2]: the env steps and updates then; -1 while the base acts alone
     base_episodes: torch.Tensor  # [2]: all of them, and those without a takeover
     base_returns: torch.Tensor  # the sum over the latter
@@ -130,7 +131,7 @@ class Residual(Upgradable):
 
 
 def _floor_at_first() -> dict[str, torch.Tensor]:
-    values = {"ceiling": 1.0, "is_bases_turn": False, "turns_are_episodes": False}
+    values = {"ceiling": 1.0, "is_bases_turn": False, "turns_are_episodes": False, "changed_at": 0}
     return {name: torch.tensor(value) for name, value in values.items()}
 
 

@@ -1,6 +1,8 @@
 """The stages that one policy goes through before it plainly learns, and when each of them ends."""
 
+import copy
 import enum
+import logging
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -17,6 +19,9 @@ _CRITIC_UPDATES = 1000  # Another run's actor rests this long, since its critics
 # Episodes may be endless, so the base acts alone for no more than the shorter of these.
 _ALONE_STEPS, _ALONE_FRACTION = 20_000, 1 / 5
 _PHASE_IN_STEPS, _PHASE_IN_FRACTION = 4000, 1 / 3  # The default is the shorter of these.
+_KEPT_STEPS = 400  # The floor's check took at least about these, and a learner needs some to begin with.
+
+_logger = logging.getLogger("alf_async")
 
 
 class Stage(enum.Enum):
@@ -51,6 +56,7 @@ class Stages:
         self.shown_steps = 0  # The learner sets it to the number of steps that there are to imitate.
         self.imitation_left = 1.0  # It is the default share, which never rises, as when a run is made longer.
         self._held: Weights | None = None
+        self._untrained = copy.deepcopy(algorithm.state_dict()) if residual else {}
 
     @property
     def current(self) -> set[Stage]:
@@ -86,6 +92,12 @@ class Stages:
         return self.imitation_left
 
     @property
+    def fresh_steps(self) -> int | None:
+        """These have come since the floor last saw signs that the plant had changed."""
+        began = int(self._residual.changed_at) if self._residual else 0
+        return self.progress.env_steps - began if began else None
+
+    @property
     def acts_by_learning(self) -> bool:
         """It is false during a random warm-up, and while a base acts alone."""
         is_let_through = not self._residual or bool(self._residual.share > 0)
@@ -110,6 +122,23 @@ class Stages:
             residual.after_loading()
             residual.phase_in_again()
 
+    def learn_anew(self) -> None:
+        """A correction for a plant that has changed begins as a new one does, and by new steps alone.
+
+        A network that is kept, or even an eighth of older steps in each batch, holds it to the old plant.
+        """
+        assert self._residual
+        _logger.warning(
+            "The correction had never done so badly, so the plant may have changed. A new one is learned "
+            "from the steps that come now. The older ones stay stored, and a rollback undoes this."
+        )
+        self._held = None
+        counters = {f"policy.{name}": getattr(self._algorithm.policy, name) for name in _COUNTERS}
+        self._algorithm.load_state_dict(self._untrained | counters)
+        self._residual.changed_at.fill_(self.progress.env_steps - _KEPT_STEPS).clamp_(min=0)
+        self._residual.share.zero_()
+        self._residual.phase_in_again()
+
     def _load(self, weights: Weights) -> None:
         policy = self._algorithm.policy
         policy.load_state_dict(weights | {name: getattr(policy, name) for name in _COUNTERS})
@@ -124,7 +153,8 @@ class Stages:
             # The critics' updates move whatever they share with the policy, such as an encoder.
             self._load(self._held)
         else:
-            self._algorithm.follow_schedule(progress)
+            share = float(self._residual.share_in_force) if self._residual else 1.0
+            self._algorithm.follow_schedule(progress._replace(share=share))
         if self._residual:
             self._phase_in(self._residual, progress)
 

@@ -23,7 +23,9 @@ from alf_async.unroll.policy.upgrading import upgraded
 
 _SETTING = "TrainerConfig.init_from"
 # These are never taken: they count steps and updates, or are the base's returns on another plant.
-_OF_THE_RUN = re.compile(r"\.(iteration|env_steps|warm_up_steps|updates\._extra_state|opened_at|base_\w+s)$")
+_OF_THE_RUN = re.compile(
+    r"\.(iteration|env_steps|opening\.(began_at|setbacks)|updates\._extra_state|opened_at|changed_at|base_\w+s)$"
+)
 # A policy that is partly new does not take these, so that it starts as gently as a new one.
 _EARNED = ("policy.reach", "policy.calm", "choices.settled", "residual.share", "residual.ceiling")
 _FIRST_LAYER = re.compile(r"(\.0\.weight|\.weight_ih\w*)$")

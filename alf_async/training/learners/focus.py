@@ -12,10 +12,15 @@ _STARTS = 0.2  # of the focus; the rest goes by the reward that led to the state
 _RIVALS = 10  # Each such state is the best of this many.
 
 
-def draw_with_focus(buffer: ReplayBuffer, count: int, share: float, random: np.random.Generator) -> Indices:
-    starts = round(count * share * _STARTS)
-    focused = round(count * share)
-    drawn = buffer.draw(count + focused * (_RIVALS - 1), random)
+def draw_with_focus(
+    buffer: ReplayBuffer, count: int, share: float, random: np.random.Generator, fresh: int | None = None
+) -> Indices:
+    """With `fresh`, only so many of the newest rows are drawn from."""
+    starts, focused = round(count * share * _STARTS), round(count * share)
+    tries = count + focused * (_RIVALS - 1)
+    drawn = buffer.draw(tries, random) if fresh is None else buffer.draw_newest(tries, fresh, random)
+    if not focused:
+        return drawn
     rivals = drawn[: focused * _RIVALS].reshape(focused, _RIVALS)
     earliest = buffer.column("episode_length", rivals[:starts]).argmin(1)
     best = buffer.column("reward", rivals[starts:]).argmax(1)

@@ -279,9 +279,9 @@ class OffPolicyLearner(PolicyLearner):
         return [*own, *self._draw_demonstrations(batches * shown)]
 
     def _draw_own(self, count: int) -> Indices:
-        if self._focus:
-            return focus.draw_with_focus(self._buffer, count, self._focus, self._random)
-        return self._buffer.draw(count, self._random)
+        if self._config.priority_replay:
+            return self._buffer.draw(count, self._random)
+        return focus.draw_with_focus(self._buffer, count, self._focus, self._random, self._stages.fresh_steps)
 
     def _draw_demonstrations(self, count: int) -> Draws:
         assert self._demonstrations

@@ -126,6 +126,13 @@ class ReplayBuffer:
             if len(indices) >= count:
                 return indices[:count]
 
+    def draw_newest(self, count: int, rows: int, random: np.random.Generator) -> Indices:
+        """As `draw`, among the newest `rows` if those hold any transition."""
+        rows = min(rows, self.capacity, self._finder.count)
+        indices = (self._finder.count - 1 - random.integers(max(rows, 1), size=2 * count)) % self.capacity
+        indices = indices[self._is_held[indices]]
+        return np.resize(indices, count) if len(indices) else self.draw(count, random)
+
     def successor(self, indices: Indices) -> Indices:
         """Returns the index of the next row of each episode, or the same index if that row is not here."""
         return self._successor.take(indices)

@@ -5,7 +5,7 @@ import logging
 import math
 import statistics
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -26,6 +26,10 @@ _LONGEST_EPISODE = 2000  # in steps; longer ones would be too few to judge by
 _LONGEST_PIECE = 500
 _PIECES_IN_A_TURN = 3  # The first still shows what the correction left behind, and one may be cut.
 
+_logger = logging.getLogger("alf_async")
+
+_Scored: TypeAlias = tuple[bool, float, int]  # whether the base drove a span, what it earned, and its steps
+
 
 @dataclasses.dataclass
 class _Span:
@@ -34,7 +38,9 @@ class _Span:
     is_base: bool
     began_at: int  # the episode's length
     counts: bool = True
+    is_lost: bool = False  # It has been scored before its end.
     earned: float = 0.0
+    lowest: float = 0.0  # that it has stood at
     steps: int = 0
 
 
@@ -51,12 +57,12 @@ class FloorKeeper:
         config: TrainerConfig,
         unroller: UnrollerGroup,
         state: dict[str, Any],
-        gives_turns: bool,
+        is_training: bool,
     ) -> None:
-        """`state` is what `state()` gave in an earlier launch, or empty."""
+        """`state` is what `state()` gave in an earlier launch, or empty. A player gives the base no turns."""
         assert agent.residual
         self._agent, self._unroller, self._residual = agent, unroller, agent.residual
-        self._gives_turns, self._has_own_rewards = gives_turns, config.reward_function is not None
+        self._is_training, self._has_own_rewards = is_training, config.reward_function is not None
         self._relabel = Relabeler(unroller.layout, None, config.reward_function, is_quiet=True)
         gamma = agent.members[UNNAMED].algorithm.gamma
         self._piece = max(round(1 / max(1 - gamma, 1 / _LONGEST_PIECE)), _SCORE_STEPS)
@@ -68,12 +74,15 @@ class FloorKeeper:
         self.floor = Floor(**state.get("floor", {}))
         self._by_episodes, self._is_endless = state.get("by_episodes", False), state.get("is_endless", False)
         self._owed_steps = 0.0  # to the base
+        self._most_regained = state.get("most_regained", 0.0)  # by any span, from its lowest
+        self._usual_steps, self._hopeless = 0, -math.inf
         self._forget_spans()
         if not math.isclose(self.floor.ceiling, float(agent.residual.ceiling), rel_tol=1e-6):
             self.forget_correction()
 
     def state(self) -> dict[str, Any]:
-        return {"floor": vars(self.floor), "by_episodes": self._by_episodes, "is_endless": self._is_endless}
+        kind = {"by_episodes": self._by_episodes, "is_endless": self._is_endless}
+        return {"floor": vars(self.floor), **kind, "most_regained": self._most_regained}
 
     def forget_correction(self) -> None:
         """The residual has been given other weights."""
@@ -91,8 +100,13 @@ class FloorKeeper:
         for is_base, earned, steps in self._ended_spans(self._relabel(rows, LIVE, is_of_this_run=True)):
             (ended := self._ended[is_base]).append((earned, steps))
             if sum(steps for _, steps in ended) >= _SCORE_STEPS:
+                cuts = floor.cuts
                 floor.add(statistics.fmean(earned for earned, _ in ended), is_base, float(residual.share))
                 ended.clear()
+                self._most_regained = max([self._most_regained, *floor.base_scores])
+                self._hopeless = floor.alarming_score() - self._most_regained
+                if floor.cuts > cuts and floor.harm_is_new and self._is_training:
+                    self._agent.members[UNNAMED].stages.learn_anew()
                 is_a_return = self._by_episodes and not self._has_own_rewards
                 if is_base and is_a_return and residual.share > 0 and floor.base_scores:
                     residual.base_return = statistics.fmean(floor.base_scores)
@@ -107,15 +121,14 @@ class FloorKeeper:
     def _is_a_turn_due(self) -> bool:
         floor, is_under_way = self.floor, bool(self._residual.is_bases_turn)
         steps = _SCORE_STEPS if self._by_episodes else _PIECES_IN_A_TURN * self._piece * len(self._pieces)
-        if not (floor.ceiling and self._residual.share > 0 and self._gives_turns):
+        if not (floor.ceiling and self._residual.share > 0 and self._is_training):
             self._owed_steps = 0
         elif floor.scores and not (floor.base_scores or is_under_way or self._owed_steps < 0):
             self._owed_steps = steps
         # A little may stay owed, or the steps that a turn has waited for would cost another episode.
         return self._owed_steps >= max(steps, 1) * (0.25 if is_under_way else 1)
 
-    def _ended_spans(self, rows: Rows) -> Iterator[tuple[bool, float, int]]:
-        """Yields for each whether the base drove it, what it earned, and its steps."""
+    def _ended_spans(self, rows: Rows) -> Iterator[_Scored]:
         rows = rows[~rows["greedy"]]
         rewards = np.where(is_not_earned(rows), rows["reward"].clip(max=0), rows["reward"]).tolist()
         columns = rows[["source", "step_type", "episode_length", "discount"]].tolist()
@@ -129,25 +142,37 @@ class FloorKeeper:
             self._owed_steps += _BASE_SHARE - piece.is_base
             for span in (episode, piece):
                 span.earned, span.steps = span.earned + reward, span.steps + 1
+                span.lowest = min(span.lowest, span.earned)
                 span.counts &= span.began_at + span.steps == length  # No row was dropped.
             if (is_last := step_type == StepType.LAST) or length > _LONGEST_EPISODE:
                 self._is_endless |= length > _LONGEST_EPISODE
                 self._go_by(episodes=not self._is_endless)
             if self._by_episodes:
-                if is_last and episode.counts:
-                    yield episode.is_base, episode.earned, length
-            elif piece.counts and (piece.steps == self._piece or not discount):
-                yield piece.is_base, piece.earned, self._piece  # After a termination it earns nothing more.
+                yield from self._scored(episode, is_base or is_last, is_last, length)
+            else:  # After a termination it earns nothing more.
+                yield from self._scored(
+                    piece, is_base or is_last, piece.steps == self._piece or not discount, self._piece
+                )
             if not is_last:  # Nobody has answered a LAST row.
                 episode.counts &= is_base == episode.is_base
                 if is_base != piece.is_base or piece.steps >= self._piece:
                     self._pieces[source] = _Span(is_base, length, counts=is_base == piece.is_base)
 
+    def _scored(self, span: _Span, is_base: bool, has_ended: bool, steps: int) -> Iterator[_Scored]:
+        """A correction that has lost more than any span has won back does not get to finish its own."""
+        if span.counts and has_ended:
+            self._most_regained = max(self._most_regained, span.earned - span.lowest)
+            self._usual_steps = steps
+            yield span.is_base, span.earned, steps
+        elif not (is_base or span.is_lost) and span.earned < self._hopeless:
+            span.counts, span.is_lost = False, True
+            yield False, span.earned + self._most_regained, max(span.steps, self._usual_steps)
+
     def _go_by(self, episodes: bool) -> None:
         if episodes != self._by_episodes:  # The one kind of score says nothing of the other.
             self._by_episodes, self._ended = episodes, {True: [], False: []}
             self.floor.start_anew(self.floor.checked[0] if self.floor.suspects else self.floor.ceiling)
-            self.floor.scores = []
+            self.floor.scores, self._hopeless = [], -math.inf
 
 
 class FloorWatch(Observer):
@@ -158,7 +183,7 @@ class FloorWatch(Observer):
         # The preflight sends no correction, and would compare the base with itself.
         if run.agent.residual and run.config.residual_floor and np.any(run.unroller.options.residual_scale):
             self._keeper = FloorKeeper(
-                run.agent, run.config, run.unroller, run.counters.floor, gives_turns=True
+                run.agent, run.config, run.unroller, run.counters.floor, is_training=True
             )
         self._lift_unless_kept()
 
@@ -179,7 +204,7 @@ class FloorWatch(Observer):
 
     def on_end(self, ending: Ending) -> None:
         if self._keeper and self._keeper.floor.suspects:
-            logging.getLogger("alf_async").warning(
+            _logger.warning(
                 "The run ends while its correction is under suspicion, so the last checkpoint has %s of it. "
                 "A resume or a play settles that within a few episodes.",
                 f"{self._keeper.floor.ceiling:.0%}",

@@ -23,6 +23,7 @@ from alf_async.training.observers.remote import RemoteControl
 from alf_async.training.observers.safeguards import SafeguardWatch
 from alf_async.training.observers.self_play import SelfPlay
 from alf_async.training.observers.storing import CheckpointSaver, ExperienceSaver
+from alf_async.training.observers.upsets import UpsetWatch
 from alf_async.training.session import Session
 from alf_async.unroll.spec import UnrollSpec
 
@@ -47,6 +48,7 @@ def line_up_observers(
         MotorWatch(),
         UpdateCompiler(),
         SafeguardWatch(counters),
+        UpsetWatch(),
     ]
     keeper, floor = ProgressKeeper(), FloorWatch()
     observers += [keeper, floor]  # The keeper ends before the last evaluation and the last checkpoint.

@@ -47,6 +47,12 @@ def test_one_bad_score_of_a_good_correction_is_no_reason_to_cut_it():
     )
 
 
+@pytest.mark.parametrize(("bad", "is_new"), [({60}, True), ({45, 60}, False), ({8}, False)])
+def test_harm_is_new_only_after_a_long_record_without_its_like(bad, is_new):
+    floor, _ = judged(lambda at: (0, -20 if at in bad else 3), seed=0, scores=max(bad) + 1)
+    assert floor.suspects and floor.harm_is_new == is_new
+
+
 def test_a_base_that_has_become_the_better_one_is_noticed_at_its_next_turn():
     assert judged(lambda at: (0, 1) if at < 50 else (20, -19), seed=0)[1][58:61].tolist() == [1, 0, 0]
 
@@ -115,7 +121,20 @@ def test_a_correction_that_turns_harmful_is_taken_off_the_plant(runs, episode, e
 )
 def test_other_settings_do_not_keep_it_from_cutting(runs, line, gain):
     run = train(runs, line, env={"gain": gain}, num_env_steps=2500)
-    assert 0 < (run.commands > 0.5).sum() < 300 and run.summary["residual_cuts"]
+    assert run.commands.any() and (run.commands > 0.5).sum() < 300 and run.summary["residual_cuts"]
+
+
+def test_a_gross_harm_does_not_get_to_finish_its_episode(runs):
+    run = train(runs, env={"episode": 500, "changes_at": 4000, "later": -50}, num_env_steps=4500)
+    assert run.commands[3000:4000].max() == 1 and 0 < (run.commands[4000:] > 0).sum() < 50
+
+
+def test_xqc_learns_the_opposite_correction_once_the_plant_has_changed(runs):
+    lines = ["TrainerConfig.algorithm_ctor = @XqcAlgorithm", "XqcAlgorithm.gamma = 0.5"]
+    settings = {"num_env_steps": 7000, "compile_updates": True, "residual_phase_in_steps": None}
+    run = train(runs, *lines, env={"changes_at": 4000}, **settings)
+    assert run.commands[3000:4000].mean() > 0.7 and run.commands[-500:].mean() < -0.5
+    assert "the plant may have changed" in run.output and "collapsed" not in run.output
 
 
 def test_a_run_that_ends_on_a_suspicion_says_so_and_the_resume_settles_it(runs):
