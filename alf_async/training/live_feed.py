@@ -21,7 +21,7 @@ from alf_async.unroll.plant.base_actions import CalmBase
 from alf_async.unroll.plant.outcome import is_worth_telling, summary_names
 
 _MOST_ENVS = 4
-_LEAST_SECONDS, _MOST_SECONDS = 0.05, 0.1  # between two writes
+_LEAST_SECONDS, _MOST_SECONDS = 0.05, 0.25  # between two writes
 
 
 class LiveFeed(logging.Handler):
@@ -83,7 +83,7 @@ class LiveFeed(logging.Handler):
                 (folder / LIVE_FILE).unlink()
 
     def _keep_writing(self) -> None:
-        while not self._has_ended.wait(_LEAST_SECONDS if self._watched else 2 * _MOST_SECONDS):
+        while not self._has_ended.wait(_LEAST_SECONDS):
             self._has_rows.wait(_MOST_SECONDS - _LEAST_SECONDS)
             self._has_rows.clear()
             self._watched = list(filter(is_watched, self._folders))

@@ -31,7 +31,7 @@ from alf_async.tools.watch.episode import Episode
 from alf_async.tools.watch.history import History
 from alf_async.tools.watch.now import Present
 
-_LOOK_SECONDS, _STALE_SECONDS = 0.02, 0.4
+_LOOK_SECONDS, _STALE_SECONDS = 0.015, 0.4
 _ANSWER_SECONDS = 120
 _MOTION_SECONDS = 3  # A resume or a rollback that takes longer to arrive may no longer be wanted.
 _NICE = 10
