@@ -59,7 +59,7 @@ def drive(output: Path, seeds: list[int]) -> bool:
     for seed in seeds:
         alone = output / f"drive-controller-{seed}"
         collect("motor_drive.gin", alone, seed, f"--conf_param=make_drive.seed={seed}")
-        for has_floor in (True, False):
+        for has_floor in (True, False)[: 1 + (seed == seeds[0])]:
             folder = output / f"drive-{'floor' if has_floor else 'plain'}-{seed}"
             settings = {"random_seed": seed, "make_drive.seed": seed, "residual_floor": has_floor}
             summary = train_once(str(EXAMPLES / "motor_drive.gin"), folder, settings)

@@ -35,7 +35,7 @@ class PlayGuard:
             unroller, config, self._counters, own_classifier(config, unroller, run.root_dir)
         )
         if agent and agent.residual and config.residual_floor and np.any(unroller.options.residual_scale):
-            self._floor = FloorKeeper(agent, config, unroller, state, is_training=False)
+            self._floor = FloorKeeper(agent, config, unroller, state, gives_turns=False)
 
     def add(self, rows: Rows) -> None:
         """It puts any marks into the rows."""

@@ -43,7 +43,7 @@ class Floor:
     checked: tuple[float, float, float] = (1.0, 1.0, 0.0)  # the ceiling, the share and the noise before it
     trial: list[float] = field(default_factory=list)  # the scores at this ceiling
     setbacks: int = 0  # since the correction last proved itself; each doubles the length of a trial
-    harm_is_new: bool = False  # at the last suspicion
+    harm_is_new: bool = False  # at the last suspicion; whoever acts on it clears it
     cuts: int = 0  # in the whole run
 
     @property
@@ -54,11 +54,17 @@ class Floor:
         """One score of the correction below this raises a suspicion by itself."""
         if not (base := self.base_scores):
             return -math.inf
-        mean, error = float(np.mean(base)), _noise(self.scores) * math.sqrt(1 + 1 / len(base))
+        mean, error = float(np.mean(base)), self._known(_noise(self.scores)) * math.sqrt(1 + 1 / len(base))
         return mean - _HARMLESS * abs(mean) - _doubt(1) * error
+
+    def _known(self, noise: float) -> float:
+        """Just after a change of the plant, few scores tell the noise, and that of the check serves."""
+        return self.checked[2] or noise if noise == math.inf else noise
 
     def _is_harm_new(self) -> bool:
         """Whether the suspects follow a long record with nothing like them, as after a change of plant."""
+        if self.harm_is_new and self.unjudged <= _RECORD_SCORES / 2:  # The last acquittal was a mistake.
+            return True
         record = _of(self.scores, is_base=False)[: -len(self.suspects)][-_RECORD_SCORES:]
         is_long = len(record) >= _RECORD_SCORES / 4
         return is_long and bool(2 * min(record) > np.median(record) + np.mean(self.suspects))
@@ -89,7 +95,7 @@ class Floor:
         """Returns the correction's newest scores and the noise, if they fall short by more than that."""
         for length in sorted({min(length, self.unjudged) for length in _WINDOWS}):
             window = self.scores[-length:]
-            own, noise = _of(window, is_base=False), _noise(self.scores[:-length], window)
+            own, noise = _of(window, is_base=False), self._known(_noise(self.scores[:-length], window))
             # Only the base's newest scores show that the plant has changed in its favour.
             for base in filter(None, [self.base_scores, _of(window, is_base=True)] if own else []):
                 is_still_worse = np.mean(own[-math.ceil(len(own) / 4) :]) < np.mean(base)
@@ -113,12 +119,14 @@ class Floor:
             self._give_verdict(self.suspects, is_worse=lead < -1)
 
     def _has_plant_changed(self) -> bool:
-        return abs(_lead(self.fresh, self.base_scores, self.checked[2])) > 2.5
+        own_noise = _noise([each for each in self.scores if each[0]])  # A good correction may have far less.
+        noise = max(self.checked[2], own_noise if own_noise < math.inf else 0)
+        return abs(_lead(self.fresh, self.base_scores, noise)) > 2.5
 
     def _give_verdict(self, own: list[float], is_worse: bool) -> None:
-        fresh, (ceiling, share, _) = self.fresh, self.checked
+        fresh, (ceiling, share, noise) = self.fresh, self.checked
         if self._has_plant_changed():
-            self.scores = []
+            self.scores, self.checked = [], (ceiling, share, max(noise, float(np.std(fresh, ddof=1))))
         elif is_worse:  # Its scores would pass for noise.
             self.scores = [each for each in self.scores if each[0]]
         self.scores += [(True, each) for each in fresh]

@@ -53,6 +53,7 @@ class Residual(Upgradable):
         self.register_buffer("opened_at", torch.tensor([-1, -1]))
         self.register_buffer("base_episodes", torch.zeros(2, dtype=torch.int64))
         self.register_buffer("base_returns", torch.zeros((), dtype=torch.float64))
+        self.is_checked = False  # The floor says whether a suspicion is open.
         self._helped: set[int] = set()  # the sources whose episode has had a takeover
 
     def upgrade(self, stored: dict[str, Any], prefix: str) -> None:

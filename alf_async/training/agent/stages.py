@@ -2,7 +2,6 @@
 
 import copy
 import enum
-import logging
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -20,8 +19,6 @@ _CRITIC_UPDATES = 1000  # Another run's actor rests this long, since its critics
 _ALONE_STEPS, _ALONE_FRACTION = 20_000, 1 / 5
 _PHASE_IN_STEPS, _PHASE_IN_FRACTION = 4000, 1 / 3  # The default is the shorter of these.
 _KEPT_STEPS = 400  # The floor's check took at least about these, and a learner needs some to begin with.
-
-_logger = logging.getLogger("alf_async")
 
 
 class Stage(enum.Enum):
@@ -56,6 +53,7 @@ class Stages:
         self.shown_steps = 0  # The learner sets it to the number of steps that there are to imitate.
         self.imitation_left = 1.0  # It is the default share, which never rises, as when a run is made longer.
         self._held: Weights | None = None
+        self._share = 1.0
         self._untrained = copy.deepcopy(algorithm.state_dict()) if residual else {}
 
     @property
@@ -128,10 +126,6 @@ class Stages:
         A network that is kept, or even an eighth of older steps in each batch, holds it to the old plant.
         """
         assert self._residual
-        _logger.warning(
-            "The correction had never done so badly, so the plant may have changed. A new one is learned "
-            "from the steps that come now. The older ones stay stored, and a rollback undoes this."
-        )
         self._held = None
         counters = {f"policy.{name}": getattr(self._algorithm.policy, name) for name in _COUNTERS}
         self._algorithm.load_state_dict(self._untrained | counters)
@@ -153,8 +147,10 @@ class Stages:
             # The critics' updates move whatever they share with the policy, such as an encoder.
             self._load(self._held)
         else:
-            share = float(self._residual.share_in_force) if self._residual else 1.0
-            self._algorithm.follow_schedule(progress._replace(share=share))
+            # After a check, the correction must go on as the one that was suspected.
+            if self._residual and not self._residual.is_checked:
+                self._share = float(self._residual.share_in_force)
+            self._algorithm.follow_schedule(progress._replace(share=self._share))
         if self._residual:
             self._phase_in(self._residual, progress)
 

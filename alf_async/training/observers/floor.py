@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import math
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -24,6 +24,7 @@ _BASE_SHARE = 1 / 20  # of the plant's steps
 _SCORE_STEPS = 100  # A score is of this many steps at least.
 _LONGEST_EPISODE = 2000  # in steps; longer ones would be too few to judge by
 _LONGEST_PIECE = 500
+_MOST_FORESEEN = 4  # times its loss so far is the score of a span that is broken off
 _PIECES_IN_A_TURN = 3  # The first still shows what the correction left behind, and one may be cut.
 
 _logger = logging.getLogger("alf_async")
@@ -57,12 +58,12 @@ class FloorKeeper:
         config: TrainerConfig,
         unroller: UnrollerGroup,
         state: dict[str, Any],
-        is_training: bool,
+        gives_turns: bool,
     ) -> None:
-        """`state` is what `state()` gave in an earlier launch, or empty. A player gives the base no turns."""
+        """`state` is what `state()` gave in an earlier launch, or empty."""
         assert agent.residual
         self._agent, self._unroller, self._residual = agent, unroller, agent.residual
-        self._is_training, self._has_own_rewards = is_training, config.reward_function is not None
+        self._gives_turns, self._has_own_rewards = gives_turns, config.reward_function is not None
         self._relabel = Relabeler(unroller.layout, None, config.reward_function, is_quiet=True)
         gamma = agent.members[UNNAMED].algorithm.gamma
         self._piece = max(round(1 / max(1 - gamma, 1 / _LONGEST_PIECE)), _SCORE_STEPS)
@@ -100,13 +101,10 @@ class FloorKeeper:
         for is_base, earned, steps in self._ended_spans(self._relabel(rows, LIVE, is_of_this_run=True)):
             (ended := self._ended[is_base]).append((earned, steps))
             if sum(steps for _, steps in ended) >= _SCORE_STEPS:
-                cuts = floor.cuts
                 floor.add(statistics.fmean(earned for earned, _ in ended), is_base, float(residual.share))
                 ended.clear()
                 self._most_regained = max([self._most_regained, *floor.base_scores])
                 self._hopeless = floor.alarming_score() - self._most_regained
-                if floor.cuts > cuts and floor.harm_is_new and self._is_training:
-                    self._agent.members[UNNAMED].stages.learn_anew()
                 is_a_return = self._by_episodes and not self._has_own_rewards
                 if is_base and is_a_return and residual.share > 0 and floor.base_scores:
                     residual.base_return = statistics.fmean(floor.base_scores)
@@ -115,13 +113,14 @@ class FloorKeeper:
         residual.is_bases_turn.fill_(self._is_a_turn_due())
         residual.turns_are_episodes.fill_(self._by_episodes)
         residual.ceiling.fill_(floor.ceiling)
+        residual.is_checked = bool(floor.suspects)
         if may_send and floor.ceiling != before:
             self._unroller.update_parameter(self._agent.policy)
 
     def _is_a_turn_due(self) -> bool:
         floor, is_under_way = self.floor, bool(self._residual.is_bases_turn)
         steps = _SCORE_STEPS if self._by_episodes else _PIECES_IN_A_TURN * self._piece * len(self._pieces)
-        if not (floor.ceiling and self._residual.share > 0 and self._is_training):
+        if not (floor.ceiling and self._residual.share > 0 and self._gives_turns):
             self._owed_steps = 0
         elif floor.scores and not (floor.base_scores or is_under_way or self._owed_steps < 0):
             self._owed_steps = steps
@@ -165,25 +164,31 @@ class FloorKeeper:
             self._usual_steps = steps
             yield span.is_base, span.earned, steps
         elif not (is_base or span.is_lost) and span.earned < self._hopeless:
-            span.counts, span.is_lost = False, True
-            yield False, span.earned + self._most_regained, max(span.steps, self._usual_steps)
+            span.is_lost, whole = True, max(span.steps, self._usual_steps)
+            if whole >= _SCORE_STEPS:  # In a mean with others, a part of the loss would hide the rest.
+                self._ended[False].clear()
+                loss = min(span.earned, 0) * (min(whole / span.steps, _MOST_FORESEEN) - 1)  # still to come
+                yield False, span.earned + loss + self._most_regained, whole
 
     def _go_by(self, episodes: bool) -> None:
         if episodes != self._by_episodes:  # The one kind of score says nothing of the other.
             self._by_episodes, self._ended = episodes, {True: [], False: []}
             self.floor.start_anew(self.floor.checked[0] if self.floor.suspects else self.floor.ceiling)
-            self.floor.scores, self._hopeless = [], -math.inf
+            self.floor.scores, self.floor.checked, self._hopeless = [], Floor.checked, -math.inf
 
 
 class FloorWatch(Observer):
     _keeper: FloorKeeper | None = None
+
+    def __init__(self, on_new_policy: Callable[[], None]) -> None:
+        self._on_new_policy = on_new_policy
 
     def on_start(self) -> None:
         run = self.run
         # The preflight sends no correction, and would compare the base with itself.
         if run.agent.residual and run.config.residual_floor and np.any(run.unroller.options.residual_scale):
             self._keeper = FloorKeeper(
-                run.agent, run.config, run.unroller, run.counters.floor, is_training=True
+                run.agent, run.config, run.unroller, run.counters.floor, gives_turns=True
             )
         self._lift_unless_kept()
 
@@ -199,8 +204,23 @@ class FloorWatch(Observer):
 
     def on_rows(self, rows: Rows) -> None:
         if self._keeper:
+            floor, cuts = self._keeper.floor, self._keeper.floor.cuts
             self._keeper.add(rows, may_send=not self.run.control.is_stopping)
             self.run.counters.floor = self._keeper.state()
+            if floor.cuts > cuts and floor.harm_is_new and not self.run.control.is_stopping:
+                floor.harm_is_new = False
+                self._learn_anew()
+
+    def _learn_anew(self) -> None:
+        run = self.run
+        _logger.warning(
+            "The correction had never done so badly, so the plant may have changed. A new one is learned "
+            "from the steps that come now. To undo that, roll back to %s.",
+            run.state.checkpoints.keep(run.state.save()),
+        )
+        run.agent.members[UNNAMED].stages.learn_anew()
+        run.unroller.update_parameter(run.agent.policy)
+        self._on_new_policy()
 
     def on_end(self, ending: Ending) -> None:
         if self._keeper and self._keeper.floor.suspects:

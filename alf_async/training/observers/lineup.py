@@ -50,7 +50,8 @@ def line_up_observers(
         SafeguardWatch(counters),
         UpsetWatch(),
     ]
-    keeper, floor = ProgressKeeper(), FloorWatch()
+    keeper = ProgressKeeper()
+    floor = FloorWatch(keeper.on_rollback)
     observers += [keeper, floor]  # The keeper ends before the last evaluation and the last checkpoint.
     observers += [SelfPlay(config)] if config.self_play_pool else []
     if config.eval_on_same_env:

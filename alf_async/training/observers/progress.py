@@ -117,9 +117,6 @@ class ProgressKeeper(Observer):
     def on_rows(self, rows: Rows) -> None:
         if not self._is_on:
             return
-        # The floor has taken over. An earlier correction may be one for a plant that is no longer there.
-        if self._best and Stage.HELD_DOWN in self._member.stages.current:
-            self._begin()
         were_pieces, ended = self._returns.are_pieces, self._returns.ended(rows)
         if self._returns.are_pieces != were_pieces:  # The one kind of return says nothing of the other.
             self._begin()

@@ -86,13 +86,16 @@ class Pushing(CountingAlgorithm):
 
 @alf.configurable
 class Drive(gym.Env):
-    """A step earns 1, and `gain` times its command. From step `changes_at` on, the gain is `later`."""
+    """A step earns 1, and `gain` times its command. From step `changes_at` on, the gain is `later`.
+
+    With `every`, that holds only for one episode in so many.
+    """
 
     observation_space = action_space = gym.spaces.Box(-1, 1, (1,))
 
-    def __init__(self, log, episode=100, gain=1.0, changes_at=10**9, later=-1.0):
+    def __init__(self, log, episode=100, gain=1.0, changes_at=10**9, later=-1.0, every=1):
         self._log, self._episode, self._steps = open(log, "a", buffering=1), episode, 0  # noqa: SIM115
-        self._gain = lambda: gain if self._steps < changes_at else later
+        self._gain = lambda: gain if self._steps < changes_at or self._steps // episode % every else later
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -104,6 +107,16 @@ class Drive(gym.Env):
         reward = 1 + self._gain() * action[0] + 0.1 * self.np_random.normal()
         self._steps, self._age = self._steps + 1, self._age + 1
         return np.zeros(1, np.float32), reward, False, self._age == self._episode, {}
+
+
+@alf.configurable
+class Peak(Drive):
+    """The best command is 0.1. For 400 steps from step 4,000, every command earns 1 less."""
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        loss = action[0] + 20 * (action[0] - 0.1) ** 2 + (4000 < self._steps <= 4400)
+        return observation, reward - loss, *rest
 
 
 @alf.configurable

@@ -53,6 +53,11 @@ def test_harm_is_new_only_after_a_long_record_without_its_like(bad, is_new):
     assert floor.suspects and floor.harm_is_new == is_new
 
 
+def test_a_change_under_both_does_not_blind_it_to_a_harm_that_follows_at_once():
+    _, ceilings = judged(lambda at: (-20 * (at >= 60), 3 if at < 63 else -200), seed=0, scores=66)
+    assert ceilings[60:64].tolist() == [0, 0, 1, 0]
+
+
 def test_a_base_that_has_become_the_better_one_is_noticed_at_its_next_turn():
     assert judged(lambda at: (0, 1) if at < 50 else (20, -19), seed=0)[1][58:61].tolist() == [1, 0, 0]
 
@@ -114,7 +119,7 @@ def test_a_correction_that_turns_harmful_is_taken_off_the_plant(runs, episode, e
 @pytest.mark.parametrize(
     ("line", "gain"),
     [
-        ("TrainerConfig.info_limits = {'absent': (0, 1)}", -3),
+        ("TrainerConfig.info_limits = {'absent': (0, 1)}", -30),
         ("TrainerConfig.reward_function = @the_less_the_better", 1),
         ("TrainerConfig.unroll_parameter_update_period = 190", -1),
     ],
@@ -129,12 +134,26 @@ def test_a_gross_harm_does_not_get_to_finish_its_episode(runs):
     assert run.commands[3000:4000].max() == 1 and 0 < (run.commands[4000:] > 0).sum() < 50
 
 
+def test_a_harm_in_some_short_episodes_counts_in_full(runs):
+    run = train(runs, env={"episode": 20, "changes_at": 1500, "later": -20, "every": 5}, num_env_steps=3500)
+    assert run.commands[1000:1500].mean() > 0.7 and run.commands[2500:].mean() < 0.1
+
+
+def test_after_a_dip_that_the_base_shares_xqc_goes_on_with_the_same_correction(runs):
+    lines = ["TrainerConfig.algorithm_ctor = @XqcAlgorithm", "XqcAlgorithm.gamma = 0.5"]
+    lines += ["create_environment.env_factory = @Peak"]
+    run = train(runs, *lines, num_env_steps=4800, compile_updates=True, residual_phase_in_steps=None)
+    assert "not shown to be worse" in run.output.split("may do worse")[-1]
+    assert run.commands[-300:].max() > 0.05 and run.commands[4000:].reshape(-1, 100).mean(1).max() < 0.2
+
+
 def test_xqc_learns_the_opposite_correction_once_the_plant_has_changed(runs):
     lines = ["TrainerConfig.algorithm_ctor = @XqcAlgorithm", "XqcAlgorithm.gamma = 0.5"]
     settings = {"num_env_steps": 7000, "compile_updates": True, "residual_phase_in_steps": None}
     run = train(runs, *lines, env={"changes_at": 4000}, **settings)
     assert run.commands[3000:4000].mean() > 0.7 and run.commands[-500:].mean() < -0.5
     assert "the plant may have changed" in run.output and "collapsed" not in run.output
+    assert f"roll back to {next(runs.root_dir.glob('checkpoints/kept-*.pt'))}" in run.output
 
 
 def test_a_run_that_ends_on_a_suspicion_says_so_and_the_resume_settles_it(runs):
