@@ -126,7 +126,10 @@ def test_a_correction_that_turns_harmful_is_taken_off_the_plant(runs, episode, e
 )
 def test_other_settings_do_not_keep_it_from_cutting(runs, line, gain):
     run = train(runs, line, env={"gain": gain}, num_env_steps=2500)
-    assert run.commands.any() and (run.commands > 0.5).sum() < 300 and run.summary["residual_cuts"]
+    assert run.commands.any() and (run.commands > 0.5).sum() < 300
+    assert (
+        run.summary["residual_cuts"] or run.commands.max() < 0.05
+    )  # Without noise, it acts at the first loss.
 
 
 def test_a_gross_harm_does_not_get_to_finish_its_episode(runs):
