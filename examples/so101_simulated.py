@@ -106,8 +106,10 @@ def play_the_person(follower: Bus, leader: Bus, patience: float) -> None:
         while np.abs(follower.pose - HOME)[:4].max() > 3 or not follower.commands:
             leader.pose = HOME if np.abs(follower.pose - GOAL)[:4].max() > 25 else leader.pose
             time.sleep(interval)
-        began, sway = time.monotonic(), random.normal(0, 6, len(JOINTS))
-        while np.abs(gap := GOAL - follower.pose)[:4].max() > 6:
+        began, sway, nearest = time.monotonic(), random.normal(0, 6, len(JOINTS)), np.inf
+        # The episode is over once the reset takes the follower away from the goal.
+        while (distance := np.abs(gap := GOAL - follower.pose)[:4].max()) < 12 or nearest > 8.2:
+            nearest = min(nearest, distance)
             if time.monotonic() - began > patience + 0.3:
                 leader.pose = leader.pose + (25 * gap / np.abs(gap).max() + sway) * interval
             time.sleep(interval)

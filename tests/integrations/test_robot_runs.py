@@ -29,6 +29,15 @@ def start(runs, command, conf, folder, *flags, **settings):
 
 
 @pytest.mark.skipif(not lerobot_drivers.FOLDER.exists(), reason="needs LeRobot's drivers")
+def test_the_scripted_person_shows_the_task_in_every_episode(runs):
+    (runs.folder / "arm.gin").write_text(f"import lerobot_drivers\ninclude '{EXAMPLES / 'so101.gin'}'")
+    arms = runs.start([sys.executable, str(EXAMPLES / "so101_simulated.py")])
+    arms.wait_for(lambda: "The arms are at" in arms.output, "the arms")
+    start(runs, "collect", "arm.gin", "shown", "--num_episodes=3").finish()
+    assert stored_rows(runs.folder / "shown")["reward"].sum() == 3
+
+
+@pytest.mark.skipif(not lerobot_drivers.FOLDER.exists(), reason="needs LeRobot's drivers")
 def test_an_so101_is_shown_pretrained_helped_and_exported(runs):
     from so101_simulated import HOME, Bus
 
