@@ -19,6 +19,7 @@ from alf_async.training.control import Control
 from alf_async.unroll.group import UnrollerGroup
 from alf_async.unroll.plant.base_actions import CalmBase
 from alf_async.unroll.plant.outcome import is_worth_telling, summary_names
+from alf_async.unroll.realtime.machine import usable_cores
 
 _MOST_ENVS = 4
 _LEAST_SECONDS, _MOST_SECONDS = 0.05, 0.25  # between two writes
@@ -97,7 +98,7 @@ class LiveFeed(logging.Handler):
                 "plants": summary_names(self._unroller.outcomes()),
             }
             now |= {"time": time.time(), "age": time.monotonic() - self._rows_came_at}
-            now |= {"progress": self._progress(), "warnings": [*self._warnings]}
+            now |= {"progress": self._progress(), "warnings": [*self._warnings], "cores": usable_cores()}
             rows = join_rows([self._empty, *(row for _, row in sorted(self._newest.items()))])
             with contextlib.suppress(StorageError, OSError):  # The page then says that it is out of touch.
                 write_live(folder, Live(self._facts | now, rows))

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from alf_async.core.errors import ConfError
 from alf_async.core.layout import Rows
 from alf_async.core.spaces import Space, decode_space
 from alf_async.core.steps import StepType
@@ -16,6 +17,7 @@ from alf_async.runs.live import Live, is_last_word, read_live
 from alf_async.tools.watch.steps import cameras, drivers, entries, jpeg, plain
 from alf_async.training.wording import status_line
 from alf_async.unroll.plant.outcome import Outcome, describe, from_summary_names, is_worth_telling
+from alf_async.unroll.realtime.machine import confine_to
 
 _SILENT_SECONDS = 1.5
 _MOST_COMMANDS = 32
@@ -31,6 +33,7 @@ class Present:
     def __init__(self, root_dir: Path) -> None:
         self._root_dir = root_dir
         self._spaces: tuple[Any, list[Space]] = None, []  # as they are encoded, and decoded
+        self._cores: list[int] | None = None
 
     def look(self) -> dict[str, Any]:
         root_dir, live = self._root_dir, read_live(self._root_dir)
@@ -41,6 +44,7 @@ class Present:
             time.time() - live.facts["time"] < _SILENT_SECONDS if is_driven else is_last_word(root_dir)
         ):
             state, detail = _state_of(live.facts, is_driven)
+            self._join(live.facts.get("cores") if is_driven else None)
             shown = {
                 key: live.facts.get(key) for key in ("progress", "warnings", "played", "age")
             } | self._envs(live)
@@ -63,6 +67,13 @@ class Present:
             "is_driven": is_driven,
             **shown,
         }
+
+    def _join(self, cores: list[int] | None) -> None:
+        """Moves this process to the trainer's cores. On that of the tick, even a nice one gets turns."""
+        if cores and cores != self._cores:
+            self._cores = cores
+            with contextlib.suppress(ConfError):  # The run may be in another container.
+                confine_to(cores)
 
     def _envs(self, live: Live) -> dict[str, Any]:
         encoded = [live.facts[name] for name in ("observation_space", "action_space")]

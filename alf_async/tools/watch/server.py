@@ -203,7 +203,7 @@ def serve(root_dir: Path, host: str, port: int) -> None:
         raise ConfError(
             f"Cannot listen on {host}, port {port}: {error}. Choose another --host, or --port 0."
         ) from None
-    # It never takes a core from the tick: it is nice, and its waking interrupts nobody.
+    # It takes little from the learner, and its waking interrupts nobody.
     os.nice(_NICE)
     if hasattr(os, "SCHED_BATCH"):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

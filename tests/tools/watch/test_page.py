@@ -86,6 +86,7 @@ def test_each_button_and_key_is_carried_out_and_none_starts_the_plant_by_acciden
     page = Page(driver, runs).shows("#state", "^moving$").shows("#driver", "driven by the policy")
     keys = {"pause": " ", "resume": "r", "checkpoint": "c", "rollback": "b", "success": "y", "failure": "n"}
     keys |= {"unmark": "u", "stop": Keys.ESCAPE}
+    assert os.sched_getaffinity(page.server.process.pid) == os.sched_getaffinity(run.process.pid)
 
     def press(word):
         return page.type(keys[word]) if by == "key" else page.click(f"[data-word={word}]")

@@ -47,7 +47,7 @@ def test_one_bad_score_of_a_good_correction_is_no_reason_to_cut_it():
     )
 
 
-@pytest.mark.parametrize(("bad", "is_new"), [({60}, True), ({45, 60}, False), ({8}, False)])
+@pytest.mark.parametrize(("bad", "is_new"), [({60}, True), ({50, 60}, True), ({35, 60}, False), ({8}, False)])
 def test_harm_is_new_only_after_a_long_record_without_its_like(bad, is_new):
     floor, _ = judged(lambda at: (0, -20 if at in bad else 3), seed=0, scores=max(bad) + 1)
     assert floor.suspects and floor.harm_is_new == is_new
