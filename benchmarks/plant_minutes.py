@@ -53,7 +53,7 @@ class Line(str):
 
 
 TABLE = {
-    "HalfCheetah-v5": Task(0.05, 12_000, 6000, 4000, seeds=5),
+    "HalfCheetah-v5": Task(0.05, 12_000, 6000, 4000, seeds=5, first_seed=207),
     "Hopper-v5": Task(0.008, 50_000, 3200, 2500, first_seed=202),
     "Walker2d-v5": Task(0.008, 50_000, 3200, 2500),
     "Ant-v5": Task(0.05, 12_000, 1500, 1000),
