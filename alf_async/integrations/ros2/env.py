@@ -147,13 +147,14 @@ class Ros2Env(RobotEnv):
         """Waits for a message on each topic that was sent after this call."""
         for subscription in self._subscriptions.values():
             subscription.start_afresh()
-        began, has_calmed = time.monotonic(), list[bool]()
+        began, has_calmed = time.monotonic(), False
 
         def older() -> list[Callable[[], str]]:
+            nonlocal has_calmed
             late = [key for key, age in self._poll(began).items() if age > 0]
             is_silent = any(time.monotonic() - began > self._sensors[key].timeout for key in late)
             if is_silent and self._command is not None and not has_calmed:  # A reset may be driving.
-                has_calmed.append(True)
+                has_calmed = True
                 self._send_calm()
             return [*map(self._complaint, late)]
 

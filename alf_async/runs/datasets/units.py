@@ -16,9 +16,8 @@ from alf_async.unroll.plant.writer import BadValue
 # an element is reported only if more than this share of its values are far.
 _MOST_FAR_SHARE = 0.1
 _DEGREES = 45, 720  # The further bound of an angle in degrees lies in this range.
-_OVERSHOOT = (
-    0.1  # An action beyond its bounds by up to this share of its range is clipped, as the env would do.
-)
+# An action beyond its bounds by up to this share of its range is clipped, as the env would do.
+_OVERSHOOT = 0.1
 
 
 def clip_action(name: str, action: Array, box: spaces.Box) -> None:

@@ -59,7 +59,7 @@ class Floor:
 
     def _known(self, noise: float) -> float:
         """Just after a change of the plant, few scores tell the noise, and that of the check serves."""
-        return self.checked[2] or noise if noise == math.inf else noise
+        return self.checked[2] if noise == math.inf and self.checked[2] else noise
 
     def _is_harm_new(self) -> bool:
         """Whether the suspects follow a long record with nothing like them, as after a change of plant."""
@@ -119,8 +119,8 @@ class Floor:
             self._give_verdict(self.suspects, is_worse=lead < -1)
 
     def _has_plant_changed(self) -> bool:
-        own_noise = _noise([each for each in self.scores if each[0]])  # A good correction may have far less.
-        noise = max(self.checked[2], own_noise if own_noise < math.inf else 0)
+        of_base = _noise([each for each in self.scores if each[0]])  # A good correction may have far less.
+        noise = max(self.checked[2], of_base if of_base < math.inf else 0)
         return abs(_lead(self.fresh, self.base_scores, noise)) > 2.5
 
     def _give_verdict(self, own: list[float], is_worse: bool) -> None:

@@ -127,15 +127,16 @@ class Stages:
         """
         assert self._residual
         self._held = None
-        counters = {f"policy.{name}": getattr(self._algorithm.policy, name) for name in _COUNTERS}
-        self._algorithm.load_state_dict(self._untrained | counters)
+        self._algorithm.load_state_dict(self._untrained | self._counters("policy."))
         self._residual.changed_at.fill_(self.progress.env_steps - _KEPT_STEPS).clamp_(min=0)
         self._residual.share.zero_()
         self._residual.phase_in_again()
 
     def _load(self, weights: Weights) -> None:
-        policy = self._algorithm.policy
-        policy.load_state_dict(weights | {name: getattr(policy, name) for name in _COUNTERS})
+        self._algorithm.policy.load_state_dict(weights | self._counters())
+
+    def _counters(self, prefix: str = "") -> Weights:
+        return {prefix + name: getattr(self._algorithm.policy, name) for name in _COUNTERS}
 
     def advance(self, progress: Progress) -> None:
         self.progress = progress

@@ -146,24 +146,24 @@ class FloorKeeper:
             if (is_last := step_type == StepType.LAST) or length > _LONGEST_EPISODE:
                 self._is_endless |= length > _LONGEST_EPISODE
                 self._go_by(episodes=not self._is_endless)
+            is_corrected = not (is_base or is_last)
             if self._by_episodes:
-                yield from self._scored(episode, is_base or is_last, is_last, length)
-            else:  # After a termination it earns nothing more.
-                yield from self._scored(
-                    piece, is_base or is_last, piece.steps == self._piece or not discount, self._piece
-                )
+                yield from self._scored(episode, is_corrected, is_last, length)
+            else:
+                has_ended = piece.steps == self._piece or not discount  # A termination ends its earnings.
+                yield from self._scored(piece, is_corrected, has_ended, self._piece)
             if not is_last:  # Nobody has answered a LAST row.
                 episode.counts &= is_base == episode.is_base
                 if is_base != piece.is_base or piece.steps >= self._piece:
                     self._pieces[source] = _Span(is_base, length, counts=is_base == piece.is_base)
 
-    def _scored(self, span: _Span, is_base: bool, has_ended: bool, steps: int) -> Iterator[_Scored]:
+    def _scored(self, span: _Span, is_corrected: bool, has_ended: bool, steps: int) -> Iterator[_Scored]:
         """A correction that has lost more than any span has won back does not get to finish its own."""
         if span.counts and has_ended:
             self._most_regained = max(self._most_regained, span.earned - span.lowest)
             self._usual_steps = steps
             yield span.is_base, span.earned, steps
-        elif not (is_base or span.is_lost) and span.earned < self._hopeless:
+        elif is_corrected and not span.is_lost and span.earned < self._hopeless:
             span.is_lost, whole = True, max(span.steps, self._usual_steps)
             if whole >= _SCORE_STEPS:  # In a mean with others, a part of the loss would hide the rest.
                 self._ended[False].clear()
