@@ -21,7 +21,7 @@ from alf_async.training.observer import Observer
 _STRETCH_STEPS = 500  # A stretch is whole episodes, with this many steps and one for each env at least.
 _ENDLESS_STEPS = 5000  # Without a time limit, an episode of this length may never end.
 _STANDARD_ERRORS = 2.5  # Chance seldom makes two means differ by so many.
-_REMEMBERED_SCORES = 20
+_REMEMBERED_SCORES, _LAST_STRETCHES = 20, 4
 _EARLY_STEPS = 6000
 
 _logger = logging.getLogger("alf_async")
@@ -131,6 +131,7 @@ class ProgressKeeper(Observer):
     def _end_stretch(self) -> None:
         ended, now = self._stretches[-2:], self._policy_now()
         self._stretches = [*ended, _Stretch(now)]
+        self._since_best.append(ended[-1])
         # The very first stretch counts by itself, since a learner may spoil a good start at once.
         if len(ended) == 1 and self._floor is not None:
             return
@@ -164,12 +165,17 @@ class ProgressKeeper(Observer):
             not best or score.mean >= best.mean or is_wild(best.mean, usual=score.mean)
         ):
             self._best = score
+            self._since_best.clear()
 
     def on_end(self, ending: Ending) -> None:
-        """No later episode will tell, so a fall does not count as spread. One episode may be bad luck."""
+        """The last weights are untried, and going back costs no learning now, so one lapse is enough.
+
+        No later episode will tell, so a fall does not count as spread.
+        """
         if self._is_on and self._best and not self._displaced and ending.learner_can_be_saved:
-            for last in map(_score, (self._stretches[-2:], self._stretches[-3:])):
-                if last and last.episodes > 1 and self._has_collapsed(last._replace(variance=0), self._best):
+            lately = [[each] for each in self._since_best]
+            for last in map(_score, (self._stretches[-2:], self._stretches[-3:], *lately)):
+                if last and self._has_collapsed(last._replace(variance=0), self._best):
                     self._give_way(last, self._best, "is the one that the run ends on")
                     return
 
@@ -202,7 +208,7 @@ class ProgressKeeper(Observer):
         self._stretches = [_Stretch(policy)]
 
     def _release(self) -> None:
-        self._displaced = None
+        self._displaced, self._since_best = None, deque[_Stretch](maxlen=_LAST_STRETCHES)
         self._member.stages.release()
 
     def _policy_now(self) -> _Policy:
