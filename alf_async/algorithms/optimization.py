@@ -101,3 +101,8 @@ class UpdateCounter(nn.Module):
 
     def set_extra_state(self, state: torch.Tensor) -> None:
         self.count = int(state)
+
+
+def root_mean_square(error: torch.Tensor) -> torch.Tensor:
+    """As a loss, it has the best point of the squared error, and its gradient does not fade near there."""
+    return torch.linalg.vector_norm(error) / error.numel() ** 0.5

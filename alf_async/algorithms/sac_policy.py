@@ -10,6 +10,7 @@ from torch import nn
 from alf_async.algorithms.actions import FlatAction, MixedActions
 from alf_async.algorithms.algorithm import Task
 from alf_async.algorithms.noise import HeldNoise, NoiseColor, make_noise
+from alf_async.algorithms.optimization import root_mean_square
 from alf_async.core.nest import Nest
 from alf_async.core.spaces import space_nest
 from alf_async.core.steps import AlgStep, TimeStep
@@ -124,14 +125,14 @@ class SacPolicy(Policy):
         return Proposal(unit, mean, log_probabilities, box_entropy, choice_entropy)
 
     def imitation_loss(self, observation: Nest, action: Nest, actor: Any = None) -> torch.Tensor:
-        """Boxes get a squared error. A likelihood would be ruled by the bounds, which tanh never reaches."""
+        """Boxes get a distance. A likelihood would be ruled by the bounds, which tanh never reaches."""
         features, legal = self.read(observation)
         outputs, shown = (actor or self.actor)(features), self.actions.from_env(action)
         loss = outputs.new_zeros(())
         if size := self.actions.size:
             mean, log_std = outputs[:, : 2 * size].chunk(2, dim=1)
             error = self.squash(mean) - shown.unit.clamp(-1, 1)
-            loss = error.square().mean() + 0.1 * (log_std - _IMITATION_LOG_STD).square().mean()
+            loss = root_mean_square(error) + 0.1 * (log_std - _IMITATION_LOG_STD).square().mean()
         if choices := self.actions.choices:
             loss = loss - choices.log_likelihood(self._logits(outputs, legal), shown.indices).mean()
         return loss

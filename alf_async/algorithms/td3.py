@@ -18,6 +18,7 @@ from alf_async.algorithms.optimization import (
     decay_learning_rate,
     descend,
     frozen,
+    root_mean_square,
 )
 from alf_async.config import configurable
 from alf_async.core.nest import Nest
@@ -152,7 +153,7 @@ class Td3Algorithm(OffPolicyAlgorithm):
     def imitation_loss(self, batch: Batch) -> torch.Tensor:
         outputs = self.policy.actor(self.policy.encoder(batch.observation))
         error = outputs.tanh() - self.policy.actions.from_env(batch.action).clamp(-1, 1)
-        return error.square().mean() + _saturation(outputs)
+        return root_mean_square(error) + _saturation(outputs)
 
     def update_critics(self, batch: Batch) -> Update:
         self._move_targets()

@@ -17,6 +17,7 @@ from alf_async.training.learners.off_policy import OffPolicyLearner
 from alf_async.training.learners.on_policy import OnPolicyLearner
 from alf_async.training.learners.policy_learner import PolicyLearner
 from alf_async.training.learners.replay import ReplayBuffer, made_up_episode
+from alf_async.training.learners.with_prior import LearnerWithPrior
 from alf_async.unroll.policy.devices import place
 
 _SETTING = "TrainerConfig.device"
@@ -138,7 +139,8 @@ def make_learner(
     learners = {}
     for name, member in agent.members.items():
         sources, share = num_sources * member.rows_per_step, sizes[name] / sum(sizes.values())
-        learners[name] = _class_for(member)(member, config, layouts[name], sources, device, seed, base, share)
+        kind = _class_for(member, config)
+        learners[name] = kind(member, config, layouts[name], sources, device, seed, base, share)
     return Learner(agent, learners, splitters)
 
 
@@ -150,8 +152,10 @@ def _own_rows(agent: Agent, layout: Layout) -> tuple[dict[str, Layout], Mapping[
     return {name: splitter.layout for name, splitter in splitters.items()}, splitters
 
 
-def _class_for(member: Member) -> type[OnPolicyLearner | OffPolicyLearner]:
-    return OnPolicyLearner if isinstance(member.algorithm, OnPolicyAlgorithm) else OffPolicyLearner
+def _class_for(member: Member, config: TrainerConfig) -> type[OnPolicyLearner | OffPolicyLearner]:
+    if isinstance(member.algorithm, OnPolicyAlgorithm):
+        return OnPolicyLearner
+    return LearnerWithPrior if config.prior_data and config.prior_data_share else OffPolicyLearner
 
 
 def require_a_fit_device(agent: Agent, config: TrainerConfig, layout: Layout, device: torch.device) -> None:
@@ -179,7 +183,7 @@ def _failure(member: Member, config: TrainerConfig, layout: Layout, device: torc
     try:
         with torch.random.fork_rng(devices=[]):
             member = place(copy.deepcopy(member), device)
-            learner = _class_for(member)(member, config, layout, 1, device, 0, None)
+            learner = _class_for(member, config)(member, config, layout, 1, device, 0, None)
             learner.add(rows)
             for value in next(learner.train(policy_version=0), {}).values():
                 float(value)  # This waits for the device.

@@ -1,39 +1,38 @@
 """The learner for algorithms that learn from replay."""
 
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 
 from alf_async.algorithms.algorithm import Batch, Metrics, NewSteps, OffPolicyAlgorithm, Update
-from alf_async.algorithms.optimization import adam, descend
 from alf_async.config.trainer_config import TrainerConfig
 from alf_async.core.errors import ConfError
 from alf_async.core.layout import Layout, Rows
 from alf_async.core.marks import rewarded_by_marks
 from alf_async.core.nest import Nest, map_nest
 from alf_async.training.agent.agent import Member
-from alf_async.training.learners import focus, held_out
+from alf_async.training.learners import focus
 from alf_async.training.learners.hindsight import hindsight_for
 from alf_async.training.learners.policy_learner import PolicyLearner, checked_update
-from alf_async.training.learners.prior_data import Demonstrations, Draws, PriorData
+from alf_async.training.learners.prior_data import Draws
 from alf_async.training.learners.priorities import PrioritizedBuffer
 from alf_async.training.learners.replay import Indices, ReplayBuffer, choose_capacity, follow, made_up_episode
-from alf_async.transformers.moments import RewardMoments, settle_ranges
+from alf_async.transformers.moments import RewardMoments
 from alf_async.transformers.transformer import DataTransformer
 from alf_async.unroll.realtime.memory import require_memory
 
 _REPLAY_ROWS = 1_000_000
 _FRAME_BYTES = 9_000_000_000  # of stored frames, which the disk must have room for
 _BYTES_PER_PATH_STEP = 16
-_IMITATION_RATE = 1e-3
 _MOST_BATCHES, _DRAWN_BYTES = 32, 2_000_000  # at one draw
 
 
 class OffPolicyLearner(PolicyLearner):
-    """Samples batches of n-step transitions from replay, and a set share of each from any prior data."""
+    """Samples batches of n-step transitions from replay."""
+
+    _own_columns: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -57,8 +56,7 @@ class OffPolicyLearner(PolicyLearner):
         self._is_observed = (
             type(self._algorithm).observe_new_steps is not OffPolicyAlgorithm.observe_new_steps
         )
-        has_prior = bool(config.prior_data and config.prior_data_share)
-        self._extras = ("source",) * self._is_observed + ("intervened", "mark") * has_prior + self._columns
+        self._extras = ("source",) * self._is_observed + self._own_columns + self._columns
         self._focus = 0 if config.priority_replay else config.focus_share or 0
         self._extras += focus.COLUMNS * bool(self._focus)
         self._hindsight = hindsight_for(config, layout, self._algorithm, self._random)
@@ -75,8 +73,7 @@ class OffPolicyLearner(PolicyLearner):
         self._updates_on_these_rows = self._updates_on_earlier_rows = 0
         # Each update changes the priorities by which the next batch is drawn.
         self._most_batches = 1 if config.priority_replay else min(_DRAWN_BYTES // batch_bytes, _MOST_BATCHES)
-        # The prior data is loaded first, so that replay is sized by the memory that is left.
-        prior = self._load_prior(layout, row_bytes) if has_prior else None
+        self._load_prior(layout, row_bytes)
         least = sources * (history + config.mini_batch_length)
         default_rows = _REPLAY_ROWS
         if member.frozen_encoder and config.save_experience:  # The disk must hold all these rows' frames.
@@ -85,16 +82,9 @@ class OffPolicyLearner(PolicyLearner):
             config, sources, row_bytes, default_rows, least, member.rows_per_step, memory_share
         )
         self._buffer = self._new_buffer(self.capacity)
-        self._demonstrations = prior and Demonstrations(prior, self._buffer)
-        self._stages.shown_steps = len(self._demonstrations.shown) if self._demonstrations else 0
-        if config.pretrain_updates and self._demonstrations and not self._stages.shown_steps:
-            raise ConfError(
-                "Nobody was at the controls in any step of TrainerConfig.prior_data, so there is nothing to "
-                "imitate. Collect with a person or a base_policy, or unset TrainerConfig.pretrain_updates.",
-                setting="TrainerConfig.pretrain_updates",
-            )
-        # Another run's statistics replace those of the prior data, which must then be shown again.
-        self._unseen_prior = prior.held_indices() if prior and config.init_from else np.empty(0, np.intp)
+
+    def _load_prior(self, layout: Layout, row_bytes: int) -> None:
+        """It comes before replay is made, so that replay is sized by the memory that is left."""
 
     def _new_buffer(self, capacity: int) -> ReplayBuffer:
         layout, history = self._kept_layout, self._transformers.history
@@ -151,27 +141,9 @@ class OffPolicyLearner(PolicyLearner):
         self._drawn = []
         self._updates_on_earlier_rows, self._updates_on_these_rows = self._updates_on_these_rows, 0
         super().add(rows)
-        self._show_prior(len(rows))  # no faster than the plant's steps, so that learning keeps up
-
-    def _show_prior(self, count: int) -> None:
-        indices, self._unseen_prior = self._unseen_prior[:count], self._unseen_prior[count:]
-        if self._demonstrations:
-            for start in range(0, len(indices), self._batch_size):
-                piece = indices[start : start + self._batch_size]
-                self._update_statistics(self._demonstrations.prior, piece, is_prior=True)
-
-    def _load_prior(self, layout: Layout, row_bytes: int) -> ReplayBuffer:
-        """On a resume the checkpoint then replaces the statistics, so each step still counts once."""
-        data = PriorData(self._config, layout, row_bytes, self._member.acts_for)
-        buffer = self._new_buffer(data.row_count)
-        for indices in data.fill(buffer, self._new_relabeler()):
-            self._update_statistics(buffer, indices, is_prior=True)
-        return buffer
 
     def _store(self, rows: Rows) -> Iterator[Indices]:
         for indices in super()._store(rows):
-            if self._demonstrations:
-                self._demonstrations.note(indices)
             yield indices
             if self._config.priority_replay_initial == "td_error":
                 self._prioritize(indices)  # now that the transformers have seen them
@@ -190,7 +162,6 @@ class OffPolicyLearner(PolicyLearner):
             "pretrained": self._stages.pretrained,
             "imitation_left": self._stages.imitation_left,
             "held_out": self._stages.held_out,
-            "unseen_prior": len(self._unseen_prior),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -198,42 +169,13 @@ class OffPolicyLearner(PolicyLearner):
         self._stages.pretrained = state.get("pretrained", 0)
         self._stages.held_out = state.get("held_out", {})
         self._stages.imitation_left = state.get("imitation_left", 1.0)
-        self._unseen_prior = self._unseen_prior[len(self._unseen_prior) - state.get("unseen_prior", 0) :]
 
     @property
     def ready(self) -> bool:
-        has_data = bool(self._buffer.held or self._demonstrations)
-        return has_data and self._collected >= (self._config.initial_collect_steps or 0)
+        return self._has_data() and self._collected >= (self._config.initial_collect_steps or 0)
 
-    def pretrain(self) -> Iterator[Metrics]:
-        if not (self._demonstrations and self._config.pretrain_updates) or self._stages.progress.updates:
-            return
-        prior = self._demonstrations.prior
-        imitated, judged = held_out.hold_out(prior, self._demonstrations.shown)
-        while self._stages.is_pretraining:
-            if len(self._unseen_prior):
-                settle_ranges(self._member, "none")
-                self._show_prior(len(self._unseen_prior))
-            batch = self._joined(self._draw_demonstrations(self._batch_size))
-            update = self._imitate(batch, self._batch(prior, self._random.choice(imitated, self._batch_size)))
-            self._stages.pretrained += 1
-            yield update.metrics
-        if len(judged):
-            self._judge(prior, judged, imitated[:: 1 + len(imitated) // len(judged) // 10])
-
-    def _judge(self, prior: ReplayBuffer, judged: Indices, imitated: Indices) -> None:
-        member = self._member
-        inputs = (
-            (self._observation(prior, part), self._tensors(prior.group("prev_action", part)))
-            for part in np.array_split(judged, -(-len(judged) // self._batch_size))
-        )
-        predicted = map_nest(_join, *held_out.greedy_actions(self._algorithm.policy, inputs))
-        are_positions = self._kept_layout.has_hold and not (member.residual or member.steps)
-        seen = prior.group("observation", judged) if are_positions else ()
-        actions = predicted, self._action(prior, judged), self._action(prior, imitated)
-        score = held_out.score(member.action_space, *actions, seen)
-        self._stages.held_out = {"held_out_error": score.error, "trivial_error": score.trivial_error}
-        score.tell(f"the policy of {', '.join(member.acts_for)}" if member.acts_for else "the policy")
+    def _has_data(self) -> bool:
+        return bool(self._buffer.held)
 
     def train(self, policy_version: int) -> Iterator[Metrics]:
         for _ in range(self._updates):
@@ -255,8 +197,6 @@ class OffPolicyLearner(PolicyLearner):
 
     def _update(self, batch: Batch) -> Update:
         algorithm = self._algorithm
-        if (share := self._stages.imitation_share) and self._random.random() < share:
-            return self._imitate(batch, self._shown_batch())
         if self._stages.actor_rests:
             return checked_update(algorithm, algorithm.update_critics(batch))
         return checked_update(algorithm, algorithm.update(batch))
@@ -266,43 +206,21 @@ class OffPolicyLearner(PolicyLearner):
         buffer = self._new_buffer(len(rows))
         return self._batch(buffer, np.resize(buffer.add(rows), self._batch_size))
 
-    def _shown_batch(self) -> Batch:
-        assert self._demonstrations
-        return self._joined(self._demonstrations.draw_shown(self._batch_size, self._random))
-
     def _draw(self, batches: int) -> Draws:
-        size, share, buffer = self._batch_size, self._config.prior_data_share, self._buffer
-        if not self._demonstrations:
-            return [(buffer, self._draw_own(batches * size))] if buffer.held else []
-        shown = size if share == 1 or not buffer.held else max(min(round(share * size), size - 1), 1)
-        own = [(buffer, self._draw_own(batches * (size - shown)))] if shown < size else []
-        return [*own, *self._draw_demonstrations(batches * shown)]
+        return [(self._buffer, self._draw_own(batches * self._batch_size))] if self._buffer.held else []
 
     def _draw_own(self, count: int) -> Indices:
         if self._config.priority_replay:
             return self._buffer.draw(count, self._random)
         return focus.draw_with_focus(self._buffer, count, self._focus, self._random, self._stages.fresh_steps)
 
-    def _draw_demonstrations(self, count: int) -> Draws:
-        assert self._demonstrations
-        return self._demonstrations.draw(count, self._random)
-
     def _joined(self, draws: Draws, in_hindsight: bool = False) -> Batch:
         batch, *others = (self._batch(buffer, indices, in_hindsight) for buffer, indices in draws)
         return (
-            Batch(*(map_nest(_join, *each) for each in zip(batch, *others, strict=True))) if others else batch
+            Batch(*(map_nest(concatenate, *each) for each in zip(batch, *others, strict=True)))
+            if others
+            else batch
         )
-
-    def _imitate(self, batch: Batch, demonstrations: Batch) -> Update:
-        loss = self._algorithm.imitation_loss(demonstrations)
-        descend(loss, self._imitation_optimizer)
-        update = checked_update(self._algorithm, self._algorithm.update_critics(batch))
-        return update._replace(metrics={**update.metrics, "imitation_loss": loss.detach()})
-
-    @cached_property
-    def _imitation_optimizer(self) -> torch.optim.Optimizer:
-        """Imitation has its own, so that Adam evens out the two losses, whatever the size of the rewards."""
-        return adam(self._algorithm.parameters(), _IMITATION_RATE)
 
     def _set_priorities(self, draws: Draws, td_error: torch.Tensor | None) -> None:
         if td_error is None or td_error.shape != (self._batch_size,):
@@ -360,5 +278,5 @@ def _dealt(nest: Nest, count: int) -> list[Any]:
     return list(map(getattr(nest, "_make", tuple), hands))
 
 
-def _join(*parts: torch.Tensor) -> torch.Tensor:
+def concatenate(*parts: torch.Tensor) -> torch.Tensor:
     return torch.cat(parts)
