@@ -8,6 +8,7 @@ import runpy
 import shutil
 import sys
 
+import numpy as np
 import pytest
 import torch
 from folders import FIXTURES
@@ -69,3 +70,18 @@ def test_a_stored_run_plays_exports_and_resumes(name, runs):
     assert ("Updates are compiled" in resumed.output) == (name not in ("ppo", "recall"))
     assert summary["env_steps"] == steps
     assert summary["updates"] > stored["updates"]
+
+
+@pytest.mark.parametrize("name", ["stepping", "guarded"])
+def test_a_run_with_limits_gives_the_motor_what_it_gave_and_resumes(name, runs):
+    """These have checkpoints of format 2. One policy takes steps, and one has a base and a fallback."""
+    root_dir = f"--root_dir={shutil.copytree(FIXTURES / 'runs_v2' / name, runs.root_dir)}"
+    runs.start([sys.executable, "-m", "alf_async.play", root_dir, "--num_episodes=1"]).finish()
+    given = np.loadtxt(runs.root_dir / "played_commands.txt")
+    assert np.loadtxt(runs.folder / "motor") == pytest.approx(given, abs=1e-4)
+
+    stored = json.loads((runs.root_dir / "summary.json").read_text())
+    conf, more = runs.root_dir / f"conf_001/{name}.py", "--conf_param=TrainerConfig.num_env_steps=80"
+    summary = runs.command(f"--conf={conf}", root_dir, more).finish().summary
+    assert summary["env_steps"] == 80 and summary["updates"] > stored["updates"]
+    assert summary["violations"]["current"] >= stored["violations"]["current"] > 0
