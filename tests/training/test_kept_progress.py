@@ -39,8 +39,10 @@ class Paying(gym.Env):
     observation_space = action_space = gym.spaces.Box(-1, 1, (1,))
 
     def __init__(
-        self, episode=100, changes_at=10**9, noise=0.0, offset=0.0, helps_at=10**9, falls=(), lapse=(10**9, 0)
+        self, episode=100, changes_at=10**9, noise=0.0, offset=0.0, helps_at=10**9, falls=(),
+        lapse=(10**9, 0), luck_until=0,
     ):
+        self._luck_until = luck_until
         self._episode, self._changes_at, self._noise, self._offset = episode, changes_at, noise, offset
         self._steps, self._random = 0, np.random.default_rng(0)
         self._helps_at, self._falls, self._lapse = helps_at, falls, lapse
@@ -55,6 +57,7 @@ class Paying(gym.Env):
         reward = float(action[0] if self._steps < self._changes_at else 0.2 * (1 - action[0]))
         if self._steps > self._lapse[0]:
             reward *= 0.9 * (self._steps > self._lapse[1])
+        reward += 1.1 * (self._steps <= self._luck_until)
         reward += self._offset + self._noise * self._random.normal()
         info = {"intervene_action": action} if self._steps > self._helps_at else {}
         ends = self._steps in self._falls, self._steps % self._episode == 0
@@ -130,6 +133,13 @@ def test_after_a_lapse_the_run_ends_on_tried_weights(runs, steps, ends_on):
     """The task pays a little less after the lapse, and the last weights are spoiled without showing it."""
     env = {"episode": 500, "lapse": (4500, 4800)}
     assert train(runs, steps, spoils_at=steps - 50, env=env)[2] == ends_on
+
+
+def test_a_lucky_start_is_not_what_the_run_ends_on(runs):
+    """The first episode pays for nothing, and the policy that began it has learned nothing of use."""
+    env = {"episode": 500, "lapse": (4500, 5000), "luck_until": 500}
+    run, _, final = train(runs, 6000, spoils_at=10**9, env=env, initial_collect_steps=100)
+    assert final == 1 and "is the one that the run ends on" in run.output
 
 
 def test_an_early_fall_of_a_new_policy_is_left_to_it_until_half_of_the_run(runs):

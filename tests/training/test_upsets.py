@@ -9,11 +9,15 @@ MODULE = """
 import gymnasium as gym, numpy as np
 
 class Tipping(gym.Env):
-    '''It pays for its command, and in the `tips` episodes next to nothing from step 200 on.'''
+    '''It pays for its command, and in the `tips` episodes next to nothing from step 200 on.
+
+    In the `lies` episodes it is down from the start.
+    '''
 
     observation_space = action_space = gym.spaces.Box(-1, 1, (1,))
 
-    def __init__(self, tips=(), is_sparse=False):
+    def __init__(self, tips=(), is_sparse=False, lies=()):
+        self._lies = lies
         self._tips, self._noise, self._episodes = tips, 0.01 * (not is_sparse), -1
         self._log = open("motor", "a", buffering=1)
 
@@ -25,7 +29,7 @@ class Tipping(gym.Env):
     def step(self, action):
         print(action[0], file=self._log)
         self._age += 1
-        is_down = self._episodes in self._tips and self._age > 200
+        is_down = self._episodes in self._lies or (self._episodes in self._tips and self._age > 200)
         reward = (not is_down) * (1 + action[0]) + self._noise * self.np_random.normal()
         return np.zeros(1, np.float32), reward, False, self._age == 400, {}
 
@@ -62,6 +66,11 @@ def test_the_range_narrows_after_an_upset_and_opens_at_half_the_pace(runs):
 def test_a_sparse_reward_or_a_range_that_is_open_already_loses_nothing(runs, env):
     largest, output = largest_commands(runs, 3600, **env)
     assert largest[3:].min() > 0.76 and "broke off" not in output
+
+
+@pytest.mark.parametrize(("lies", "setbacks"), [([3, 4], 3), ([1, 3, 4], 1)], ids=["since", "before too"])
+def test_a_robot_that_starts_on_its_back_by_itself_keeps_its_range(runs, lies, setbacks):
+    assert largest_commands(runs, 3600, tips=[2], lies=lies)[1].count("broke off") == setbacks
 
 
 def test_a_task_whose_reward_always_ends_early_still_gets_the_whole_range(runs):

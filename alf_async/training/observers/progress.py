@@ -131,7 +131,7 @@ class ProgressKeeper(Observer):
     def _end_stretch(self) -> None:
         ended, now = self._stretches[-2:], self._policy_now()
         self._stretches = [*ended, _Stretch(now)]
-        self._since_best.append(ended[-1])
+        self._last_stretches.append(ended[-1])
         # The very first stretch counts by itself, since a learner may spoil a good start at once.
         if len(ended) == 1 and self._floor is not None:
             return
@@ -165,19 +165,25 @@ class ProgressKeeper(Observer):
             not best or score.mean >= best.mean or is_wild(best.mean, usual=score.mean)
         ):
             self._best = score
-            self._since_best.clear()
 
     def on_end(self, ending: Ending) -> None:
-        """The last weights are untried, and going back costs no learning now, so one lapse is enough.
+        """The last weights are untried, so one late lapse is enough to end on tried ones.
 
-        No later episode will tell, so a fall does not count as spread.
+        Those are recent ones if possible, since a best from long ago may have been luck.
         """
-        if self._is_on and self._best and not self._displaced and ending.learner_can_be_saved:
-            lately = [[each] for each in self._since_best]
-            for last in map(_score, (self._stretches[-2:], self._stretches[-3:], *lately)):
-                if last and self._has_collapsed(last._replace(variance=0), self._best):
-                    self._give_way(last, self._best, "is the one that the run ends on")
-                    return
+        if not (self._is_on and (best := self._best) and not self._displaced and ending.learner_can_be_saved):
+            return
+        lately = [score for each in self._last_stretches if (score := _score([each]))]
+        since_best = [each for each in lately if each.policy.env_steps > best.policy.env_steps]
+        for last in (_score(self._stretches[-2:]), _score(self._stretches[-3:]), *since_best):
+            # No later episode will tell, so a fall does not count as spread.
+            if last and self._has_collapsed(last._replace(variance=0), best):
+                good = [
+                    each for each in lately if each.policy.has_learned and not self._has_halved(each, best)
+                ]
+                chosen = max(reversed(good), key=lambda each: each.mean, default=best)
+                self._give_way(last, best._replace(policy=chosen.policy), "is the one that the run ends on")
+                return
 
     def _is_finding_its_way(self) -> bool:
         """A new policy's first falls teach it, and going back would keep it at its first timid gains."""
@@ -191,8 +197,11 @@ class ProgressKeeper(Observer):
             return False
         usual = statistics.median(self._variances or [0])  # Two episodes may be alike by chance.
         error = math.sqrt(sum(max(each.variance, usual) / each.episodes for each in (best, score)))
-        half = max(best.mean - self._floor, abs(best.mean)) / 2
-        return best.mean - score.mean > max(half, _STANDARD_ERRORS * error)
+        return self._has_halved(score, best) and best.mean - score.mean > _STANDARD_ERRORS * error
+
+    def _has_halved(self, score: _Score, best: _Score) -> bool:
+        assert self._floor is not None
+        return best.mean - score.mean > max(best.mean - self._floor, abs(best.mean)) / 2
 
     def _give_way(self, score: _Score, best: _Score, outcome: str) -> None:
         _logger.warning(
@@ -208,7 +217,7 @@ class ProgressKeeper(Observer):
         self._stretches = [_Stretch(policy)]
 
     def _release(self) -> None:
-        self._displaced, self._since_best = None, deque[_Stretch](maxlen=_LAST_STRETCHES)
+        self._displaced, self._last_stretches = None, deque[_Stretch](maxlen=_LAST_STRETCHES)
         self._member.stages.release()
 
     def _policy_now(self) -> _Policy:
