@@ -68,7 +68,7 @@ def test_a_sparse_reward_or_a_range_that_is_open_already_loses_nothing(runs, env
     assert largest[3:].min() > 0.76 and "broke off" not in output
 
 
-@pytest.mark.parametrize(("lies", "setbacks"), [([3, 4], 3), ([1, 3, 4], 1)], ids=["since", "before too"])
+@pytest.mark.parametrize(("lies", "setbacks"), [([3, 4], 3), ([1, 3, 4], 0), ([0, 3], 0)])
 def test_a_robot_that_starts_on_its_back_by_itself_keeps_its_range(runs, lies, setbacks):
     assert largest_commands(runs, 3600, tips=[2], lies=lies)[1].count("broke off") == setbacks
 

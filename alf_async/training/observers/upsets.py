@@ -9,20 +9,21 @@ from alf_async.training.observer import Observer
 
 _BLOCK = 100  # steps
 _MOST_STEPS = 10_000  # A longer episode may be endless, and is not followed.
-_DOWN, _UP = 0.15, 0.3  # shares of the reward that was earned steadily
+_NEVER_UP, _DOWN, _UP = 0.05, 0.15, 0.3  # shares of the reward that was earned steadily
 
 
 class UpsetWatch(Observer):
     """An upset is an episode that earns steadily for two blocks, and next to nothing in its last two.
 
-    Once a plant has shown one, it also counts if an episode is down before it has earned anything. That does
-    not hold if such an episode came first: the robot then starts on its back at times, and needs its range.
+    Once a plant has shown one, it also counts if an episode is down before it has earned anything. But if such
+    an episode came first, the robot starts on its back at times and needs its range, so nothing counts.
     """
 
     def on_start(self) -> None:
         self._is_on = bool(self.run.config.keep_progress) and UNNAMED in self.run.agent.members
         self._rewards: dict[int, list[float]] = {}  # of each source's episode
-        self._best, self._has_seen_one, self._may_start_down = 0.0, False, False
+        self._best, self._has_seen_one = 0.0, False
+        self._poorest = np.inf  # the best block of the worst episode before the first upset
 
     def on_rows(self, rows: Rows) -> None:
         if not self._is_on:
@@ -47,8 +48,11 @@ class UpsetWatch(Observer):
         at = (pairs := np.minimum(means[1:], means[:-1])).argmax()
         own = pairs[at] if pairs[at] > blocks[at : at + 2].std() else 0
         self._best = max(self._best, own)
-        self._may_start_down |= not self._has_seen_one and means[1:].max() < _UP * self._best
-        steady = self._best if self._has_seen_one and not self._may_start_down else own
+        if not self._has_seen_one:
+            self._poorest = min(self._poorest, means[1:].max())  # In the first block it may still be falling.
+            if self._poorest < _NEVER_UP * self._best:
+                return
+        steady = self._best if self._has_seen_one else own
         # A sparse reward is constant when it does not come.
         if steady > 0 and means[-2:].mean() < _DOWN * steady and np.ptp(blocks[-2:]):
             blocks_down = len(means) - 1 - max(np.flatnonzero(means >= _UP * steady), default=-1)
