@@ -124,7 +124,7 @@ def test_a_policy_learns_on_if_a_person_helps_in_all_of_its_trial(runs):
 
 
 @pytest.mark.parametrize(("spoils_at", "ends_on"), [(3100, 1), (3500, 1), (3850, 0)])
-def test_one_long_episode_at_the_end_that_earns_under_half_is_a_collapse(runs, spoils_at, ends_on):
+def test_one_long_episode_at_the_end_that_earns_under_half_is_enough(runs, spoils_at, ends_on):
     assert train(runs, 4000, spoils_at=spoils_at, env={"episode": 500})[2] == ends_on
 
 
@@ -139,7 +139,7 @@ def test_a_lucky_start_is_not_what_the_run_ends_on(runs):
     """The first episode pays for nothing, and the policy that began it has learned nothing of use."""
     env = {"episode": 500, "lapse": (4500, 5000), "luck_until": 500}
     run, _, final = train(runs, 6000, spoils_at=10**9, env=env, initial_collect_steps=100)
-    assert final == 1 and "is the one that the run ends on" in run.output
+    assert (final, run.summary["collapses"]) == (1, 0) and "the return dipped to 0," in run.output
 
 
 def test_an_early_fall_of_a_new_policy_is_left_to_it_until_half_of_the_run(runs):

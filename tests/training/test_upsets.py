@@ -11,13 +11,13 @@ import gymnasium as gym, numpy as np
 class Tipping(gym.Env):
     '''It pays for its command, and in the `tips` episodes next to nothing from step 200 on.
 
-    In the `lies` episodes it is down from the start.
+    In the `lies` episodes it is down from the start, and in the `wanders` ones it goes nowhere.
     '''
 
     observation_space = action_space = gym.spaces.Box(-1, 1, (1,))
 
-    def __init__(self, tips=(), is_sparse=False, lies=()):
-        self._lies = lies
+    def __init__(self, tips=(), is_sparse=False, lies=(), wanders=()):
+        self._lies, self._wanders = lies, wanders
         self._tips, self._noise, self._episodes = tips, 0.01 * (not is_sparse), -1
         self._log = open("motor", "a", buffering=1)
 
@@ -31,6 +31,7 @@ class Tipping(gym.Env):
         self._age += 1
         is_down = self._episodes in self._lies or (self._episodes in self._tips and self._age > 200)
         reward = (not is_down) * (1 + action[0]) + self._noise * self.np_random.normal()
+        reward = (-1) ** self._age / 3 - 0.05 if self._episodes in self._wanders else reward
         return np.zeros(1, np.float32), reward, False, self._age == 400, {}
 
 gym.register("Tipping-v0", Tipping)
@@ -56,7 +57,7 @@ def largest_commands(runs, steps, **env):
 
 
 def test_the_range_narrows_after_an_upset_and_opens_at_half_the_pace(runs):
-    largest, output = largest_commands(runs, 3600, tips=[2])
+    largest, output = largest_commands(runs, 3600, tips=[2], wanders=[0])
     # It tips at a reach of 0.64, goes back to 0.5, and gains 0.12 in each episode.
     assert largest[3] < 0.64 and largest[4] < 0.76 and largest[-1] > 0.9
     assert "goes back to 50%" in output

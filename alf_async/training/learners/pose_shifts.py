@@ -5,8 +5,6 @@ tells the paths apart by chance details, and between them it errs by more than t
 joint's reading and its command are moved together at random.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 import torch
 from gymnasium import spaces
@@ -24,18 +22,14 @@ _NEAR = 0.5  # A joint's reading is this many times as far from its commands as 
 _Place = tuple[Path, int]  # a leaf, and an element of it once it is flat
 
 
-class _Joint(NamedTuple):
-    command: _Place
-    reading: _Place
-    deviation: float  # in the action's units
-
-
 class PoseShifts:
-    """The joints are found in the data, since a `hold_action` may be a method of an env that is not open."""
+    """The joints are found in the data, since a `hold_action` may be a method of an env that is not open.
+
+    All readings that follow a command move with it, such as the pose and a copy of the last command.
+    """
 
     def __init__(self, space: Space, observation: Nest, action: Nest, random: np.random.Generator) -> None:
         """The observations and actions are shown ones, as the env has them, with leaves of [steps, ...]."""
-        self._joints: list[_Joint] = []
         self._random = random
         readings = {
             (path, index): values
@@ -43,23 +37,25 @@ class PoseShifts:
             if leaf.ndim <= 2 and to_numpy(leaf).dtype.kind == "f"
             for index, values in enumerate(_elements(leaf))
         }
+        pairs: list[tuple[float, _Place, _Place, float]] = []
         for path, box in leaves_with_paths(space_nest(space)):
-            if not (readings and isinstance(box, spaces.Box) and box.dtype.kind == "f"):
-                continue
-            for index, shown in enumerate(_elements(pick(action, path))):
-                gaps = {place: np.abs(values - shown).mean() for place, values in readings.items()}
-                nearest = min(gaps, key=gaps.__getitem__)
-                if gaps[nearest] < _NEAR * np.abs(shown - np.median(shown)).mean():
+            if isinstance(box, spaces.Box) and box.dtype.kind == "f":
+                for index, shown in enumerate(_elements(pick(action, path))):
+                    near = _NEAR * np.abs(shown - np.median(shown)).mean()
                     deviation = min(_OF_SPREAD * shown.std(), _OF_RANGE * range_of(box).flat[index])
-                    self._joints.append(_Joint((path, index), nearest, deviation))
+                    gaps = {place: np.abs(values - shown).mean() for place, values in readings.items()}
+                    pairs += [(gap, (path, index), at, deviation) for at, gap in gaps.items() if gap < near]
+        pairs.sort(key=lambda pair: -pair[0])  # In each dict the nearest pair comes last, and stays.
+        self.reading_of = {command: reading for _, command, reading, _ in pairs}
+        self._command_of = {reading: command for _, command, reading, _ in pairs}
+        self._deviations = {command: deviation for _, command, _, deviation in pairs}  # in the action's units
 
     def __call__(self, observation: Nest, action: Nest, count: int, history: int) -> tuple[Nest, Nest]:
         """With a history, the observation is a pair as replay gives it, all of whose steps move alike."""
         sizes = self._random.random(count) ** 0.5  # The small ones keep the policy exact on the shown paths.
-        draws = self._random.standard_normal((len(self._joints), count)) * sizes
-        shifts = [(joint, joint.deviation * draw) for joint, draw in zip(self._joints, draws, strict=True)]
-        readings = {joint.reading: shift for joint, shift in shifts}
-        commands = {joint.command: _FOLLOWED * readings[joint.reading] for joint in self._joints}
+        drawn = {joint: self._random.normal(0, each * sizes) for joint, each in self._deviations.items()}
+        readings = {reading: drawn[command] for reading, command in self._command_of.items()}
+        commands = {command: _FOLLOWED * readings[reading] for command, reading in self.reading_of.items()}
         if history:
             observation = _moved(observation[0], readings, 2), _moved(observation[1], commands, 2)
         else:

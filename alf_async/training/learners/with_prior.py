@@ -122,7 +122,7 @@ class LearnerWithPrior(OffPolicyLearner):
 
     def _shown_batch(self, draws: Draws) -> Batch:
         batch = self._joined(draws)
-        if not self._gives_positions:
+        if not (self._gives_positions and self._pose_shifts.reading_of):
             return batch
         raw = map_nest(concatenate, *(self._tensors(buffer.observation(each)) for buffer, each in draws))
         raw, action = self._pose_shifts(raw, batch.action, len(batch.reward), self._transformers.history)

@@ -174,16 +174,21 @@ class ProgressKeeper(Observer):
         if not (self._is_on and (best := self._best) and not self._displaced and ending.learner_can_be_saved):
             return
         lately = [score for each in self._last_stretches if (score := _score([each]))]
+        good = [each for each in lately if each.policy.has_learned and not self._has_halved(each, best)]
+        chosen = max(reversed(good), key=lambda each: each.mean, default=best)
+        tails = [score for count in (2, 3) if (score := _score(self._stretches[-count:]))]
         since_best = [each for each in lately if each.policy.env_steps > best.policy.env_steps]
-        for last in (_score(self._stretches[-2:]), _score(self._stretches[-3:]), *since_best):
-            # No later episode will tell, so a fall does not count as spread.
-            if last and self._has_collapsed(last._replace(variance=0), best):
-                good = [
-                    each for each in lately if each.policy.has_learned and not self._has_halved(each, best)
-                ]
-                chosen = max(reversed(good), key=lambda each: each.mean, default=best)
-                self._give_way(last, best._replace(policy=chosen.policy), "is the one that the run ends on")
-                return
+        # No later episode will tell, so a fall does not count as spread.
+        falls = [each for each in tails + since_best if self._has_collapsed(each._replace(variance=0), best)]
+        if collapse := next((each for each in tails if each in falls and each.episodes > 1), None):
+            self._give_way(collapse, best._replace(policy=chosen.policy), "is the one that the run ends on")
+        elif falls and not self._is_finding_its_way():
+            _logger.info(
+                "Late in the run the return dipped to %.4g, and the last weights are untried. So the run "
+                "ends on those of step %s, which went on to earn %.4g.",
+                *(falls[0].mean, f"{chosen.policy.env_steps:,}", chosen.mean),
+            )
+            self._put_back(chosen.policy)
 
     def _is_finding_its_way(self) -> bool:
         """A new policy's first falls teach it, and going back would keep it at its first timid gains."""

@@ -15,15 +15,15 @@ _NEVER_UP, _DOWN, _UP = 0.05, 0.15, 0.3  # shares of the reward that was earned 
 class UpsetWatch(Observer):
     """An upset is an episode that earns steadily for two blocks, and next to nothing in its last two.
 
-    Once a plant has shown one, it also counts if an episode is down before it has earned anything. But if such
-    an episode came first, the robot starts on its back at times and needs its range, so nothing counts.
+    Once a plant has shown one, it also counts if an episode is down before it has earned anything. But if
+    such an episode came first, the robot starts on its back at times and needs its range, so nothing counts.
     """
 
     def on_start(self) -> None:
         self._is_on = bool(self.run.config.keep_progress) and UNNAMED in self.run.agent.members
         self._rewards: dict[int, list[float]] = {}  # of each source's episode
         self._best, self._has_seen_one = 0.0, False
-        self._poorest = np.inf  # the best block of the worst episode before the first upset
+        self._poorest = np.inf  # the size of the rewards in the stillest episode before the first upset
 
     def on_rows(self, rows: Rows) -> None:
         if not self._is_on:
@@ -49,7 +49,8 @@ class UpsetWatch(Observer):
         own = pairs[at] if pairs[at] > blocks[at : at + 2].std() else 0
         self._best = max(self._best, own)
         if not self._has_seen_one:
-            self._poorest = min(self._poorest, means[1:].max())  # In the first block it may still be falling.
+            # In the first block it may still be falling. One that only wanders earns rewards of both signs.
+            self._poorest = min(self._poorest, np.abs(blocks[1:]).mean(1).max())
             if self._poorest < _NEVER_UP * self._best:
                 return
         steady = self._best if self._has_seen_one else own

@@ -164,9 +164,9 @@ def test_a_policy_of_positions_must_do_better_than_standing_still(runs, command)
     assert "standing still errs by" in held and "It is NOT fit to drive" in held
 
 
-@pytest.mark.parametrize("stages", ["[]", "[@FrameStacker]"])
-def test_a_few_slow_paths_teach_an_arm_to_move_between_them(runs, command, stages):
-    """Without shifted poses, the policy errs by more than the whole motion."""
+@pytest.mark.parametrize(("stages", "readings"), [("[]", 4), ("[@FrameStacker]", 4), ("[]", 8)])
+def test_a_few_slow_paths_teach_an_arm_to_move_between_them(runs, command, stages, readings):
+    """Without shifted poses, it errs by more than the whole motion. Readings 4 to 7 are the last command."""
 
     def guided(seed):
         sway, poses, commands = np.random.default_rng(seed).normal(0, 0.25, 4), [np.zeros(4)], []
@@ -174,17 +174,20 @@ def test_a_few_slow_paths_teach_an_arm_to_move_between_them(runs, command, stage
             gap = [45, -50, 30, 0] - poses[-1]
             commands.append(poses[-1] + 2 * gap / np.abs(gap).max() + sway)
             poses.append((poses[-1] + commands[-1]) / 2)
-        return episode(steps=50) | {"observation": np.stack(poses), "action": np.stack(commands)}
+        observation = np.hstack([poses, [poses[0], *commands]])[:, :readings]
+        return episode(steps=50) | {"observation": observation, "action": np.stack(commands)}
 
-    joints = dict.fromkeys(["observation_space", "action_space"], spaces.Box(-100, 100, (4,)))
+    joints = {
+        "observation_space": spaces.Box(-100, 100, (readings,)),
+        "action_space": spaces.Box(-100, 100, (4,)),
+    }
     alf.write_episodes(runs.folder / "logs", map(guided, range(5)), **CUE | joints)
     lines = (
         "create_environment.hold_action = 'observation[0:4]'",
         "XqcAlgorithm.actor_hidden_sizes = (64, 64)",
     )
     run = command("pretrain", *lines, f"TrainerConfig.data_transformer_ctor = {stages}", updates=1200)
-    summary = run.finish().summary
-    assert summary["held_out_error"] < 0.8 * summary["trivial_error"]
+    assert run.finish().summary["held_out_error"] < 0.01  # To stay at the pose errs by 0.0127.
 
 
 def test_a_signal_keeps_what_was_pretrained(runs, command):
