@@ -118,6 +118,11 @@ def closing_summary(
     if figures["info"]:
         means = ", ".join(f"{key} {mean:.3g}" for key, mean in figures["info"].items())
         lines["Info"] = f"{means} (mean at the ends of recent episodes)"
+    if (motors := figures["motors"].get("whole_run")) and motors["entries"]:
+        name, busiest = max(motors["entries"].items(), key=lambda entry: entry[1]["reversals"])
+        lines["Motors"] = (
+            f"{name} reversed most often, in {busiest['reversals']:,} of {motors['steps']:,} steps"
+        )
     if figures["rate_asked"] is not None:
         late = "" if figures["has_own_clock"] else f", p99 lateness {_microseconds(figures['lateness_p99'])}"
         missed = f"missed ticks {figures['missed_ticks']:,}" + (" in the whole run" if is_resumed else "")

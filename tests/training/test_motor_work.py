@@ -108,6 +108,8 @@ def test_the_summary_and_the_report_have_what_the_motors_got_across_a_resume(run
     assert_as_logged(motors["recent"], after)
     assert_as_logged(motors["greedy"], after[1:2])
     assert motors["whole_run"]["entries"]["action[0]"]["reversals"] > 5
+    most = max(each["reversals"] for each in motors["whole_run"]["entries"].values())
+    assert f"reversed most often, in {most} of 160 steps" in second.output
 
     page = report_page(runs.folder / "arm", runs.folder)
     rate = motors["whole_run"]["entries"]["action[1]"]["reversals_per_second"]
