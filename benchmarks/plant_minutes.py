@@ -60,7 +60,7 @@ TABLE = {
     "Pendulum-v1": Task(0.05, 1600, -170, -250),
     "walker-walk": Task(0.025, 24_000, 930, 700, seeds=5, env_name=_DM_CONTROL),
     "quadruped-walk": Task(0.02, 30_000, 920, 800, first_seed=204, env_name=_DM_CONTROL),
-    "ball_in_cup-catch": Task(0.02, 15_000, 950, 800, first_seed=202, env_name=_DM_CONTROL),
+    "ball_in_cup-catch": Task(0.02, 15_000, 950, 800, first_seed=205, env_name=_DM_CONTROL),
 }
 _HOLD = {"create_environment.hold_action": "observation/observation[0:6]"}
 _HOLD_PLAIN = {"create_environment.hold_action": "observation[0:6]"}

@@ -112,6 +112,12 @@ def test_after_the_plant_has_changed_the_newer_policy_is_given_back(runs):
     ) and "task may have changed" in run.output
 
 
+def test_a_best_that_does_not_repeat_itself_gives_way_to_the_newer_policy(runs):
+    """From step 2,250 on, neither earns anything."""
+    run, motor, _ = train(runs, 5000, env={"lapse": (2250, 10**9)})
+    assert set(motor[3100:4100]) == {"1"} and set(motor[4200:]) == {"0"} and "was lucky" in run.output
+
+
 def test_a_task_without_episodes_is_judged_by_its_rewards(runs):
     """Neither an early fall nor the one that comes with the collapse makes it lose track."""
     _, motor, final = train(runs, 9000, spoils_at=7050, env={"episode": 10**9, "falls": (50, 7300)})

@@ -21,6 +21,7 @@ from alf_async.training.observer import Observer
 _STRETCH_STEPS = 500  # A stretch is whole episodes, with this many steps and one for each env at least.
 _ENDLESS_STEPS = 5000  # Without a time limit, an episode of this length may never end.
 _STANDARD_ERRORS = 2.5  # Chance seldom makes two means differ by so many.
+_REGAINED = 0.25  # An older policy must make up this share of the loss, or the newer one is the better start.
 _REMEMBERED_SCORES, _LAST_STRETCHES = 20, 4
 _EARLY_STEPS = 6000
 
@@ -144,10 +145,10 @@ class ProgressKeeper(Observer):
         best, displaced = self._best, self._displaced
         self._floor = score.mean if self._floor is None else self._floor
         self._variances += [score.variance] * (score.episodes > 1)
-        if displaced and displaced.mean > score.mean:
+        if displaced and best and score.mean - displaced.mean < _REGAINED * (best.mean - displaced.mean):
             _logger.warning(
-                "The policy that was put back earns only %.4g, so the plant or its task may have changed. "
-                "Learning goes on from the policy that it replaced.",
+                "The policy that was put back earns only %.4g, so it was lucky before, or the plant or its "
+                "task may have changed. Learning goes on from the policy that it replaced.",
                 score.mean,
             )
             self._put_back(displaced.policy)
