@@ -39,13 +39,11 @@ class Paying(gym.Env):
     observation_space = action_space = gym.spaces.Box(-1, 1, (1,))
 
     def __init__(
-        self, episode=100, changes_at=10**9, noise=0.0, offset=0.0, helps_at=10**9, falls=(),
-        lapse=(10**9, 0), luck_until=0,
+        self, episode=100, changes_at=10**9, noise=0.0, offset=0.0, helps_at=10**9, falls=(), consolation=0.2
     ):
-        self._luck_until = luck_until
         self._episode, self._changes_at, self._noise, self._offset = episode, changes_at, noise, offset
         self._steps, self._random = 0, np.random.default_rng(0)
-        self._helps_at, self._falls, self._lapse = helps_at, falls, lapse
+        self._helps_at, self._falls, self._consolation = helps_at, falls, consolation
 
     def reset(self, **_):
         return np.zeros(1, np.float32), {}
@@ -54,10 +52,7 @@ class Paying(gym.Env):
         self._steps += 1
         with open("motor", "a") as log:
             log.write(f"{action[0]:.0f}")
-        reward = float(action[0] if self._steps < self._changes_at else 0.2 * (1 - action[0]))
-        if self._steps > self._lapse[0]:
-            reward *= 0.9 * (self._steps > self._lapse[1])
-        reward += 1.1 * (self._steps <= self._luck_until)
+        reward = float(action[0] if self._steps < self._changes_at else self._consolation * (1 - action[0]))
         reward += self._offset + self._noise * self._random.normal()
         info = {"intervene_action": action} if self._steps > self._helps_at else {}
         ends = self._steps in self._falls, self._steps % self._episode == 0
@@ -114,7 +109,7 @@ def test_after_the_plant_has_changed_the_newer_policy_is_given_back(runs):
 
 def test_a_best_that_does_not_repeat_itself_gives_way_to_the_newer_policy(runs):
     """From step 2,250 on, neither earns anything."""
-    run, motor, _ = train(runs, 5000, env={"lapse": (2250, 10**9)})
+    run, motor, _ = train(runs, 5000, env={"changes_at": 2250, "consolation": 0})
     assert set(motor[3100:4100]) == {"1"} and set(motor[4200:]) == {"0"} and "was lucky" in run.output
 
 
@@ -129,23 +124,9 @@ def test_a_policy_learns_on_if_a_person_helps_in_all_of_its_trial(runs):
     assert set(motor[3100:4100]) == {"1"} and set(motor[4200:]) == {"0"}
 
 
-@pytest.mark.parametrize(("spoils_at", "ends_on"), [(3100, 1), (3500, 1), (3850, 0)])
-def test_one_long_episode_at_the_end_that_earns_under_half_is_enough(runs, spoils_at, ends_on):
+@pytest.mark.parametrize(("spoils_at", "ends_on"), [(3100, 1), (3500, 0)], ids=["two", "one"])
+def test_of_long_episodes_two_poor_ones_at_the_end_are_a_collapse(runs, spoils_at, ends_on):
     assert train(runs, 4000, spoils_at=spoils_at, env={"episode": 500})[2] == ends_on
-
-
-@pytest.mark.parametrize(("steps", "ends_on"), [(6000, 1), (7500, 0)], ids=["lately", "long ago"])
-def test_after_a_lapse_the_run_ends_on_tried_weights(runs, steps, ends_on):
-    """The task pays a little less after the lapse, and the last weights are spoiled without showing it."""
-    env = {"episode": 500, "lapse": (4500, 4800)}
-    assert train(runs, steps, spoils_at=steps - 50, env=env)[2] == ends_on
-
-
-def test_a_lucky_start_is_not_what_the_run_ends_on(runs):
-    """The first episode pays for nothing, and the policy that began it has learned nothing of use."""
-    env = {"episode": 500, "lapse": (4500, 5000), "luck_until": 500}
-    run, _, final = train(runs, 6000, spoils_at=10**9, env=env, initial_collect_steps=100)
-    assert (final, run.summary["collapses"]) == (1, 0) and "the return dipped to 0," in run.output
 
 
 def test_an_early_fall_of_a_new_policy_is_left_to_it_until_half_of_the_run(runs):

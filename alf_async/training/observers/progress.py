@@ -22,7 +22,7 @@ _STRETCH_STEPS = 500  # A stretch is whole episodes, with this many steps and on
 _ENDLESS_STEPS = 5000  # Without a time limit, an episode of this length may never end.
 _STANDARD_ERRORS = 2.5  # Chance seldom makes two means differ by so many.
 _REGAINED = 0.25  # An older policy must make up this share of the loss, or the newer one is the better start.
-_REMEMBERED_SCORES, _LAST_STRETCHES = 20, 4
+_REMEMBERED_SCORES = 20
 _EARLY_STEPS = 6000
 
 _logger = logging.getLogger("alf_async")
@@ -132,7 +132,6 @@ class ProgressKeeper(Observer):
     def _end_stretch(self) -> None:
         ended, now = self._stretches[-2:], self._policy_now()
         self._stretches = [*ended, _Stretch(now)]
-        self._last_stretches.append(ended[-1])
         # The very first stretch counts by itself, since a learner may spoil a good start at once.
         if len(ended) == 1 and self._floor is not None:
             return
@@ -168,28 +167,12 @@ class ProgressKeeper(Observer):
             self._best = score
 
     def on_end(self, ending: Ending) -> None:
-        """The last weights are untried, so one late lapse is enough to end on tried ones.
-
-        Those are recent ones if possible, since a best from long ago may have been luck.
-        """
-        if not (self._is_on and (best := self._best) and not self._displaced and ending.learner_can_be_saved):
-            return
-        lately = [score for each in self._last_stretches if (score := _score([each]))]
-        good = [each for each in lately if each.policy.has_learned and not self._has_halved(each, best)]
-        chosen = max(reversed(good), key=lambda each: each.mean, default=best)
-        tails = [score for count in (2, 3) if (score := _score(self._stretches[-count:]))]
-        since_best = [each for each in lately if each.policy.env_steps > best.policy.env_steps]
-        # No later episode will tell, so a fall does not count as spread.
-        falls = [each for each in tails + since_best if self._has_collapsed(each._replace(variance=0), best)]
-        if collapse := next((each for each in tails if each in falls and each.episodes > 1), None):
-            self._give_way(collapse, best._replace(policy=chosen.policy), "is the one that the run ends on")
-        elif falls and not self._is_finding_its_way():
-            _logger.info(
-                "Late in the run the return dipped to %.4g, and the last weights are untried. So the run "
-                "ends on those of step %s, which went on to earn %.4g.",
-                *(falls[0].mean, f"{chosen.policy.env_steps:,}", chosen.mean),
-            )
-            self._put_back(chosen.policy)
+        """No later episode will tell, so a fall does not count as spread. One episode may be bad luck."""
+        if self._is_on and self._best and not self._displaced and ending.learner_can_be_saved:
+            for last in map(_score, (self._stretches[-2:], self._stretches[-3:])):
+                if last and last.episodes > 1 and self._has_collapsed(last._replace(variance=0), self._best):
+                    self._give_way(last, self._best, "is the one that the run ends on")
+                    return
 
     def _is_finding_its_way(self) -> bool:
         """A new policy's first falls teach it, and going back would keep it at its first timid gains."""
@@ -203,11 +186,8 @@ class ProgressKeeper(Observer):
             return False
         usual = statistics.median(self._variances or [0])  # Two episodes may be alike by chance.
         error = math.sqrt(sum(max(each.variance, usual) / each.episodes for each in (best, score)))
-        return self._has_halved(score, best) and best.mean - score.mean > _STANDARD_ERRORS * error
-
-    def _has_halved(self, score: _Score, best: _Score) -> bool:
-        assert self._floor is not None
-        return best.mean - score.mean > max(best.mean - self._floor, abs(best.mean)) / 2
+        half = max(best.mean - self._floor, abs(best.mean)) / 2
+        return best.mean - score.mean > max(half, _STANDARD_ERRORS * error)
 
     def _give_way(self, score: _Score, best: _Score, outcome: str) -> None:
         _logger.warning(
@@ -223,7 +203,7 @@ class ProgressKeeper(Observer):
         self._stretches = [_Stretch(policy)]
 
     def _release(self) -> None:
-        self._displaced, self._last_stretches = None, deque[_Stretch](maxlen=_LAST_STRETCHES)
+        self._displaced = None
         self._member.stages.release()
 
     def _policy_now(self) -> _Policy:
