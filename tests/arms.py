@@ -23,7 +23,8 @@ class Arm(gym.Env):
     """Two servos, which close half of the gap at each step and hang SAG under their commands.
 
     It observes the steps of its episode and then the pose. With a `wheel`, a third element is a speed.
-    A person moves the first joint during the steps in `helped`, and a `wall` stops that joint.
+    A person moves the first joint during the steps in `helped`, and a `wall` stops that joint. A list
+    gives the wall's place at each step of an episode.
     """
 
     observation_space = spaces.Box(-np.inf, np.inf, (3,), np.float32)
@@ -68,7 +69,8 @@ class Arm(gym.Env):
             self._command(info["intervene_action"], "person")
         else:
             self._command_in_step(action)
-        self._pose = np.minimum((self._pose + self._target - SAG) / 2, [self._wall, np.inf])
+        wall = np.take(self._wall, self._age - 1, mode="clip")
+        self._pose = np.minimum((self._pose + self._target - SAG) / 2, [wall, np.inf])
         return self._observe(), -abs(float(self._pose[0])) / 100, False, self._age >= self._episode, info
 
     def close(self):

@@ -146,15 +146,20 @@ def test_each_run_of_a_sweep_starts_from_the_pose(runs):
 
 @pytest.mark.parametrize(("hold", "name"), [("place", "arm.onnx"), ("function", "arm.pt2")])
 def test_play_and_an_export_send_the_same_and_do_not_push_into_a_wall(runs, trained, hold, name):
-    """The checkpoint's actor is set to push the first joint up as fast as it may."""
+    """The checkpoint's actor is set to push the first joint up as fast as it may.
+
+    The wall trembles for 30 steps, and then forces the joint back.
+    """
     state = newest_checkpoint(root := shutil.copytree(trained / hold, runs.root_dir))
     [*_, bias] = (key for key in state["agent"] if ".policy.actor." in key and key.endswith("bias"))
     state["agent"][bias][0], state["agent"]["algorithm.policy.reach"] = 1e3, torch.tensor(1.0)
     amend_checkpoint(root, **state)
-    played, walls = runs.folder / "played", {"wall": -85.0}
+    played, walls = runs.folder / "played", {"wall": [-85.0, -86.5] * 15 + [-87.0, -87.5, -88.0, -88.5]}
     command(runs, "play", f"--root_dir={root}", "--num_episodes=1", *arm_flags(played, **walls))
     assert_gentle(played, 0.005 + 1e-6, least=40)
-    assert sent(played, "command")[-1, 0] == pytest.approx(-85 + 0.04 * 200)
+    pushed = sent(played, "command")[:, 0]
+    assert (np.diff(pushed[:31]) >= 0).all() and pushed[30] == pytest.approx(-85 + 0.03 * 200)
+    assert pushed[-1] == pytest.approx(-88.5 + 0.04 * 200)
 
     output = export_policy(root, runs.folder / name)
     assert ("give its action as hold_action" in output) == (hold == "function")

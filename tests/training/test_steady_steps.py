@@ -40,8 +40,13 @@ def test_jitter_reverses_a_joint_a_few_times_a_second(smoothness, a_second):
     assert np.count_nonzero(np.diff(np.sign(sent[sent != 0]))) / 10 == pytest.approx(a_second, abs=0.2)
 
 
-def test_a_strong_or_lasting_wish_to_go_back_does_not_wait():
-    assert moves([0.5, -0.5, 1, -0.5, -0.5, 0.25, -0.25]).tolist() == [0.5, -0.5, 1, 0, -0.5, 0, -0.25]
+def test_a_strong_and_lasting_wish_to_go_back_cuts_the_wait_short():
+    assert moves([0.5, -0.5, 1, 1, 1, 1, 0.25]).tolist() == [0.5, -0.5, 0, 0, 0, 1, 0.25]
+
+
+def test_a_quick_sway_of_whole_steps_reverses_a_joint_at_most_five_times_a_second():
+    sent = moves(([1] * 3 + [-1] * 3) * 100)
+    assert 0 < np.count_nonzero(np.diff(np.sign(sent[sent != 0]))) / 12 <= 5
 
 
 @pytest.mark.parametrize("fault", [np.nan, np.inf])

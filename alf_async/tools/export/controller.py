@@ -15,7 +15,7 @@ from alf_async.core.nest import Path as NestPath
 from alf_async.core.spaces import Array, Space, bounds, space_nest
 from alf_async.core.steps import StepType, TimeStep
 from alf_async.unroll.plant.actions import rest_action
-from alf_async.unroll.plant.change_limit import Limits, leash_of
+from alf_async.unroll.plant.change_limit import Limits, leash_of, leashed
 from alf_async.unroll.plant.pose_places import PosePlace
 from alf_async.unroll.policy.policy import Policy
 
@@ -177,12 +177,11 @@ class _Gate(nn.Module):
         start, pose = start.to(self._exact), pose.to(self._exact)
         low, high = start - self.limit, start + self.limit
         if self.leash is not None:
-            slack = (
-                self.leash
-                if first_pose is None
-                else torch.where(pose == first_pose.to(self._exact), torch.inf, self.leash)
-            )
-            low, high = (pose - slack).clamp(low, high), (pose + slack).clamp(low, high)
+            slacks = list(self.leash)
+            if first_pose is not None:
+                slacks = [torch.where(pose == first_pose.to(self._exact), torch.inf, each) for each in slacks]
+            lowest, highest = leashed(start, pose, *slacks)
+            low, high = lowest.clamp(low, high), highest.clamp(low, high)
         return self.bounded(action.reshape(self._shape).to(self._exact).clamp(low, high))
 
 

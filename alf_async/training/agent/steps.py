@@ -23,6 +23,7 @@ _MARK = "were_learned"
 # This is in steps. A recording may jump across the range, and the critics' inputs must keep their scale.
 _FURTHEST = 5.0
 _REVERSAL_SECONDS = 0.25  # These pass between two reversals of a joint, at a smoothness of 1.
+_URGENT_STEPS = 4  # The wait ends early once so many whole steps were withheld, at a smoothness of 1.
 
 
 def is_mark(key: str) -> bool:
@@ -90,12 +91,12 @@ class Steps(nn.Module):
 class SteppingPolicy(PolicyWrapper):
     """With a `smoothness`, a joint that has just reversed stands still for a while before it does so again.
 
-    That is meant for jitter. A joint whose withheld steps add up to `smoothness` whole ones goes at once.
+    That is meant for jitter. A strong and lasting wish to go back cuts the wait short.
     """
 
     def __init__(self, inner: Policy, steps: Steps, smoothness: float) -> None:
         super().__init__(inner)
-        self.steps, self._smoothness = steps, smoothness
+        self.steps, self._urgent = steps, smoothness * _URGENT_STEPS
         self._steadied = steps.by_path if smoothness else {}
         self._ticks = float(math.ceil(smoothness * _REVERSAL_SECONDS / steps.interval))
 
@@ -125,7 +126,7 @@ class SteppingPolicy(PolicyWrapper):
     ) -> tuple[torch.Tensor, Nest]:
         goes_back = step * direction < 0
         withheld = torch.where(goes_back, withheld + step.abs(), 0.0)
-        step = torch.where(goes_back & (wait > 1) & (withheld < self._smoothness), 0.0, step)
+        step = torch.where(goes_back & (wait > 1) & (withheld < self._urgent), 0.0, step)
         reverses = step * direction < 0
         wait = torch.where(reverses, self._ticks, (wait - 1).clamp(min=0))
         direction = torch.where(step == 0, direction, step.sign())

@@ -1,6 +1,7 @@
 """The limit on how much an action may change in one step."""
 
 import math
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 from gymnasium import spaces
@@ -13,12 +14,20 @@ from alf_async.core.spaces import NO_BOUND, Array, Space, space_nest
 from alf_async.unroll.plant.calm import Calm
 from alf_async.unroll.plant.writer import BadValue, as_numbers, pick_leaf
 
+if TYPE_CHECKING:
+    import torch
+
 # Shares of a Box's range. The default limit goes with the root of the interval, so that a random walk covers
 # as much ground in a second at any rate.
 _USUAL_SHARE, _USUAL_INTERVAL = 0.02, 0.02
-_LARGEST_DEFAULT_SHARE = _LEASH_SHARE = 0.04
+_LARGEST_DEFAULT_SHARE = 0.04
+_LEASH_SHARES = (
+    0.03,
+    0.04,
+)  # A command is led up to the first from the pose, and drawn back at the second.
 
 Limits = dict[Path, Array]  # for each Box of the action, in its shape and units
+_Values = TypeVar("_Values", Array, "torch.Tensor")
 
 
 def default_share(step_interval: float) -> float:
@@ -57,8 +66,17 @@ def range_of(box: spaces.Box) -> Array:
 
 
 def leash_of(box: spaces.Box, limit: Array) -> Array:
-    """Returns how far from the pose a policy that takes steps may lead the command."""
-    return np.maximum(limit, _LEASH_SHARE * range_of(box) * (range_of(box) < NO_BOUND))
+    """Returns [2, ...]: how far from the pose a policy may lead the command, and how far that may stay."""
+    width = range_of(box) * (range_of(box) < NO_BOUND)
+    return np.array([np.maximum(limit, share * width) for share in _LEASH_SHARES])
+
+
+def leashed(start: _Values, pose: _Values, lead: _Values, most: _Values) -> tuple[_Values, _Values]:
+    """Returns the lowest and the highest command after `start`.
+
+    Between `lead` and `most` a command stands still, or it would copy each tremor of a joint that is blocked.
+    """
+    return start.clip(pose - most, pose - lead), start.clip(pose + lead, pose + most)
 
 
 class ChangeLimiter:
@@ -85,8 +103,10 @@ class ChangeLimiter:
             start = leaf.start.astype(np.float64)
             low, high = start - limit, start + limit
             if leash is not None:
-                slack = np.where(leaf.follows, leash, np.inf)
-                low, high = (leaf.pose - slack).clip(low, high), (leaf.pose + slack).clip(low, high)
+                lowest, highest = leashed(
+                    start, leaf.pose, *(np.where(leaf.follows, each, np.inf) for each in leash)
+                )
+                low, high = lowest.clip(low, high), highest.clip(low, high)
             action[...] = action.clip(low, high)
 
 
