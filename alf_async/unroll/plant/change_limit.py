@@ -1,7 +1,7 @@
 """The limit on how much an action may change in one step."""
 
 import math
-from typing import TYPE_CHECKING, TypeVar
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -14,20 +14,14 @@ from alf_async.core.spaces import NO_BOUND, Array, Space, space_nest
 from alf_async.unroll.plant.calm import Calm
 from alf_async.unroll.plant.writer import BadValue, as_numbers, pick_leaf
 
-if TYPE_CHECKING:
-    import torch
-
 # Shares of a Box's range. The default limit goes with the root of the interval, so that a random walk covers
 # as much ground in a second at any rate.
 _USUAL_SHARE, _USUAL_INTERVAL = 0.02, 0.02
 _LARGEST_DEFAULT_SHARE = 0.04
-_LEASH_SHARES = (
-    0.03,
-    0.04,
-)  # A command is led up to the first from the pose, and drawn back at the second.
+# A command is led up to the first from the pose, and drawn back at the second.
+_LEASH_SHARES = (0.03, 0.04)
 
 Limits = dict[Path, Array]  # for each Box of the action, in its shape and units
-_Values = TypeVar("_Values", Array, "torch.Tensor")
 
 
 def default_share(step_interval: float) -> float:
@@ -71,8 +65,8 @@ def leash_of(box: spaces.Box, limit: Array) -> Array:
     return np.array([np.maximum(limit, share * width) for share in _LEASH_SHARES])
 
 
-def leashed(start: _Values, pose: _Values, lead: _Values, most: _Values) -> tuple[_Values, _Values]:
-    """Returns the lowest and the highest command after `start`.
+def leashed(start: Any, pose: Any, lead: Any, most: Any) -> tuple[Any, Any]:
+    """Returns the lowest and the highest command after `start`. All are arrays or, in an export, tensors.
 
     Between `lead` and `most` a command stands still, or it would copy each tremor of a joint that is blocked.
     """
