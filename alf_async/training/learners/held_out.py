@@ -18,6 +18,7 @@ from alf_async.unroll.policy.policy import Policy, checked_step
 
 _SHARE, _FEWEST_EPISODES, _MOST_STEPS = 0.1, 5, 2048
 _FEWEST_STEPS = 20
+_LIVELY = 0.5  # times the mean departure from the usual action
 _GOOD, _USELESS = 0.5, 0.9  # times the trivial predictor's error
 _EXACT = 0.02  # An error this small is good even where the shown action never varies.
 
@@ -58,12 +59,23 @@ def hold_out(buffer: ReplayBuffer, shown: Indices) -> tuple[Indices, Indices]:
     Whole episodes are held out, since neighbouring steps are nearly alike. Of a few, the last steps are.
     """
     ends = buffer.last_rows()
-    episodes, random = np.unique(ends[shown]), np.random.default_rng(0)
+    episodes, episode_of = np.unique(ends[shown], return_inverse=True)
+    random, count = np.random.default_rng(0), max(round(_SHARE * len(episodes)), 1)
     if len(episodes) >= _FEWEST_EPISODES:
-        is_held = np.isin(ends[shown], random.choice(episodes, max(round(_SHARE * len(episodes)), 1), False))
+        lively = _lively(buffer.group("prev_action", buffer.successor(shown)), episode_of)
+        among = episodes[lively] if lively.sum() >= 2 * count else episodes
+        is_held = np.isin(ends[shown], random.choice(among, count, False))
     else:
         is_held = np.arange(len(shown)) >= len(shown) - int(_SHARE * len(shown))
     return shown[~is_held], random.permutation(shown[is_held])[:_MOST_STEPS]
+
+
+def _lively(actions: Nest, episode_of: Indices) -> Array:
+    """Marks the episodes that can test a policy. In the others, the usual action is nearly always right."""
+    flat = np.hstack([np.reshape(leaf, (len(episode_of), -1)) for leaf in leaves(actions)]).astype(np.float32)
+    departures = np.abs(flat - np.median(flat, axis=0))
+    relative = (departures / np.maximum(departures.mean(0), 1e-30)).mean(1)
+    return np.bincount(episode_of, relative) / np.bincount(episode_of) >= _LIVELY * relative.mean()
 
 
 @torch.no_grad()

@@ -151,6 +151,17 @@ def test_what_was_only_learned_by_heart_is_not_fit_to_drive(runs, command):
     assert "It is NOT fit to drive" in output and "always giving the usual action" in output
 
 
+@pytest.mark.parametrize("lively", [0, 1])
+def test_a_policy_is_not_judged_by_an_episode_in_which_nothing_happens(runs, command, lively):
+    def shown(seed):
+        if seed % 2 == lively:
+            return episode(seed, steps=30)
+        return episode(steps=30, act=lambda cue, random: 12 + 0 * cue) | {"observation": np.zeros((31, 2))}
+
+    alf.write_episodes(runs.folder / "logs", map(shown, range(10)), **CUE)
+    assert command("pretrain", updates=10).finish().summary["trivial_error"] == pytest.approx(0.5)
+
+
 def test_a_policy_of_positions_must_do_better_than_standing_still(runs, command):
     def creeping(seed):
         random = np.random.default_rng(seed)
