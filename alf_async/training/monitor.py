@@ -98,11 +98,20 @@ class Monitor:
         self._samples.clear()
         self._samples.append(newest)
 
+    def _seconds_left(self) -> float | None:
+        """The time before the first step went on starting up, and says nothing of the pace."""
+        now, *_, fraction = newest = self._samples[-1]
+        under_way = (sample for sample in self._samples if sample[1] > self._at_launch.env_steps)
+        then, *_, before = next(under_way, newest)
+        if fraction > before:
+            return (1 - fraction) * (now - then) / (fraction - before)
+        return 0.0 if fraction == 1 else None
+
     def figures(self, whole_launch: bool = False) -> Figures:
         """Rate and lateness are those of recent steps, unless `whole_launch`. What is unknown is None."""
         self._sample()
         counters, timing = self._counters, self._unroller.stats()
-        seconds, steps, updates, gained = np.subtract(self._samples[-1], self._samples[0]).tolist()
+        seconds, steps, updates, _ = np.subtract(self._samples[-1], self._samples[0]).tolist()
         fraction, options = self._samples[-1][3], self._unroller.options
         can_count_misses = options.step_interval or not options.has_own_clock
         figures = {
@@ -144,7 +153,7 @@ class Monitor:
             "steps_per_second": steps / seconds,
             "updates_per_second": updates / seconds,
             "seconds": counters.seconds,
-            "seconds_left": (1 - fraction) * seconds / gained if gained else None,
+            "seconds_left": self._seconds_left(),
             "random_seed": counters.seed,
             "envs_per_unroller": self._unroller.num_envs // self._config.unroll.num_unrollers,
             "replay_steps": self._learner.replay_steps,

@@ -70,6 +70,13 @@ def test_a_run_shows_and_keeps_all_it_should(runs):
     assert sum(event.histogram_value.num for event in events.Histograms("timing/lateness_us")) == 400
 
 
+def test_the_time_left_leaves_out_a_slow_start(runs):
+    run = runs.train(num_env_steps=200_000, env={"fault": "slow@reset", "episode": 10**6})
+    summary = runs.root_dir / "summary.json"
+    run.wait_for(lambda: summary.exists() and run.summary["seconds_left"], "an estimate")
+    assert run.summary["seconds_left"] == pytest.approx(200_000 / 200, rel=0.5)
+
+
 def test_sync_mode_steps_once_per_update_in_the_trainers_process(runs):
     run = runs.train(async_unroll=False, unroll_step_interval=0, num_env_steps=40).finish()
     assert run.log.pids() == {run.process.pid}
