@@ -15,17 +15,19 @@ from alf_async.training.terminal.command_line import CommandLine, run_to_exit
 
 def main() -> None:
     command = CommandLine(__doc__, takes_arguments=True)
+    command.texts("root_dir", "A DIR, named as the other commands name it.")
     command.text("out", "The page, an .html file. Default: report.html.")
     command.text("png", "Also draw the learning curves in this .png file.")
     command.text("csv", "Also write the learning curves to this .csv file.")
     flags = command.parse()
-    if not command.arguments or not all(command.arguments):
+    named = [*command.arguments, *flags.root_dir]
+    if not named or not all(named):
         command.refuse("Name a run's folder, or a folder of runs.")
     require_extra("viz", "matplotlib", "jinja2")
 
     from alf_async.tools.report.outputs import write_report
 
-    folders = [Path(argument).expanduser() for argument in command.arguments]
+    folders = [Path(argument).expanduser() for argument in named]
     names = {"html": flags.out or "report.html", "png": flags.png, "csv": flags.csv}
     print(write_report(folders, {kind: Path(name).expanduser() for kind, name in names.items() if name}))
 

@@ -82,7 +82,8 @@ def real(tmp_path_factory):
         run.wait_for(
             lambda: (runs.root_dir / "summary.json").exists() and run.summary["episodes"] > 2, "episodes"
         )
-        arguments = [sys.executable, "-X", "importtime", "-m", "alf_async.report", runs.root_dir]
+        arguments = [sys.executable, "-X", "importtime", "-m", "alf_async.report"]
+        arguments += ["--root_dir", runs.root_dir]
         made = subprocess.run(arguments, cwd=runs.folder, capture_output=True, text=True, check=True)
         run.signal(signal.SIGINT).finish(130)
         yield (
