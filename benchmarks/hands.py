@@ -70,13 +70,16 @@ def doom(output: Path, seeds: list[int]) -> bool:
     return min(returns) >= 70
 
 
-def _picking(name: str, conf: str, tests: int, output: Path, seeds: list[int]) -> list[float]:
-    """The simulator waits, so the demonstrations and the test run off the clock."""
+def _picking(name: str, conf: str, tests: int, output: Path, seeds: list[int]) -> list[bool]:
+    """Says of each seed whether it succeeds in 95% of its tests, and sooner than the demonstrations.
+
+    The simulator waits, so the demonstrations and the test run off the clock.
+    """
     columns = ["Minutes", "Unaided in the worst minute, %", "In the last, %", "Takeovers", "Test, %"]
     heading(
         "Seed", *columns, "Steps of a demonstration", "Of a test success", "Missed ticks", "Updates a step"
     )
-    unpaced, successes = "TrainerConfig.unroll_step_interval=0", []
+    unpaced, verdicts = "TrainerConfig.unroll_step_interval=0", []
     for seed in seeds:
         shown, run = output / f"{name}-shown-{seed}", output / f"{name}-{seed}"
         flags = ["--num_episodes=20", "--only_successful", "--conf_param=make_panda.patience=0"]
@@ -84,20 +87,20 @@ def _picking(name: str, conf: str, tests: int, output: Path, seeds: list[int]) -
         summary = train_once(str(EXAMPLES / conf), run, {"random_seed": seed, "prior_data": str(shown)})
         ends, test = episode_ends(run), test_ends(run, tests, unpaced, "make_panda.patience=100")
         shares, won = by_minute(ends, "env_info/unaided_success")[1], test["env_info/is_success"] > 0
-        successes.append(won.mean())
+        shown_steps, steps = episode_ends(shown)["episode_length"].mean(), test["episode_length"][won].mean()
+        verdicts.append(won.mean() >= 0.95 and steps < shown_steps)
         figures = [ends["minutes"][-1], 100 * min(shares), 100 * shares[-1], ends["intervened"].sum()]
-        figures += [100 * won.mean(), episode_ends(shown)["episode_length"].mean()]
-        figures += [test["episode_length"][won].mean(), summary["missed_ticks"]]
+        figures += [100 * won.mean(), shown_steps, steps, summary["missed_ticks"]]
         row(
             str(seed),
             *(f"{each:.0f}" for each in figures),
             f"{summary['updates'] / summary['env_steps']:.1f}",
         )
-    return successes
+    return verdicts
 
 
 def panda(output: Path, seeds: list[int]) -> bool:
-    return min(_picking("panda", "panda_pick.gin", 50, output, seeds)) >= 0.9
+    return all(_picking("panda", "panda_pick.gin", 50, output, seeds))
 
 
 def cameras(output: Path, seeds: list[int]) -> bool:

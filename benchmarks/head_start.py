@@ -6,7 +6,6 @@ runs in the output folder are not repeated. Prints Markdown tables, and exits 1 
 
 import argparse
 import math
-import statistics
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -109,8 +108,8 @@ def transfer(output: Path, seeds: list[int]) -> bool:
     heading("Cart", "Goal", "Return at the start", "Seconds to the goal", "Falls until then")
     for name in CART_STEPS:
         row(name, goals, firsts[name], seconds[name], falls[name])
-    from_scratch = min(statistics.median(seconds["from scratch"]), CART_STEPS["from scratch"] * CART_INTERVAL)
-    return statistics.median(seconds["moved"]) <= from_scratch / 3
+    from_scratch = np.minimum(seconds["from scratch"], CART_STEPS["from scratch"] * CART_INTERVAL)
+    return bool((seconds["moved"] <= from_scratch / 3).all())
 
 
 def random_return(seed: int) -> float:

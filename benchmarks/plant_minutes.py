@@ -11,7 +11,7 @@ import json
 import statistics
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -39,8 +39,7 @@ class Task(NamedTuple):
     steps: int
     median: float | None = None  # This and the next are the targets.
     worst: float | None = None
-    seeds: int = 3
-    first_seed: int = FIRST_REPORTED_SEED  # It is later if a change was made for what one before it showed.
+    seeds: Sequence[int] = (201, 202, 203)  # A seed that has led to a change gives way to a new one.
     env_name: str = "{}"  # The task's name is filled in.
     has_goal: bool = False  # Its score is then the share of successes, and not the return.
     settings: dict[str, Any] = {}  # noqa: RUF012
@@ -53,14 +52,14 @@ class Line(str):
 
 
 TABLE = {
-    "HalfCheetah-v5": Task(0.05, 12_000, 6000, 4000, seeds=5, first_seed=207),
-    "Hopper-v5": Task(0.008, 50_000, 3200, 2500, first_seed=202),
-    "Walker2d-v5": Task(0.008, 50_000, 3200, 2500),
+    "HalfCheetah-v5": Task(0.05, 12_000, 6000, 4000, seeds=range(207, 212)),
+    "Hopper-v5": Task(0.008, 50_000, 3200, 2500, seeds=(202, 203, 204)),
+    "Walker2d-v5": Task(0.008, 50_000, 3200, 2500, seeds=(201, 202, 204)),
     "Ant-v5": Task(0.05, 12_000, 1500, 1000),
     "Pendulum-v1": Task(0.05, 1600, -170, -250),
-    "walker-walk": Task(0.025, 24_000, 930, 700, seeds=5, env_name=_DM_CONTROL),
-    "quadruped-walk": Task(0.02, 30_000, 920, 800, first_seed=204, env_name=_DM_CONTROL),
-    "ball_in_cup-catch": Task(0.02, 15_000, 950, 800, first_seed=205, env_name=_DM_CONTROL),
+    "walker-walk": Task(0.025, 24_000, 930, 700, seeds=range(201, 206), env_name=_DM_CONTROL),
+    "quadruped-walk": Task(0.02, 30_000, 920, 800, seeds=(204, 205, 206), env_name=_DM_CONTROL),
+    "ball_in_cup-catch": Task(0.02, 15_000, 950, 800, seeds=(205, 207, 208), env_name=_DM_CONTROL),
 }
 _HOLD = {"create_environment.hold_action": "observation/observation[0:6]"}
 _HOLD_PLAIN = {"create_environment.hold_action": "observation[0:6]"}
@@ -68,12 +67,7 @@ TASKS = TABLE | {
     "pendulum-swingup": Task(0.02, 30_000, 600, env_name=_DM_CONTROL),
     "FetchReach-v4": Task(0.04, 4500, 0.95, env_name="gymnasium_robotics:{}", has_goal=True),
     "SparseTouch-v0": Task(0.02, 30_000, 0.8, env_name="so101_tasks:{}", has_goal=True, settings=_HOLD),
-    "LastingTouch-v0": Task(
-        0.02,
-        30_000,
-        env_name="so101_tasks:{}",
-        settings=_HOLD_PLAIN,
-    ),
+    "LastingTouch-v0": Task(0.02, 30_000, env_name="so101_tasks:{}", settings=_HOLD_PLAIN),
     "Reacher-v5": Task(0.02, 3000),
     "InvertedPendulum-v5": Task(0.04, 1500),
 }
@@ -281,8 +275,7 @@ def main() -> int:
     )
     pool, jobs = ThreadPoolExecutor(flags.jobs if variant.is_off_the_clock else 1), {}
     for name in dict.fromkeys(flags.tasks or TABLE):
-        reported = range(TASKS[name].first_seed, TASKS[name].first_seed + TASKS[name].seeds)
-        seeds = [*dict.fromkeys(flags.tuning_seeds or reported)]
+        seeds = [*dict.fromkeys(flags.tuning_seeds or TASKS[name].seeds)]
         jobs[name] = {
             learner: [pool.submit(run, name, learner, seed, flags.output, variant) for seed in own]
             for learner, own in {"xqc": seeds, "sac": seeds[: flags.sac]}.items()
