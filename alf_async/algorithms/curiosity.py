@@ -39,6 +39,8 @@ class Curiosity(Upgradable):
         """The weight rises and falls slowly, so that the critics can follow it."""
         weight, finds = float(self.weight), int(self.finds)
         for reward, discount, source in zip(*(column.tolist() for column in steps[1:]), strict=True):
+            if source < 0:  # Hindsight has only imagined this step.
+                continue
             tells = reward > 0 or reward != self._rewards.get(source, reward) or not discount
             finds += tells and self._dry_steps > 0
             self._rewards[source], self._dry_steps = reward, 0 if tells else self._dry_steps + 1

@@ -251,6 +251,16 @@ def test_a_policy_with_something_to_go_by_is_not_curious(case):
     assert not is_curious(algorithm)
 
 
+@pytest.mark.parametrize(("real_steps", "imagined_reward", "searches"), [(600, 0, False), (1100, 1, True)])
+def test_steps_that_hindsight_imagines_neither_begin_nor_end_a_search(real_steps, imagined_reward, searches):
+    algorithm = build(XqcAlgorithm, BOX)
+    observation, ones = random_batch(BOX, size=100).observation, torch.ones(100)
+    for _ in range(real_steps // 100):
+        algorithm.observe_new_steps(NewSteps(observation, 0 * ones, ones, 0 * ones.int()))
+        algorithm.observe_new_steps(NewSteps(observation, imagined_reward * ones, ones, -ones.int()))
+    assert bool(algorithm.curiosity.weight) == searches
+
+
 def test_curiosity_that_came_before_a_head_start_does_not_stay():
     algorithm = build(XqcAlgorithm, BOX)
     feed(algorithm, [0] * 3000)
