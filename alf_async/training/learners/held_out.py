@@ -63,8 +63,10 @@ def hold_out(buffer: ReplayBuffer, shown: Indices) -> tuple[Indices, Indices]:
     random, count = np.random.default_rng(0), max(round(_SHARE * len(episodes)), 1)
     if len(episodes) >= _FEWEST_EPISODES:
         lively = _lively(buffer.group("prev_action", buffer.successor(shown)), episode_of)
-        among = episodes[lively] if lively.sum() >= 2 * count else episodes
-        is_held = np.isin(ends[shown], random.choice(among, count, False))
+        held = random.choice(len(episodes), count, False)
+        if not lively[held].any() and lively.sum() > 1:
+            held[0] = random.choice(np.flatnonzero(lively))
+        is_held = np.isin(episode_of, held)
     else:
         is_held = np.arange(len(shown)) >= len(shown) - int(_SHARE * len(shown))
     return shown[~is_held], random.permutation(shown[is_held])[:_MOST_STEPS]

@@ -1,5 +1,6 @@
 """The off-policy learner of a run with prior data, which it mixes into each batch and may imitate."""
 
+import logging
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
@@ -22,6 +23,8 @@ from alf_async.transformers.moments import settle_ranges
 
 _IMITATION_RATE = 1e-3
 _MOST_STEPS_TO_FIND_JOINTS = 512
+
+_logger = logging.getLogger("alf_async")
 
 
 class LearnerWithPrior(OffPolicyLearner):
@@ -89,6 +92,8 @@ class LearnerWithPrior(OffPolicyLearner):
             yield update.metrics
         if len(judged):
             self._judge(judged, imitated[:: 1 + len(imitated) // len(judged) // 10])
+        else:
+            _logger.warning("The shown steps are too few to tell whether the policy is fit to drive.")
 
     def _judge(self, judged: Indices, imitated: Indices) -> None:
         member, prior = self._member, self._prior

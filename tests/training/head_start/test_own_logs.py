@@ -162,6 +162,19 @@ def test_a_policy_is_not_judged_by_an_episode_in_which_nothing_happens(runs, com
     assert command("pretrain", updates=10).finish().summary["trivial_error"] == pytest.approx(0.5)
 
 
+def test_quiet_episodes_are_held_out_as_often_as_they_were_shown(runs, command):
+    """In a third of them the controller is idle, for a reason that the observation lacks."""
+    idle = {"act": lambda cue, random: 12 + 0 * cue}
+    logs = (episode(seed, **({} if seed % 3 else idle)) for seed in range(600))
+    alf.write_episodes(runs.folder / "logs", logs, **CUE)
+    assert command("pretrain", updates=10).finish().summary["trivial_error"] == pytest.approx(1 / 3, abs=0.08)
+
+
+def test_too_few_steps_to_hold_any_out_get_a_warning(runs, command):
+    alf.write_episodes(runs.folder / "logs", [episode(steps=3)], **CUE)
+    assert "too few to tell whether" in command("pretrain", updates=10).finish().output
+
+
 def test_a_policy_of_positions_must_do_better_than_standing_still(runs, command):
     def creeping(seed):
         random = np.random.default_rng(seed)
