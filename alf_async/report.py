@@ -15,7 +15,7 @@ from alf_async.training.terminal.command_line import CommandLine, run_to_exit
 
 def main() -> None:
     command = CommandLine(__doc__, takes_arguments=True)
-    command.texts("root_dir", "A DIR, named as the other commands name it.")
+    command.texts("root_dir", "The same as DIR.")
     command.text("out", "The page, an .html file. Default: report.html.")
     command.text("png", "Also draw the learning curves in this .png file.")
     command.text("csv", "Also write the learning curves to this .csv file.")

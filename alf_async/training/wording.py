@@ -111,6 +111,8 @@ def closing_summary(
         lines["Base"] = f"{figures['base_return']:,.1f} (mean of the episodes that it played alone)"
     if cuts := figures["residual_cuts"]:
         lines["Floor"] = f"{figures['residual_share']:.0%} of the correction is in use; cuts so far: {cuts:,}"
+    if collapses := figures.get("collapses"):
+        lines["Progress"] = f"collapses after which an earlier policy was put back: {collapses:,}"
     if counts := safeguard_counts(figures):
         lines["Safety"] = ", ".join(f"{label}: {count}" for label, count in counts.items())
     if figures["eval_return"] is not None:

@@ -82,7 +82,7 @@ def test_the_best_policy_drives_in_place_of_one_that_has_collapsed(runs, offset)
     run, motor, final = train(runs, 3900, env={"offset": offset})
     assert set(motor[700:2250]) == set(motor[3100:]) == {"1"} and set(motor[2300:3000]) == {"0"}
     assert (final, run.summary["collapses"]) == (1, 1)
-    assert run.output.count("The policy has collapsed") == 1
+    assert run.output.count("The policy has collapsed") == 1 and "was put back: 1" in run.output
     assert len(stored_rows(run.root_dir)) >= 3900
 
 
