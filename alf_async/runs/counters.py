@@ -40,6 +40,7 @@ class Counters:
     floor: dict[str, Any] = field(default_factory=dict)  # as a FloorKeeper gives it
     handovers: int = 0  # to the fallback
     violations: dict[str, int] = field(default_factory=dict)  # by the key in `info`
+    constant_bits: int = 0  # the action's elements that are no positions, as plant/calm.py makes them
     eval_return: float | None = None
     # As credit.py has them: the recent episodes that a learned policy began, and the last evaluation's.
     own_episodes: list[dict[str, Any]] = field(default_factory=list)

@@ -1,7 +1,9 @@
 """Counts a run's rows, and turns its state into figures for the display, summary.json and TensorBoard."""
 
 import copy
+import functools
 import math
+import operator
 import time
 from collections import deque
 from typing import Any
@@ -83,6 +85,8 @@ class Monitor:
         counters.dropped_steps = before.dropped_steps + lost
         counters.missed_ticks = before.missed_ticks + timing.missed_ticks
         counters.seconds = time.monotonic() - self._origin
+        if bits := [status.constant_bits for status in self._unroller.statuses if status.env_steps]:
+            counters.constant_bits = functools.reduce(operator.and_, bits)
 
     def _sample(self) -> None:
         counters = self._counters

@@ -16,6 +16,7 @@ from alf_async.core.spaces import ArraySpec, Space
 from alf_async.unroll.acting import ActingPolicy
 from alf_async.unroll.hosting import InlineHost
 from alf_async.unroll.options import UnrollOptions
+from alf_async.unroll.plant.calm import CalmLeaf, constant_bits
 from alf_async.unroll.plant.change_limit import ChangeLimiter
 from alf_async.unroll.plant.fallback import Fallback, FallbackRules, TimeLimits, default_handback_steps
 from alf_async.unroll.plant.gate import ActionGate
@@ -79,6 +80,8 @@ def build_tick(
     gate = _gate(options, layout, staging, fallbacks)
     if layout.info_limits:
         staging.checks.append(partial(_count_violations, layout, staging.rows, status))
+    if layout.has_hold and options.takes_steps:
+        staging.checks.append(partial(_note_constants, staging.calm.leaves(), status))
     staging.checks.append(partial(_end_if_asked, staging, status, plant.resets_on_step))
     plant.attach(layout, staging.block, staging.calm)
     pacer_kind = PeriodCounter if options.has_own_clock and options.step_interval else Pacer
@@ -185,6 +188,11 @@ def _count_violations(layout: Layout, rows: Rows, status: Status) -> None:
     broken = np.array([*violations(rows, layout.info_limits).values()])
     rows["violated"] = broken.any(axis=0)
     status.violations += np.count_nonzero(broken)
+
+
+def _note_constants(leaves: list[CalmLeaf], status: Status) -> None:
+    """An export cannot find out for itself which elements need no leash."""
+    status.constant_bits = constant_bits(leaves)
 
 
 def _end_if_asked(staging: Staging, status: Status, resets_on_step: bool) -> None:

@@ -28,6 +28,7 @@ COUNTERS: dict[str, Any] = {
     "dropped_steps": ctypes.c_int64,
     "steps_without_action": ctypes.c_int64,
     "violations": ctypes.c_int64,  # of the info_limits
+    "constant_bits": ctypes.c_uint64,  # as plant/calm.py makes them
     "levels_taken": ctypes.c_int64,
     "gpu_bytes": ctypes.c_int64,
     "outcome": ctypes.c_int32,  # an Outcome, which the link copies from the plant's records

@@ -170,6 +170,20 @@ def test_play_and_an_export_send_the_same_and_do_not_push_into_a_wall(runs, trai
     assert sent(runs.folder / "exported", "command") == pytest.approx(sent(played, "command"), abs=0.01)
 
 
+def test_an_export_leashes_a_joint_that_is_stuck_from_the_start_and_not_a_wheel(runs):
+    drive(runs, "train", "run", *HOLDS["method"], env={"wheel": True})
+    state = newest_checkpoint(root := runs.folder / "run")
+    [*_, bias] = (key for key in state["agent"] if ".policy.actor." in key and key.endswith("bias"))
+    state["agent"][bias][:3], state["agent"]["algorithm.policy.reach"] = 1e3, torch.tensor(1.0)
+    amend_checkpoint(root, **state)
+    export_policy(root, runs.folder / "arm.pt2")
+    program = torch.export.load(runs.folder / "arm.pt2")
+    module, state = program.module(), program.example_inputs[0][1]
+    for _ in range(120):
+        action, state = module(torch.zeros(3), state, torch.zeros(3))
+    assert action.tolist() == pytest.approx([*(0.03 * (HIGH - LOW)), 5])
+
+
 def exported(path):
     if path.suffix == ".onnx":
         import onnxruntime

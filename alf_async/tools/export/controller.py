@@ -28,6 +28,7 @@ class GateRules(NamedTuple):
     safe_action: Nest
     hold_places: dict[NestPath, PosePlace | Array] | None
     has_leash: bool
+    constants: dict[NestPath, Array]  # the elements that were no positions in the run
 
 
 class Controller(nn.Module):
@@ -51,8 +52,8 @@ class Controller(nn.Module):
         def gate(path: NestPath, space: Space) -> _Gate:
             place = (self._places or {}).get(path)
             is_constant = isinstance(place, np.ndarray)
-            has_leash = rules.has_leash and not is_constant
-            return _Gate(space, rules.limits.get(path), place if is_constant else pick(rest, path), has_leash)
+            leash = rules.has_leash and not is_constant, rules.constants[path]
+            return _Gate(space, rules.limits.get(path), place if is_constant else pick(rest, path), *leash)
 
         self._gates = map_with_path(gate, self.actions)
         self.gates = nn.ModuleList(leaves(self._gates))
@@ -138,17 +139,21 @@ class _Gate(nn.Module):
 
     no_action: torch.Tensor
     rest: torch.Tensor
+    constant: torch.Tensor
     low: torch.Tensor
     high: torch.Tensor
     limit: torch.Tensor | None
     leash: torch.Tensor | None
 
-    def __init__(self, space: Any, limit: Nest = None, rest: Nest = 0, has_leash: bool = False) -> None:
+    def __init__(
+        self, space: Any, limit: Nest = None, rest: Nest = 0, has_leash: bool = False, constant: Nest = False
+    ) -> None:
         super().__init__()
         self._is_box = isinstance(space, spaces.Box)
         self.no_action = _tensor(np.zeros(space.shape or ()), space).unsqueeze(0)
         self._shape, self._dtype = self.no_action.shape, self.no_action.dtype
         self.register_buffer("rest", _tensor(np.full(self._shape, rest), space))
+        self.register_buffer("constant", torch.tensor(np.full(self._shape, constant)))
         self._exact = exact = exact_dtype(self._dtype, *bounds(space)) if self._is_box else torch.float32
         leash = leash_of(space, limit) if has_leash and limit is not None else None
         for name, value in zip(
@@ -171,7 +176,7 @@ class _Gate(nn.Module):
         pose: torch.Tensor,
         first_pose: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """With a `first_pose`, only the elements that have left it are known to follow the plant."""
+        """With a `first_pose`, an element that was constant in the run has no leash until it leaves that."""
         if self.limit is None:
             return self.bounded(action)
         start, pose = start.to(self._exact), pose.to(self._exact)
@@ -179,7 +184,8 @@ class _Gate(nn.Module):
         if self.leash is not None:
             slacks = list(self.leash)
             if first_pose is not None:
-                slacks = [torch.where(pose == first_pose.to(self._exact), torch.inf, each) for each in slacks]
+                is_free = self.constant & (pose == first_pose.to(self._exact))
+                slacks = [torch.where(is_free, torch.inf, each) for each in slacks]
             lowest, highest = leashed(start, pose, *slacks)
             low, high = lowest.clamp(low, high), highest.clamp(low, high)
         return self.bounded(action.reshape(self._shape).to(self._exact).clamp(low, high))

@@ -23,6 +23,7 @@ from alf_async.tools.export.controller import Arguments, Controller, GateRules, 
 from alf_async.tools.trained_run import TrainedRun
 from alf_async.training.agent.residual import Residual
 from alf_async.transformers.moments import ReadingMoments, RunningMoments
+from alf_async.unroll.plant.calm import constants_of
 from alf_async.unroll.plant.change_limit import change_limits
 from alf_async.unroll.plant.pose_places import pose_places
 from alf_async.unroll.policy.devices import narrow
@@ -50,7 +51,10 @@ def export_policy(
     member = agent.members[run.saved.policy_named(policy_name)]
     policy = member.policy.eval()
     limits, rest, places = options.max_action_change, kept.safe_action, kept.hold_places
+    constants = constants_of(run.saved.checkpoint["counters"].get("constant_bits", 0), layout.action_space)
     if agents := member.acts_for:
+        paths = [path[1:] for path in constants if path[0] == agents[0]]
+        constants = {path: np.all([constants[agent, *path] for agent in agents], axis=0) for path in paths}
         limits, places = (_of_these_agents(each, layout.action_space, agents) for each in (limits, places))
         rest = None if limits is None else _of_these_agents(rest, layout.action_space, agents)
         own = agents_of(layout.observation_space, layout.action_space, agents)
@@ -60,6 +64,7 @@ def export_policy(
         rest,
         None if places is None else pose_places(places, layout.observation_space, layout.action_space),
         options.takes_steps,
+        constants,
     )
     if options.base_policy is not None:
         policy = on_top_of_base(policy, layout.action_space, options.residual_scale).eval()

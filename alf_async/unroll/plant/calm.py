@@ -6,6 +6,8 @@ let an arm sag. An element for which `hold_action` has only ever given one value
 wheel, is calm at that value.
 """
 
+import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -101,6 +103,21 @@ class CalmKeeper:
     def has_only_positions(self) -> bool:
         """Whether all elements are positions. The last command is then calm, and a stop sends nothing."""
         return all(leaf.follows.all() for leaf, _ in self._leaves)
+
+
+def constant_bits(leaves: list[CalmLeaf]) -> int:
+    """Returns a bit for each of the action's first 64 elements, which is set if that is no position."""
+    follows = np.concatenate([leaf.follows.any(0).ravel() for leaf in leaves])
+    return int.from_bytes(np.packbits(~follows[:64], bitorder="little").tobytes(), "little")
+
+
+def constants_of(bits: int, action_space: Space) -> dict[Path, Array]:
+    """Returns a mask for each leaf. An element without a bit counts as a position, which is safer."""
+    flags = (bool(bits >> place & 1) for place in itertools.count())
+    return {
+        path: np.fromiter(flags, bool, math.prod(leaf.shape)).reshape(leaf.shape)
+        for path, leaf in leaves_with_paths(space_nest(action_space))
+    }
 
 
 def idle_agent_writer(layout: Layout, rows: Rows, calm: Calm) -> Callable[[], None] | None:

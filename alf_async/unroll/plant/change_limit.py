@@ -18,8 +18,8 @@ from alf_async.unroll.plant.writer import BadValue, as_numbers, pick_leaf
 # as much ground in a second at any rate.
 _USUAL_SHARE, _USUAL_INTERVAL = 0.02, 0.02
 _LARGEST_DEFAULT_SHARE = 0.04
-# A command is led up to the first from the pose, and drawn back at the second.
-_LEASH_SHARES = (0.03, 0.04)
+_LEAD_SHARE = 0.03
+_SLACK = 4 / 3  # A command is drawn back once it is this many times its lead from the pose.
 
 Limits = dict[Path, Array]  # for each Box of the action, in its shape and units
 
@@ -61,8 +61,9 @@ def range_of(box: spaces.Box) -> Array:
 
 def leash_of(box: spaces.Box, limit: Array) -> Array:
     """Returns [2, ...]: how far from the pose a policy may lead the command, and how far that may stay."""
-    width = range_of(box) * (range_of(box) < NO_BOUND)
-    return np.array([np.maximum(limit, share * width) for share in _LEASH_SHARES])
+    lead = np.maximum(limit, _LEAD_SHARE * np.where(range_of(box) < NO_BOUND, range_of(box), 0))
+    leash = np.array([lead, _SLACK * lead])
+    return leash if box.dtype.kind == "f" else np.ceil(leash)
 
 
 def leashed(start: Any, pose: Any, lead: Any, most: Any) -> tuple[Any, Any]:

@@ -55,6 +55,22 @@ def drive(env, steps=12, kind=SyncUnroller, **options):
     return unroller, rows
 
 
+class Pushing(Wild):
+    def forward(self, observation):
+        return torch.full((len(observation), self._size), 1e4)
+
+
+@pytest.mark.parametrize("limit", [2, 8, 20])
+def test_a_command_does_not_copy_the_tremor_of_a_blocked_joint_at_any_limit(tmp_path, limit):
+    env = partial(HoldingArm, tmp_path, episode=60, wall=[-85.0, -86.0] * 30)
+    options = {"step_interval": 0.02, "max_action_change": limit, "takes_steps": True, "clock": FakeClock()}
+    with SyncUnroller(env, Pushing, **options) as unroller:
+        unroller.update_parameter({})
+        unroller.gather_unroll_results(50)
+    pushed = sent(tmp_path, "command")[:, 0]
+    assert (np.diff(pushed) >= 0).all() and pushed[-1] == pytest.approx(-85 + max(limit, 6))
+
+
 class Case(NamedTuple):
     hold: str
     wheel: bool
