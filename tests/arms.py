@@ -77,6 +77,18 @@ class Arm(gym.Env):
         self._note("close")
 
 
+@configurable
+class CountingArm(Arm):
+    """It takes and gives whole numbers, as a servo's encoder does."""
+
+    def __init__(self, folder, **arguments):
+        super().__init__(folder, **arguments)
+        self.action_space = spaces.Box(np.int32([-105, 0]), np.int32([105, 180]), dtype=np.int32)
+
+    def _observe(self):
+        return super()._observe().round()
+
+
 class EarlyArm(Arm):
     def act_now(self, action):
         self._command(action)

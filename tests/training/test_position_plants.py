@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from arms import HIGH, LOW, SAG, Arm, events, largest_share, sent
+from arms import HIGH, LOW, SAG, Arm, CountingArm, events, largest_share, sent
 from commands import Runs, export_policy
 from run_files import amend_checkpoint, newest_checkpoint
 
@@ -182,6 +182,23 @@ def test_an_export_leashes_a_joint_that_is_stuck_from_the_start_and_not_a_wheel(
     for _ in range(120):
         action, state = module(torch.zeros(3), state, torch.zeros(3))
     assert action.tolist() == pytest.approx([*(0.03 * (HIGH - LOW)), 5])
+
+
+def test_play_and_an_export_send_the_same_whole_numbers_at_a_wall(runs):
+    drive(runs, "train", "run", *HOLDS["place"], "create_environment.env_factory = @CountingArm")
+    state = newest_checkpoint(root := runs.folder / "run")
+    [*_, bias] = (key for key in state["agent"] if ".policy.actor." in key and key.endswith("bias"))
+    state["agent"][bias][:2], state["agent"]["algorithm.policy.reach"] = 1e3, torch.tensor(1.0)
+    amend_checkpoint(root, **state)
+    played = runs.folder / "played"
+    command(runs, "play", f"--root_dir={root}", "--num_episodes=1", *arm_flags(played, wall=-85.0))
+    export_policy(root, runs.folder / "arm.onnx")
+    arm, act = CountingArm(runs.folder / "exported", wall=-85.0), exported(runs.folder / "arm.onnx")
+    observation, _ = arm.reset()
+    for _ in range(40):
+        observation, *_ = arm.step(act(observation))
+    assert sent(runs.folder / "exported", "command").tolist() == sent(played, "command").tolist()
+    assert sent(played, "command")[-1].tolist() == [-85 + 7, 180]
 
 
 def exported(path):
