@@ -81,7 +81,7 @@ def build_tick(
     if layout.info_limits:
         staging.checks.append(partial(_count_violations, layout, staging.rows, status))
     if layout.has_hold and options.takes_steps:
-        staging.checks.append(partial(_note_constants, staging.calm.leaves(), status))
+        staging.checks.append(partial(_note_constants, staging.calm.leaves(), staging.rows, status))
     staging.checks.append(partial(_end_if_asked, staging, status, plant.resets_on_step))
     plant.attach(layout, staging.block, staging.calm)
     pacer_kind = PeriodCounter if options.has_own_clock and options.step_interval else Pacer
@@ -190,9 +190,13 @@ def _count_violations(layout: Layout, rows: Rows, status: Status) -> None:
     status.violations += np.count_nonzero(broken)
 
 
-def _note_constants(leaves: list[CalmLeaf], status: Status) -> None:
-    """An export cannot find out for itself which elements need no leash."""
-    status.constant_bits = constant_bits(leaves)
+def _note_constants(leaves: list[CalmLeaf], rows: Rows, status: Status) -> None:
+    """An export cannot find out for itself which elements need no leash.
+
+    A position stays one, so after the first step there is nothing to note unless a constant is left.
+    """
+    if status.constant_bits or rows["sequence"].item(0) <= 1:
+        status.constant_bits = constant_bits(leaves)
 
 
 def _end_if_asked(staging: Staging, status: Status, resets_on_step: bool) -> None:

@@ -146,14 +146,8 @@ def test_each_run_of_a_sweep_starts_from_the_pose(runs):
 
 @pytest.mark.parametrize(("hold", "name"), [("place", "arm.onnx"), ("function", "arm.pt2")])
 def test_play_and_an_export_send_the_same_and_do_not_push_into_a_wall(runs, trained, hold, name):
-    """The checkpoint's actor is set to push the first joint up as fast as it may.
-
-    The wall trembles for 30 steps, and then forces the joint back.
-    """
-    state = newest_checkpoint(root := shutil.copytree(trained / hold, runs.root_dir))
-    [*_, bias] = (key for key in state["agent"] if ".policy.actor." in key and key.endswith("bias"))
-    state["agent"][bias][0], state["agent"]["algorithm.policy.reach"] = 1e3, torch.tensor(1.0)
-    amend_checkpoint(root, **state)
+    """The wall trembles for 30 steps, and then forces the joint back."""
+    root = pushing(shutil.copytree(trained / hold, runs.root_dir), elements=1)
     played, walls = runs.folder / "played", {"wall": [-85.0, -86.5] * 15 + [-87.0, -87.5, -88.0, -88.5]}
     command(runs, "play", f"--root_dir={root}", "--num_episodes=1", *arm_flags(played, **walls))
     assert_gentle(played, 0.005 + 1e-6, least=40)
@@ -163,19 +157,13 @@ def test_play_and_an_export_send_the_same_and_do_not_push_into_a_wall(runs, trai
 
     output = export_policy(root, runs.folder / name)
     assert ("give its action as hold_action" in output) == (hold == "function")
-    arm, act = Arm(runs.folder / "exported", **walls), exported(runs.folder / name)
-    observation, _ = arm.reset()
-    for _ in range(40):
-        observation, *_ = arm.step(act(observation))
+    drive_by_export(Arm(runs.folder / "exported", **walls), runs.folder / name)
     assert sent(runs.folder / "exported", "command") == pytest.approx(sent(played, "command"), abs=0.01)
 
 
 def test_an_export_leashes_a_joint_that_is_stuck_from_the_start_and_not_a_wheel(runs):
     drive(runs, "train", "run", *HOLDS["method"], env={"wheel": True})
-    state = newest_checkpoint(root := runs.folder / "run")
-    [*_, bias] = (key for key in state["agent"] if ".policy.actor." in key and key.endswith("bias"))
-    state["agent"][bias][:3], state["agent"]["algorithm.policy.reach"] = 1e3, torch.tensor(1.0)
-    amend_checkpoint(root, **state)
+    root = pushing(runs.folder / "run", elements=3)
     export_policy(root, runs.folder / "arm.pt2")
     program = torch.export.load(runs.folder / "arm.pt2")
     module, state = program.module(), program.example_inputs[0][1]
@@ -186,19 +174,28 @@ def test_an_export_leashes_a_joint_that_is_stuck_from_the_start_and_not_a_wheel(
 
 def test_play_and_an_export_send_the_same_whole_numbers_at_a_wall(runs):
     drive(runs, "train", "run", *HOLDS["place"], "create_environment.env_factory = @CountingArm")
-    state = newest_checkpoint(root := runs.folder / "run")
-    [*_, bias] = (key for key in state["agent"] if ".policy.actor." in key and key.endswith("bias"))
-    state["agent"][bias][:2], state["agent"]["algorithm.policy.reach"] = 1e3, torch.tensor(1.0)
-    amend_checkpoint(root, **state)
+    root = pushing(runs.folder / "run", elements=2)
     played = runs.folder / "played"
     command(runs, "play", f"--root_dir={root}", "--num_episodes=1", *arm_flags(played, wall=-85.0))
     export_policy(root, runs.folder / "arm.onnx")
-    arm, act = CountingArm(runs.folder / "exported", wall=-85.0), exported(runs.folder / "arm.onnx")
-    observation, _ = arm.reset()
-    for _ in range(40):
-        observation, *_ = arm.step(act(observation))
+    drive_by_export(CountingArm(runs.folder / "exported", wall=-85.0), runs.folder / "arm.onnx")
     assert sent(runs.folder / "exported", "command").tolist() == sent(played, "command").tolist()
     assert sent(played, "command")[-1].tolist() == [-85 + 7, 180]
+
+
+def pushing(root, elements):
+    """Sets the checkpoint's actor to push the first elements up as fast as it may."""
+    state = newest_checkpoint(root)
+    [*_, bias] = (key for key in state["agent"] if ".policy.actor." in key and key.endswith("bias"))
+    state["agent"][bias][:elements], state["agent"]["algorithm.policy.reach"] = 1e3, torch.tensor(1.0)
+    amend_checkpoint(root, **state)
+    return root
+
+
+def drive_by_export(arm, path):
+    act, (observation, _) = exported(path), arm.reset()
+    for _ in range(40):
+        observation, *_ = arm.step(act(observation))
 
 
 def exported(path):

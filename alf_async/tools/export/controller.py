@@ -52,8 +52,8 @@ class Controller(nn.Module):
         def gate(path: NestPath, space: Space) -> _Gate:
             place = (self._places or {}).get(path)
             is_constant = isinstance(place, np.ndarray)
-            leash = rules.has_leash and not is_constant, rules.constants[path]
-            return _Gate(space, rules.limits.get(path), place if is_constant else pick(rest, path), *leash)
+            at_rest, has_leash = (place, False) if is_constant else (pick(rest, path), rules.has_leash)
+            return _Gate(space, rules.limits.get(path), at_rest, has_leash, rules.constants[path])
 
         self._gates = map_with_path(gate, self.actions)
         self.gates = nn.ModuleList(leaves(self._gates))
