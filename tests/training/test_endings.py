@@ -153,8 +153,10 @@ def test_a_full_disk_stops_the_run_with_everything_readable(runs, is_sudden):
     run = runs.train(f"CountingAlgorithm.size = {weights}", **settings)
     if is_sudden:  # another program takes all that is left
         run.wait_for_steps(50)
+        run.signal(signal.SIGSTOP)  # or the write may still be going when the run frees its reserve
         with pytest.raises(OSError, match="No space"):
             Path(f"/proc/{run.process.pid}/root{runs.root_dir}/other").write_bytes(bytes(24 * 2**20))
+        run.signal(signal.SIGCONT)
     run.finish(1)
     assert "has room for about" in run.output
     assert "The disk is nearly full" in run.output or (is_sudden and "The disk is full" in run.output)
